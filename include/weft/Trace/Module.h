@@ -1,0 +1,52 @@
+//===- weft/Trace/Module.h - A function and its schedule ------------------===//
+#ifndef WEFT_TRACE_MODULE_H
+#define WEFT_TRACE_MODULE_H
+
+#include "weft/Trace/Graph.h"
+
+namespace weft {
+/// An argument of an op or of a schedule command.
+struct Argument {
+  enum KindTy : uint8_t {
+    None,
+    Tensor,  ///< Value. Ops only: commands name their tensors by Word.
+    Integer, ///< Number, which may be symbolic.
+    Real,    ///< Float.
+    Boolean, ///< Number is 0 or 1.
+    Word,    ///< Text. In a command, every bare name is one.
+    List,    ///< Items.
+    Test,    ///< Holds. Commands only: a comparison of sizes.
+  };
+  KindTy Kind = None;
+  std::string Keyword; ///< Empty if the argument goes by position.
+  ValueId Value = 0;
+  Expr Number;
+  double Float = 0;
+  std::string Text;
+  std::vector<Argument> Items;
+  Condition Holds;
+};
+
+/// One line of a schedule block: `[Result =] Name(Arguments)`.
+struct Command {
+  std::string Name;
+  std::vector<Argument> Arguments;
+  std::string Result;
+  Location Where;
+};
+
+struct Module {
+  Graph Function;
+  /// None asks for the automatic schedule.
+  std::optional<std::vector<Command>> Schedule;
+};
+
+/// Reads a .weft file. Errors carry their Location.
+Expected<Module> parseModule(StringRef Text);
+
+/// Prints one node a line, under Graph::valueNames(). The text reads back to
+/// the same nodes in the same order, provided that the inputs come first.
+std::string printModule(const Module &M);
+} // namespace weft
+
+#endif // WEFT_TRACE_MODULE_H
