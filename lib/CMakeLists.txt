@@ -1,1 +1,2 @@
 add_subdirectory(Trace)
+add_subdirectory(Schedule)

@@ -37,8 +37,7 @@ public:
   Expr(int64_t Value = 0) : Constant(Value) {}
   /// A size that is known at launch. Symbols of one name are equal, whatever
   /// facts they carry.
-  static Expr symbol(StringRef Name, int64_t Min = 0, int64_t Max = Infinity,
-                     int64_t Multiple = 1);
+  static Expr symbol(StringRef Name, int64_t Min = 0, int64_t Max = Infinity);
   /// A variable of a kernel in [0, Extent). Variables of one id are equal.
   static Expr variable(unsigned Id, const Expr &Extent);
   /// A variable about which nothing is known.
@@ -63,6 +62,8 @@ public:
   /// Whether \p Test holds for some symbol or variable in the expression.
   bool mentions(llvm::function_ref<bool(const Atom &)> Test) const;
   bool mentions(const Expr &Variable) const;
+  /// Whether it is the same for all threads and iterations.
+  bool isUniform() const;
   using Replacer = llvm::function_ref<std::optional<Expr>(const Atom &)>;
   /// Replaces the symbols and variables for which \p With gives a value.
   Expr substitute(Replacer With) const;
@@ -88,9 +89,10 @@ struct Atom {
   KindTy Kind;
   unsigned Id = 0;  ///< Of a variable.
   std::string Name; ///< Of a symbol.
-  /// A product's factors, a binary atom's operands, or a variable's extent.
+  /// A product's factors, a binary atom's operands, or a variable's extent. A
+  /// remainder has its quotient as a third.
   SmallVector<Expr, 2> Operands;
-  int64_t Lowest = 0, Highest = 0, Multiple = 1;
+  int64_t Lowest = 0, Highest = 0;
   uint64_t Hash = 0;
 };
 
@@ -109,6 +111,8 @@ Expr product(ArrayRef<Expr> Factors);
 
 using Shape = SmallVector<Expr, 4>;
 
+/// The sum of Index[i] * Strides[i], with quotients and remainders rejoined.
+Expr dot(ArrayRef<Expr> Index, ArrayRef<Expr> Strides);
 /// The row-major position of \p Index in \p Extents, and its inverse. The
 /// outermost coordinate is never wrapped, so an overhang stays visible.
 Expr flatten(ArrayRef<Expr> Index, ArrayRef<Expr> Extents);
@@ -133,6 +137,12 @@ struct Condition {
   std::string str() const;
   bool operator==(const Condition &) const = default;
 };
+
+struct ExprHash {
+  size_t operator()(const Expr &E) const { return E.hash(); }
+};
+/// Mixes \p Value into \p Seed, the same way in every process.
+uint64_t mixHash(uint64_t Seed, uint64_t Value);
 } // namespace weft
 
 #endif // WEFT_TRACE_EXPR_H

@@ -1,0 +1,85 @@
+//===- Graph.cpp - Tensor programs ----------------------------------------===//
+#include "weft/Trace/Graph.h"
+#include "llvm/ADT/STLExtras.h"
+
+using namespace weft;
+
+static uint64_t hashOf(const Node &N) {
+  uint64_t Hash = mixHash(unsigned(N.Opcode) << 8 | unsigned(N.Type), N.Bits);
+  for (const Expr &E : llvm::concat<const Expr>(N.Extents, N.Offsets))
+    Hash = mixHash(Hash, E.hash());
+  for (ValueId V : N.Operands)
+    Hash = mixHash(Hash, V);
+  for (int64_t Axis : N.Axes)
+    Hash = mixHash(Hash, Axis);
+  return Hash;
+}
+
+ValueId Graph::add(Node N) {
+  uint64_t Hash = hashOf(N);
+  for (auto [Same, V] : llvm::make_range(Numbering.equal_range(Hash)))
+    if (Nodes[V] == N)
+      return V;
+  Numbering.emplace(Hash, size());
+  Nodes.push_back(std::move(N));
+  return size() - 1;
+}
+
+std::vector<std::string> Graph::valueNames() const {
+  std::vector<std::string> Result(size());
+  for (const Input &I : Inputs)
+    Result[I.Value] = I.Name;
+  auto IsInput = [&](StringRef Name) {
+    return llvm::any_of(Inputs, [&](const Input &I) { return I.Name == Name; });
+  };
+  for (bool Temporary : {false, true})
+    for (const auto &[Name, V] : Names)
+      if (Name.starts_with('_') == Temporary && Result[V].empty() &&
+          !IsInput(Name))
+        Result[V] = Name;
+  for (auto [V, Name] : llvm::enumerate(Result)) {
+    if (!Name.empty())
+      continue;
+    Name = "_" + std::to_string(V);
+    while (Names.count(Name) || IsInput(Name))
+      Name += '_';
+  }
+  return Result;
+}
+
+Graph Graph::mapExprs(llvm::function_ref<Expr(const Expr &)> Map) const {
+  Graph New = *this;
+  auto MapAll = [&](auto &List) {
+    for (Expr &E : List)
+      E = Map(E);
+  };
+  // Nodes that become equal stay apart, so that every value keeps its id.
+  New.Numbering.clear();
+  for (auto [V, N] : llvm::enumerate(New.Nodes)) {
+    MapAll(N.Extents);
+    MapAll(N.Offsets);
+    New.Numbering.emplace(hashOf(N), V);
+  }
+  for (Input &I : New.Inputs)
+    if (I.Strides)
+      MapAll(*I.Strides);
+  for (Output &O : New.Outputs)
+    if (O.Strides)
+      MapAll(*O.Strides);
+  return New;
+}
+
+Shape weft::denseStrides(ArrayRef<Expr> Extents, ArrayRef<int64_t> Order) {
+  Shape Strides(Extents.size());
+  Expr Step = 1;
+  for (size_t I = Extents.size(); I--;) {
+    size_t Axis = Order.empty() ? I : Order[I];
+    Strides[Axis] = Step;
+    Step = Step * Extents[Axis];
+  }
+  return Strides;
+}
+
+Shape weft::stridesOf(const Graph &G, const Input &I) {
+  return I.Strides ? *I.Strides : denseStrides(G[I.Value].Extents);
+}
