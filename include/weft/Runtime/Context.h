@@ -1,0 +1,51 @@
+//===- weft/Runtime/Context.h - Devices, caches and the log ---------------===//
+#ifndef WEFT_RUNTIME_CONTEXT_H
+#define WEFT_RUNTIME_CONTEXT_H
+
+#include "weft/Runtime/Device.h"
+#include <functional>
+
+namespace weft {
+struct ContextOptions {
+  /// Empty turns the disk cache off.
+  std::string CacheDirectory;
+  uint64_t CacheBytes = uint64_t(1) << 30;
+  /// 1 logs kernels and cache results, 2 adds the decisions, 3 adds the IR.
+  unsigned DebugLevel = 0;
+  /// Gets each message, one at a time. Null means standard error.
+  std::function<void(unsigned Level, StringRef Message)> Log;
+  /// The most specialisations that one function may have.
+  unsigned MaxSpecializations = 256;
+
+  /// The defaults, with WEFT_CACHE_DIR (else weft/kernels in the user's cache
+  /// directory) and WEFT_DEBUG.
+  static ContextOptions fromEnvironment();
+};
+
+/// How the specialisations that a context's functions needed were obtained.
+struct CacheStatistics {
+  uint64_t Compiled = 0, FromDisk = 0, FromMemory = 0;
+  uint64_t KernelsCompiled = 0;
+};
+
+/// What functions share. Thread-safe. Creating one opens nothing.
+class Context {
+public:
+  explicit Context(ContextOptions Options = ContextOptions::fromEnvironment());
+  ~Context();
+
+  /// Each device is opened once and lives as long as the context. Finding an
+  /// open one takes no lock and allocates nothing.
+  Expected<Device &> gpu(unsigned Ordinal = 0);
+  Expected<Device &> simulator(StringRef Architecture = "sm_90");
+
+  CacheStatistics statistics() const;
+
+private:
+  friend class Function;
+  struct State;
+  std::unique_ptr<State> Self;
+};
+} // namespace weft
+
+#endif // WEFT_RUNTIME_CONTEXT_H
