@@ -1,0 +1,26 @@
+find_package(GTest REQUIRED)
+
+add_subdirectory(Support)
+
+# Each folder tests the library of its name. Tests run from the project's root,
+# so they find bench/ and examples/ by relative paths.
+foreach(library Trace Fusion Schedule NVPTXGen Runtime Plugin)
+  file(GLOB sources CONFIGURE_DEPENDS ${library}/*.cpp)
+  if(NOT sources)
+    continue()
+  endif()
+  add_library(${library}TestObjects OBJECT ${sources})
+  target_compile_options(${library}TestObjects PRIVATE -Wall -O1)
+  target_link_libraries(${library}TestObjects PUBLIC WeftTesting Weft${library})
+  add_executable(${library}Tests)
+  target_link_libraries(${library}Tests PRIVATE ${library}TestObjects)
+  add_test(NAME ${library} COMMAND ${library}Tests
+           WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  list(APPEND all_objects ${library}TestObjects)
+endforeach()
+
+# One program with all tests holds LLVM once; utils/pack.sh ships this one.
+if(all_objects)
+  add_executable(AllTests EXCLUDE_FROM_ALL)
+  target_link_libraries(AllTests PRIVATE ${all_objects})
+endif()

@@ -1,0 +1,15 @@
+add_library(WeftTesting STATIC Testing.cpp)
+target_include_directories(WeftTesting PUBLIC ${PROJECT_SOURCE_DIR}/unittests)
+target_include_directories(WeftTesting SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS})
+target_link_libraries(WeftTesting PUBLIC GTest::gmock_main LLVMFileCheck)
+target_link_options(WeftTesting PUBLIC LINKER:--gc-sections,--as-needed)
+
+# Only tests use the CUDA toolkit, and they skip what they do not find.
+set(roots ${WEFT_PREFIXES}/cuda /usr/local/cuda)
+find_program(WEFT_PTXAS ptxas HINTS ${roots} PATH_SUFFIXES bin)
+target_compile_definitions(WeftTesting PRIVATE WEFT_PTXAS="${WEFT_PTXAS}")
+find_path(WEFT_CUDA_INCLUDE_DIR cuda.h HINTS ${roots}
+          PATH_SUFFIXES targets/x86_64-linux/include include)
+if(WEFT_CUDA_INCLUDE_DIR)
+  target_include_directories(WeftTesting SYSTEM PUBLIC ${WEFT_CUDA_INCLUDE_DIR})
+endif()
