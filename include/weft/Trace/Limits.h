@@ -1,0 +1,23 @@
+//===- weft/Trace/Limits.h - Stated limits --------------------------------===//
+// docs/limits.md lists these. Past one, the error is ErrorCode::LimitExceeded.
+#ifndef WEFT_TRACE_LIMITS_H
+#define WEFT_TRACE_LIMITS_H
+
+#include <cstdint>
+
+namespace weft::limits {
+constexpr unsigned Rank = 16;
+/// Primitives in a graph.
+constexpr unsigned Nodes = 1'000'000;
+/// Items in a list, nested ones included: operands of a concatenation, say.
+constexpr unsigned ListItems = 65'536;
+/// Brackets, calls and operators around one another in a .weft file.
+constexpr unsigned Nesting = 200;
+/// Symbols and operations in one size expression.
+constexpr unsigned SizeTerms = 2'048;
+/// Elements of a tensor, and the distance between any two of them.
+constexpr int64_t Elements = int64_t(1) << 56;
+constexpr uint64_t FileBytes = uint64_t(64) << 20;
+} // namespace weft::limits
+
+#endif // WEFT_TRACE_LIMITS_H
