@@ -1,2 +1,3 @@
 add_subdirectory(Trace)
 add_subdirectory(Schedule)
+add_subdirectory(NVPTXGen)

@@ -18,6 +18,8 @@ public:
 
   llvm::Type *typeOf(DType Type) const;
   llvm::Constant *constant(DType Type, uint64_t Bits) const;
+  /// Widens a bf16 in one instruction if \p V extracts a constant lane from a
+  /// vector, so keep whole vectors in phis.
   llvm::Value *cast(llvm::Value *V, DType From, DType To);
   /// Any elementwise op but Cast, Custom and WrapIndex. \p From is the type of
   /// the last operand and \p To the result's.
@@ -30,6 +32,13 @@ public:
                                       uint64_t Stream);
 
 private:
+  llvm::Value *widen(llvm::Value *V, DType From);
+  llvm::Value *narrow(llvm::Value *V, DType To);
+  llvm::Value *decodeE4M3(llvm::Value *V);
+  llvm::Value *encodeFP8(llvm::Value *V, DType To);
+  llvm::Value *emitOnBits(Op Opcode, DType Type,
+                          ArrayRef<llvm::Value *> Operands);
+
   llvm::IRBuilder<> &B;
   const Target &T;
   bool Strict;

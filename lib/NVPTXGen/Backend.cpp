@@ -1,0 +1,139 @@
+//===- Backend.cpp - From LLVM IR to PTX ----------------------------------===//
+// The emitter's IR is already scheduled and ptxas optimises it again, so only a
+// few local passes run. LLVM's own pipeline would cost twice the time, and
+// would sink loads that were placed early on purpose.
+
+#include "weft/NVPTXGen/Backend.h"
+#include "Fatal.h"
+#include "Library.h"
+#include "llvm/Analysis/TargetLibraryInfo.h"
+#include "llvm/Analysis/TargetTransformInfo.h"
+#include "llvm/IR/LegacyPassManager.h"
+#include "llvm/IR/Module.h"
+#include "llvm/IR/Verifier.h"
+#include "llvm/MC/TargetRegistry.h"
+#include "llvm/Support/TargetSelect.h"
+#include "llvm/Target/TargetMachine.h"
+#include "llvm/Transforms/Scalar.h"
+#include "llvm/Transforms/Utils/Cloning.h"
+#include <mutex>
+
+using namespace llvm;
+
+static constexpr StringLiteral TripleName = "nvptx64-nvidia-cuda";
+
+namespace {
+struct Architecture {
+  unsigned SM;
+  unsigned PTX; ///< The oldest version with all that kernels use.
+};
+} // namespace
+
+/// Newest first. 8.1 brings st.async, and the fp8 conversions on sm_89.
+static constexpr Architecture Architectures[] = {
+    {120, 87}, {100, 86}, {90, 81}, {89, 81}, {86, 80}, {80, 80}};
+
+static Expected<std::unique_ptr<TargetMachine>> createMachine(unsigned SM) {
+  static std::once_flag Initialized;
+  std::call_once(Initialized, [] {
+    LLVMInitializeNVPTXTargetInfo();
+    LLVMInitializeNVPTXTarget();
+    LLVMInitializeNVPTXTargetMC();
+    LLVMInitializeNVPTXAsmPrinter();
+  });
+  // PTX runs on every later architecture.
+  const auto *A =
+      find_if(Architectures, [&](Architecture A) { return A.SM <= SM; });
+  if (A == std::end(Architectures))
+    return weft::makeError(weft::ErrorCode::Unsupported,
+                           "sm_" + Twine(SM) + " is older than sm_80");
+  Triple TT(TripleName);
+  std::string Problem;
+  const Target *NVPTX = TargetRegistry::lookupTarget(TT, Problem);
+  if (!NVPTX)
+    return weft::makeError(weft::ErrorCode::Internal, Problem);
+  TargetOptions Options;
+  Options.AllowFPOpFusion = FPOpFusion::Strict;
+  return std::unique_ptr<TargetMachine>(NVPTX->createTargetMachine(
+      TT, "sm_" + std::to_string(A->SM), "+ptx" + std::to_string(A->PTX),
+      Options, std::nullopt, std::nullopt, CodeGenOptLevel::None));
+}
+
+/// Keeps passes from taking a kernel or a custom op for a C function.
+static Pass *createNoLibraryInfo(const Module &M) {
+  TargetLibraryInfoImpl None(M.getTargetTriple());
+  None.disableAllFunctions();
+  return new TargetLibraryInfoWrapperPass(None);
+}
+
+static void inlineMarkedFunctions(Module &M) {
+  for (Function &F : make_early_inc_range(M)) {
+    if (!F.hasFnAttribute(Attribute::AlwaysInline) || !F.hasLocalLinkage())
+      continue;
+    for (User *U : make_early_inc_range(F.users())) {
+      InlineFunctionInfo Info;
+      InlineFunction(*cast<CallBase>(U), Info);
+    }
+    if (F.use_empty())
+      F.eraseFromParent();
+  }
+}
+
+std::unique_ptr<llvm::Module> weft::createModule(StringRef Name,
+                                                 LLVMContext &Context) {
+  auto M = std::make_unique<llvm::Module>(Name, Context);
+  Triple TT(TripleName);
+  M->setDataLayout(TT.computeDataLayout());
+  M->setTargetTriple(TT);
+  return M;
+}
+
+Error weft::finishModule(llvm::Module &M, const Target &) {
+  std::string Problem;
+  raw_string_ostream OS(Problem);
+  if (verifyModule(M, &OS))
+    return makeError(ErrorCode::Internal, "invalid kernel IR: " + Problem);
+  if (Error Err = linkLibrary(M))
+    return Err;
+  inlineMarkedFunctions(M);
+
+  legacy::FunctionPassManager Passes(&M);
+  Passes.add(createNoLibraryInfo(M));
+  Passes.add(createSROAPass());
+  Passes.add(createEarlyCSEPass());
+  Passes.add(createDeadCodeEliminationPass());
+  Passes.doInitialization();
+  for (Function &F : M)
+    if (!F.isDeclaration() && !F.hasLocalLinkage())
+      Passes.run(F);
+  Passes.doFinalization();
+
+  for (Function &F : make_early_inc_range(M))
+    if (F.use_empty() && (F.isDeclaration() || F.hasLocalLinkage()))
+      F.eraseFromParent();
+  return Error::success();
+}
+
+Expected<std::string> weft::emitPTX(llvm::Module &M, const Target &T) {
+  auto Machine = createMachine(T.SM);
+  if (!Machine)
+    return Machine.takeError();
+  SmallString<0> Text;
+  Error Err = catchLLVMErrors(M.getContext(), [&] {
+    raw_svector_ostream OS(Text);
+    legacy::PassManager Passes;
+    Passes.add(createNoLibraryInfo(M));
+    Passes.add(createTargetTransformInfoWrapperPass(
+        (*Machine)->getTargetIRAnalysis()));
+    // A thread's accesses then share one address and differ in an immediate.
+    Passes.add(createSeparateConstOffsetFromGEPPass());
+    Passes.add(createEarlyCSEPass());
+    if ((*Machine)->addPassesToEmitFile(Passes, OS, nullptr,
+                                        CodeGenFileType::AssemblyFile))
+      return M.getContext().emitError("NVPTX cannot write assembly");
+    Passes.run(M);
+  });
+  if (Err)
+    return Err;
+  return std::string(Text);
+}

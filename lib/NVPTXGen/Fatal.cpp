@@ -1,0 +1,63 @@
+//===- Fatal.cpp - LLVM's fatal errors as values --------------------------===//
+#include "Fatal.h"
+#include "llvm/IR/DiagnosticInfo.h"
+#include "llvm/IR/DiagnosticPrinter.h"
+#include "llvm/IR/LLVMContext.h"
+#include "llvm/Support/PrettyStackTrace.h"
+#include <csetjmp>
+#include <mutex>
+
+using namespace llvm;
+
+namespace {
+struct Net final : DiagnosticHandler {
+  std::jmp_buf Landing = {};
+  std::string Message;
+
+  bool handleDiagnostics(const DiagnosticInfo &Info) override {
+    if (Info.getSeverity() == DS_Error && Message.empty()) {
+      raw_string_ostream OS(Message);
+      DiagnosticPrinterRawOStream Printer(OS);
+      Info.print(Printer);
+    }
+    return true;
+  }
+};
+} // namespace
+
+/// LLVM has one handler for the process, which finds each thread's net here.
+static Net *&currentNet() {
+  static thread_local Net *Current = nullptr;
+  return Current;
+}
+
+static void onFatalError(void *, const char *Reason, bool) {
+  Net *N = currentNet();
+  if (!N) {
+    errs() << "LLVM ERROR: " << Reason << '\n';
+    return;
+  }
+  N->Message = Reason;
+  std::longjmp(N->Landing, 1); // NOLINT: LLVM has no unwinding to offer.
+}
+
+Error weft::catchLLVMErrors(LLVMContext &Context, function_ref<void()> Work) {
+  static std::once_flag Installed;
+  std::call_once(Installed, [] { install_fatal_error_handler(onFatalError); });
+
+  std::unique_ptr<DiagnosticHandler> Previous = Context.getDiagnosticHandler();
+  auto Handler = std::make_unique<Net>();
+  Net *N = Handler.get();
+  Context.setDiagnosticHandler(std::move(Handler));
+  Net *Outer = std::exchange(currentNet(), N);
+  const void *Stack = SavePrettyStackState();
+  if (!setjmp(N->Landing)) // NOLINT
+    Work();
+  RestorePrettyStackState(Stack);
+  currentNet() = Outer;
+  std::string Message = std::move(N->Message);
+  Context.setDiagnosticHandler(std::move(Previous));
+  if (Message.empty())
+    return Error::success();
+  return makeError(ErrorCode::Internal, "LLVM: " + StringRef(Message).trim());
+}

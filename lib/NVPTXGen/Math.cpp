@@ -1,0 +1,347 @@
+//===- Math.cpp - Arithmetic on f32 and f64 -------------------------------===//
+// A memory-bound kernel affords some twenty instructions an element, so the
+// common f32 functions have short forms on the hardware's approximations. Their
+// polynomials are minimax fits, listed from the constant term up.
+
+#include "Math.h"
+#include "Library.h"
+#include "llvm/IR/IntrinsicsNVPTX.h"
+#include <numbers>
+
+using namespace llvm;
+using namespace weft;
+using std::numbers::ln2;
+using std::numbers::log2e;
+
+namespace {
+/// A float value that emits what is computed from it, so that formulas read as
+/// formulas. Name all but one operand of each operator: C++ leaves the order of
+/// evaluation open, and with it that of the instructions.
+struct Real {
+  IRBuilder<> *B;
+  Value *V;
+
+  Real with(Value *Other) const { return {B, Other}; }
+  Real number(double C) const { return with(ConstantFP::get(V->getType(), C)); }
+  Real apply(Intrinsic::ID Id) const {
+    return with(B->CreateIntrinsic(V->getType(), Id, {V}));
+  }
+  Real apply(Intrinsic::ID Id, Real Y) const {
+    return with(B->CreateIntrinsic(V->getType(), Id, {V, Y.V}));
+  }
+
+  Real operator-() const { return with(B->CreateFNeg(V)); }
+  Real operator+(Real Y) const { return with(B->CreateFAdd(V, Y.V)); }
+  Real operator-(Real Y) const { return with(B->CreateFSub(V, Y.V)); }
+  Real operator*(Real Y) const { return with(B->CreateFMul(V, Y.V)); }
+  Real operator/(Real Y) const { return with(B->CreateFDiv(V, Y.V)); }
+  Real operator+(double C) const { return *this + number(C); }
+  Real operator-(double C) const { return *this - number(C); }
+  Real operator*(double C) const { return *this * number(C); }
+  /// False for NaN.
+  Value *operator<(double C) const { return B->CreateFCmpOLT(V, number(C).V); }
+  Value *operator>(double C) const { return B->CreateFCmpOGT(V, number(C).V); }
+  Value *isZero() const { return B->CreateFCmpOEQ(V, number(0).V); }
+};
+} // namespace
+
+static Real abs(Real X) { return X.apply(Intrinsic::fabs); }
+static Real copySign(Real X, Real Sign) {
+  return X.apply(Intrinsic::copysign, Sign);
+}
+static Real fma(Real X, Real Y, Real Z) {
+  return X.with(X.B->CreateFMA(X.V, Y.V, Z.V));
+}
+static Real choose(Value *If, Real Then, Real Else) {
+  return Then.with(Then.B->CreateSelect(If, Then.V, Else.V));
+}
+static Real polynomial(Real X, ArrayRef<float> Coefficients) {
+  Real Sum = X.number(Coefficients.back());
+  for (float C : reverse(Coefficients.drop_back()))
+    Sum = fma(Sum, X, X.number(C));
+  return Sum;
+}
+
+/// Calls OpenCL's function \p Name.
+static Real libclc(StringRef Name, ArrayRef<Real> Operands) {
+  SmallVector<Value *, 2> Values;
+  for (Real X : Operands)
+    Values.push_back(X.V);
+  Real X = Operands[0];
+  std::string Types(Values.size(), X.V->getType()->isFloatTy() ? 'f' : 'd');
+  return X.with(
+      callLibrary(*X.B, "_Z" + Twine(Name.size()) + Name + Types, Values));
+}
+
+//===----------------------------------------------------------------------===//
+// Short forms
+//===----------------------------------------------------------------------===//
+
+/// One instruction each, as they take subnormals for zero.
+static Real ex2(Real X) { return X.apply(Intrinsic::nvvm_ex2_approx_ftz); }
+static Real rcp(Real X) { return X.apply(Intrinsic::nvvm_rcp_approx_ftz_f); }
+
+/// Scales both operands so that neither the divisor nor its reciprocal is
+/// subnormal. Elements that share a divisor pay only two multiplies each.
+static Real fastDivide(Real X, Real Y) {
+  Real Size = abs(Y);
+  Real Down = choose(Size > 0x1p126, Y.number(0.25), Y.number(1));
+  Real Scale = choose(Size < 0x1p-126, Y.number(0x1p24), Down);
+  Real Inverse = rcp(Y * Scale);
+  return X * Scale * Inverse;
+}
+
+/// log(1 + F) in the base whose natural logarithm is \p LnBase, given \p Log2,
+/// the hardware's log2(1 + F). That has a fixed absolute error between 1/2 and
+/// 2, so there this takes 2 atanh(S / 2) with S = F / (1 + F / 2).
+static Real fastLog(Real F, Real Log2, double LnBase) {
+  Real S = F * rcp(fma(F, F.number(0.5), F.number(1)));
+  float Series[] = {1, 0.0833330229F, 0.012506702F, 0.00218771724F,
+                    0.000547038275F};
+  for (float &C : Series)
+    C = float(C / LnBase);
+  Real Near = S * polynomial(S * S, Series);
+  Real Far = Log2 * (ln2 / LnBase);
+  return choose(abs(Log2) < 1, Near, Far);
+}
+
+static Real fastLog(Real X, double LnBase) {
+  Real Log2 = X.apply(Intrinsic::nvvm_lg2_approx_f);
+  return fastLog(X - 1, Log2, LnBase);
+}
+
+static Real fastExpm1(Real X) {
+  Real Near =
+      X * polynomial(X, {1, 0.50000006F, 0.166666687F, 0.0416649543F,
+                         0.00833285227F, 0.00140110299F, 0.000200864553F});
+  Real Far = ex2(X * log2e) - 1;
+  return choose(abs(X) < 0.5, Near, Far);
+}
+
+static Real fastTanh(Real X) {
+  Real Near = X * polynomial(X * X, {1, -0.333325982F, 0.133131266F,
+                                     -0.0522122309F, 0.0156131992F});
+  Real Far = fma(rcp(ex2(X * (2 * log2e)) + 1), X.number(-2), X.number(1));
+  return choose(abs(X) < 0.6, Near, Far);
+}
+
+static Real fastSigmoid(Real X) { return rcp(ex2(X * -log2e) + 1); }
+
+/// x P(x) = max(x, 0) - |x| P(-|x|), where P is the normal distribution. The
+/// polynomial is log2 P(-t), and has left the floats' range by 12.
+static Real fastGelu(Real X) {
+  Real T = abs(X).apply(Intrinsic::minnum, X.number(12));
+  Real Tail =
+      ex2(polynomial(T, {-1, -1.15110564F, -0.459202707F, -0.0525184125F,
+                         0.00710422406F, -0.00017532779F, -0.000167096718F,
+                         3.46394263e-05F, -2.3745979e-06F}));
+  Real Positive = X.apply(Intrinsic::maximum, X.number(-0.0));
+  return fma(-T, Tail, Positive);
+}
+
+/// The second polynomial is log2 erfc(t), and falls without bound.
+static Real fastErf(Real X) {
+  Real Near = X * polynomial(X * X, {1.12837911F, -0.376119792F, 0.112740539F,
+                                     -0.026367791F, 0.00416477537F});
+  Real T = abs(X);
+  Real Tail =
+      ex2(polynomial(T, {-0.00139738456F, -1.62107909F, -0.931457818F,
+                         -0.136760384F, 0.0243356731F, -0.00205809181F}));
+  Real Far = copySign(X.number(1) - Tail, X);
+  return choose(T < 0.75, Near, Far);
+}
+
+/// Takes off the nearest multiple of pi / 2, which is held in three floats.
+/// That is too few for large operands, which branch to the library.
+static Real fastSinCos(Real X, bool Cos) {
+  IRBuilder<> &B = *X.B;
+  // Adding this leaves the rounded quotient in the low bits.
+  constexpr double Rounder = 0x1.8p23;
+  Real Shifted = fma(X, X.number(2 / std::numbers::pi), X.number(Rounder));
+  Real Turns = Shifted - Rounder;
+  Real R = X;
+  for (double Part : {0x1.921fb6p+0, -0x1.777a5cp-25, -0x1.ee59dap-50})
+    R = fma(Turns, X.number(-Part), R);
+  Real Square = R * R;
+  Real Sine = R * polynomial(Square, {1, -0.166666538F, 0.00833209511F,
+                                      -0.0001950554F});
+  Real Cosine = polynomial(
+      Square, {1, -0.5F, 0.0416666418F, -0.00138871302F, 2.44120802e-05F});
+
+  Value *Quadrant =
+      B.CreateAdd(B.CreateBitCast(Shifted.V, B.getInt32Ty()), B.getInt32(Cos));
+  Real Size = choose(B.CreateTrunc(Quadrant, B.getInt1Ty()), Cosine, Sine);
+  Value *Negative = B.CreateIsNotNull(B.CreateAnd(Quadrant, 2));
+  Real Signed = choose(Negative, -Size, Size);
+  // The reduction turns -0 into +0.
+  Real Near = Cos ? Signed : choose(X.isZero(), X, Signed);
+  return X.with(callLibrary(B, Cos ? "weft_far_cos" : "weft_far_sin",
+                            {abs(X) > 1e5, X.V, Near.V}));
+}
+
+static std::optional<Real> emitShortForm(Op Opcode, Real X, Real Y) {
+  switch (Opcode) {
+  case Op::Div:
+    return fastDivide(X, Y);
+  case Op::Reciprocal:
+    return fastDivide(X.number(1), X);
+  case Op::Sqrt:
+    return X.apply(Intrinsic::nvvm_sqrt_approx_f);
+  case Op::Rsqrt:
+    return X.apply(Intrinsic::nvvm_rsqrt_approx_f);
+  case Op::Exp:
+    return ex2(X * log2e);
+  case Op::Exp2:
+    return ex2(X);
+  case Op::Expm1:
+    return fastExpm1(X);
+  case Op::Log:
+    return fastLog(X, 1);
+  case Op::Log2:
+    return fastLog(X, ln2);
+  case Op::Log10:
+    return fastLog(X, std::numbers::ln10);
+  case Op::Log1p:
+    return fastLog(X, (X + 1).apply(Intrinsic::nvvm_lg2_approx_ftz_f), 1);
+  case Op::Tanh:
+    return fastTanh(X);
+  case Op::Sigmoid:
+    return fastSigmoid(X);
+  case Op::Silu:
+    return X * fastSigmoid(X);
+  case Op::Gelu:
+    return fastGelu(X);
+  case Op::Erf:
+    return fastErf(X);
+  case Op::Sin:
+  case Op::Cos:
+    return fastSinCos(X, Opcode == Op::Cos);
+  default:
+    return std::nullopt;
+  }
+}
+
+//===----------------------------------------------------------------------===//
+// Exact and library forms
+//===----------------------------------------------------------------------===//
+
+static Real fmod(Real X, Real Y) {
+  return X.with(callLibrary(
+      *X.B, "weft_fmod_f" + Twine(X.V->getType()->getScalarSizeInBits()),
+      {X.V, Y.V}));
+}
+
+/// Whether truncating a quotient, with remainder \p Rest, rounded it up.
+static Value *roundedUp(Real Rest, Real Y) {
+  Value *Below = Rest < 0, *Above = Rest > 0;
+  return Y.B->CreateSelect(Y < 0, Above, Below);
+}
+
+static Real remainder(Real X, Real Y) {
+  Real Rest = fmod(X, Y);
+  Real Wrapped = Rest + Y;
+  return copySign(choose(roundedUp(Rest, Y), Wrapped, Rest), Y);
+}
+
+/// The quotient that goes with remainder(). Flooring X / Y would be one too
+/// high where the division rounds up to an integer.
+static Real floorDivide(Real X, Real Y) {
+  Real Plain = X / Y;
+  Real Rest = fmod(X, Y);
+  Real Truncated = (X - Rest) / Y;
+  Real Lower = Truncated - 1;
+  Real Rough = choose(roundedUp(Rest, Y), Lower, Truncated);
+  Real Floor = Rough.apply(Intrinsic::floor);
+  Real Next = Floor + 1;
+  Real Whole = copySign(choose(Rough - Floor > 0.5, Next, Floor), Plain);
+  return choose(Y.isZero(), Plain, Whole);
+}
+
+static Real gelu(Real X) {
+  Real Twice = libclc("erfc", X * (-std::numbers::sqrt2 / 2));
+  return X * 0.5 * Twice;
+}
+
+static Real emitAccurateForm(Op Opcode, Real X, Real Y) {
+  switch (Opcode) {
+  case Op::Add:
+    return X + Y;
+  case Op::Sub:
+    return X - Y;
+  case Op::Mul:
+    return X * Y;
+  case Op::Div:
+    return X / Y;
+  case Op::FloorDiv:
+    return floorDivide(X, Y);
+  case Op::TruncDiv:
+    return (X / Y).apply(Intrinsic::trunc);
+  case Op::Remainder:
+    return remainder(X, Y);
+  case Op::Fmod:
+    return fmod(X, Y);
+  case Op::Neg:
+    return -X;
+  case Op::Abs:
+    return abs(X);
+  case Op::CopySign:
+    return copySign(X, Y);
+  case Op::Maximum:
+    return X.apply(Intrinsic::maximum, Y);
+  case Op::Minimum:
+    return X.apply(Intrinsic::minimum, Y);
+  case Op::Floor:
+    return X.apply(Intrinsic::floor);
+  case Op::Ceil:
+    return X.apply(Intrinsic::ceil);
+  case Op::Trunc:
+    return X.apply(Intrinsic::trunc);
+  case Op::Rint:
+    return X.apply(Intrinsic::roundeven);
+  case Op::Reciprocal:
+    return X.number(1) / X;
+  case Op::Sqrt:
+    return X.apply(Intrinsic::sqrt);
+  case Op::Rsqrt:
+    return X.number(1) / X.apply(Intrinsic::sqrt);
+  case Op::Sigmoid:
+    return X.number(1) / (libclc("exp", -X) + 1);
+  case Op::Silu:
+    return X / (libclc("exp", -X) + 1);
+  case Op::Gelu:
+    return gelu(X);
+  case Op::Pow:
+    return libclc("pow", {X, Y});
+  case Op::Hypot:
+    return libclc("hypot", {X, Y});
+  case Op::Atan2:
+    return libclc("atan2", {X, Y});
+  default:
+    // OpenCL has the rest under NumPy's names, with "a" for "arc".
+    StringRef Name = nameOf(Opcode);
+    return libclc(Name.consume_front("arc") ? "a" + Name.str() : Name.str(), X);
+  }
+}
+
+Value *weft::emitFloatOp(IRBuilder<> &B, Op Opcode, ArrayRef<Value *> Operands,
+                         bool Strict) {
+  Real X{&B, Operands.front()}, Y{&B, Operands.back()};
+  switch (Opcode) {
+  case Op::Fma:
+    return B.CreateFMA(X.V, Operands[1], Y.V);
+  case Op::Equal:
+    return B.CreateFCmpOEQ(X.V, Y.V);
+  case Op::NotEqual:
+    return B.CreateFCmpUNE(X.V, Y.V);
+  case Op::Less:
+    return B.CreateFCmpOLT(X.V, Y.V);
+  case Op::LessEqual:
+    return B.CreateFCmpOLE(X.V, Y.V);
+  default:
+    break;
+  }
+  if (!Strict && X.V->getType()->isFloatTy())
+    if (std::optional<Real> Short = emitShortForm(Opcode, X, Y))
+      return Short->V;
+  return emitAccurateForm(Opcode, X, Y).V;
+}
