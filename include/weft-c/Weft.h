@@ -28,8 +28,6 @@ typedef struct WeftOpaqueContext *WeftContextRef;
 typedef struct WeftOpaqueGraph *WeftGraphRef;
 /** A program and its compiled specialisations. Thread-safe. */
 typedef struct WeftOpaqueFunction *WeftFunctionRef;
-/** A tensor of a graph. */
-typedef uint32_t WeftValue;
 
 enum {
   WeftErrorInvalidArgument = 1, /**< Tensors or options do not fit. */
@@ -67,16 +65,17 @@ typedef struct WeftSize {
 
 enum {
   WeftArgumentNone = 0,
-  WeftArgumentTensor = 1,   /**< Integer is a WeftValue. */
-  WeftArgumentInteger = 2,  /**< Integer. */
-  WeftArgumentReal = 3,     /**< Real. */
-  WeftArgumentBoolean = 4,  /**< Integer. */
-  WeftArgumentWord = 5,     /**< Text, such as "f32" or "thread". */
-  WeftArgumentSymbolic = 6, /**< Text, such as "2 * N + 1" or "N <= 4096". */
-  WeftArgumentList = 7      /**< Integer is the number of Items. */
+  WeftArgumentValue = 1,   /**< A tensor, size or condition of one graph. */
+  WeftArgumentInteger = 2, /**< Integer. */
+  WeftArgumentReal = 3,    /**< Real. */
+  WeftArgumentBoolean = 4, /**< Integer. */
+  WeftArgumentWord = 5,    /**< Text, such as "f32" or "thread". */
+  WeftArgumentSymbol = 6,  /**< Text names a symbolic size. */
+  WeftArgumentList = 7     /**< Integer is the number of Items. */
 };
 
-/** An argument of an op or a schedule command, as the text format has them. */
+/** What ops and schedule commands take and give, as in the text format. One
+ * that a graph returns is valid as long as that graph. */
 typedef struct WeftArgument {
   int32_t Kind;
   const char *Keyword; /**< Null if it goes by position. */
@@ -85,14 +84,6 @@ typedef struct WeftArgument {
   const char *Text;
   const struct WeftArgument *Items;
 } WeftArgument;
-
-typedef struct WeftValueInfo {
-  size_t StructSize;
-  DLDataType Type;
-  size_t Rank;
-  /** Each is an Integer or Symbolic. Valid until the graph is next used. */
-  const WeftArgument *Shape;
-} WeftValueInfo;
 
 /** Valid as long as the function. */
 typedef struct WeftFunctionInfo {
@@ -210,31 +201,29 @@ typedef struct WeftPluginInfo {
                                WeftDeviceInfo *Info);
   WeftError *(*DescribeCache)(WeftContextRef Context, WeftCacheInfo *Info);
 
-  /** Reads the text format. */
+  /** Reads the text format. The graph is complete, and takes no additions. */
   WeftError *(*ParseGraph)(const char *Text, size_t Size, WeftGraphRef *Graph);
   WeftError *(*CreateGraph)(const char *Name, WeftGraphRef *Graph);
   /** \p Attributes go by keyword: shape, and optionally order, strides, align
    * and host. */
   WeftError *(*AddInput)(WeftGraphRef Graph, const char *Name, DLDataType Type,
                          const WeftArgument *Attributes, size_t NumAttributes,
-                         WeftValue *Result);
-  /** Any op of the text format, or one from DefineOp. */
+                         WeftArgument *Result);
+  /** Any op of the text format. The ops shape and dtype describe a tensor. */
   WeftError *(*AddOp)(WeftGraphRef Graph, const char *Name,
                       const WeftArgument *Arguments, size_t NumArguments,
-                      WeftValue *Result);
-  WeftError *(*AddOutput)(WeftGraphRef Graph, WeftValue Value);
-  /** Appends to the schedule, which is checked when it is compiled. \p Result,
-   * if not null, is a Word for the tensor that the command makes. */
+                      WeftArgument *Result);
+  WeftError *(*AddOutput)(WeftGraphRef Graph, const WeftArgument *Tensor);
+  /** Appends to the schedule, which is checked when it is compiled. Give \p
+   * Result only to a command that makes a tensor. */
   WeftError *(*AddCommand)(WeftGraphRef Graph, const char *Name,
                            const WeftArgument *Arguments, size_t NumArguments,
-                           const char *Result);
-  /** An elementwise op: LLVM IR that defines the scalar function \p Name. */
+                           WeftArgument *Result);
+  /** For the op custom: LLVM IR that defines the scalar function \p Name. */
   WeftError *(*DefineOp)(WeftGraphRef Graph, const char *Name, const char *IR);
   /** Names a tensor in printed stages and in the report. */
-  WeftError *(*NameValue)(WeftGraphRef Graph, WeftValue Value,
-                          const char *Name);
-  WeftError *(*DescribeValue)(WeftGraphRef Graph, WeftValue Value,
-                              WeftValueInfo *Info);
+  WeftError *(*SetName)(WeftGraphRef Graph, const WeftArgument *Tensor,
+                        const char *Name);
 
   /** Copies \p Graph, and compiles nothing yet. */
   WeftError *(*CreateFunction)(WeftContextRef Context, WeftGraphRef Graph,

@@ -29,6 +29,7 @@ enum class ErrorCode {
   NotCompiled = 10,
   IO = 11,
   Internal = 12,
+  Mismatch = 13, ///< Results differ from the interpreter's.
 };
 
 class Diagnostic : public llvm::ErrorInfo<Diagnostic> {
