@@ -1,1 +1,1 @@
-add_weft_library(WeftSchedule USES WeftTrace)
+add_weft_library(WeftSchedule USES WeftFusion)

@@ -25,6 +25,24 @@ ValueId Graph::add(Node N) {
   return size() - 1;
 }
 
+Graph Graph::withoutNodes() const {
+  Graph New = *this;
+  New.Nodes.clear();
+  New.Numbering.clear();
+  return New;
+}
+
+void Graph::renumber(ArrayRef<ValueId> Map) {
+  for (Input &I : Inputs)
+    I.Value = Map[I.Value];
+  for (Output &O : Outputs)
+    O.Value = Map[O.Value];
+  for (auto &[Name, V] : Names)
+    V = Map[V];
+  std::erase_if(Names,
+                [](const auto &Entry) { return Entry.second == NoValue; });
+}
+
 std::vector<std::string> Graph::valueNames() const {
   std::vector<std::string> Result(size());
   for (const Input &I : Inputs)

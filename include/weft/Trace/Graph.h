@@ -12,6 +12,7 @@
 namespace weft {
 /// A tensor: the position of the node that computes it.
 using ValueId = uint32_t;
+constexpr ValueId NoValue = ~0u;
 using AxisList = SmallVector<int64_t, 4>;
 
 /// One primitive. Nothing is implicit: no promotion and no broadcasting.
@@ -62,6 +63,8 @@ struct Node {
   bool operator==(const Node &) const = default;
 };
 
+inline bool isEmpty(const Node &N) { return llvm::is_contained(N.Extents, 0); }
+
 struct Input {
   std::string Name;
   ValueId Value = 0;
@@ -105,6 +108,12 @@ public:
   ValueId add(Node N);
   const Node &operator[](ValueId V) const { return Nodes[V]; }
   ValueId size() const { return Nodes.size(); }
+  ArrayRef<Node> nodes() const { return Nodes; }
+
+  /// The start and the end of a rewrite: all but the nodes, and then the new
+  /// id of each old value, or NoValue.
+  Graph withoutNodes() const;
+  void renumber(ArrayRef<ValueId> Map);
 
   /// One distinct name for each value: an input's own, else one of its Names,
   /// else a fresh temporary. Printing and reading back keeps these.

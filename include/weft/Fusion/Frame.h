@@ -1,0 +1,75 @@
+//===- weft/Fusion/Frame.h - The iteration space of a fragment ------------===//
+#ifndef WEFT_FUSION_FRAME_H
+#define WEFT_FUSION_FRAME_H
+
+#include "weft/Fusion/IdModel.h"
+#include "weft/Trace/Guards.h"
+
+namespace weft {
+/// How a fragment's factors can share one loop nest, and what memory it moves.
+/// The segmenter fuses what has a frame, and the scheduler tiles it.
+///
+/// The outer factors are those that no reduction or scan runs over. Each tensor
+/// is constant along the rest, or has the inner factors of one reference.
+struct Frame {
+  struct Reference {
+    ValueId Tensor;
+    FactorList Inner;
+  };
+  struct Role {
+    /// The reference whose loops the tensor takes, or -1.
+    int Follows = -1;
+    /// Readers want it at other positions, and compute it there themselves.
+    bool Recomputed = false;
+    bool HasInner = false;
+    bool AfterReduction = false;
+    /// A reduction over the outer factors, or what is computed from one. Only
+    /// a later kernel can finish it.
+    bool Late = false;
+  };
+  struct Access {
+    ValueId Tensor;
+    /// The first tensor on its way that has loops of its own.
+    ValueId Holder;
+    /// Elements from one step of a factor to the next, where that is not 0, in
+    /// the order of memory.
+    SmallVector<std::pair<Factor, int64_t>, 4> Strides;
+    Expr Address; ///< Over the factors' variables.
+    double Bytes;
+    unsigned ElementBytes;
+    bool IsStore;
+
+    int64_t stride(Factor F) const;
+  };
+
+  IdModel Ids;
+  /// All lists of factors are in the order of memory, outermost first.
+  FactorList Outer;
+  std::vector<Reference> References;
+  /// The first reference's factors.
+  FactorList Order;
+  std::vector<Role> Roles;
+  std::vector<Access> Accesses;
+  /// Instructions for one element, roughly.
+  unsigned Work = 0;
+  unsigned Reductions = 0, LateReductions = 0, Scans = 0;
+  /// A reduction's result is used along inner factors, so its blocks must hold
+  /// their part of the operands until it is known.
+  bool Persistent = false;
+
+  bool isOuter(Factor F) const { return llvm::is_contained(Outer, F); }
+  /// Whether the inner factors may be spread over the grid.
+  bool canSplit() const {
+    return !Persistent && !Scans && References.size() == 1;
+  }
+  Expr extent(ArrayRef<Factor> Factors) const;
+
+  /// The error says why \p F needs more than one kernel. \p StridesOf takes a
+  /// value of the whole graph.
+  static Expected<Frame> analyse(const Fragment &F,
+                                 llvm::function_ref<Shape(ValueId)> StridesOf,
+                                 const Guards &Sizes);
+};
+} // namespace weft
+
+#endif // WEFT_FUSION_FRAME_H

@@ -1,0 +1,41 @@
+//===- weft/Fusion/Segmenter.h - Cut a graph into kernels -----------------===//
+#ifndef WEFT_FUSION_SEGMENTER_H
+#define WEFT_FUSION_SEGMENTER_H
+
+#include "weft/Fusion/Frame.h"
+
+namespace weft {
+/// What one loop nest computes.
+struct Segment {
+  /// The values that it writes to memory.
+  SmallVector<ValueId> Results;
+  /// Segments of one level do not depend on each other.
+  unsigned Level = 0;
+};
+
+/// Why a value passes through memory.
+struct Cut {
+  ValueId At;
+  std::string Reason;
+};
+
+struct Segmentation {
+  std::vector<Segment> Segments; ///< By level.
+  std::vector<Cut> Cuts;
+  /// Whether other segments read a result, rather than compute it again.
+  std::vector<bool> IsRead;
+};
+
+/// Refuses, with a reason, a frame that has no good schedule on the target.
+using FrameCheck = llvm::function_ref<Error(const Fragment &, const Frame &)>;
+
+/// Gives each reduction, output and dear value a segment, with the cheap values
+/// that it needs, and merges segments greedily by the bytes that this saves.
+/// \p IsWindow marks the outputs that need no kernel.
+Segmentation segment(const Graph &G,
+                     llvm::function_ref<Shape(ValueId)> StridesOf,
+                     llvm::function_ref<bool(ValueId)> IsWindow,
+                     const Guards &Sizes, FrameCheck Check);
+} // namespace weft
+
+#endif // WEFT_FUSION_SEGMENTER_H

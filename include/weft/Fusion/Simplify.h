@@ -1,0 +1,36 @@
+//===- weft/Fusion/Simplify.h - Graph rewrites ----------------------------===//
+#ifndef WEFT_FUSION_SIMPLIFY_H
+#define WEFT_FUSION_SIMPLIFY_H
+
+#include "weft/Trace/Graph.h"
+#include "weft/Trace/Guards.h"
+#include "llvm/ADT/StringSet.h"
+
+namespace weft {
+struct SimplifyOptions {
+  bool Strict = false;
+  bool LibraryMatmul = false;
+  /// Set if there is a schedule block: the names that it uses. Then these and
+  /// all other named tensors survive, and no rewrite depends on sizes.
+  std::optional<llvm::StringSet<>> Scheduled;
+};
+
+/// Removes dead, empty and redundant nodes, chooses the fused multiply-adds
+/// and separates the buffers. Simplifying the result changes nothing.
+Graph simplify(Graph G, const SimplifyOptions &Options, const Guards &Sizes);
+
+/// Adds copies, until every tensor that needs a buffer of its own has one:
+///
+/// - each output is a different value, and not an input;
+/// - an output that updates an input is a copy of the new content, or a chain
+///   of scatters that is the input's only use;
+/// - a scatter's target is a copy or has no other use, so the two share memory;
+/// - a matmul's operand is a window that the library takes, or is free to be
+///   laid out as one.
+Graph separateBuffers(const Graph &G);
+
+/// How often each value is used by an output, or by a node that one needs.
+std::vector<unsigned> countUses(const Graph &G);
+} // namespace weft
+
+#endif // WEFT_FUSION_SIMPLIFY_H

@@ -1,0 +1,337 @@
+//===- Frame.cpp - The iteration space of a fragment ----------------------===//
+#include "weft/Fusion/Frame.h"
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/SmallSet.h"
+#include "llvm/ADT/bit.h"
+
+using namespace weft;
+using Link = IdModel::Link;
+
+static Error refuse(const llvm::Twine &Reason) {
+  return makeError(ErrorCode::InvalidSchedule, Reason);
+}
+
+static FactorList without(FactorList List, ArrayRef<Factor> Others) {
+  llvm::erase_if(List, [&](Factor F) { return llvm::is_contained(Others, F); });
+  return List;
+}
+static bool isSubset(const FactorList &A, ArrayRef<Factor> B) {
+  return without(A, B).empty();
+}
+static bool isSameSet(const FactorList &A, const FactorList &B) {
+  return A.size() == B.size() && isSubset(A, B);
+}
+
+int64_t Frame::Access::stride(Factor F) const {
+  for (auto [Of, Stride] : Strides)
+    if (Of == F)
+      return Stride;
+  return 0;
+}
+
+Expr Frame::extent(ArrayRef<Factor> Factors) const {
+  Expr Total = 1;
+  for (Factor F : Factors)
+    Total = Total * Ids.extent(F);
+  return Total;
+}
+
+namespace {
+struct Analysis {
+  const Fragment &F;
+  const Guards &Sizes;
+  Frame R;
+  std::vector<FactorList> Factors;
+  /// Whether a tensor is read at positions other than its own.
+  std::vector<bool> Loose;
+
+  bool isAnchor(ValueId V) const { return F.IsResult[V] || isCollective(F[V]); }
+  FactorList kept(ValueId V) const {
+    return without(Factors[V], R.Ids.factors(V, F[V].Axes));
+  }
+  Error findLooseTensors();
+  Error findOuterFactors();
+  Error findReferences();
+  void assignRoles();
+  void findAccesses(llvm::function_ref<Shape(ValueId)> StridesOf);
+  void orderFactors();
+};
+} // namespace
+
+Error Analysis::findLooseTensors() {
+  constexpr size_t MaxPositions = 256;
+  std::vector<FactorList> Shifted(F.size());
+  // The distinct positions at which a tensor is wanted, as hashes that add up
+  // the way offsets do.
+  std::vector<SmallVector<uint64_t, 1>> Positions(F.size());
+  Loose.resize(F.size());
+  for (ValueId V = F.size(); V--;) {
+    const Node &N = F[V];
+    Loose[V] = !Shifted[V].empty();
+    if (Loose[V] && isCollective(N))
+      return refuse("a reduction is read at positions other than its own");
+    if (isAnchor(V) && !llvm::is_contained(Positions[V], 0))
+      Positions[V].push_back(0);
+    R.Work +=
+        Positions[V].size() * (N.Opcode == Op::Constant || isView(N.Opcode)
+                                   ? 0
+                                   : std::max(costOf(N.Opcode), 1u));
+
+    SmallVector<uint64_t> Moves(N.Operands.size());
+    for (const Link &L : R.Ids.links(V)) {
+      ValueId Operand = N.Operands[L.Operand];
+      for (Factor X : R.Ids.factors(Operand, L.OperandAxes))
+        if ((L.Kind != Link::Exact || llvm::is_contained(Shifted[V], X)) &&
+            !llvm::is_contained(Shifted[Operand], X))
+          Shifted[Operand].push_back(X);
+      if (L.Kind == Link::Resize)
+        Moves[L.Operand] +=
+            mixHash(L.Axes[0],
+                    (L.Offset - L.Offset.constant()).hash() + L.Step) *
+                L.Offset.constant() +
+            (L.Step - 1) * mixHash(V, 0);
+      else if (L.Kind == Link::Unrelated)
+        Moves[L.Operand] += mixHash(V, L.OperandAxes.size());
+      // Each such reshape uses its index twice, so their nest is exponential.
+      if (L.Kind == Link::Unrelated && N.Opcode == Op::Reshape)
+        R.Work += 48;
+    }
+    for (auto [Operand, Move] : llvm::zip_equal(N.Operands, Moves))
+      for (uint64_t At : Positions[V])
+        if (Positions[Operand].size() < MaxPositions &&
+            !llvm::is_contained(Positions[Operand], At + Move))
+          Positions[Operand].push_back(At + Move);
+  }
+  return Error::success();
+}
+
+Error Analysis::findOuterFactors() {
+  SmallVector<ValueId> Collectives;
+  // Whether anything with more factors, or another reduction, waits for it.
+  std::vector<bool> Awaited(F.size());
+  for (ValueId V = F.size(); V--;) {
+    const Node &N = F[V];
+    if (N.Opcode == Op::Reduce || N.Opcode == Op::Scan)
+      Collectives.push_back(V);
+    for (ValueId Operand : N.Operands)
+      Awaited[Operand] = Awaited[Operand] || Awaited[V] ||
+                         !(isElementwise(N.Opcode) || N.Opcode == Op::Reshape ||
+                           N.Opcode == Op::Permute);
+  }
+  if (Collectives.empty()) {
+    for (ValueId V = 0; V < F.size(); ++V)
+      if (F.IsResult[V] && Factors[V].size() >= R.Outer.size())
+        R.Outer = Factors[V];
+    return Error::success();
+  }
+  // The rows are those of a reduction that is awaited, else of one that runs
+  // along memory.
+  auto Priority = [&](ValueId V) {
+    return 2 * Awaited[V] +
+           (!R.Order.empty() && !llvm::is_contained(kept(V), R.Order.back()));
+  };
+  ValueId Main = *llvm::max_element(Collectives, [&](ValueId A, ValueId B) {
+    return Priority(A) < Priority(B);
+  });
+  R.Outer = kept(Main);
+  for (ValueId V : Collectives) {
+    if (F[V].Opcode != F[Main].Opcode)
+      return refuse("a scan cannot share its loops with a reduction");
+    if (isSameSet(kept(V), R.Outer)) {
+      ++(F[V].Opcode == Op::Scan ? R.Scans : R.Reductions);
+      continue;
+    }
+    bool Across = F[V].Opcode == Op::Reduce &&
+                  isSameSet(Factors[V], Factors[Main]) && !R.Outer.empty() &&
+                  isSameSet(without(Factors[V], kept(V)), R.Outer);
+    if (!Across || Awaited[V] || Priority(Main) % 2 == 0)
+      return refuse("the reductions run over different axes");
+    R.Roles[V].Late = true;
+    ++R.LateReductions;
+  }
+  return Error::success();
+}
+
+Error Analysis::findReferences() {
+  SmallVector<ValueId> Anchors;
+  for (ValueId V = 0; V < F.size(); ++V) {
+    Frame::Role &Role = R.Roles[V];
+    Role.HasInner = !isSubset(Factors[V], R.Outer);
+    for (ValueId Operand : F[V].Operands) {
+      Role.Late |= R.Roles[Operand].Late;
+      Role.AfterReduction |=
+          R.Roles[Operand].AfterReduction || F[Operand].Opcode == Op::Reduce;
+    }
+    if (Role.Late && F[V].Opcode != Op::Reduce)
+      continue;
+    R.Persistent |= Role.HasInner && Role.AfterReduction;
+    if (isAnchor(V))
+      Anchors.push_back(V);
+  }
+  auto Rank = [&](ValueId V) {
+    return std::pair(Sizes.hint(R.extent(Factors[V])), !R.Roles[V].Late);
+  };
+  llvm::stable_sort(Anchors,
+                    [&](ValueId A, ValueId B) { return Rank(A) > Rank(B); });
+  for (ValueId V : Anchors) {
+    FactorList Inner = without(Factors[V], R.Outer);
+    bool Exactly = F[V].Opcode == Op::Reduce || F[V].Opcode == Op::Scan;
+    auto Found = llvm::find_if(R.References, [&](const Frame::Reference &Ref) {
+      return Exactly ? isSameSet(Inner, Ref.Inner) : isSubset(Inner, Ref.Inner);
+    });
+    R.Roles[V].Follows = Found - R.References.begin();
+    if (Found != R.References.end())
+      continue;
+    if (!isSubset(R.Outer, Factors[V]) ||
+        (!R.References.empty() &&
+         (!R.Reductions || R.LateReductions || R.References.size() == 8)))
+      return refuse("the results have no loops in common");
+    R.References.push_back({V, Inner});
+  }
+  return Error::success();
+}
+
+void Analysis::assignRoles() {
+  // The references in whose loops each tensor is wanted.
+  std::vector<unsigned> Homes(F.size());
+  for (ValueId V = F.size(); V--;) {
+    Frame::Role &Role = R.Roles[V];
+    if (Role.Follows >= 0)
+      Homes[V] |= 1u << Role.Follows;
+    if (!Homes[V])
+      continue;
+    Role.Recomputed =
+        !isCollective(F[V]) &&
+        (Loose[V] || (Role.HasInner && !llvm::has_single_bit(Homes[V])));
+    if (Role.Follows < 0 && !Role.Recomputed)
+      Role.Follows = Role.HasInner ? llvm::countr_zero(Homes[V]) : 0;
+    for (ValueId Operand : readOperands(F[V]))
+      Homes[Operand] |= Role.Recomputed ? Homes[V] : 1u << Role.Follows;
+  }
+}
+
+void Analysis::findAccesses(llvm::function_ref<Shape(ValueId)> StridesOf) {
+  constexpr size_t MaxReads = 8;
+  // Stands in for a gathered position, which moves far with any factor that its
+  // index tensor has.
+  auto Scattered = [&](ValueId V, const Shape &Root) {
+    return [&, V](unsigned Operand, const Expr &) {
+      Shape Index = Root;
+      for (ValueId At = F[V].Operands[Operand]; isView(F[At].Opcode);
+           At = F[At].Operands[0])
+        Index = operandIndex(F.Nodes, At, 0, Index, nullptr);
+      return dot(Index, Shape(Index.size(), 1009));
+    };
+  };
+  auto Add = [&](ValueId V, ValueId Holder, const Shape &Index, bool IsStore) {
+    unsigned Size = sizeOf(F[V].Type);
+    Frame::Access A{
+        V,    Holder, {}, dot(Index, StridesOf(F.Origin[V])), double(Size),
+        Size, IsStore};
+    FactorList Used;
+    A.Address.mentions([&](const Atom &Leaf) {
+      if (Leaf.Kind == Atom::Variable && !llvm::is_contained(Used, Leaf.Id))
+        Used.push_back(Leaf.Id);
+      return false;
+    });
+    for (Factor X : Used) {
+      int64_t Step = Sizes.hint(A.Address.substitute(R.Ids.variable(X), 1) -
+                                Sizes.hint(A.Address));
+      A.Strides.push_back({X, std::max<int64_t>(std::abs(Step), 1)});
+      A.Bytes *= Sizes.hint(R.Ids.extent(X));
+    }
+    llvm::stable_sort(A.Strides,
+                      [](auto &X, auto &Y) { return X.second > Y.second; });
+    A.Bytes =
+        std::min(A.Bytes, double(Size) * Sizes.hint(product(F[V].Extents)));
+    R.Accesses.push_back(std::move(A));
+  };
+
+  std::vector<SmallVector<std::pair<Shape, ValueId>, 1>> Reads(F.size());
+  for (ValueId V = F.size(); V--;) {
+    const Node &N = F[V];
+    bool Own = isAnchor(V) && !(R.Roles[V].Late && N.Opcode != Op::Reduce);
+    if (Own || (!Loose[V] && !Reads[V].empty())) {
+      if (!Loose[V])
+        Reads[V].clear();
+      Reads[V].push_back({R.Ids.index(V), V});
+    }
+    if (Own && F.IsResult[V]) {
+      const Shape &Root = Reads[V].back().first;
+      Add(V, V,
+          N.Opcode == Op::Scatter
+              ? operandIndex(F.Nodes, V, 0, Root, Scattered(V, Root))
+              : resultIndex(F.Nodes, V, Root),
+          true);
+    }
+    for (const auto &[Root, Holder] : Reads[V]) {
+      if (N.Opcode == Op::Input)
+        Add(V, Holder, Root, false);
+      for (unsigned I = N.Opcode == Op::Scatter; I < N.Operands.size(); ++I) {
+        auto &Known = Reads[N.Operands[I]];
+        Shape Index = Loose[N.Operands[I]] ? operandIndex(F.Nodes, V, I, Root,
+                                                          Scattered(V, Root))
+                                           : Shape();
+        if (Known.size() < MaxReads && llvm::none_of(Known, [&](auto &Read) {
+              return Read.first == Index;
+            }))
+          Known.push_back({Index, Holder});
+      }
+    }
+  }
+}
+
+/// Follows the access that has the most bytes behind its innermost factor.
+void Analysis::orderFactors() {
+  auto Weight = [&](const Frame::Access &A) {
+    double Agreeing = 0;
+    for (const Frame::Access &B : R.Accesses)
+      if (!A.Strides.empty() && !B.Strides.empty() &&
+          A.Strides.back().first == B.Strides.back().first)
+        Agreeing += B.Bytes * (B.IsStore ? 2.5 : 1);
+    return std::tuple(Agreeing, A.Strides.size(), A.IsStore, A.Bytes);
+  };
+  SmallVector<std::pair<decltype(Weight(R.Accesses[0])), const Frame::Access *>>
+      Ranked;
+  for (const Frame::Access &A : R.Accesses)
+    Ranked.push_back({Weight(A), &A});
+  llvm::stable_sort(Ranked, [](auto &A, auto &B) { return A.first > B.first; });
+  for (auto [Rank, A] : Ranked)
+    for (auto [X, Stride] : llvm::reverse(A->Strides))
+      if (!llvm::is_contained(R.Order, X))
+        R.Order.insert(R.Order.begin(), X);
+}
+
+Expected<Frame> Frame::analyse(const Fragment &F,
+                               llvm::function_ref<Shape(ValueId)> StridesOf,
+                               const Guards &Sizes) {
+  Analysis A{F, Sizes, Frame{IdModel(F.Nodes)}};
+  Frame &R = A.R;
+  R.Roles.resize(F.size());
+  for (ValueId V = 0; V < F.size(); ++V)
+    A.Factors.push_back(R.Ids.factors(V));
+  if (Error Err = A.findLooseTensors())
+    return Err;
+  A.findAccesses(StridesOf);
+  A.orderFactors();
+  if (Error Err = A.findOuterFactors())
+    return Err;
+  if (Error Err = A.findReferences())
+    return Err;
+  A.assignRoles();
+
+  auto Sort = [&](FactorList &List) {
+    auto Depth = [&](Factor X) {
+      return llvm::find(llvm::reverse(R.Order), X) - R.Order.rbegin();
+    };
+    llvm::stable_sort(List,
+                      [&](Factor X, Factor Y) { return Depth(X) > Depth(Y); });
+  };
+  Sort(R.Outer);
+  for (Reference &Ref : R.References)
+    Sort(Ref.Inner);
+  FactorList All = A.Factors[R.References[0].Tensor];
+  Sort(All);
+  R.Order = All;
+  return std::move(R);
+}

@@ -1,0 +1,417 @@
+//===- Simplify.cpp - Graph rewrites --------------------------------------===//
+#include "weft/Fusion/Simplify.h"
+#include "weft/Fusion/Fragment.h"
+#include "llvm/ADT/DenseSet.h"
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/Sequence.h"
+
+using namespace weft;
+
+/// Whether every value of \p From is one of \p To.
+static bool widens(DType From, DType To) {
+  if (From == DType::Bool)
+    return true;
+  if (isFloat(From) || isFloat(To))
+    return isFloat(From) && To >= DType::F32 && To > From;
+  return To != DType::Bool && sizeOf(From) < sizeOf(To) &&
+         isSigned(From) <= isSigned(To);
+}
+
+namespace {
+/// One pass over a graph, which builds the next.
+class Rewriter {
+public:
+  Rewriter(const Graph &Old, const SimplifyOptions &Options,
+           const Guards &Sizes)
+      : Old(Old), Options(Options), Sizes(Sizes), Uses(countUses(Old)),
+        Named(Old.size()), Map(Old.size(), NoValue) {}
+  /// Contraction relies on use counts, so it waits until nothing else changes.
+  Graph run(bool Contract);
+
+private:
+  const Graph &Old;
+  const SimplifyOptions &Options;
+  const Guards &Sizes;
+  std::vector<unsigned> Uses;
+  std::vector<bool> Named;
+  std::vector<ValueId> Map;
+  llvm::DenseSet<ValueId> Pinned;
+  Graph G;
+
+  /// The node behind \p V if it is an \p Opcode that may be bypassed.
+  std::optional<Node> match(ValueId V, Op Opcode) const {
+    return G[V].Opcode == Opcode && !Pinned.contains(V) ? std::optional(G[V])
+                                                        : std::nullopt;
+  }
+  ValueId constant(DType Type, Shape Extents, uint64_t Bits) {
+    return G.add({Op::Constant, Type, std::move(Extents), {}, {}, {}, Bits});
+  }
+  ValueId map(Op Opcode, DType Type, SmallVector<ValueId, 3> Operands) {
+    return make({Opcode, Type, G[Operands[0]].Extents, Operands});
+  }
+  ValueId view(Op Opcode, ValueId V, Shape Extents, AxisList Axes = {}) {
+    return make({Opcode, G[V].Type, std::move(Extents), {V}, std::move(Axes)});
+  }
+  /// Broadcasts \p V, whose axes become \p Axes of \p Extents.
+  ValueId spread(ValueId V, ArrayRef<int64_t> Axes, const Shape &Extents);
+  ValueId join(Combiner Join, ValueId A, ValueId B);
+
+  ValueId make(Node N);
+  std::optional<ValueId> foldView(Node N);
+  std::optional<ValueId> foldElementwise(Node N);
+  std::optional<ValueId> foldConcatenate(Node N);
+  std::optional<ValueId> foldReduce(Node N);
+  std::optional<ValueId> mergeMaxAndSum(const Node &N);
+  std::optional<ValueId> splitScan(const Node &N);
+  std::optional<ValueId> foldScatter(const Node &N);
+  ValueId expandMatmul(const Node &N);
+  std::optional<ValueId> contract(ValueId V);
+};
+} // namespace
+
+ValueId Rewriter::spread(ValueId V, ArrayRef<int64_t> Axes,
+                         const Shape &Extents) {
+  Shape From = G[V].Extents, Sorted, Placed(Extents.size(), 1);
+  AxisList Order(llvm::seq<int64_t>(Axes.size()));
+  llvm::stable_sort(Order,
+                    [&](int64_t A, int64_t B) { return Axes[A] < Axes[B]; });
+  for (int64_t D : Order) {
+    Sorted.push_back(From[D]);
+    if (Axes[D] >= 0)
+      Placed[Axes[D]] = From[D];
+  }
+  return view(Op::Broadcast,
+              view(Op::Reshape, view(Op::Permute, V, Sorted, Order), Placed),
+              Extents);
+}
+
+ValueId Rewriter::join(Combiner Join, ValueId A, ValueId B) {
+  DType Type = G[A].Type;
+  bool IsBool = Type == DType::Bool;
+  switch (Join) {
+  case Combiner::Sum:
+    return map(IsBool ? Op::Or : Op::Add, Type, {A, B});
+  case Combiner::Prod:
+    return map(IsBool ? Op::And : Op::Mul, Type, {A, B});
+  case Combiner::Replace:
+    return B;
+  default:
+    return map(Join == Combiner::Min ? Op::Minimum : Op::Maximum, Type, {A, B});
+  }
+}
+
+std::optional<ValueId> Rewriter::foldView(Node N) {
+  Node From = G[N.Operands[0]];
+  bool Moves =
+      N.Opcode == Op::Permute
+          ? !llvm::is_sorted(N.Axes)
+          : llvm::any_of(N.Offsets, [](const Expr &E) { return E != 0; });
+  if (N.Extents == From.Extents && !Moves)
+    return N.Operands[0];
+  if (N.Opcode == Op::Pad)
+    return isEmpty(From) ? std::optional(spread(N.Operands[1], {}, N.Extents))
+                         : std::nullopt;
+  if (match(N.Operands[0], Op::Constant))
+    return constant(N.Type, N.Extents, From.Bits);
+  if (!match(N.Operands[0], N.Opcode))
+    return std::nullopt;
+  for (auto [D, Axis] : llvm::enumerate(N.Axes)) {
+    if (N.Opcode == Op::Slice)
+      N.Offsets[D] = From.Offsets[D] + N.Offsets[D] * From.Axes[D];
+    if (N.Opcode == Op::Permute)
+      Axis = From.Axes[Axis];
+    else
+      Axis = N.Extents[D] == 1 ? 1 : Axis * From.Axes[D];
+  }
+  N.Operands = From.Operands;
+  return make(N);
+}
+
+std::optional<ValueId> Rewriter::foldElementwise(Node N) {
+  if (N.Opcode == Op::Copy)
+    return std::nullopt;
+  if (N.Opcode == Op::Cast) {
+    if (G[N.Operands[0]].Type == N.Type)
+      return N.Operands[0];
+    if (auto Inner = match(N.Operands[0], Op::Cast)) {
+      DType Source = G[Inner->Operands[0]].Type;
+      if (widens(Source, Inner->Type) &&
+          (Source == N.Type || Inner->Type != DType::F64))
+        return map(Op::Cast, N.Type, Inner->Operands);
+    }
+  }
+  // Compute first and broadcast afterwards.
+  Shape Small(N.rank(), 1);
+  bool HasBroadcast = false;
+  for (ValueId V : N.Operands) {
+    auto Source = match(V, Op::Broadcast);
+    if (!Source && !match(V, Op::Constant))
+      return std::nullopt;
+    HasBroadcast |= Source.has_value();
+    for (unsigned D = 0; Source && D < N.rank(); ++D)
+      if (G[Source->Operands[0]].Extents[D] != 1)
+        Small[D] = N.Extents[D];
+  }
+  if (!HasBroadcast || Small == N.Extents)
+    return std::nullopt;
+  for (ValueId &V : N.Operands)
+    V = G[V].Opcode == Op::Constant
+            ? constant(G[V].Type, Small, G[V].Bits)
+            : view(Op::Broadcast, G[V].Operands[0], Small);
+  std::swap(N.Extents, Small);
+  return view(Op::Broadcast, make(N), Small);
+}
+
+std::optional<ValueId> Rewriter::foldConcatenate(Node N) {
+  // Every element tests every piece, and a kernel has only so many parameters.
+  constexpr size_t MaxPieces = 16;
+  size_t Count = N.Operands.size();
+  llvm::erase_if(N.Operands, [&](ValueId V) { return isEmpty(G[V]); });
+  if (N.Operands.size() == 1)
+    return N.Operands[0];
+  if (N.Operands.size() <= MaxPieces)
+    return N.Operands.size() == Count ? std::nullopt : std::optional(make(N));
+  SmallVector<ValueId, 3> Groups;
+  for (ArrayRef<ValueId> Rest = N.Operands; !Rest.empty();) {
+    Node Group{Op::Concatenate, N.Type, N.Extents,
+               SmallVector<ValueId, 3>(Rest.take_front(MaxPieces)), N.Axes};
+    Expr &Extent = Group.Extents[N.Axes[0]] = 0;
+    for (ValueId V : Group.Operands)
+      Extent = Extent + G[V].Extents[N.Axes[0]];
+    Rest = Rest.drop_front(Group.Operands.size());
+    Groups.push_back(make(Group));
+  }
+  N.Operands = Groups;
+  return make(N);
+}
+
+std::optional<ValueId> Rewriter::foldReduce(Node N) {
+  ValueId Source = N.Operands[N.Bits];
+  DType State = computeType(G[Source].Type);
+  if (isEmpty(G[Source]))
+    return map(
+        Op::Cast, N.Type,
+        {constant(State, N.Extents, identityBits(N.Join, N.Bits, State))});
+  Expr Length = 1;
+  for (int64_t Axis : N.Axes)
+    Length = Length * G[Source].Extents[Axis];
+  if (Length == 1 && N.Join != Combiner::MaxSumExp &&
+      N.Join != Combiner::Moments)
+    return map(Op::Cast, N.Type, {view(Op::Reshape, Source, N.Extents)});
+  // Up to here a block keeps the exponentials of a row in registers.
+  constexpr int64_t LongRow = 8192;
+  if (Options.Scheduled || Sizes.hint(Length) <= LongRow)
+    return std::nullopt;
+  return N.Opcode == Op::Scan ? splitScan(N) : mergeMaxAndSum(N);
+}
+
+/// Turns sum(exp(x - max(x))) into a reduction that need not wait for the
+/// maximum. The next pass makes the maximum its other component.
+std::optional<ValueId> Rewriter::mergeMaxAndSum(const Node &N) {
+  Node Exp = G[N.Operands[0]];
+  if (Options.Strict || N.Join != Combiner::Sum || Exp.Opcode != Op::Exp ||
+      Exp.Type < DType::F32 || G[Exp.Operands[0]].Opcode != Op::Sub)
+    return std::nullopt;
+  Node Sub = G[Exp.Operands[0]], Spread = G[Sub.Operands[1]];
+  if (Spread.Opcode != Op::Broadcast)
+    return std::nullopt;
+  ValueId Top = Spread.Operands[0], X = Sub.Operands[0];
+  Shape Kept = Exp.Extents;
+  for (int64_t Axis : N.Axes)
+    Kept[Axis] = 1;
+  if (G[Top].Extents != Kept)
+    return std::nullopt;
+  Node Max = G[G[Top].Opcode == Op::Reshape ? G[Top].Operands[0] : Top];
+  if (Max.Opcode != Op::Reduce || Max.Join != Combiner::Max ||
+      Max.Operands[0] != X || Max.Axes != N.Axes)
+    return std::nullopt;
+  return G.add({Op::Reduce,
+                N.Type,
+                N.Extents,
+                {X, constant(Exp.Type, Exp.Extents, encodeFloat(1, Exp.Type))},
+                N.Axes,
+                {},
+                1,
+                Combiner::MaxSumExp});
+}
+
+/// A block scans one line, so few long lines are cut into chunks, each of which
+/// starts from the total of those before it.
+std::optional<ValueId> Rewriter::splitScan(const Node &N) {
+  constexpr int64_t Chunk = 4096, EnoughLines = 256;
+  int64_t Axis = N.Axes[0];
+  Expr Length = N.Extents[Axis], Chunks = ceilDiv(Length, Chunk);
+  if (N.Operands.size() > 1 || Sizes.hint(Length) < 8 * Chunk ||
+      Sizes.hint(product(N.Extents)) >= EnoughLines * Sizes.hint(Length))
+    return std::nullopt;
+  DType Type = computeType(G[N.Operands[0]].Type);
+  ValueId Identity = constant(Type, {}, identityBits(N.Join, 0, Type));
+  auto Pad = [&](ValueId V, const Shape &Extents, int64_t Before) {
+    Node Padded{Op::Pad, Type, Extents, {V, Identity}};
+    Padded.Offsets.resize(Extents.size());
+    Padded.Offsets[Axis] = Before;
+    return make(Padded);
+  };
+  Shape Flat = N.Extents, Tiled = N.Extents;
+  Flat[Axis] = Chunks * Chunk;
+  Tiled[Axis] = Chunks;
+  Shape Totals = Tiled;
+  Tiled.insert(Tiled.begin() + Axis + 1, Chunk);
+  Totals.insert(Totals.begin() + Axis + 1, 1);
+  auto Collect = [&](Op Opcode, ValueId V, const Shape &Extents,
+                     int64_t Along) {
+    return G.add({Opcode, Type, Extents, {V}, {Along}, {}, 0, N.Join});
+  };
+  ValueId X =
+      view(Op::Reshape, Pad(map(Op::Cast, Type, N.Operands), Flat, 0), Tiled);
+  ValueId Start = Collect(
+      Op::Scan, Pad(Collect(Op::Reduce, X, Totals, Axis + 1), Totals, 1),
+      Totals, Axis);
+  ValueId Result = join(N.Join, view(Op::Broadcast, Start, Tiled),
+                        Collect(Op::Scan, X, Tiled, Axis + 1));
+  return map(Op::Cast, N.Type,
+             {Pad(view(Op::Reshape, Result, Flat), N.Extents, 0)});
+}
+
+/// With one update for each line of a computed target, every element can look
+/// for its own update, so the target is never stored.
+std::optional<ValueId> Rewriter::foldScatter(const Node &N) {
+  Node Updates = G[N.Operands[1]];
+  if (isEmpty(Updates))
+    return N.Operands[0];
+  Op Target = G[N.Operands[0]].Opcode;
+  if (Target == Op::Input || Target == Op::Scatter)
+    return std::nullopt;
+  AxisList Axes;
+  for (auto [D, Extent] : llvm::enumerate(Updates.Extents)) {
+    auto *Found = llvm::find(N.Axes, int64_t(D));
+    if (Found == N.Axes.end() ? Extent != 1
+                              : llvm::count(N.Axes, int64_t(D)) > 1)
+      return std::nullopt;
+    Axes.push_back(Found == N.Axes.end() ? -1 : Found - N.Axes.begin());
+  }
+  ValueId Result =
+      join(N.Join, N.Operands[0], spread(N.Operands[1], Axes, N.Extents));
+  unsigned Next = 2;
+  for (auto [D, Axis] : llvm::enumerate(N.Axes)) {
+    if (Axis >= 0)
+      continue;
+    ValueId Own = spread(G.add({Op::Iota, DType::I64, {N.Extents[D]}}),
+                         int64_t(D), N.Extents);
+    ValueId Hit = map(Op::Equal, DType::Bool,
+                      {Own, spread(N.Operands[Next++], Axes, N.Extents)});
+    Result = map(Op::Select, N.Type, {Hit, Result, N.Operands[0]});
+  }
+  return Result;
+}
+
+ValueId Rewriter::expandMatmul(const Node &N) {
+  int64_t Rank = N.rank();
+  DType Type = computeType(N.Type);
+  Shape All = N.Extents;
+  All.insert(All.end() - 1, G[N.Operands[0]].Extents.back());
+  AxisList Left(llvm::seq(Rank)), Right = Left;
+  Right[Rank - 2] = Rank - 1;
+  Right[Rank - 1] = Rank;
+  ValueId A = spread(map(Op::Cast, Type, {N.Operands[0]}), Left, All);
+  ValueId B = spread(map(Op::Cast, Type, {N.Operands[1]}), Right, All);
+  return make({Op::Reduce,
+               N.Type,
+               N.Extents,
+               {map(Op::Mul, Type, {A, B})},
+               {Rank - 1}});
+}
+
+ValueId Rewriter::make(Node N) {
+  if (N.Opcode != Op::Input &&
+      (isEmpty(N) || (N.Opcode == Op::Gather && isEmpty(G[N.Operands[0]]))))
+    return constant(N.Type, N.Extents, 0);
+  std::optional<ValueId> Folded;
+  if (isElementwise(N.Opcode))
+    Folded = foldElementwise(N);
+  else if (isView(N.Opcode) || N.Opcode == Op::Pad)
+    Folded = foldView(N);
+  else if (N.Opcode == Op::Concatenate)
+    Folded = foldConcatenate(N);
+  else if (N.Opcode == Op::Reduce || N.Opcode == Op::Scan)
+    Folded = foldReduce(N);
+  else if (N.Opcode == Op::Scatter)
+    Folded = foldScatter(N);
+  else if (N.Opcode == Op::Matmul) {
+    // A library call pays only for real matrices, and has no fp8 result.
+    const Expr &Inner = G[N.Operands[0]].Extents.back();
+    if (!Options.LibraryMatmul || Inner.max() <= 1 || N.Type < DType::F16)
+      Folded = expandMatmul(N);
+  }
+  return Folded ? *Folded : G.add(std::move(N));
+}
+
+std::optional<ValueId> Rewriter::contract(ValueId V) {
+  const Node &N = Old[V];
+  if ((N.Opcode != Op::Add && N.Opcode != Op::Sub) || N.Type < DType::F32)
+    return std::nullopt;
+  for (unsigned Side : {1, 0}) {
+    ValueId Product = N.Operands[Side];
+    if (Old[Product].Opcode != Op::Mul || Uses[Product] > 1 || Named[Product] ||
+        Pinned.contains(Map[Product]))
+      continue;
+    SmallVector<ValueId, 3> Operands = {Map[Old[Product].Operands[0]],
+                                        Map[Old[Product].Operands[1]],
+                                        Map[N.Operands[!Side]]};
+    if (ValueId &Negated = Operands[Side ? 1 : 2]; N.Opcode == Op::Sub)
+      Negated = map(Op::Neg, N.Type, {Negated});
+    return map(Op::Fma, N.Type, Operands);
+  }
+  return std::nullopt;
+}
+
+Graph Rewriter::run(bool Contract) {
+  std::vector<bool> Keep(Old.size());
+  for (const auto &[Name, V] : Old.Names) {
+    Named[V] = Named[V] || !Name.starts_with('_');
+    Keep[V] = Keep[V] || (Options.Scheduled &&
+                          (Named[V] || Options.Scheduled->contains(Name)));
+  }
+  std::map<std::pair<ValueId, AxisList>, ValueId> Ones;
+  for (ValueId V = 0; V < Old.size(); ++V)
+    if (const Node &N = Old[V]; Uses[V] && N.Opcode == Op::Reduce &&
+                                N.Join == Combiner::MaxSumExp &&
+                                Old[N.Operands[1]].Opcode == Op::Constant)
+      Ones[{N.Operands[0], N.Axes}] = N.Operands[1];
+
+  G = Old.withoutNodes();
+  for (const Input &I : Old.Inputs)
+    Map[I.Value] = G.add(Old[I.Value]);
+  for (ValueId V = 0; V < Old.size(); ++V) {
+    if (!Uses[V])
+      continue;
+    Node N = Old[V];
+    for (ValueId &Operand : N.Operands)
+      Operand = Map[Operand];
+    if (N.Opcode == Op::Reduce && N.Join == Combiner::Max && !Options.Scheduled)
+      if (auto One = Ones.find({Old[V].Operands[0], N.Axes});
+          One != Ones.end()) {
+        N.Join = Combiner::MaxSumExp;
+        N.Operands.push_back(G.add(Old[One->second]));
+      }
+    std::optional<ValueId> Fused =
+        Contract && !isEmpty(N) ? contract(V) : std::nullopt;
+    Map[V] = Fused ? *Fused : make(std::move(N));
+    if (Keep[V])
+      Pinned.insert(Map[V]);
+  }
+  G.renumber(Map);
+  return std::move(G);
+}
+
+Graph weft::simplify(Graph G, const SimplifyOptions &Options,
+                     const Guards &Sizes) {
+  for (bool Contract = false;;) {
+    Graph Next = Rewriter(G, Options, Sizes).run(Contract);
+    bool Changed = Next.nodes() != G.nodes();
+    G = std::move(Next);
+    if (!Changed && (Contract || Options.Strict))
+      return separateBuffers(G);
+    Contract = !Changed;
+  }
+}
