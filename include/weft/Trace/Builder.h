@@ -4,6 +4,7 @@
 
 #include "weft/Trace/Guards.h"
 #include "weft/Trace/Module.h"
+#include "llvm/ADT/StringSet.h"
 
 namespace weft {
 Argument tensorArgument(ValueId V);
@@ -43,6 +44,8 @@ private:
   Graph G;
   /// What Graph::Requirements says about single symbols.
   Guards Facts;
+  /// Those that the inputs mention.
+  llvm::StringSet<> Symbols;
 };
 
 /// The reference of all ops, in Markdown.

@@ -15,6 +15,8 @@ constexpr unsigned ListItems = 65'536;
 constexpr unsigned Nesting = 200;
 /// Symbols and operations in one size expression.
 constexpr unsigned SizeTerms = 2'048;
+/// Conditions on the sizes of a graph.
+constexpr unsigned Requirements = 4'096;
 /// Elements of a tensor, and the distance between any two of them.
 constexpr int64_t Elements = int64_t(1) << 56;
 constexpr uint64_t FileBytes = uint64_t(64) << 20;

@@ -15,7 +15,7 @@ struct Argument {
     Boolean, ///< Number is 0 or 1.
     Word,    ///< Text. In a command, every bare name is one.
     List,    ///< Items.
-    Test,    ///< Holds. Commands only: a comparison of sizes.
+    Test,    ///< Holds. A comparison of sizes.
   };
   KindTy Kind = None;
   std::string Keyword; ///< Empty if the argument goes by position.
@@ -25,6 +25,11 @@ struct Argument {
   std::string Text;
   std::vector<Argument> Items;
   Condition Holds;
+  /// A tensor computed from literals and sizes, which promotes as they do.
+  bool Weak = false;
+  /// An integer that `/` has rounded down. Float is what true division gives,
+  /// or NaN if that depends on symbols.
+  bool Rounded = false;
 };
 
 /// One line of a schedule block: `[Result =] Name(Arguments)`.
@@ -43,6 +48,9 @@ struct Module {
 
 /// Reads a .weft file. Errors carry their Location.
 Expected<Module> parseModule(StringRef Text);
+
+/// Reads a size expression, in which every name is a symbol.
+Expected<Expr> parseSize(StringRef Text);
 
 /// Prints one node a line, under Graph::valueNames(). The text reads back to
 /// the same nodes in the same order, provided that the inputs come first.

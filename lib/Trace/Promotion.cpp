@@ -1,0 +1,257 @@
+//===- Promotion.cpp - Operands of elementwise ops ------------------------===//
+// PyTorch's type promotion, and arithmetic on literals and sizes.
+#include "Composer.h"
+#include "Scalar.h"
+#include "llvm/ADT/STLExtras.h"
+#include <cmath>
+
+using namespace weft;
+using namespace weft::trace;
+
+std::optional<double> Operand::constant() const {
+  if (Kind == Real || (Rounded && !std::isnan(Float)))
+    return Float;
+  if (Kind == Test)
+    return Holds.decide();
+  if (Kind == Tensor || Rounded || !Number.isConstant())
+    return std::nullopt;
+  return Number.constant();
+}
+
+static unsigned kindOf(DType T) { return isFloat(T) ? 2 : isInteger(T); }
+
+/// The narrowest type that holds both.
+static std::optional<DType> join(DType A, DType B) {
+  if (A > B)
+    std::swap(A, B);
+  if (A == B || kindOf(A) != kindOf(B))
+    return B;
+  if (isFloat(A) && sizeOf(A) == sizeOf(B))
+    return sizeOf(A) == 1 ? DType::F16 : DType::F32;
+  if (isSigned(A) == isSigned(B))
+    return B;
+  for (DType T : {A, DType::I16, DType::I32, DType::I64})
+    if (sizeOf(T) > sizeOf(B))
+      return T;
+  return std::nullopt;
+}
+
+static bool isLiteral(const Operand &X) {
+  return X.Kind != Argument::Tensor || X.Weak;
+}
+
+DType Composer::promote(ArrayRef<Operand> Operands) {
+  // Of tensors with axes, of those without, and of literals.
+  DType Types[3] = {DType::Bool, DType::Bool, DType::Bool};
+  for (const Operand &X : Operands) {
+    DType T = X.Kind == Argument::Tensor              ? (*this)[X.Value].Type
+              : X.Kind == Argument::Real || X.Rounded ? DType::F32
+              : X.Kind == Argument::Integer           ? DType::I64
+                                                      : DType::Bool;
+    if (X.Weak && isFloat(T))
+      T = DType::F32;
+    DType &Into = Types[isLiteral(X) ? 2 : !(*this)[X.Value].rank()];
+    std::optional<DType> Both = join(Into, T);
+    if (!Both)
+      fail("no type holds both " + nameOf(Into) + " and " + nameOf(T) +
+           "; use astype");
+    Into = Both.value_or(T);
+  }
+  return *llvm::max_element(
+      Types, [](DType A, DType B) { return kindOf(A) < kindOf(B); });
+}
+
+Shape Composer::commonShape(ArrayRef<Operand> Operands) {
+  Shape Extents;
+  for (const Operand &X : Operands)
+    if (X.Kind == Argument::Tensor)
+      Extents = broadcastShapes(Extents, (*this)[X.Value].Extents);
+  return Extents;
+}
+
+Tensor Composer::where(const Operand &Test, const Operand &Then,
+                       const Operand &Else) {
+  DType Type = promote({Then, Else});
+  Shape Extents = commonShape({Test, Then, Else});
+  return add(
+      {Op::Select,
+       Type,
+       Extents,
+       {convert(Test, DType::Bool, Extents).Id, convert(Then, Type, Extents).Id,
+        convert(Else, Type, Extents).Id}});
+}
+
+/// Integer arithmetic that may involve symbols.
+std::optional<Operand> Composer::foldSizes(Op Opcode,
+                                           ArrayRef<Operand> Operands) {
+  const Expr &A = Operands.front().Number, &B = Operands.back().Number;
+  switch (Opcode) {
+  case Op::Equal:
+  case Op::NotEqual:
+  case Op::Less:
+  case Op::LessEqual: {
+    Operand Result;
+    Result.Kind = Argument::Test;
+    Result.Holds = Opcode == Op::Less        ? Condition::less(A, B)
+                   : Opcode == Op::LessEqual ? Condition::lessEqual(A, B)
+                   : Opcode == Op::Equal     ? Condition::equal(A, B)
+                                             : !Condition::equal(A, B);
+    checkSize(Result.Holds.Value);
+    return Result;
+  }
+  case Op::Div:
+    Opcode = Op::FloorDiv;
+    [[fallthrough]];
+  case Op::FloorDiv:
+  case Op::Remainder:
+    if (B == 0)
+      fail("division of integers by zero");
+    break;
+  default:
+    break;
+  }
+
+  if (A.isConstant() && B.isConstant()) {
+    if (typeRuleOf(Opcode) == TypeRule::Float ||
+        (Opcode == Op::Pow && B.constant() < 0))
+      return std::nullopt;
+    Wide Value = evaluateWhole(Opcode, DType::I64, A.constant(), B.constant());
+    if (Value != int64_t(Value) ||
+        (Opcode == Op::Pow &&
+         std::fabs(std::pow(A.constant(), B.constant())) > 0x1p64))
+      fail("the result overflows 64 bits", ErrorCode::LimitExceeded);
+    return Expr(int64_t(Value));
+  }
+
+  Expr Value = 1;
+  switch (Opcode) {
+  case Op::Add:
+  case Op::Sub:
+    Value = Opcode == Op::Add ? A + B : A - B;
+    break;
+  case Op::Mul:
+  case Op::Neg:
+    Value = A * (Opcode == Op::Mul ? B : -1);
+    break;
+  case Op::Minimum:
+    Value = minimum(A, B);
+    break;
+  case Op::Maximum:
+  case Op::Abs:
+    Value = maximum(A, Opcode == Op::Abs ? -A : B);
+    break;
+  case Op::FloorDiv:
+  case Op::Remainder: {
+    Expr Sign = B.max() < 0 ? -1 : 1;
+    require(Condition::less(0, B * Sign),
+            [&] { return "the divisor " + B.str() + " is not positive"; });
+    Value = Opcode == Op::FloorDiv ? A * Sign / (B * Sign)
+                                   : A * Sign % (B * Sign) * Sign;
+    break;
+  }
+  case Op::Pow:
+    if (!B.isConstant() || B.constant() < 0 || B.constant() > 8)
+      return std::nullopt;
+    for (int64_t I = 0; I < B.constant() && !failed(); ++I)
+      checkSize(Value = Value * A);
+    break;
+  default:
+    return std::nullopt;
+  }
+  checkSize(Value);
+  return Value;
+}
+
+std::optional<Operand> Composer::fold(Op Opcode, DType Type,
+                                      ArrayRef<Operand> Operands) {
+  double Values[3] = {};
+  bool Constant = true, Sizes = true, Rounded = false;
+  for (auto [X, Value] : llvm::zip(Operands, Values)) {
+    Value = X.constant().value_or(NAN);
+    Constant &= X.constant().has_value();
+    Sizes &= X.Kind == Argument::Integer;
+    Rounded |= X.Rounded;
+  }
+  auto Real = [&] {
+    return evaluateReal(Opcode, DType::F64, Values[0], Values[1], Values[2]);
+  };
+  TypeRule Rule = typeRuleOf(Opcode);
+  if (Sizes && !(Rule == TypeRule::Compare && Constant && Rounded))
+    if (std::optional<Operand> Size = foldSizes(Opcode, Operands)) {
+      if (Opcode == Op::Div)
+        Rounded |=
+            Constant || Size->Number * Operands[1].Number != Operands[0].Number;
+      if (Rounded && Size->Kind == Argument::Integer) {
+        Size->Rounded = true;
+        Size->Float = Constant ? Real() : NAN;
+      }
+      return Size;
+    }
+  if (!Constant)
+    return std::nullopt;
+  if (Rule == TypeRule::Compare)
+    return booleanArgument(Real());
+  if (isFloat(Type) || Sizes)
+    return Real();
+  auto Whole = [](const Operand &X) -> Wide {
+    return X.Kind == Argument::Test ? Wide(*X.constant()) : X.Number.constant();
+  };
+  int64_t Value = evaluateWhole(Opcode, Type, Whole(Operands.front()),
+                                Whole(Operands.back()));
+  return Type == DType::Bool ? booleanArgument(Value) : integerArgument(Value);
+}
+
+Operand Composer::evaluate(Op Opcode, ArrayRef<Operand> Operands) {
+  DType Type = promote(Operands);
+  TypeRule Rule = typeRuleOf(Opcode);
+  if (Opcode >= Op::Floor && Opcode <= Op::Rint && !isFloat(Type))
+    return Operands[0];
+  if (Rule == TypeRule::Float && !isFloat(Type))
+    Type = DType::F32;
+  if (Type == DType::Bool && (Opcode == Op::Add || Opcode == Op::Mul))
+    return evaluate(Opcode == Op::Add ? Op::Or : Op::And, Operands);
+  if (Type == DType::Bool && Opcode == Op::Abs)
+    return Operands[0];
+  if (Type == DType::Bool
+          ? Rule == TypeRule::Number || Rule == TypeRule::Integer
+          : isFloat(Type) &&
+                (Rule == TypeRule::Bits || Rule == TypeRule::Integer)) {
+    fail("not defined on " + nameOf(Type));
+    return convert(0, Type, commonShape(Operands));
+  }
+
+  bool Weak = llvm::all_of(Operands, isLiteral);
+  if (Weak)
+    if (std::optional<Operand> Folded = fold(Opcode, Type, Operands))
+      return *Folded;
+  if (Weak && isFloat(Type))
+    Type = DType::F64;
+
+  // Arithmetic on a narrow float takes scalars at the precision it computes in.
+  auto IsFiner = [&](const Operand &X) {
+    if (std::optional<double> Value = X.constant())
+      return std::isfinite(*Value) &&
+             roundTo(*Value, Type) != roundTo(*Value, DType::F32);
+    return X.Kind != Argument::Tensor ||
+           (!(*this)[X.Value].rank() && (*this)[X.Value].Type != Type &&
+            (*this)[X.Value].Type != DType::Bool);
+  };
+  bool Widen = computeType(Type) != Type && Opcode != Op::NextAfter &&
+               (Rule == TypeRule::Float || Rule == TypeRule::Number) &&
+               llvm::any_of(Operands, IsFiner);
+  DType Working = Widen ? DType::F32 : Type;
+
+  Node N{Opcode, Rule == TypeRule::Compare ? DType::Bool : Working,
+         commonShape(Operands)};
+  for (const Operand &X : Operands) {
+    bool RoundFirst = Widen && X.Kind == Argument::Tensor && !IsFiner(X);
+    N.Operands.push_back(
+        convert(RoundFirst ? Operand(cast(tensor(X), Type)) : X, Working,
+                N.Extents)
+            .Id);
+  }
+  Tensor Y = add(std::move(N));
+  Operand Result = Widen ? cast(Y, Type) : Y;
+  Result.Weak = Weak;
+  return Result;
+}

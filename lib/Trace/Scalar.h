@@ -1,0 +1,52 @@
+//===- Scalar.h - The meaning of ops on single elements -------------------===//
+#ifndef WEFT_LIB_TRACE_SCALAR_H
+#define WEFT_LIB_TRACE_SCALAR_H
+
+#include "weft/Trace/Ops.h"
+#include <utility>
+
+namespace weft::trace {
+/// Holds every value of every integer type.
+using Wide = __int128;
+
+/// Ops.def explains these.
+enum class TypeRule : uint8_t {
+  Float,
+  Number,
+  Any,
+  Bits,
+  Integer,
+  Compare,
+  Own
+};
+TypeRule typeRuleOf(Op O);
+
+/// The result of an elementwise op on operands of type \p T, not yet rounded
+/// or wrapped. Not for ops with a rule of their own.
+double evaluateReal(Op O, DType T, double A, double B = 0, double C = 0);
+Wide evaluateWhole(Op O, DType T, Wide A, Wide B = 0);
+
+/// The value that \p Bits stand for, and the bits of \p Value cast to \p T.
+Wide toWhole(uint64_t Bits, DType T);
+double toReal(uint64_t Bits, DType T);
+uint64_t fromWhole(Wide Value, DType T);
+uint64_t fromReal(double Value, DType T);
+uint64_t castBits(uint64_t Bits, DType From, DType To);
+/// \p Value, cast to \p T and back.
+double roundTo(double Value, DType T);
+
+/// The least and the greatest value of a type that is not a float.
+std::pair<Wide, Wide> rangeOf(DType T);
+/// The significant bits of a float type.
+unsigned precisionOf(DType T);
+
+constexpr unsigned NumCombiners = unsigned(Combiner::Replace) + 1;
+/// The length of the tuple that \p C joins.
+constexpr unsigned componentsOf(Combiner C) {
+  return C == Combiner::Moments                            ? 3
+         : C >= Combiner::ArgMin && C != Combiner::Replace ? 2
+                                                           : 1;
+}
+} // namespace weft::trace
+
+#endif // WEFT_LIB_TRACE_SCALAR_H
