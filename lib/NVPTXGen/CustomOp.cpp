@@ -99,82 +99,88 @@ static std::string spell(const auto &Printable) {
   return StringRef(Text).trim().str();
 }
 
-/// The text without its metadata, which compilers attach to everything, unless
-/// it has a token that could exhaust or crash the parser.
+/// Why the parser must not see the token at \p Lexer, or nothing.
+static std::string objectTo(const LLLexer &Lexer) {
+  switch (Lexer.getKind()) {
+  case lltok::less:
+  case lltok::kw_x:
+  case lltok::kw_type:
+    return "only scalar types are allowed";
+  case lltok::kw_asm:
+    return "inline assembly is not allowed";
+  case lltok::kw_global:
+  case lltok::kw_constant:
+  case lltok::kw_alias:
+  case lltok::kw_ifunc:
+    return "globals are not allowed";
+  case lltok::SummaryID:
+  case lltok::hash:
+  case lltok::kw_blockaddress:
+  case lltok::kw_no_cfi:
+  case lltok::kw_dso_local_equivalent:
+  case lltok::kw_uselistorder:
+  case lltok::kw_uselistorder_bb:
+    return "only a plain function without debug records is allowed";
+  case lltok::Type:
+    if (Type *Ty = Lexer.getTyVal(); !Ty->isLabelTy() && !dtypeOf(Ty, true))
+      return "the type " + spell(*Ty) + " is not allowed";
+    return "";
+  case lltok::GlobalVar:
+    if (StringRef Name = Lexer.getStrVal();
+        Name.starts_with("llvm.") &&
+        !isAllowed(Intrinsic::lookupIntrinsicID(Name)))
+      return "the intrinsic " + Name.str() + " is not supported";
+    return "";
+  default:
+    return "";
+  }
+}
+
+/// The text with blanks for its metadata and declarations, unless it has a
+/// token that could exhaust or crash the parser. The parser declares intrinsics
+/// from their calls, whereas it trusts that calls match a written declaration.
 static Expected<std::string> screenText(const CustomOp &Custom,
                                         LLVMContext &Context) {
   if (Custom.IR.size() > MaxTextBytes)
     return refuse(Custom, "the IR is longer than 64 KiB",
                   ErrorCode::LimitExceeded);
+  constexpr size_t None = std::string::npos;
   std::string Text = Custom.IR;
+  auto Blank = [&](size_t Begin, size_t End) {
+    for (size_t I = Begin; I < std::min(End, Text.size()); ++I)
+      Text[I] = Text[I] == '\n' ? '\n' : ' ';
+  };
   SourceMgr Sources;
   Sources.AddNewSourceBuffer(MemoryBuffer::getMemBuffer(Text), SMLoc());
-  SMDiagnostic Problem;
-  LLLexer Lexer(Text, Sources, Problem, Context);
-  int Depth = 0;
-  size_t Comma = std::string::npos;
-  for (lltok::Kind Token = Lexer.Lex(); Token != lltok::Eof;
-       Token = Lexer.Lex()) {
+  SMDiagnostic Unused;
+  LLLexer Lexer(Text, Sources, Unused, Context);
+  unsigned Depth = 0;
+  size_t Comma = None, Declaration = None;
+  for (lltok::Kind Token; (Token = Lexer.Lex()) != lltok::Eof;) {
     size_t At = Lexer.getLoc().getPointer() - Text.data();
-    auto Refuse = [&](const Twine &What) {
+    if (Token == lltok::kw_define || Token == lltok::kw_attributes)
+      Blank(std::exchange(Declaration, None), At);
+    if (Token == lltok::kw_declare)
+      Declaration = std::min(Declaration, At);
+    if (Declaration != None)
+      continue;
+    if (Token == lltok::exclaim || Token == lltok::MetadataVar)
+      Blank(std::min(Comma, At), Text.find('\n', At));
+    Comma = Token == lltok::comma ? At : None;
+
+    Depth +=
+        is_contained({lltok::lparen, lltok::lsquare, lltok::lbrace}, Token);
+    Depth -=
+        Depth &&
+        is_contained({lltok::rparen, lltok::rsquare, lltok::rbrace}, Token);
+    std::string Objection =
+        Depth > MaxNesting ? "brackets nest too deeply" : objectTo(Lexer);
+    if (!Objection.empty())
       return refuse(Custom, "line " +
                                 Twine(Sources.FindLineNumber(Lexer.getLoc())) +
-                                ": " + What);
-    };
-    size_t Start = std::min(Comma, At);
-    Comma = Token == lltok::comma ? At : std::string::npos;
-    switch (Token) {
-    case lltok::exclaim:
-    case lltok::MetadataVar:
-      // Blanks the rest of the line, which the lexer has yet to read.
-      for (size_t I = Start; I < Text.size() && (I < At || Text[I] != '\n');
-           ++I)
-        Text[I] = Text[I] == '\n' ? '\n' : ' ';
-      break;
-    case lltok::lparen:
-    case lltok::lsquare:
-    case lltok::lbrace:
-      if (++Depth > int(MaxNesting))
-        return Refuse("brackets nest too deeply");
-      break;
-    case lltok::rparen:
-    case lltok::rsquare:
-    case lltok::rbrace:
-      Depth = std::max(Depth - 1, 0);
-      break;
-    case lltok::less:
-    case lltok::kw_x:
-    case lltok::kw_type:
-      return Refuse("only scalar types are allowed");
-    case lltok::kw_asm:
-      return Refuse("inline assembly is not allowed");
-    case lltok::kw_global:
-    case lltok::kw_constant:
-    case lltok::kw_alias:
-    case lltok::kw_ifunc:
-      return Refuse("globals are not allowed");
-    case lltok::SummaryID:
-    case lltok::hash:
-    case lltok::kw_blockaddress:
-    case lltok::kw_no_cfi:
-    case lltok::kw_dso_local_equivalent:
-    case lltok::kw_uselistorder:
-    case lltok::kw_uselistorder_bb:
-      return Refuse("only a plain function without debug records is allowed");
-    case lltok::Type:
-      if (Type *Ty = Lexer.getTyVal(); !Ty->isLabelTy() && !dtypeOf(Ty, true))
-        return Refuse("the type " + spell(*Ty) + " is not allowed");
-      break;
-    case lltok::GlobalVar:
-      if (StringRef Name = Lexer.getStrVal();
-          Name.starts_with("llvm.") &&
-          !isAllowed(Intrinsic::lookupIntrinsicID(Name)))
-        return Refuse("the intrinsic " + Name + " is not supported");
-      break;
-    default:
-      break;
-    }
+                                ": " + Objection);
   }
+  Blank(Declaration, None);
   return Text;
 }
 
@@ -270,12 +276,12 @@ static Value *legalize(Instruction &I, const weft::Target &T, bool Strict) {
                                            I.getOpcode() == Instruction::SRem);
     return Emitter.emit(*Opcode, Type, Type, Operands);
   }
-  if (!isa<FPToSIInst, FPToUIInst, SIToFPInst, UIToFPInst, FPTruncInst>(I) ||
-      I.getType()->isIntegerTy(1) || Operands[0]->getType()->isIntegerTy(1))
+  if (!isa<SIToFPInst, UIToFPInst, FPTruncInst>(I) ||
+      Operands[0]->getType()->isIntegerTy(1))
     return nullptr;
-  bool Signed = isa<FPToSIInst, SIToFPInst>(I);
-  return Emitter.cast(Operands[0], *dtypeOf(Operands[0]->getType(), Signed),
-                      *dtypeOf(I.getType(), Signed));
+  // The way to a narrow float is through f32, as for astype.
+  DType From = *dtypeOf(Operands[0]->getType(), isa<SIToFPInst>(I));
+  return Emitter.cast(Operands[0], From, *dtypeOf(I.getType(), true));
 }
 
 Value *ElementwiseEmitter::call(const CustomOp &Custom,

@@ -67,7 +67,8 @@ static Value *widenBF16(IRBuilder<> &B, Value *V) {
                              F32);
     }
   }
-  // A value that is rounded and widened again goes straight to the upper lane.
+  // A value that is rounded and widened again goes straight to an upper lane.
+  // ptxas then rounds two at a time, and not in the slow special-function unit.
   if (auto *Rounded = dyn_cast<FPTruncInst>(V);
       Rounded && Rounded->getSrcTy() == F32) {
     Value *Pair = B.CreateInsertElement(

@@ -44,8 +44,17 @@ void weft::normalizeFunction(Function &F) {
   markPure(F);
   if (Inline)
     F.addFnAttr(Attribute::AlwaysInline);
-  for (Instruction &I : instructions(F)) {
-    // Masked lanes compute on garbage, so no promise about a value holds.
+  for (Instruction &I : make_early_inc_range(instructions(F))) {
+    // Masked lanes compute on garbage, so no promise about a value holds. Not
+    // even libclc's: it indexes tables with floats that it has not checked.
+    if (isa<FPToSIInst, FPToUIInst>(I)) {
+      I.replaceAllUsesWith(IRBuilder<>(&I).CreateIntrinsic(
+          I.getType(),
+          isa<FPToSIInst>(I) ? Intrinsic::fptosi_sat : Intrinsic::fptoui_sat,
+          {I.getOperand(0)}));
+      I.eraseFromParent();
+      continue;
+    }
     I.dropPoisonGeneratingAnnotations();
     I.dropUnknownNonDebugMetadata();
     if (isa<FPMathOperator>(I))

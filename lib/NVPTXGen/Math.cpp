@@ -6,6 +6,7 @@
 #include "Math.h"
 #include "Library.h"
 #include "llvm/IR/IntrinsicsNVPTX.h"
+#include <cmath>
 #include <numbers>
 
 using namespace llvm;
@@ -127,16 +128,15 @@ static Real fastTanh(Real X) {
 
 static Real fastSigmoid(Real X) { return rcp(ex2(X * -log2e) + 1); }
 
-/// x P(x) = max(x, 0) - |x| P(-|x|), where P is the normal distribution. The
-/// polynomial is log2 P(-t), and has left the floats' range by 12.
+/// x P(x), where P is the normal distribution. The polynomial is log2 P(-|x|),
+/// and falls without bound.
 static Real fastGelu(Real X) {
-  Real T = abs(X).apply(Intrinsic::minnum, X.number(12));
   Real Tail =
-      ex2(polynomial(T, {-1, -1.15110564F, -0.459202707F, -0.0525184125F,
-                         0.00710422406F, -0.00017532779F, -0.000167096718F,
-                         3.46394263e-05F, -2.3745979e-06F}));
-  Real Positive = X.apply(Intrinsic::maximum, X.number(-0.0));
-  return fma(-T, Tail, Positive);
+      ex2(polynomial(abs(X), {-1, -1.15110564F, -0.459202707F, -0.0525184125F,
+                              0.00710422406F, -0.00017532779F, -0.000167096718F,
+                              3.46394263e-05F, -2.3745979e-06F}));
+  Real Rest = X.number(1) - Tail;
+  return X * choose(X > 0, Rest, Tail);
 }
 
 /// The second polynomial is log2 erfc(t), and falls without bound.
@@ -262,6 +262,47 @@ static Real gelu(Real X) {
   return X * 0.5 * Twice;
 }
 
+/// libclc's f32 exponentials give no subnormals, so those are squares of the
+/// value at half the operand.
+static Real exponential(StringRef Name, Real X, double LeastNormal) {
+  if (!X.V->getType()->isFloatTy())
+    return libclc(Name, X);
+  Value *Low = X < LeastNormal;
+  Real Power = libclc(Name, choose(Low, X * 0.5, X));
+  return choose(Low, Power * Power, Power);
+}
+
+static Real exp(Real X) { return exponential("exp", X, -87); }
+
+static Real sigmoid(Real X) {
+  Real Small = exp(-abs(X));
+  Real Top = choose(X < 0, Small, X.number(1));
+  return Top / (Small + 1);
+}
+
+/// libclc's f64 power overflows in the exponent. From 2^64 on, all exponents of
+/// one sign give the same result.
+static Real pow(Real X, Real Y) {
+  Real Limit = copySign(Y.number(0x1p64), Y);
+  return libclc("pow", {X, choose(abs(Y) > 0x1p64, Limit, Y)});
+}
+
+/// libclc fails on -inf and on tiny negative operands, where the sign does not
+/// matter.
+static Real lgamma(Real X) {
+  Real Size = abs(X);
+  Value *Tiny = Size < 0x1p-56,
+        *Infinite = X.B->CreateFCmpOEQ(Size.V, X.number(INFINITY).V);
+  return libclc("lgamma", choose(X.B->CreateOr(Tiny, Infinite), Size, X));
+}
+
+/// OpenCL has NumPy's names, with "a" for "arc".
+static Real libclc(Op Opcode, ArrayRef<Real> Operands) {
+  StringRef Name = nameOf(Opcode);
+  return libclc(Name.consume_front("arc") ? "a" + Name.str() : Name.str(),
+                Operands);
+}
+
 static Real emitAccurateForm(Op Opcode, Real X, Real Y) {
   switch (Opcode) {
   case Op::Add:
@@ -304,22 +345,35 @@ static Real emitAccurateForm(Op Opcode, Real X, Real Y) {
     return X.apply(Intrinsic::sqrt);
   case Op::Rsqrt:
     return X.number(1) / X.apply(Intrinsic::sqrt);
+  case Op::Exp:
+    return exp(X);
+  case Op::Exp2:
+    return exponential("exp2", X, -125);
   case Op::Sigmoid:
-    return X.number(1) / (libclc("exp", -X) + 1);
+    return sigmoid(X);
   case Op::Silu:
-    return X / (libclc("exp", -X) + 1);
+    return X * sigmoid(X);
   case Op::Gelu:
     return gelu(X);
   case Op::Pow:
-    return libclc("pow", {X, Y});
+    return pow(X, Y);
+  case Op::Lgamma:
+    return lgamma(X);
   case Op::Hypot:
-    return libclc("hypot", {X, Y});
   case Op::Atan2:
-    return libclc("atan2", {X, Y});
+    return libclc(Opcode, {X, Y});
+  case Op::Asin:
+  case Op::Atan:
+  case Op::Erf:
+  case Op::Expm1:
+  case Op::Sin:
+  case Op::Tan: {
+    // In f64, libclc loses the sign of zero.
+    Real Result = libclc(Opcode, X);
+    return choose(X.isZero(), X, Result);
+  }
   default:
-    // OpenCL has the rest under NumPy's names, with "a" for "arc".
-    StringRef Name = nameOf(Opcode);
-    return libclc(Name.consume_front("arc") ? "a" + Name.str() : Name.str(), X);
+    return libclc(Opcode, X);
   }
 }
 
