@@ -13,3 +13,6 @@ find_path(WEFT_CUDA_INCLUDE_DIR cuda.h HINTS ${roots}
 if(WEFT_CUDA_INCLUDE_DIR)
   target_include_directories(WeftTesting SYSTEM PUBLIC ${WEFT_CUDA_INCLUDE_DIR})
 endif()
+
+add_library(WeftRunProgram STATIC RunProgram.cpp)
+target_link_libraries(WeftRunProgram PUBLIC WeftTesting WeftRuntime)

@@ -6,6 +6,8 @@
 #include <functional>
 
 namespace weft {
+struct ContextState;
+
 struct ContextOptions {
   /// Empty turns the disk cache off.
   std::string CacheDirectory;
@@ -43,8 +45,7 @@ public:
 
 private:
   friend class Function;
-  struct State;
-  std::unique_ptr<State> Self;
+  std::unique_ptr<ContextState> Self;
 };
 } // namespace weft
 

@@ -33,7 +33,7 @@ struct Region {
 struct Dispatch {
   uint64_t Grid = 1;
   ArrayRef<uint64_t> Arguments;
-  ArrayRef<Region> Regions; ///< Only the simulator has them.
+  ArrayRef<Region> Regions; ///< For the simulator, one for each argument.
   Stream Queue = nullptr;
   Counters *Count = nullptr;
 };
@@ -111,10 +111,11 @@ public:
                                         const KernelInfo &Info) = 0;
   virtual Expected<std::unique_ptr<Kernel>> load(StringRef Binary,
                                                  const KernelInfo &Info) = 0;
-  /// Runs \p Launches with the device entered, and gives them the address for
-  /// LaunchArgument::ErrorFlag. A GPU reports a raised flag instead of running
-  /// the next launches, and the simulator at once.
-  virtual Error enter(llvm::function_ref<Error(void *ErrorFlag)> Launches) = 0;
+  /// Runs \p Launches with the device entered. If \p NeedsFlag, they get the
+  /// address for LaunchArgument::ErrorFlag. A GPU reports a raised flag instead
+  /// of running the next launches, and the simulator at once.
+  virtual Error enter(bool NeedsFlag,
+                      llvm::function_ref<Error(void *Flag)> Launches) = 0;
 
   /// Whether cuBLASLt is there. The first question opens it.
   virtual bool hasMatmul() = 0;
@@ -122,6 +123,11 @@ public:
   virtual Error matmul(const Matmul &Problem, void *Scratch, Stream Queue) = 0;
 
 protected:
+  static Error indexError() {
+    return makeError(ErrorCode::IndexOutOfRange,
+                     "a gather or scatter met an index that is out of range");
+  }
+
   Target Description;
   std::string Name;
   unsigned DriverVersion = 0;

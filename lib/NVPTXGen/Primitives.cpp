@@ -1,0 +1,169 @@
+//===- Primitives.cpp - The GPU's own operations --------------------------===//
+#include "weft/NVPTXGen/Primitives.h"
+#include "llvm/IR/InlineAsm.h"
+#include "llvm/IR/IntrinsicsNVPTX.h"
+#include "llvm/IR/Module.h"
+
+using namespace llvm;
+using weft::gpu::Builder;
+
+Function *weft::gpu::createKernel(llvm::Module &M, const KernelInfo &Info,
+                                  ArrayRef<Type *> Parameters,
+                                  unsigned MinBlocks) {
+  auto *Signature =
+      FunctionType::get(Type::getVoidTy(M.getContext()), Parameters, false);
+  auto *F =
+      Function::Create(Signature, Function::ExternalLinkage, Info.Name, M);
+  F->setCallingConv(CallingConv::PTX_Kernel);
+  F->setConvergent();
+  F->setDoesNotThrow();
+  F->addFnAttr("nvvm.reqntid", std::to_string(Info.Block));
+  if (MinBlocks)
+    F->addFnAttr("nvvm.minctasm", std::to_string(MinBlocks));
+  if (Info.Cluster > 1)
+    F->addFnAttr("nvvm.cluster_dim", std::to_string(Info.Cluster) + ",1,1");
+  return F;
+}
+
+Value *weft::gpu::threadId(Builder &B) {
+  return B.CreateIntrinsic(Intrinsic::nvvm_read_ptx_sreg_tid_x, {});
+}
+
+Value *weft::gpu::blockId(Builder &B) {
+  return B.CreateIntrinsic(Intrinsic::nvvm_read_ptx_sreg_ctaid_x, {});
+}
+
+Value *weft::gpu::sharedMemory(Builder &B) {
+  // The name has a character that no kernel's name has.
+  constexpr StringLiteral Name = "weft$shared";
+  llvm::Module &M = *B.GetInsertBlock()->getModule();
+  if (GlobalVariable *Known = M.getNamedGlobal(Name))
+    return Known;
+  auto *Memory = new GlobalVariable(
+      M, ArrayType::get(B.getInt8Ty(), 0), /*isConstant=*/false,
+      GlobalValue::ExternalLinkage, /*Initializer=*/nullptr, Name,
+      /*InsertBefore=*/nullptr, GlobalValue::NotThreadLocal, SharedSpace);
+  Memory->setAlignment(Align(128));
+  return Memory;
+}
+
+void weft::gpu::barrier(Builder &B) {
+  B.CreateIntrinsic(Intrinsic::nvvm_barrier_cta_sync_aligned_all,
+                    {B.getInt32(0)});
+}
+
+/// The instruction moves 32 bits, so others are widened or go in halves.
+static Value *shuffle(Builder &B, Intrinsic::ID Mode, Value *V, unsigned Lane,
+                      unsigned Clamp) {
+  auto Word = [&](Value *Bits) {
+    return B.CreateIntrinsic(Mode, {B.getInt32(~0U),
+                                    B.CreateZExtOrTrunc(Bits, B.getInt32Ty()),
+                                    B.getInt32(Lane), B.getInt32(Clamp)});
+  };
+  IntegerType *Integer = B.getIntNTy(V->getType()->getPrimitiveSizeInBits());
+  Value *Bits = B.CreateBitCast(V, Integer);
+  Value *Result = B.CreateZExtOrTrunc(Word(Bits), Integer);
+  if (Integer->getBitWidth() > 32) {
+    Value *High = B.CreateZExt(Word(B.CreateLShr(Bits, 32)), Integer);
+    Result = B.CreateOr(Result, B.CreateShl(High, 32));
+  }
+  return B.CreateBitCast(Result, V->getType());
+}
+
+Value *weft::gpu::shuffleXor(Builder &B, Value *V, unsigned Mask) {
+  return shuffle(B, Intrinsic::nvvm_shfl_sync_bfly_i32, V, Mask, /*Clamp=*/31);
+}
+
+Value *weft::gpu::shuffleUp(Builder &B, Value *V, unsigned Distance) {
+  return shuffle(B, Intrinsic::nvvm_shfl_sync_up_i32, V, Distance, /*Clamp=*/0);
+}
+
+void weft::gpu::copyAsync(Builder &B, Value *Shared, Value *Global,
+                          unsigned Bytes) {
+  assert((Bytes == 4 || Bytes == 8 || Bytes == 16) && "no such copy");
+  // Only the widest form can bypass L1.
+  B.CreateIntrinsic(Bytes == 16  ? Intrinsic::nvvm_cp_async_cg_shared_global_16
+                    : Bytes == 8 ? Intrinsic::nvvm_cp_async_ca_shared_global_8
+                                 : Intrinsic::nvvm_cp_async_ca_shared_global_4,
+                    {Shared, Global});
+}
+
+void weft::gpu::commitCopies(Builder &B) {
+  B.CreateIntrinsic(Intrinsic::nvvm_cp_async_commit_group, {});
+}
+
+void weft::gpu::awaitCopies(Builder &B, unsigned Pending) {
+  B.CreateIntrinsic(Intrinsic::nvvm_cp_async_wait_group, {B.getInt32(Pending)});
+}
+
+void weft::gpu::clusterArrive(Builder &B, bool Relaxed) {
+  B.CreateIntrinsic(Relaxed ? Intrinsic::nvvm_barrier_cluster_arrive_relaxed
+                            : Intrinsic::nvvm_barrier_cluster_arrive,
+                    {});
+}
+
+void weft::gpu::clusterWait(Builder &B) {
+  B.CreateIntrinsic(Intrinsic::nvvm_barrier_cluster_wait, {});
+}
+
+/// Emits PTX that touches memory. A pointer operand, which must point to shared
+/// memory, becomes its 32-bit address. The simulator knows the text by the name
+/// of its main instruction.
+static void assemble(Builder &B, const Twine &Text, ArrayRef<Value *> Given) {
+  SmallVector<Value *, 4> Operands;
+  SmallVector<Type *, 4> Types;
+  std::string Constraints;
+  for (Value *V : Given) {
+    if (V->getType()->isPointerTy())
+      V = B.CreatePtrToInt(V, B.getInt32Ty());
+    Operands.push_back(V);
+    Types.push_back(V->getType());
+    Constraints += V->getType()->isIntegerTy(64) ? "l," : "r,";
+  }
+  B.CreateCall(InlineAsm::get(FunctionType::get(B.getVoidTy(), Types, false),
+                              Text.str(), Constraints + "~{memory}",
+                              /*hasSideEffects=*/true),
+               Operands)
+      ->setConvergent();
+}
+
+void weft::gpu::initMailbox(Builder &B, Value *Mailbox) {
+  assemble(B,
+           "mbarrier.init.shared::cta.b64 [$0], 1;\n\t"
+           "fence.mbarrier_init.release.cluster;",
+           {Mailbox});
+}
+
+void weft::gpu::expectBytes(Builder &B, Value *Mailbox, unsigned Bytes) {
+  assemble(B, "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;",
+           {Mailbox, B.getInt32(Bytes)});
+}
+
+void weft::gpu::send(Builder &B, Value *V, Value *Shared, Value *Mailbox,
+                     Value *Rank) {
+  assemble(B,
+           "{\n\t.reg .b32 slot, mailbox;\n\t"
+           "mapa.shared::cluster.u32 slot, $1, $3;\n\t"
+           "mapa.shared::cluster.u32 mailbox, $2, $3;\n\t"
+           "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b" +
+               Twine(V->getType()->getIntegerBitWidth()) +
+               " [slot], $0, [mailbox];\n\t}",
+           {V, Shared, Mailbox, B.CreateZExtOrTrunc(Rank, B.getInt32Ty())});
+}
+
+void weft::gpu::awaitMailbox(Builder &B, Value *Mailbox, Value *Parity) {
+  // The braces make the label local.
+  assemble(B,
+           "{\n\t.reg .pred done;\nretry:\n\t"
+           "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;\n\t"
+           "@!done bra retry;\n\t}",
+           {Mailbox, Parity});
+}
+
+void weft::gpu::releaseNextKernel(Builder &B) {
+  B.CreateIntrinsic(Intrinsic::nvvm_griddepcontrol_launch_dependents, {});
+}
+
+void weft::gpu::awaitPreviousKernel(Builder &B) {
+  B.CreateIntrinsic(Intrinsic::nvvm_griddepcontrol_wait, {});
+}

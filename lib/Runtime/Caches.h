@@ -1,0 +1,106 @@
+//===- Caches.h - What a context keeps ------------------------------------===//
+#ifndef WEFT_LIB_RUNTIME_CACHES_H
+#define WEFT_LIB_RUNTIME_CACHES_H
+
+#include "DiskCache.h"
+#include "Specialization.h"
+#include "llvm/ADT/StringMap.h"
+#include <mutex>
+
+namespace weft {
+/// A list that only grows, and that is read without a lock. Writers need one.
+template <typename T> class GrowingList {
+public:
+  struct Item {
+    T Value;
+    std::atomic<Item *> Next = nullptr;
+  };
+
+  ~GrowingList() {
+    for (Item *I = First; I;)
+      delete std::exchange(I, I->Next);
+  }
+  Item *first() const { return First; }
+  unsigned size() const { return Size; }
+  T *find(llvm::function_ref<bool(const T &)> Test) const {
+    for (Item *I = First; I; I = I->Next)
+      if (Test(I->Value))
+        return &I->Value;
+    return nullptr;
+  }
+  T &append(T Value) {
+    auto *New = new Item{std::move(Value)};
+    *std::exchange(End, &New->Next) = New;
+    ++Size;
+    return New->Value;
+  }
+
+private:
+  std::atomic<Item *> First = nullptr, *End = &First;
+  std::atomic<unsigned> Size = 0;
+};
+
+/// Gives all who ask for one key the same object, while any of them holds it.
+/// It holds the last \p Kept that were asked for itself.
+template <typename T, unsigned Kept> class SharedTable {
+public:
+  std::shared_ptr<T> get(StringRef Key) {
+    std::shared_ptr<T> Evicted; // Is released after the lock.
+    std::lock_guard Lock(Mutex);
+    if (Entries.size() > SweepAt) {
+      for (auto &Entry : llvm::make_early_inc_range(Entries))
+        if (Entry.second.expired())
+          Entries.erase(Entry.first());
+      SweepAt = 2 * Entries.size() + Kept;
+    }
+    std::weak_ptr<T> &Entry = Entries[Key];
+    std::shared_ptr<T> Found = Entry.lock();
+    if (!Found)
+      Entry = Found = std::make_shared<T>();
+    if (!llvm::is_contained(Recent, Found))
+      Evicted = std::exchange(Recent[Turn++ % Kept], Found);
+    return Found;
+  }
+
+private:
+  std::mutex Mutex;
+  llvm::StringMap<std::weak_ptr<T>> Entries;
+  size_t SweepAt = Kept, Turn = 0;
+  std::array<std::shared_ptr<T>, Kept> Recent;
+};
+
+/// Whoever holds the lock and finds it empty fills it.
+struct SharedKernel {
+  std::mutex Filling;
+  std::string Binary;
+  std::unique_ptr<Kernel> Loaded;
+};
+
+/// The specialisations of one module for one set of layouts, which differ in
+/// their guards. The disk numbers them in the same order.
+struct Family {
+  std::mutex Growing;
+  std::vector<std::unique_ptr<Specialization>> Members;
+};
+
+struct OpenDevice {
+  std::string Architecture; ///< A simulator's.
+  unsigned Ordinal = 0;     ///< A GPU's.
+  std::unique_ptr<Device> Self;
+  SharedTable<SharedKernel, 64> Kernels;
+  SharedTable<Family, 64> Families;
+};
+
+struct ContextState {
+  const ContextOptions Options;
+  DiskCache Disk{Options.CacheDirectory, Options.CacheBytes};
+  std::mutex Opening = {}, Logging = {};
+  GrowingList<std::unique_ptr<OpenDevice>> Devices = {};
+  std::atomic<uint64_t> Compiled = 0, FromDisk = 0, FromMemory = 0;
+  std::atomic<uint64_t> KernelsCompiled = 0;
+
+  void log(unsigned Level, const llvm::Twine &Message);
+};
+} // namespace weft
+
+#endif // WEFT_LIB_RUNTIME_CACHES_H

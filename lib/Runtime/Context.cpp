@@ -1,0 +1,73 @@
+//===- Context.cpp - Devices, caches and the log --------------------------===//
+#include "Caches.h"
+#include "llvm/ADT/SmallString.h"
+#include "llvm/Support/Path.h"
+#include "llvm/Support/Process.h"
+
+using namespace weft;
+using llvm::sys::Process;
+
+ContextOptions ContextOptions::fromEnvironment() {
+  ContextOptions Options;
+  if (std::optional<std::string> Directory = Process::GetEnv("WEFT_CACHE_DIR"))
+    Options.CacheDirectory = *Directory;
+  else if (llvm::SmallString<128> Path; llvm::sys::path::cache_directory(Path))
+    Options.CacheDirectory = (Path + "/weft/kernels").str();
+  StringRef(Process::GetEnv("WEFT_DEBUG").value_or(""))
+      .getAsInteger(10, Options.DebugLevel);
+  return Options;
+}
+
+void ContextState::log(unsigned Level, const llvm::Twine &Message) {
+  if (Level > Options.DebugLevel)
+    return;
+  std::string Text = StringRef(Message.str()).rtrim().str();
+  std::lock_guard Lock(Logging);
+  if (Options.Log)
+    Options.Log(Level, Text);
+  else
+    std::fprintf(stderr, "weft: %s\n", Text.c_str());
+}
+
+Context::Context(ContextOptions Options)
+    : Self(new ContextState{std::move(Options)}) {}
+Context::~Context() = default;
+
+static Expected<Device &>
+findOrOpen(ContextState &State, StringRef Architecture, unsigned Ordinal,
+           llvm::function_ref<Expected<std::unique_ptr<Device>>()> Open) {
+  auto Matches = [&](const std::unique_ptr<OpenDevice> &D) {
+    return D->Architecture == Architecture && D->Ordinal == Ordinal;
+  };
+  if (auto *Found = State.Devices.find(Matches))
+    return *(*Found)->Self;
+  std::lock_guard Lock(State.Opening);
+  if (auto *Found = State.Devices.find(Matches))
+    return *(*Found)->Self;
+  auto New = std::make_unique<OpenDevice>();
+  New->Architecture = Architecture;
+  New->Ordinal = Ordinal;
+  if (Error Err = Open().moveInto(New->Self))
+    return Err;
+  return *State.Devices.append(std::move(New))->Self;
+}
+
+Expected<Device &> Context::gpu(unsigned Ordinal) {
+  return findOrOpen(*Self, "gpu", Ordinal,
+                    [&] { return Device::openGPU(Ordinal); });
+}
+
+Expected<Device &> Context::simulator(StringRef Architecture) {
+  return findOrOpen(*Self, Architecture, ~0U,
+                    [&]() -> Expected<std::unique_ptr<Device>> {
+                      Expected<Target> T = Target::get(Architecture);
+                      if (!T)
+                        return T.takeError();
+                      return Device::createSimulator(*T);
+                    });
+}
+
+CacheStatistics Context::statistics() const {
+  return {Self->Compiled, Self->FromDisk, Self->FromMemory,
+          Self->KernelsCompiled};
+}

@@ -1,0 +1,41 @@
+//===- Driver.cpp - Opening the CUDA driver -------------------------------===//
+#include "Driver.h"
+#include <dlfcn.h>
+
+using namespace weft;
+using namespace weft::cuda;
+
+Expected<Driver> Driver::open() {
+  void *Library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  if (!Library)
+    return makeError(ErrorCode::Unsupported,
+                     llvm::Twine("no CUDA driver was found: ") + dlerror());
+  auto *Find =
+      reinterpret_cast<Result (*)(const char *, void *, int, uint64_t, int *)>(
+          dlsym(Library, "cuGetProcAddress_v2"));
+  Driver D = {};
+  bool Complete = Find;
+#define WEFT_FUNCTION(Name, ...)                                               \
+  Complete = Complete && !Find(#Name, &D.Name, Version, 0, nullptr) && D.Name;
+  WEFT_CUDA_FUNCTIONS(WEFT_FUNCTION)
+#undef WEFT_FUNCTION
+  if (!Complete)
+    return makeError(ErrorCode::Unsupported,
+                     "the CUDA driver is too old: Weft needs CUDA 12 or later");
+  if (Error Err = D.check(D.cuInit(0), "find a GPU"))
+    return makeError(ErrorCode::Unsupported, toString(std::move(Err)));
+  return D;
+}
+
+Error Driver::failure(Result Status, const llvm::Twine &What) const {
+  const char *Cause = nullptr;
+  cuGetErrorString(Status, &Cause);
+  if (Status == UnsupportedPTX)
+    Cause = "the CUDA driver is too old for this GPU's kernels";
+  ErrorCode Code = Status == OutOfMemory ? ErrorCode::OutOfMemory
+                   : Status == UnsupportedPTX || Status == NoCompiler
+                       ? ErrorCode::Unsupported
+                       : ErrorCode::Device;
+  return makeError(Code, "cannot " + What + ": " + (Cause ? Cause : "unknown") +
+                             " (CUDA error " + llvm::Twine(Status) + ")");
+}

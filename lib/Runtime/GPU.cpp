@@ -1,0 +1,408 @@
+//===- GPU.cpp - A CUDA device --------------------------------------------===//
+#include "BlasLt.h"
+#include "Driver.h"
+#include "weft/NVPTXGen/Backend.h"
+#include "llvm/ADT/ScopeExit.h"
+#include <atomic>
+#include <mutex>
+
+using namespace weft;
+using cuda::Handle;
+using llvm::Twine;
+
+namespace {
+class GPU final : public Device, public cuda::Driver {
+public:
+  explicit GPU(const cuda::Driver &D) : Driver(D) {}
+  Error open(unsigned Ordinal);
+  ~GPU() override;
+
+  /// Makes the device's context current, if it is not.
+  class Current {
+  public:
+    explicit Current(const GPU &On) : On(On) {
+      Handle Found = nullptr;
+      On.cuCtxGetCurrent(&Found);
+      Pushed = Found != On.Context && !On.cuCtxPushCurrent(On.Context);
+    }
+    ~Current() {
+      if (Handle Popped; Pushed)
+        On.cuCtxPopCurrent(&Popped);
+    }
+
+  protected:
+    const GPU &On;
+    bool Pushed;
+  };
+
+  /// Also permits what the driver would refuse while a stream is captured.
+  class Setup : Current {
+  public:
+    explicit Setup(const GPU &On) : Current(On) {
+      On.cuThreadExchangeStreamCaptureMode(&Mode);
+    }
+    ~Setup() { On.cuThreadExchangeStreamCaptureMode(&Mode); }
+
+  private:
+    int Mode = cuda::RelaxedCapture;
+  };
+
+  Expected<void *> allocate(size_t Bytes) override {
+    Setup Scope(*this);
+    void *Memory;
+    if (Error Err = check(cuMemAlloc(&Memory, Bytes ? Bytes : 1),
+                          "allocate " + Twine(Bytes) + " bytes"))
+      return Err;
+    return Memory;
+  }
+  void free(void *Memory) override {
+    Setup Scope(*this);
+    cuMemFree(Memory);
+  }
+  Expected<void *> allocateAsync(size_t Bytes, Stream Queue) override;
+  void freeAsync(void *Memory, Stream Queue) override {
+    Setup Scope(*this);
+    cuMemFreeAsync(Memory, Queue);
+  }
+  Error copy(void *To, const void *From, size_t Bytes, Stream Queue) override {
+    Current Scope(*this);
+    return check(Bytes ? cuMemcpyAsync(To, From, Bytes, Queue) : 0, "copy");
+  }
+  Error fill(void *To, uint8_t Byte, size_t Bytes, Stream Queue) override {
+    Current Scope(*this);
+    return check(Bytes ? cuMemsetD8Async(To, Byte, Bytes, Queue) : 0, "fill");
+  }
+
+  Expected<Stream> createStream() override {
+    Setup Scope(*this);
+    Stream Queue;
+    if (Error Err =
+            check(cuStreamCreate(&Queue, cuda::NonBlocking), "create a stream"))
+      return Err;
+    return Queue;
+  }
+  void destroyStream(Stream Queue) override {
+    Setup Scope(*this);
+    cuStreamDestroy(Queue);
+  }
+  Error wait(Stream Queue) override {
+    Setup Scope(*this);
+    if (Error Err = check(cuStreamSynchronize(Queue), "wait for the GPU"))
+      return Err;
+    return takeIndexError();
+  }
+  Expected<bool> poll(Stream Queue) override {
+    Setup Scope(*this);
+    cuda::Result Status = cuStreamQuery(Queue);
+    if (Error Err =
+            check(Status == cuda::NotReady ? 0 : Status, "poll the GPU"))
+      return Err;
+    if (Error Err = takeIndexError())
+      return Err;
+    return Status == cuda::Success;
+  }
+  Expected<std::vector<double>> time(llvm::function_ref<Error(Stream)> Work,
+                                     unsigned Replays) override;
+
+  Expected<std::string> compile(llvm::Module &M,
+                                const KernelInfo &Info) override;
+  Expected<std::unique_ptr<Kernel>> load(StringRef Binary,
+                                         const KernelInfo &Info) override;
+  Error enter(bool NeedsFlag,
+              llvm::function_ref<Error(void *)> Launches) override;
+
+  bool hasMatmul() override {
+    std::call_once(BlasOpened, [&] {
+      Setup Scope(*this);
+      Blas = blas::Library::open();
+    });
+    return Blas != nullptr;
+  }
+  Error matmul(const Matmul &Problem, void *Scratch, Stream Queue) override;
+
+private:
+  /// Fills \p Slot on first use. Pinned memory and pools take milliseconds to
+  /// make, and most programs need neither.
+  Error ensure(std::atomic<void *> &Slot, const char *What,
+               llvm::function_ref<cuda::Result(void **)> Create);
+  Error takeIndexError();
+
+  int Id = 0;
+  Handle Context = nullptr;
+  bool Retained = false;
+  std::mutex Creating;
+  std::atomic<void *> Flag = nullptr, Pool = nullptr;
+  std::once_flag BlasOpened;
+  std::unique_ptr<blas::Library> Blas;
+};
+
+class LoadedKernel final : public Kernel {
+public:
+  const GPU &On;
+  cuda::Handle Module = nullptr;
+
+  explicit LoadedKernel(const GPU &On) : On(On) {}
+  ~LoadedKernel() override {
+    if (GPU::Setup Scope(On); Module)
+      On.cuModuleUnload(Module);
+  }
+
+  Error launch(const Dispatch &D) const override {
+    cuda::LaunchAttribute Early = {cuda::EarlyLaunch, {1}};
+    cuda::LaunchConfig Config = {{unsigned(D.Grid), 1, 1},
+                                 {Info.Block, 1, 1},
+                                 Info.SharedBytes,
+                                 D.Queue,
+                                 &Early,
+                                 Info.EarlyLaunch};
+    size_t Bytes = D.Arguments.size() * sizeof(uint64_t);
+    void *Extra[] = {reinterpret_cast<void *>(cuda::ArgumentBuffer),
+                     const_cast<uint64_t *>(D.Arguments.data()),
+                     reinterpret_cast<void *>(cuda::ArgumentBytes), &Bytes,
+                     nullptr};
+    return On.check(On.cuLaunchKernelEx(&Config, Handle, nullptr, Extra),
+                    Twine("launch kernel '") + Info.Name + "'");
+  }
+};
+} // namespace
+
+Error GPU::open(unsigned Ordinal) {
+  if (Ordinal > INT32_MAX || cuDeviceGet(&Id, Ordinal))
+    return makeError(ErrorCode::Unsupported,
+                     "there is no GPU " + Twine(Ordinal));
+  auto Attribute = [&](int Which) -> unsigned {
+    int Value = 0;
+    cuDeviceGetAttribute(&Value, Which, Id);
+    return Value;
+  };
+  char Text[256] = "";
+  cuDeviceGetName(Text, sizeof(Text), Id);
+  Name = Text;
+  int Version = cuda::Version;
+  cuDriverGetVersion(&Version);
+  DriverVersion = Version;
+  L2Bytes = Attribute(cuda::L2Bytes);
+
+  unsigned Major = Attribute(cuda::Major);
+  unsigned SM = Major * 10 + Attribute(cuda::Minor);
+  if (SM < 80)
+    return makeError(ErrorCode::Unsupported, "the " + Name + " is sm_" +
+                                                 Twine(SM) +
+                                                 ", and Weft needs sm_80");
+  // Clusters of 8 are portable, and the large GPUs take 16.
+  unsigned Cluster = !Attribute(cuda::HasClusters) ? 1 : Major <= 10 ? 16 : 8;
+  Description = {.SM = SM,
+                 .Multiprocessors = Attribute(cuda::Multiprocessors),
+                 .MaxCluster = Cluster,
+                 .ThreadsPerSM = Attribute(cuda::ThreadsPerSM),
+                 .BlocksPerSM = Attribute(cuda::BlocksPerSM),
+                 .SharedPerSM = Attribute(cuda::SharedPerSM),
+                 .EarlyLaunch = SM >= 90};
+
+  if (int Owner; !cuCtxGetDevice(&Owner) && Owner == Id)
+    return check(cuCtxGetCurrent(&Context), "find the current context");
+  cuda::Result Status = cuDevicePrimaryCtxRetain(&Context, Id);
+  Retained = Status == cuda::Success;
+  return check(Status, "open the " + Name);
+}
+
+GPU::~GPU() {
+  if (Context) {
+    Setup Scope(*this);
+    Blas.reset();
+    if (Pool)
+      cuMemPoolDestroy(Pool);
+    if (Flag)
+      cuMemFreeHost(Flag);
+  }
+  if (Retained)
+    cuDevicePrimaryCtxRelease(Id);
+}
+
+Error GPU::ensure(std::atomic<void *> &Slot, const char *What,
+                  llvm::function_ref<cuda::Result(void **)> Create) {
+  if (Slot)
+    return Error::success();
+  std::lock_guard Lock(Creating);
+  Setup Scope(*this);
+  void *Made = Slot;
+  if (Error Err = check(Made ? 0 : Create(&Made), What))
+    return Err;
+  Slot = Made;
+  return Error::success();
+}
+
+Expected<void *> GPU::allocateAsync(size_t Bytes, Stream Queue) {
+  // A pool of Weft's own leaves the host's settings alone. Up to the threshold
+  // it keeps its memory, rather than return it at every wait.
+  if (Error Err = ensure(Pool, "create a memory pool", [&](Handle *Made) {
+        cuda::PoolProperties Properties = {cuda::Pinned, 0, cuda::OnDevice, Id};
+        uint64_t Threshold = uint64_t(1) << 30;
+        cuda::Result Status = cuMemPoolCreate(Made, &Properties);
+        if (!Status)
+          cuMemPoolSetAttribute(*Made, cuda::ReleaseThreshold, &Threshold);
+        return Status;
+      }))
+    return Err;
+  Setup Scope(*this);
+  void *Memory;
+  if (Error Err = check(
+          cuMemAllocFromPoolAsync(&Memory, Bytes ? Bytes : 1, Pool, Queue),
+          "allocate " + Twine(Bytes) + " bytes"))
+    return Err;
+  return Memory;
+}
+
+Error GPU::takeIndexError() {
+  auto *Word = static_cast<int32_t *>(Flag.load());
+  if (Word && std::atomic_ref(*Word).load() &&
+      std::atomic_ref(*Word).exchange(0))
+    return indexError();
+  return Error::success();
+}
+
+Error GPU::enter(bool NeedsFlag, llvm::function_ref<Error(void *)> Launches) {
+  if (Error Err = takeIndexError())
+    return Err;
+  // With unified addressing, mapped memory has one address on host and device.
+  if (NeedsFlag)
+    if (Error Err = ensure(Flag, "allocate pinned memory", [&](void **Made) {
+          cuda::Result Status = cuMemHostAlloc(Made, sizeof(int32_t),
+                                               cuda::Portable | cuda::Mapped);
+          if (!Status)
+            *static_cast<int32_t *>(*Made) = 0;
+          return Status;
+        }))
+      return Err;
+  Current Scope(*this);
+  return Launches(Flag);
+}
+
+Expected<std::vector<double>> GPU::time(llvm::function_ref<Error(Stream)> Work,
+                                        unsigned Replays) {
+  Current Scope(*this);
+  Expected<Stream> Queue = createStream();
+  if (!Queue)
+    return Queue.takeError();
+  Handle Graph = nullptr, Runnable = nullptr, Start = nullptr, End = nullptr;
+  llvm::scope_exit Release([&] {
+    for (auto [Object, Destroy] : {std::pair(Start, cuEventDestroy),
+                                   {End, cuEventDestroy},
+                                   {Runnable, cuGraphExecDestroy},
+                                   {Graph, cuGraphDestroy},
+                                   {*Queue, cuStreamDestroy}})
+      if (Object)
+        Destroy(Object);
+  });
+  cuda::Result Status = cuda::Success;
+  auto Try = [&](auto *Function, auto... Arguments) {
+    Status = Status ? Status : Function(Arguments...);
+  };
+
+  Try(cuStreamBeginCapture, *Queue, cuda::RelaxedCapture);
+  Error Failed = Status ? Error::success() : Work(*Queue);
+  Try(cuStreamEndCapture, *Queue, &Graph);
+  if (Failed)
+    return Failed;
+  Try(cuGraphInstantiateWithFlags, &Runnable, Graph, 0);
+  Try(cuEventCreate, &Start, 0);
+  Try(cuEventCreate, &End, 0);
+  std::vector<double> Seconds(Replays);
+  for (double &Taken : Seconds) {
+    // The first replay keeps the GPU busy, so that the timed one starts at
+    // once.
+    Try(cuGraphLaunch, Runnable, *Queue);
+    Try(cuEventRecord, Start, *Queue);
+    Try(cuGraphLaunch, Runnable, *Queue);
+    Try(cuEventRecord, End, *Queue);
+    Try(cuStreamSynchronize, *Queue);
+    float Milliseconds = 0;
+    Try(cuEventElapsedTime, &Milliseconds, Start, End);
+    Taken = Milliseconds / 1e3;
+  }
+  if (Error Err = check(Status, "time a CUDA graph"))
+    return Err;
+  if (Error Err = takeIndexError())
+    return Err;
+  return Seconds;
+}
+
+/// A binary is a cubin.
+Expected<std::string> GPU::compile(llvm::Module &M, const KernelInfo &Info) {
+  Expected<std::string> PTX = emitPTX(M, Description);
+  if (!PTX)
+    return PTX.takeError();
+  Setup Scope(*this);
+  char Log[2048] = "";
+  int Options[] = {cuda::ErrorLog, cuda::ErrorLogBytes};
+  void *Values[] = {Log, reinterpret_cast<void *>(sizeof(Log) - 1)};
+  Handle Link;
+  if (Error Err =
+          check(cuLinkCreate(std::size(Options), Options, Values, &Link),
+                "start the driver's compiler"))
+    return Err;
+  llvm::scope_exit Release([&] { cuLinkDestroy(Link); });
+  void *Cubin;
+  size_t Bytes;
+  cuda::Result Status =
+      cuLinkAddData(Link, cuda::InputPTX, PTX->data(), PTX->size() + 1,
+                    Info.Name.c_str(), 0, nullptr, nullptr);
+  if (Error Err = check(Status ? Status : cuLinkComplete(Link, &Cubin, &Bytes),
+                        "compile kernel '" + Info.Name + "' (" + Log + ")"))
+    return Err;
+  return std::string(static_cast<char *>(Cubin), Bytes);
+}
+
+Expected<std::unique_ptr<Kernel>> GPU::load(StringRef Binary,
+                                            const KernelInfo &Info) {
+  Setup Scope(*this);
+  auto K = std::make_unique<LoadedKernel>(*this);
+  K->Info = Info;
+  cuda::Result Status = cuModuleLoadData(&K->Module, Binary.data());
+  auto Try = [&](auto *Function, auto... Arguments) {
+    Status = Status ? Status : Function(Arguments...);
+  };
+  Try(cuModuleGetFunction, &K->Handle, K->Module, Info.Name.c_str());
+  if (Info.SharedBytes > 48 * 1024)
+    Try(cuFuncSetAttribute, K->Handle, cuda::MaxShared, Info.SharedBytes);
+  if (Info.Cluster > 8)
+    Try(cuFuncSetAttribute, K->Handle, cuda::LargeClusters, 1);
+  int Registers = 0, LocalBytes = 0;
+  Try(cuFuncGetAttribute, &Registers, cuda::Registers, K->Handle);
+  Try(cuFuncGetAttribute, &LocalBytes, cuda::LocalBytes, K->Handle);
+  if (Error Err = check(Status, "load kernel '" + Info.Name + "'"))
+    return Err;
+  K->Registers = Registers;
+  K->SpillBytes = LocalBytes;
+  return K;
+}
+
+Error GPU::matmul(const Matmul &P, void *Scratch, Stream Queue) {
+  if (!hasMatmul())
+    return makeError(ErrorCode::Unsupported, "cuBLASLt was not found");
+  if (!P.Batch || !P.M || !P.N)
+    return Error::success();
+  if (P.K)
+    return Blas->multiply(P, Scratch, Queue);
+  // Empty sums are zero: a product of one column and one row of zeros.
+  size_t Bytes = sizeOf(DType(P.Type)) * std::max(P.M, P.N);
+  Expected<void *> Zeros = allocateAsync(Bytes, Queue);
+  if (!Zeros)
+    return Zeros.takeError();
+  llvm::scope_exit Release([&] { freeAsync(*Zeros, Queue); });
+  if (Error Err = fill(*Zeros, 0, Bytes, Queue))
+    return Err;
+  Matmul::Operand Zero = {*Zeros, 0, 1, 1};
+  return Blas->multiply({Zero, Zero, P.C, P.Batch, P.M, P.N, 1, P.Type},
+                        Scratch, Queue);
+}
+
+Expected<std::unique_ptr<Device>> Device::openGPU(unsigned Ordinal) {
+  Expected<cuda::Driver> Driver = cuda::Driver::open();
+  if (!Driver)
+    return Driver.takeError();
+  auto Opened = std::make_unique<GPU>(*Driver);
+  if (Error Err = Opened->open(Ordinal))
+    return Err;
+  return Opened;
+}

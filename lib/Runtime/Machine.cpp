@@ -1,0 +1,555 @@
+//===- Machine.cpp - The simulated GPU ------------------------------------===//
+#include "Machine.h"
+#include "SharedMemory.h"
+#include "Traffic.h"
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/Support/MathExtras.h"
+#include <boost/context/detail/fcontext.hpp>
+#include <deque>
+
+using namespace weft;
+using namespace weft::sim;
+using llvm::Twine;
+namespace fiber = boost::context::detail;
+
+constexpr unsigned WarpSize = Target::WarpSize;
+
+namespace {
+/// A place where a group of threads must all meet.
+struct Meeting {
+  unsigned Size = 0, Ended = 0;
+  uint32_t Site = 0;
+  std::vector<Thread *> Waiting;
+
+  void reset(unsigned Threads) {
+    Size = Threads;
+    Ended = 0;
+    Waiting.clear();
+  }
+};
+
+struct Warp {
+  Meeting Shuffle;
+  /// No lane gets two shuffles ahead of another, so two sets take turns.
+  uint32_t Values[2][WarpSize];
+  unsigned Turn = 0;
+  Traffic Accesses;
+};
+
+struct Mailbox {
+  uint32_t Offset;
+  /// Who made it, in which epoch and after how many cluster barriers.
+  uint32_t Maker, Epoch, ClusterArrivals;
+  uint32_t Round = 0;
+  int64_t Missing = 0; ///< Bytes.
+  bool Expecting = false, Awaited = true;
+  std::vector<ByteRange> Arriving = {}, Arrived = {};
+  std::vector<Thread *> Waiting = {};
+};
+
+struct Block {
+  uint32_t Id = 0;
+  SharedMemory Memory;
+  Meeting Barrier;
+  std::vector<Warp> Warps;
+  std::deque<Mailbox> Mailboxes;
+};
+} // namespace
+
+struct weft::sim::Thread {
+  Machine::State *Owner;
+  Block *Home;
+  Observer View;
+  /// While it waits: where it goes on, and what it waits for.
+  fiber::fcontext_t Resume;
+  const char *Awaiting;
+  bool MayTouchGlobal;
+  uint32_t ClusterArrivals, ClusterWaits;
+  uint32_t Released; ///< The horizon that its next cluster wait gives it.
+  uint32_t Commits;
+  /// Asynchronous copies that it has not awaited, with their groups.
+  SmallVector<std::pair<ByteRange, uint32_t>, 0> Copies;
+
+  unsigned lane() const { return View.Thread % WarpSize; }
+  Warp &warp() const { return Home->Warps[View.Thread / WarpSize]; }
+};
+
+struct Machine::State {
+  const KernelInfo *Info;
+  ThreadFunction *Entry;
+  const Dispatch *Launch;
+  std::string Fault;
+
+  std::vector<Block> Blocks;
+  std::vector<Thread> Threads;
+  size_t Started;
+  /// The last runs first, so that one warp or block gets as far ahead of the
+  /// others as it can. That needs few fibers and brings out races.
+  std::vector<Thread *> Ready;
+  uint32_t ClusterArrived, ClusterRound;
+  std::vector<Thread *> ClusterWaiting;
+
+  size_t StackBytes = 0;
+  std::vector<std::unique_ptr<char[]>> Stacks;
+  std::vector<char *> FreeStacks;
+  fiber::fcontext_t Scheduler;
+
+  void runCluster(uint32_t FirstBlock);
+  void runThread(size_t Index);
+  void switchTo(fiber::fcontext_t Fiber);
+  void wake(std::vector<Thread *> &Waiting) {
+    llvm::append_range(Ready, Waiting);
+    Waiting.clear();
+  }
+};
+
+//===----------------------------------------------------------------------===//
+// Fibers
+//===----------------------------------------------------------------------===//
+
+static void setFault(const Thread &T, const Twine &Cause) {
+  T.Owner->Fault = ("block " + Twine(T.Home->Id) + ", thread " +
+                    Twine(T.View.Thread) + ": " + Cause)
+                       .str();
+}
+
+/// Ends the launch. No destructor on any fiber's stack will run.
+[[noreturn]] static void fail(const Thread &T, const Twine &Cause) {
+  setFault(T, Cause);
+  fiber::jump_fcontext(T.Owner->Scheduler, nullptr);
+  llvm_unreachable("a failed thread was resumed");
+}
+
+static void suspend(Thread &T, std::vector<Thread *> &Queue, const char *For) {
+  Queue.push_back(&T);
+  T.Awaiting = For;
+  T.Owner->Scheduler = fiber::jump_fcontext(T.Owner->Scheduler, &T).fctx;
+  T.Awaiting = nullptr;
+}
+
+/// Starts threads, one after another, while no waiting one can go on.
+static void runFiber(fiber::transfer_t From) {
+  auto &M = *static_cast<Machine::State *>(From.data);
+  M.Scheduler = From.fctx;
+  char *Stack = M.FreeStacks.back();
+  M.FreeStacks.pop_back();
+  while (M.Ready.empty() && M.Started < M.Threads.size())
+    M.runThread(M.Started++);
+  M.FreeStacks.push_back(Stack);
+  fiber::jump_fcontext(M.Scheduler, nullptr);
+}
+
+void Machine::State::switchTo(fiber::fcontext_t Fiber) {
+  fiber::transfer_t Back = fiber::jump_fcontext(Fiber, this);
+  if (auto *Suspended = static_cast<Thread *>(Back.data))
+    Suspended->Resume = Back.fctx;
+}
+
+void Machine::State::runThread(size_t Index) {
+  Thread &T = Threads[Index];
+  T.View.Epoch = T.View.Horizon = T.Released = 1;
+  T.View.Known.clear();
+  T.Awaiting = nullptr;
+  T.MayTouchGlobal = !Info->EarlyLaunch;
+  T.ClusterArrivals = T.ClusterWaits = T.Commits = 0;
+  T.Copies.clear();
+  Entry(&T, Launch->Arguments.data());
+
+  Warp &W = T.warp();
+  if (!T.Home->Barrier.Waiting.empty())
+    fail(T, "divergent barrier: it ends while others wait");
+  if (!W.Shuffle.Waiting.empty())
+    fail(T, "divergent shuffle: it ends while others wait");
+  ++T.Home->Barrier.Ended;
+  if (++W.Shuffle.Ended == W.Shuffle.Size && Launch->Count)
+    W.Accesses.drain(*Launch->Count);
+}
+
+void Machine::State::runCluster(uint32_t FirstBlock) {
+  for (Block &B : Blocks) {
+    B.Id = FirstBlock++;
+    B.Memory.reset(Info->SharedBytes);
+    B.Barrier.reset(Info->Block);
+    B.Mailboxes.clear();
+    for (auto [I, W] : llvm::enumerate(B.Warps)) {
+      W.Shuffle.reset(std::min<unsigned>(WarpSize, Info->Block - I * WarpSize));
+      W.Accesses.clear();
+    }
+  }
+  Started = ClusterArrived = ClusterRound = 0;
+  while (Fault.empty() && (!Ready.empty() || Started < Threads.size())) {
+    if (!Ready.empty()) {
+      Thread *Next = Ready.back();
+      Ready.pop_back();
+      switchTo(Next->Resume);
+      continue;
+    }
+    if (FreeStacks.empty())
+      FreeStacks.push_back(Stacks.emplace_back(new char[StackBytes]).get());
+    switchTo(fiber::make_fcontext(FreeStacks.back() + StackBytes, StackBytes,
+                                  runFiber));
+  }
+
+  for (auto [Rank, B] : llvm::enumerate(Blocks)) {
+    if (!Fault.empty())
+      return;
+    ArrayRef<Thread> Own =
+        ArrayRef(Threads).slice(Rank * Info->Block, Info->Block);
+    if (B.Barrier.Ended < B.Barrier.Size) {
+      const Thread &T = *llvm::find_if(Own, std::mem_fn(&Thread::Awaiting));
+      setFault(T, Twine("deadlock: it waits for ever at a ") + T.Awaiting);
+    } else if (llvm::any_of(B.Mailboxes, [](const Mailbox &Box) {
+                 return !Box.Awaited || !Box.Arriving.empty();
+               })) {
+      setFault(Own[0], "the block ends without awaiting its mailbox");
+    }
+  }
+}
+
+Machine::Machine() : Self(std::make_unique<State>()) {}
+Machine::~Machine() = default;
+
+Error Machine::run(const KernelInfo &Info, ThreadFunction *Entry,
+                   size_t StackBytes, const Dispatch &Launch) {
+  State &M = *Self;
+  M.Info = &Info;
+  M.Entry = Entry;
+  M.Launch = &Launch;
+  M.Fault.clear();
+  M.Ready.clear();
+  M.ClusterWaiting.clear();
+
+  // The margin is for the machine's own calls. Its odd size spreads the stacks'
+  // tops over the sets of the host's cache.
+  constexpr size_t Step = 32 * 1024, Margin = 48 * 1024 + 320;
+  StackBytes = llvm::alignTo(StackBytes, Step) + Margin;
+  if (StackBytes > M.StackBytes) {
+    M.Stacks.clear();
+    M.StackBytes = StackBytes;
+  }
+  M.FreeStacks.clear();
+  for (const auto &Stack : llvm::reverse(M.Stacks))
+    M.FreeStacks.push_back(Stack.get());
+
+  M.Blocks.resize(Info.Cluster);
+  for (Block &B : M.Blocks)
+    B.Warps.resize(llvm::divideCeil(Info.Block, WarpSize));
+  M.Threads.resize(Info.Cluster * Info.Block);
+  for (auto [I, T] : llvm::enumerate(M.Threads)) {
+    T.Owner = &M;
+    T.Home = &M.Blocks[I / Info.Block];
+    T.View.Thread = I % Info.Block;
+  }
+
+  if (Launch.Grid % Info.Cluster)
+    M.Fault = "the grid is no multiple of the cluster";
+  for (uint64_t B = 0; B < Launch.Grid && M.Fault.empty(); B += Info.Cluster)
+    M.runCluster(B);
+  if (M.Fault.empty())
+    return Error::success();
+  return makeError(ErrorCode::Device, "kernel '" + Info.Name + "', " + M.Fault);
+}
+
+//===----------------------------------------------------------------------===//
+// Ids, barriers and shuffles
+//===----------------------------------------------------------------------===//
+
+static uint32_t threadId(Thread &T) { return T.View.Thread; }
+static uint32_t blockId(Thread &T) { return T.Home->Id; }
+static void releaseNextKernel(Thread &) {}
+static void awaitPreviousKernel(Thread &T) { T.MayTouchGlobal = true; }
+
+/// Waits for the others. The last to come gets true, and runs before the rest.
+static bool meet(Thread &T, Meeting &Place, Site Where, const char *Kind) {
+  if (Place.Ended)
+    fail(T, Twine("divergent ") + Kind + ": another thread has ended");
+  if (!Place.Waiting.empty() && Place.Site != Where.Index)
+    fail(T, Twine("divergent ") + Kind + ": thread " +
+                Twine(Place.Waiting[0]->View.Thread) + " waits at another");
+  Place.Site = Where.Index;
+  if (Place.Waiting.size() + 1 < Place.Size) {
+    suspend(T, Place.Waiting, Kind);
+    return false;
+  }
+  T.Owner->wake(Place.Waiting);
+  return true;
+}
+
+static void barrier(Thread &T, Site Where) {
+  Counters *Count = T.Owner->Launch->Count;
+  if (meet(T, T.Home->Barrier, Where, "barrier") && Count)
+    for (Warp &W : T.Home->Warps)
+      W.Accesses.drain(*Count);
+  T.View.Horizon = ++T.View.Epoch;
+  T.View.Known.clear();
+}
+
+static uint32_t shuffle(Thread &T, Site Where, uint32_t Value, unsigned From) {
+  Warp &W = T.warp();
+  uint32_t *Values = W.Values[W.Turn];
+  Values[T.lane()] = Value;
+  if (meet(T, W.Shuffle, Where, "shuffle")) {
+    W.Turn ^= 1;
+    if (Counters *Count = T.Owner->Launch->Count)
+      W.Accesses.drain(*Count);
+  }
+  // A lane that does not exist gives an undefined value: here, a NaN.
+  return From < W.Shuffle.Size ? Values[From] : 0x7ffa7ffa;
+}
+
+static uint32_t shuffleXor(Thread &T, Site Where, uint32_t /*Members*/,
+                           uint32_t Value, uint32_t Mask) {
+  return shuffle(T, Where, Value, (T.lane() ^ Mask) % WarpSize);
+}
+
+static uint32_t shuffleUp(Thread &T, Site Where, uint32_t /*Members*/,
+                          uint32_t Value, uint32_t Distance) {
+  return shuffle(T, Where, Value,
+                 T.lane() - (T.lane() < Distance ? 0 : Distance));
+}
+
+static void clusterArriveRelaxed(Thread &T) {
+  Machine::State &M = *T.Owner;
+  if (T.ClusterArrivals++ != T.ClusterWaits)
+    fail(T, "it arrives at the cluster barrier twice without waiting");
+  if (++M.ClusterArrived < M.Threads.size())
+    return;
+  M.ClusterArrived = 0;
+  ++M.ClusterRound;
+  M.wake(M.ClusterWaiting);
+}
+
+static void clusterArrive(Thread &T) {
+  T.Released = ++T.View.Epoch;
+  clusterArriveRelaxed(T);
+}
+
+static void clusterWait(Thread &T) {
+  if (++T.ClusterWaits != T.ClusterArrivals)
+    fail(T, "it waits at the cluster barrier without arriving");
+  if (T.Owner->ClusterRound < T.ClusterWaits)
+    suspend(T, T.Owner->ClusterWaiting, "cluster barrier");
+  T.View.Horizon = std::max(T.View.Horizon, T.Released);
+}
+
+//===----------------------------------------------------------------------===//
+// Memory
+//===----------------------------------------------------------------------===//
+
+[[noreturn]] static void failGlobal(Thread &T, Site Where, uint64_t Address,
+                                    bool Writes, const char *Cause) {
+  const char *Access = Writes ? "a global store of " : "a global load of ";
+  if (Where.Argument == Site::AnyArgument)
+    fail(T, Access + Twine(unsigned(Where.Bytes)) + " bytes " + Cause);
+  const Region &R = T.Owner->Launch->Regions[Where.Argument];
+  fail(T, Access + Twine(unsigned(Where.Bytes)) + " bytes at offset " +
+              Twine(int64_t(Address - R.Begin)) + " of argument " +
+              Twine(Where.Argument) + " (" + Twine(R.End - R.Begin) +
+              " bytes) " + Cause);
+}
+
+template <bool Writes>
+static void accessGlobal(Thread &T, Site Where, uint64_t Address) {
+  const Dispatch &Launch = *T.Owner->Launch;
+  ArrayRef<Region> Regions = Launch.Regions;
+  if (Where.Argument != Site::AnyArgument)
+    Regions = Regions.slice(Where.Argument, 1);
+  const char *Cause = "is out of bounds";
+  for (const Region &R : Regions)
+    if (Cause && R.Begin <= Address && Address < R.End &&
+        Where.Bytes <= R.End - Address)
+      Cause = Writes && !R.Writable ? "changes an input" : nullptr;
+  if (!Cause && Address & (Where.Alignment - 1))
+    Cause = "is misaligned";
+  if (!Cause && !T.MayTouchGlobal)
+    Cause = "comes before the wait for the previous kernel";
+  if (Cause)
+    failGlobal(T, Where, Address, Writes, Cause);
+  if (Launch.Count)
+    T.warp().Accesses.record(Writes ? Traffic::GlobalWrite
+                                    : Traffic::GlobalRead,
+                             Where, T.lane(), Address);
+}
+
+static void updateGlobal(Thread &T, Site Where, uint64_t Address) {
+  accessGlobal<true>(T, Where, Address);
+  accessGlobal<false>(T, Where, Address);
+}
+
+static char *sharedMemory(Thread &T) { return T.Home->Memory.data(); }
+
+static void check(Thread &T, int64_t Offset, unsigned Bytes,
+                  SharedMemory::Hazard H) {
+  if (H)
+    fail(T, "a shared access of " + Twine(Bytes) + " bytes at offset " +
+                Twine(Offset) + " " + H.Cause +
+                (H.Other < 0 ? Twine() : " by thread " + Twine(H.Other)));
+}
+
+static void check(Thread &T, ByteRange Bytes, SharedMemory::Hazard H) {
+  check(T, Bytes.Begin, Bytes.End - Bytes.Begin, H);
+}
+
+static ByteRange sharedRange(Thread &T, int64_t Offset, unsigned Bytes,
+                             unsigned Alignment) {
+  if (Offset < 0 || Offset > int64_t(T.Home->Memory.size()) - Bytes)
+    check(T, Offset, Bytes, {"is out of bounds"});
+  if (Offset & (Alignment - 1))
+    check(T, Offset, Bytes, {"is misaligned"});
+  return {uint32_t(Offset), uint32_t(Offset + Bytes)};
+}
+
+static ByteRange accessShared(Thread &T, Site Where, const char *Address) {
+  ByteRange Bytes =
+      sharedRange(T, Address - sharedMemory(T), Where.Bytes, Where.Alignment);
+  if (T.Owner->Launch->Count)
+    T.warp().Accesses.record(Traffic::Shared, Where, T.lane(), Bytes.Begin);
+  return Bytes;
+}
+
+static void loadShared(Thread &T, Site Where, const char *Address) {
+  ByteRange Bytes = accessShared(T, Where, Address);
+  check(T, Bytes, T.Home->Memory.read(T.View, Bytes));
+}
+
+static void storeShared(Thread &T, Site Where, char *Address,
+                        const char *Value) {
+  ByteRange Bytes = accessShared(T, Where, Address);
+  check(T, Bytes, T.Home->Memory.write(T.View, Bytes, Value));
+}
+
+template <unsigned Size>
+static void copyAsync(Thread &T, Site Where, char *To, const char *From) {
+  Where.Bytes = Where.Alignment = Size;
+  accessGlobal<false>(T, Where, reinterpret_cast<uint64_t>(From));
+  ByteRange Bytes = accessShared(T, Where, To);
+  check(T, Bytes, T.Home->Memory.startWrite(&T.View, Bytes, From));
+  T.Copies.push_back({Bytes, T.Commits});
+}
+
+static void commitCopies(Thread &T) { ++T.Commits; }
+
+static void awaitCopies(Thread &T, Site, uint32_t Pending) {
+  auto *Copy = T.Copies.begin();
+  for (; Copy != T.Copies.end() && Copy->second + Pending < T.Commits; ++Copy)
+    T.Home->Memory.finishWrite(T.View, Copy->first);
+  T.Copies.erase(T.Copies.begin(), Copy);
+}
+
+//===----------------------------------------------------------------------===//
+// Mailboxes
+//===----------------------------------------------------------------------===//
+
+/// Inline assembly gets only the low half of a shared address.
+static ByteRange shortRange(Thread &T, uint32_t Address, unsigned Bytes) {
+  auto Base = uint32_t(reinterpret_cast<uintptr_t>(sharedMemory(T)));
+  return sharedRange(T, int32_t(Address - Base), Bytes, Bytes);
+}
+
+static void initMailbox(Thread &T, Site, uint32_t Address) {
+  ByteRange Bytes = shortRange(T, Address, 8);
+  for (const Mailbox &Box : T.Home->Mailboxes)
+    if (Box.Offset == Bytes.Begin)
+      fail(T, "it initialises a mailbox that is in use");
+  T.Home->Memory.reserve(Bytes);
+  T.Home->Mailboxes.push_back(
+      {Bytes.Begin, T.View.Thread, T.View.Epoch, T.ClusterArrivals});
+}
+
+static Mailbox &findMailbox(Thread &T, Block &In, uint32_t Address) {
+  uint32_t Offset = shortRange(T, Address, 8).Begin;
+  for (Mailbox &Box : In.Mailboxes) {
+    bool Local = &In == T.Home &&
+                 (Box.Maker == T.View.Thread || Box.Epoch < T.View.Horizon);
+    if (Box.Offset == Offset && (Local || Box.ClusterArrivals < T.ClusterWaits))
+      return Box;
+  }
+  fail(T, "no barrier lies between a mailbox's initialisation and this use");
+}
+
+/// Ends the round if all that is expected has arrived.
+static void settle(Thread &T, Mailbox &Box) {
+  if (!Box.Expecting || Box.Missing)
+    return;
+  ++Box.Round;
+  Box.Expecting = Box.Awaited = false;
+  llvm::sort(Box.Arriving,
+             [](ByteRange A, ByteRange B) { return A.Begin < B.Begin; });
+  Box.Arrived.clear();
+  for (ByteRange Bytes : Box.Arriving)
+    if (!Box.Arrived.empty() && Box.Arrived.back().End == Bytes.Begin)
+      Box.Arrived.back().End = Bytes.End;
+    else
+      Box.Arrived.push_back(Bytes);
+  Box.Arriving.clear();
+  T.Owner->wake(Box.Waiting);
+}
+
+static void expectBytes(Thread &T, Site, uint32_t Address, uint32_t Bytes) {
+  Mailbox &Box = findMailbox(T, *T.Home, Address);
+  if (std::exchange(Box.Expecting, true))
+    fail(T, "a mailbox is told twice in one round what to expect");
+  Box.Missing += Bytes;
+  settle(T, Box);
+}
+
+template <typename ValueTy>
+static void send(Thread &T, Site, ValueTy Value, uint32_t Address,
+                 uint32_t MailboxAddress, uint32_t Rank) {
+  if (Rank >= T.Owner->Blocks.size())
+    fail(T, "it sends to rank " + Twine(Rank) + ", outside the cluster");
+  Block &To = T.Owner->Blocks[Rank];
+  Mailbox &Box = findMailbox(T, To, MailboxAddress);
+  ByteRange Bytes = shortRange(T, Address, sizeof(Value));
+  check(T, Bytes,
+        To.Memory.startWrite(nullptr, Bytes, reinterpret_cast<char *>(&Value)));
+  Box.Arriving.push_back(Bytes);
+  Box.Missing -= sizeof(Value);
+  settle(T, Box);
+}
+
+static void awaitMailbox(Thread &T, Site, uint32_t Address, uint32_t Parity) {
+  Mailbox &Box = findMailbox(T, *T.Home, Address);
+  while (Box.Round % 2 == Parity % 2)
+    suspend(T, Box.Waiting, "mailbox");
+  if (std::exchange(Box.Awaited, true)) {
+    llvm::append_range(T.View.Known, Box.Arrived);
+    return;
+  }
+  for (ByteRange Bytes : Box.Arrived)
+    T.Home->Memory.finishWrite(T.View, Bytes);
+}
+
+ArrayRef<Import> sim::operations() {
+  // A function leaves out the last operands if it has no use for them.
+  static const Import All[] = {
+      {"global.load", (void *)accessGlobal<false>},
+      {"global.store", (void *)accessGlobal<true>},
+      {"global.atomic", (void *)updateGlobal},
+      {"shared.base", (void *)sharedMemory},
+      {"shared.load", (void *)loadShared},
+      {"shared.store", (void *)storeShared},
+      {"nvvm.read.ptx.sreg.tid.x", (void *)threadId},
+      {"nvvm.read.ptx.sreg.ctaid.x", (void *)blockId},
+      {"nvvm.barrier.cta.sync.aligned.all", (void *)barrier},
+      {"nvvm.shfl.sync.bfly.i32", (void *)shuffleXor},
+      {"nvvm.shfl.sync.up.i32", (void *)shuffleUp},
+      {"nvvm.cp.async.ca.shared.global.4", (void *)copyAsync<4>},
+      {"nvvm.cp.async.ca.shared.global.8", (void *)copyAsync<8>},
+      {"nvvm.cp.async.cg.shared.global.16", (void *)copyAsync<16>},
+      {"nvvm.cp.async.commit.group", (void *)commitCopies},
+      {"nvvm.cp.async.wait.group", (void *)awaitCopies},
+      {"nvvm.barrier.cluster.arrive", (void *)clusterArrive},
+      {"nvvm.barrier.cluster.arrive.relaxed", (void *)clusterArriveRelaxed},
+      {"nvvm.barrier.cluster.wait", (void *)clusterWait},
+      {"nvvm.griddepcontrol.launch.dependents", (void *)releaseNextKernel},
+      {"nvvm.griddepcontrol.wait", (void *)awaitPreviousKernel},
+      {"mbarrier.init", (void *)initMailbox},
+      {"mbarrier.arrive.expect_tx", (void *)expectBytes},
+      {"mbarrier.try_wait.parity", (void *)awaitMailbox},
+      {"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32",
+       (void *)send<uint32_t>},
+      {"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64",
+       (void *)send<uint64_t>}};
+  return All;
+}

@@ -1,0 +1,227 @@
+//===- Retarget.cpp - From a GPU kernel to a host function ----------------===//
+#include "Machine.h"
+#include "weft/NVPTXGen/Primitives.h"
+#include "llvm/Analysis/ValueTracking.h"
+#include "llvm/IR/InlineAsm.h"
+#include "llvm/IR/InstIterator.h"
+#include "llvm/IR/Module.h"
+#include "llvm/IR/ReplaceConstant.h"
+
+using namespace llvm;
+using namespace weft::sim;
+using weft::gpu::GlobalSpace;
+using weft::gpu::SharedSpace;
+
+static Error cannotSimulate(const Twine &What) {
+  return weft::makeError(weft::ErrorCode::Unsupported,
+                         "the simulator has no meaning for " + What);
+}
+
+namespace {
+class Retargeter {
+public:
+  Retargeter(Module &M, Function &Kernel)
+      : M(M), Kernel(Kernel), B(M.getContext()) {}
+  Error run();
+
+private:
+  Value *call(StringRef Name, Type *Result, ArrayRef<Value *> Operands);
+  Value *callMachine(StringRef Name, Type *Result, Site Where,
+                     ArrayRef<Value *> Operands);
+  std::optional<Site> siteOf(Value *Address);
+  Error checkAccess(Instruction &I, Value *Address, Type *Accessed,
+                    Align Alignment);
+  Error replaceCall(CallInst &Call);
+  Error visit(Instruction &I);
+
+  Module &M;
+  Function &Kernel;
+  IRBuilder<> B;
+  Function *Entry = nullptr;
+  Value *Scratch = nullptr; ///< Holds a value on its way to shared memory.
+  uint32_t Sites = 0;
+};
+} // namespace
+
+Value *Retargeter::call(StringRef Name, Type *Result,
+                        ArrayRef<Value *> Operands) {
+  // Whatever is no float, pointer or i64 travels as an i32.
+  auto Carrier = [&](Type *T) {
+    bool Plain = T->isVoidTy() || T->isFloatTy() || T->isPointerTy() ||
+                 T->isIntegerTy(64);
+    return Plain ? T : B.getInt32Ty();
+  };
+  SmallVector<Value *, 6> Passed;
+  SmallVector<Type *, 6> Types;
+  for (Value *V : Operands) {
+    Types.push_back(Carrier(V->getType()));
+    Passed.push_back(B.CreateZExtOrBitCast(V, Types.back()));
+  }
+  auto *Signature = FunctionType::get(Carrier(Result), Types, false);
+  return B.CreateTruncOrBitCast(
+      B.CreateCall(M.getOrInsertFunction(Name, Signature), Passed), Result);
+}
+
+Value *Retargeter::callMachine(StringRef Name, Type *Result, Site Where,
+                               ArrayRef<Value *> Operands) {
+  Where.Index = Sites++;
+  SmallVector<Value *, 6> All = {Entry->getArg(0),
+                                 B.getInt64(bit_cast<uint64_t>(Where))};
+  append_range(All, Operands);
+  return call(Name, Result, All);
+}
+
+/// Nothing for an address in one of the module's own constant tables.
+std::optional<Site> Retargeter::siteOf(Value *Address) {
+  SmallVector<const Value *, 2> Objects;
+  getUnderlyingObjects(Address, Objects, /*LI=*/nullptr, /*MaxLookup=*/0);
+  if (any_of(Objects, IsaPred<GlobalVariable>))
+    return std::nullopt;
+  if (Objects.size() == 1)
+    if (const auto *Parameter = dyn_cast<Argument>(Objects[0]))
+      return Site{.Argument = uint16_t(Parameter->getArgNo())};
+  return Site();
+}
+
+Error Retargeter::checkAccess(Instruction &I, Value *Address, Type *Accessed,
+                              Align Alignment) {
+  unsigned Space = Address->getType()->getPointerAddressSpace();
+  std::optional<Site> Where = siteOf(Address);
+  if (!Where || (Space != GlobalSpace && Space != SharedSpace))
+    return Error::success();
+  uint64_t Bytes = M.getDataLayout().getTypeStoreSize(Accessed);
+  if (Bytes > UINT8_MAX)
+    return cannotSimulate("an access of " + Twine(Bytes) + " bytes");
+  Where->Bytes = Bytes;
+  Where->Alignment = std::min<uint64_t>(Alignment.value(), 128);
+
+  auto *Store = dyn_cast<StoreInst>(&I);
+  if (Space == GlobalSpace) {
+    callMachine(isa<LoadInst>(I) ? "global.load"
+                : Store          ? "global.store"
+                                 : "global.atomic",
+                B.getVoidTy(), *Where, Address);
+  } else if (Store) {
+    // Whether a store races depends on the value, so the machine makes it.
+    B.CreateAlignedStore(Store->getValueOperand(), Scratch, Align(1));
+    callMachine("shared.store", B.getVoidTy(), *Where, {Address, Scratch});
+    Store->eraseFromParent();
+  } else if (isa<LoadInst>(I)) {
+    callMachine("shared.load", B.getVoidTy(), *Where, Address);
+  } else {
+    return cannotSimulate("an atomic operation on shared memory");
+  }
+  return Error::success();
+}
+
+Error Retargeter::replaceCall(CallInst &Call) {
+  auto *Assembly = dyn_cast<InlineAsm>(Call.getCalledOperand());
+  Function *Callee = Call.getCalledFunction();
+  SmallVector<Value *, 4> Operands(Call.args());
+  if (Callee && !Callee->isTargetIntrinsic()) {
+    Call.setCallingConv(CallingConv::C);
+    for (Value *V : Operands)
+      if (Type *T = V->getType()->getScalarType();
+          T->isPointerTy() && T->getPointerAddressSpace() && siteOf(V) &&
+          Call.getFunction() == Entry && Call.mayReadOrWriteMemory() &&
+          !Call.onlyAccessesInaccessibleMemory())
+        return cannotSimulate("an access through '" + Callee->getName() + "'");
+    return Error::success();
+  }
+
+  StringRef Name = Assembly ? Assembly->getAsmString()
+                   : Callee ? Callee->getName().drop_front(strlen("llvm."))
+                            : "an indirect call";
+  auto Matches = [&](const weft::Import &I) {
+    return Assembly ? Name.contains(I.Name) : Name == I.Name;
+  };
+  Value *Result;
+  if (const auto *Pure = find_if(arithmetic(), Matches);
+      Pure != arithmetic().end()) {
+    Result = call(Pure->Name, Call.getType(), Operands);
+  } else if (const auto *Operation = find_if(operations(), Matches);
+             Operation != operations().end() && Call.getFunction() == Entry) {
+    Site Where;
+    for (Value *V : Operands)
+      if (V->getType() == B.getPtrTy(GlobalSpace))
+        Where = siteOf(V).value_or(Site());
+    Result = callMachine(Operation->Name, Call.getType(), Where, Operands);
+  } else {
+    return cannotSimulate("'" + Name + "'");
+  }
+  Call.replaceAllUsesWith(Result);
+  Call.eraseFromParent();
+  return Error::success();
+}
+
+Error Retargeter::visit(Instruction &I) {
+  B.SetInsertPoint(&I);
+  if (auto *Call = dyn_cast<CallInst>(&I))
+    return replaceCall(*Call);
+  // The math library's functions touch only their own tables and variables.
+  if (I.getFunction() != Entry)
+    return Error::success();
+  if (isa<LoadInst, StoreInst>(I))
+    return checkAccess(I, getLoadStorePointerOperand(&I), getLoadStoreType(&I),
+                       getLoadStoreAlignment(&I));
+  if (auto *Update = dyn_cast<AtomicRMWInst>(&I))
+    return checkAccess(I, Update->getPointerOperand(), Update->getType(),
+                       Update->getAlign());
+  if (auto *Swap = dyn_cast<AtomicCmpXchgInst>(&I))
+    return checkAccess(I, Swap->getPointerOperand(),
+                       Swap->getNewValOperand()->getType(), Swap->getAlign());
+  return Error::success();
+}
+
+Error Retargeter::run() {
+  Entry = Function::Create(
+      FunctionType::get(B.getVoidTy(), {B.getPtrTy(), B.getPtrTy()}, false),
+      Function::ExternalLinkage, EntryName, M);
+  Entry->splice(Entry->end(), &Kernel);
+  SmallVector<GlobalVariable *, 1> Shared;
+  for (GlobalVariable &G : M.globals())
+    if (G.getAddressSpace() == SharedSpace) {
+      if (!G.isDeclaration())
+        return cannotSimulate("static shared memory");
+      convertUsersOfConstantsToInstructions({&G});
+      Shared.push_back(&G);
+    }
+  std::vector<Instruction *> Original;
+  for (Function &F : M)
+    for (Instruction &I : instructions(F))
+      Original.push_back(&I);
+
+  B.SetInsertPoint(Entry->getEntryBlock().begin());
+  Scratch = B.CreateAlloca(ArrayType::get(B.getInt8Ty(), UINT8_MAX));
+  for (GlobalVariable *G : Shared) {
+    Value *Base = callMachine("shared.base", G->getType(), {}, {});
+    for (Use &U : make_early_inc_range(G->uses()))
+      if (isa<Instruction>(U.getUser()))
+        U.set(Base);
+  }
+  for (Instruction *I : Original)
+    if (Error Err = visit(*I))
+      return Err;
+
+  // The parameters go last, since the checks trace addresses back to them.
+  B.SetInsertPoint(Entry->getEntryBlock().begin());
+  for (Argument &Parameter : Kernel.args())
+    Parameter.replaceAllUsesWith(
+        B.CreateLoad(Parameter.getType(),
+                     B.CreateConstGEP1_32(B.getInt64Ty(), Entry->getArg(1),
+                                          Parameter.getArgNo())));
+  Kernel.eraseFromParent();
+  for (Function &F : M)
+    if (!F.isIntrinsic()) {
+      F.setAttributes(F.getAttributes().removeFnAttributes(M.getContext()));
+      F.setCallingConv(CallingConv::C);
+    }
+  return Error::success();
+}
+
+Error weft::sim::retarget(llvm::Module &M) {
+  for (llvm::Function &F : M)
+    if (F.getCallingConv() == CallingConv::PTX_Kernel)
+      return Retargeter(M, F).run();
+  return cannotSimulate("a module without a kernel");
+}

@@ -1,0 +1,112 @@
+//===- SharedMemory.cpp - A simulated block's shared memory ---------------===//
+#include "SharedMemory.h"
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/Support/Alignment.h"
+
+using namespace weft::sim;
+using Hazard = SharedMemory::Hazard;
+
+constexpr Hazard Unawaited = {"touches data whose arrival nobody has awaited"};
+constexpr Hazard OnMailbox = {"touches a mailbox"};
+
+void SharedMemory::reset(uint32_t Bytes) {
+  constexpr llvm::Align Alignment = llvm::Align::Constant<128>();
+  Cells.assign(Bytes, Cell());
+  Storage.resize(Bytes + Alignment.value());
+  Data = reinterpret_cast<char *>(llvm::alignAddr(Storage.data(), Alignment));
+}
+
+static bool knows(const Observer &Who, uint32_t Byte) {
+  return llvm::any_of(llvm::reverse(Who.Known), [&](ByteRange R) {
+    return R.Begin <= Byte && Byte < R.End;
+  });
+}
+
+Hazard SharedMemory::read(const Observer &Who, ByteRange Bytes) {
+  for (uint32_t Byte = Bytes.Begin; Byte < Bytes.End; ++Byte) {
+    Cell &C = Cells[Byte];
+    if (C.Written == Never)
+      return {"reads what nobody has written"};
+    if (C.Written >= Reserved)
+      return C.Written == InFlight ? Unawaited : OnMailbox;
+    if (C.Written >= Who.Horizon && C.Writer != Who.Thread && !knows(Who, Byte))
+      return {"races with a write", C.Writer};
+    bool Alone = C.Read < Who.Horizon || C.Reader == Who.Thread;
+    C.Reader = Alone ? Who.Thread : Several;
+    C.Read = std::max(C.Read, Who.Epoch);
+  }
+  return {};
+}
+
+Hazard SharedMemory::checkWrite(const Observer &Who, const Cell &C) {
+  if (C.Written >= Reserved)
+    return C.Written == InFlight ? Unawaited : OnMailbox;
+  if (C.Written >= Who.Horizon && C.Writer != Who.Thread)
+    return {"races with a write", C.Writer};
+  if (C.Read >= Who.Horizon && C.Reader != Who.Thread)
+    return {"races with an earlier access",
+            C.Reader == Several ? -1 : C.Reader};
+  return {};
+}
+
+Hazard SharedMemory::write(Observer &Who, ByteRange Bytes, const char *Value) {
+  bool Same = std::equal(Data + Bytes.Begin, Data + Bytes.End, Value);
+  bool Repeats = false;
+  for (uint32_t Byte = Bytes.Begin; Byte < Bytes.End; ++Byte) {
+    Cell &C = Cells[Byte];
+    if (Same && C.Written >= Who.Horizon && C.Written < Reserved) {
+      // Repeating a write is harmless, but then nobody may change the byte.
+      if (C.Writer != Who.Thread) {
+        Repeats = true;
+        C.Read = std::max(C.Read, Who.Epoch);
+        C.Reader = Several;
+      }
+      continue;
+    }
+    if (Hazard H = checkWrite(Who, C))
+      return H;
+    C.Written = Who.Epoch;
+    C.Writer = Who.Thread;
+  }
+  if (Repeats)
+    Who.Known.push_back(Bytes);
+  std::copy_n(Value, Bytes.End - Bytes.Begin, Data + Bytes.Begin);
+  return {};
+}
+
+Hazard SharedMemory::startWrite(const Observer *Who, ByteRange Bytes,
+                                const char *Value) {
+  bool Same = std::equal(Data + Bytes.Begin, Data + Bytes.End, Value);
+  for (uint32_t Byte = Bytes.Begin; Byte < Bytes.End; ++Byte) {
+    Cell &C = Cells[Byte];
+    if (Same && Who && C.Written >= Who->Horizon && C.Written != Reserved)
+      continue;
+    // Blocks share no epochs. A sender that comes too early is caught by the
+    // reader, who then finds the bytes in flight.
+    if (Hazard H = checkWrite(Who ? *Who : Observer{.Horizon = Reserved}, C))
+      return H;
+    C.Written = InFlight;
+  }
+  std::copy_n(Value, Bytes.End - Bytes.Begin, Data + Bytes.Begin);
+  return {};
+}
+
+void SharedMemory::finishWrite(Observer &Who, ByteRange Bytes) {
+  bool First = true;
+  for (uint32_t Byte = Bytes.Begin; Byte < Bytes.End; ++Byte) {
+    Cell &C = Cells[Byte];
+    if (C.Written != InFlight) {
+      First = false;
+      continue;
+    }
+    C.Written = Who.Epoch;
+    C.Writer = Who.Thread;
+  }
+  if (!First)
+    Who.Known.push_back(Bytes);
+}
+
+void SharedMemory::reserve(ByteRange Bytes) {
+  for (uint32_t Byte = Bytes.Begin; Byte < Bytes.End; ++Byte)
+    Cells[Byte].Written = Reserved;
+}

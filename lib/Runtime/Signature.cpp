@@ -1,0 +1,345 @@
+//===- Signature.cpp - Matching a call's tensors to a graph ---------------===//
+#include "Signature.h"
+#include "weft/Trace/Limits.h"
+#include "llvm/ADT/Sequence.h"
+#include "llvm/ADT/StringExtras.h"
+#include <set>
+
+using namespace weft;
+using llvm::Twine;
+
+static Error invalid(const Twine &Message) {
+  return makeError(ErrorCode::InvalidArgument, Message);
+}
+
+template <typename RangeTy> static std::string listOf(const RangeTy &Sizes) {
+  auto Print = [](const Expr &E) { return E.str(); };
+  return "[" + llvm::join(llvm::map_range(Sizes, Print), ", ") + "]";
+}
+
+static void forEachSymbol(const Expr &E,
+                          llvm::function_ref<void(const Atom &)> Visit) {
+  E.mentions([&](const Atom &A) {
+    Visit(A);
+    return false;
+  });
+}
+
+static std::string describeSymbols(ArrayRef<Expr> Of,
+                                   const SymbolValues &Sizes) {
+  std::set<std::string> Parts;
+  for (const Expr &E : Of)
+    forEachSymbol(E, [&](const Atom &A) {
+      if (auto Found = Sizes.find(A.Name); Found != Sizes.end())
+        Parts.insert(A.Name + " = " + std::to_string(Found->second));
+    });
+  return Parts.empty() ? "" : " with " + llvm::join(Parts, ", ");
+}
+
+std::string weft::describeSizes(const Condition &C, const SymbolValues &Sizes) {
+  return C.str() + ", which is false" + describeSymbols(C.Value, Sizes);
+}
+
+int64_t weft::strideOf(const TensorRef &T, unsigned Axis) {
+  if (T.Strides)
+    return T.Strides[Axis];
+  uint64_t Stride = 1;
+  while (++Axis < T.Rank)
+    Stride *= T.Extents[Axis];
+  return Stride;
+}
+
+Module Binding::apply(Module M) const {
+  for (auto [I, L] : llvm::zip(M.Function.Inputs, Inputs)) {
+    I.Strides = L.Strides;
+    I.Alignment = L.Alignment;
+  }
+  for (auto [O, L] : llvm::zip(M.Function.Outputs, Outputs))
+    if (!O.Updates) {
+      O.Strides = L.Strides;
+      O.Alignment = L.Alignment;
+    }
+  return M;
+}
+
+std::string Binding::describeLayouts() const {
+  std::string Text;
+  for (const Layout &L : llvm::concat<const Layout>(Inputs, Outputs))
+    Text += listOf(L.Strides) + "/" + std::to_string(L.Alignment) + " ";
+  return Text;
+}
+
+Signature::Signature(const Graph &G) : G(G) {
+  // The simplifier has relied on each symbol's range.
+  std::set<std::string> Unknown;
+  auto Collect = [&](ArrayRef<Expr> List) {
+    for (const Expr &E : List)
+      forEachSymbol(E, [&](const Atom &A) {
+        if (!Unknown.insert(A.Name).second)
+          return;
+        Expr Any = Expr::symbol(A.Name, -Expr::Infinity);
+        if (A.Lowest > -Expr::Infinity)
+          Conditions.push_back(Condition::lessEqual(A.Lowest, Any));
+        if (A.Highest < Expr::Infinity)
+          Conditions.push_back(Condition::lessEqual(Any, A.Highest));
+      });
+  };
+  for (ValueId V = 0; V < G.size(); ++V) {
+    Collect(G[V].Extents);
+    Collect(G[V].Offsets);
+  }
+  for (const Input &I : G.Inputs)
+    Collect(I.Strides.value_or(Shape()));
+  for (const Output &O : G.Outputs)
+    Collect(O.Strides.value_or(Shape()));
+  for (const Condition &C : G.Requirements)
+    Collect(C.Value);
+  llvm::append_range(Conditions, G.Requirements);
+
+  // An extent or a stride settles a symbol if it is linear in that one, and has
+  // no other that is unknown.
+  auto IsUnknown = [&](const Atom &A) { return Unknown.contains(A.Name); };
+  auto Solve = [&](Definition::KindTy Kind, unsigned Index,
+                   ArrayRef<Expr> List) {
+    for (auto [Axis, E] : llvm::enumerate(List))
+      for (const Term &T : E.terms()) {
+        if (T.Of->Kind != Atom::Symbol || !IsUnknown(*T.Of))
+          continue;
+        Expr Rest = E - Expr::of(T);
+        if (Rest.mentions(IsUnknown))
+          break;
+        Expr Scaled = Expr::unknown(Definitions.size()) - Rest;
+        Definitions.push_back(
+            {Kind, Index, unsigned(Axis), T.Of->Name,
+             (T.Coefficient < 0 ? -Scaled : Scaled) / std::abs(T.Coefficient)});
+        Unknown.erase(T.Of->Name);
+      }
+  };
+  for (bool UseStrides : {false, true})
+    for (size_t Left = 0; Left != Unknown.size() && !Unknown.empty();) {
+      Left = Unknown.size();
+      for (auto [Index, I] : llvm::enumerate(G.Inputs)) {
+        Solve(Definition::Extent, Index, G[I.Value].Extents);
+        if (UseStrides && I.Strides)
+          Solve(Definition::InputStride, Index, *I.Strides);
+      }
+    }
+
+  Free.assign(Unknown.begin(), Unknown.end());
+  for (auto [Index, Name] : llvm::enumerate(Free))
+    Definitions.push_back({Definition::Size, unsigned(Index), 0, Name,
+                           Expr::unknown(Definitions.size())});
+}
+
+std::string Signature::nameOf(bool IsOutput, unsigned Index) const {
+  return IsOutput ? "output " + std::to_string(Index)
+                  : "input '" + G.Inputs[Index].Name + "'";
+}
+
+Error Signature::checkTypes(const Arguments &Args) const {
+  if (Args.Inputs.size() != G.Inputs.size())
+    return invalid("'" + G.Name + "' takes " + Twine(G.Inputs.size()) +
+                   " inputs, not " + Twine(Args.Inputs.size()));
+  if (!Args.Outputs.empty() && Args.Outputs.size() != G.Outputs.size())
+    return invalid("'" + G.Name + "' has " + Twine(G.Outputs.size()) +
+                   " outputs, not " + Twine(Args.Outputs.size()));
+  if (Args.Sizes.size() != Free.size())
+    return invalid("'" + G.Name + "' takes " + Twine(Free.size()) +
+                   " sizes that no input determines, [" +
+                   llvm::join(Free, ", ") + "], not " +
+                   Twine(Args.Sizes.size()));
+
+  auto Check = [&](bool IsOutput, unsigned Index, const TensorRef &T,
+                   const Node &N) -> Error {
+    if (T.Type != N.Type)
+      return invalid(nameOf(IsOutput, Index) + " must be " +
+                     weft::nameOf(N.Type) + ", not " + weft::nameOf(T.Type));
+    if (T.Rank != N.rank())
+      return invalid(nameOf(IsOutput, Index) + " must have rank " +
+                     Twine(N.rank()) + ", not " + Twine(T.Rank));
+    if (T.Rank && !T.Extents)
+      return invalid(nameOf(IsOutput, Index) + " has no shape");
+    return Error::success();
+  };
+  for (auto [Index, T] : llvm::enumerate(Args.Inputs))
+    if (Error Err = Check(false, Index, T, G[G.Inputs[Index].Value]))
+      return Err;
+  for (auto [Index, T] : llvm::enumerate(Args.Outputs)) {
+    const Output &O = G.Outputs[Index];
+    if (!O.Updates) {
+      if (Error Err = Check(true, Index, T, G[O.Value]))
+        return Err;
+    } else if (T.Data && T.Data != Args.Inputs[*O.Updates].Data) {
+      return invalid(nameOf(true, Index) + " updates " +
+                     nameOf(false, *O.Updates) + ", so it must be that tensor");
+    }
+  }
+  return Error::success();
+}
+
+/// The state of one Signature::bind().
+class weft::Binder {
+public:
+  Binder(const Signature &S, const Arguments &Args, bool Generalize)
+      : S(S), Args(Args), Generalize(Generalize) {}
+  Expected<Binding> run();
+
+private:
+  /// Infinity on overflow.
+  int64_t valueOf(const Expr &E) const;
+  bool hasStrides(const TensorRef &T, ArrayRef<Expr> Strides) const;
+  Expr freshStride(bool IsOutput, unsigned Index, unsigned Axis, int64_t Value);
+  Shape inferStrides(bool IsOutput, unsigned Index, const TensorRef &T,
+                     ArrayRef<Expr> Extents);
+  Error checkShape(bool IsOutput, unsigned Index, const TensorRef &T,
+                   ArrayRef<Expr> Extents) const;
+  template <typename PortTy>
+  Expected<Layout> layoutOf(unsigned Index, const PortTy &Port,
+                            const TensorRef &T);
+
+  const Signature &S;
+  const Arguments &Args;
+  bool Generalize;
+  Binding B;
+};
+
+int64_t Binder::valueOf(const Expr &E) const {
+  Expr Value = E.substitute([&](const Atom &A) { return B.Sizes.at(A.Name); });
+  return Value.overflowed() ? Expr::Infinity : Value.constant();
+}
+
+bool Binder::hasStrides(const TensorRef &T, ArrayRef<Expr> Strides) const {
+  return isEmpty(T) || llvm::all_of(llvm::seq(T.Rank), [&](unsigned Axis) {
+           return T.Extents[Axis] == 1 ||
+                  strideOf(T, Axis) == valueOf(Strides[Axis]);
+         });
+}
+
+Expr Binder::freshStride(bool IsOutput, unsigned Index, unsigned Axis,
+                         int64_t Value) {
+  std::string Name =
+      (Twine(IsOutput ? "out" : "in") + Twine(Index) + "_stride" + Twine(Axis))
+          .str();
+  while (!B.Sizes.try_emplace(Name, std::abs(Value)).second)
+    Name += '_';
+  int64_t Sign = Value < 0 ? -1 : 1;
+  B.Definitions.push_back(
+      {IsOutput ? Definition::OutputStride : Definition::InputStride, Index,
+       Axis, Name, Expr::unknown(B.Definitions.size()) * Sign});
+  // Strides of 0 and 1 deserve kernels of their own.
+  B.Conditions.push_back(Condition::lessEqual(2, Expr::symbol(Name)));
+  return Expr::symbol(Name) * Sign;
+}
+
+Shape Binder::inferStrides(bool IsOutput, unsigned Index, const TensorRef &T,
+                           ArrayRef<Expr> Extents) {
+  Shape Strides = denseStrides(Extents);
+  if (hasStrides(T, Strides))
+    return Strides;
+  auto Order = llvm::to_vector(llvm::seq(T.Rank));
+  auto Key = [&](unsigned Axis) {
+    return std::tuple(std::abs(strideOf(T, Axis)), T.Extents[Axis] > 1, ~Axis);
+  };
+  llvm::sort(Order, [&](unsigned X, unsigned Y) { return Key(X) < Key(Y); });
+  bool Static =
+      !Generalize && llvm::all_of(Extents, std::mem_fn(&Expr::isConstant));
+
+  // From the inside out: an axis either follows densely or starts afresh.
+  Expr Dense = 1;
+  for (unsigned Axis : Order) {
+    int64_t Stride = strideOf(T, Axis);
+    if (T.Extents[Axis] == 1)
+      Strides[Axis] = Dense;
+    else if (std::abs(Stride) == valueOf(Dense))
+      Strides[Axis] = Stride < 0 ? -Dense : Dense;
+    else if (Static || std::abs(Stride) <= 1)
+      Strides[Axis] = Stride;
+    else
+      Strides[Axis] = freshStride(IsOutput, Index, Axis, Stride);
+    if (int64_t Value = valueOf(Strides[Axis]))
+      Dense = (Value < 0 ? -Strides[Axis] : Strides[Axis]) * Extents[Axis];
+  }
+  return Strides;
+}
+
+Error Binder::checkShape(bool IsOutput, unsigned Index, const TensorRef &T,
+                         ArrayRef<Expr> Extents) const {
+  ArrayRef Given(T.Extents, T.Rank);
+  for (auto [Actual, Wanted] : llvm::zip_equal(Given, Extents))
+    if (Actual < 0 || Actual != valueOf(Wanted))
+      return invalid(S.nameOf(IsOutput, Index) + " has the shape " +
+                     listOf(Given) + ", but must have " + listOf(Extents) +
+                     describeSymbols(Extents, B.Sizes));
+  double Elements = 1, Reach = 0;
+  for (auto [Axis, Extent] : llvm::enumerate(Given)) {
+    Elements *= std::max<double>(Extent, 1);
+    if (!isEmpty(T))
+      Reach += std::abs(double(strideOf(T, Axis))) * double(Extent - 1);
+  }
+  if (std::max(Elements, Reach) > double(limits::Elements))
+    return makeError(ErrorCode::LimitExceeded,
+                     S.nameOf(IsOutput, Index) + " of shape " + listOf(Given) +
+                         " spans more than 2^" +
+                         Twine(llvm::Log2_64(limits::Elements)) + " elements");
+  return Error::success();
+}
+
+template <typename PortTy>
+Expected<Layout> Binder::layoutOf(unsigned Index, const PortTy &Port,
+                                  const TensorRef &T) {
+  constexpr bool IsOutput = std::is_same_v<PortTy, Output>;
+  const Shape &Extents = S.G[Port.Value].Extents;
+  if (Error Err = checkShape(IsOutput, Index, T, Extents))
+    return Err;
+  unsigned Alignment =
+      llvm::MinAlign(reinterpret_cast<uint64_t>(T.Data), Port.Alignment);
+  if (Port.Strides && hasStrides(T, *Port.Strides))
+    return Layout{*Port.Strides, Alignment};
+  // Other strides will do, unless the declared ones gave a symbol its value.
+  if (!IsOutput && llvm::any_of(S.Definitions, [&](const Definition &D) {
+        return D.Kind == Definition::InputStride && D.Index == Index;
+      }))
+    return invalid(S.nameOf(IsOutput, Index) + " must have the strides " +
+                   listOf(*Port.Strides));
+  return Layout{inferStrides(IsOutput, Index, T, Extents), Alignment};
+}
+
+Expected<Binding> Binder::run() {
+  B.Definitions = S.Definitions;
+  B.Conditions = S.Conditions;
+  for (const Definition &D : S.Definitions) {
+    int64_t Found = D.Kind == Definition::Size ? Args.Sizes[D.Index]
+                    : D.Kind == Definition::Extent
+                        ? Args.Inputs[D.Index].Extents[D.Axis]
+                        : strideOf(Args.Inputs[D.Index], D.Axis);
+    B.Sizes[D.Symbol] = valueOf(D.Value.substitute([&](const Atom &A) {
+      return A.Kind == Atom::Variable ? std::optional<Expr>(Found)
+                                      : std::nullopt;
+    }));
+  }
+
+  for (auto [Index, T] : llvm::enumerate(Args.Inputs)) {
+    const Input &I = S.G.Inputs[Index];
+    Expected<Layout> L = I.OnHost ? Layout() : layoutOf(Index, I, T);
+    if (!L)
+      return L.takeError();
+    B.Inputs.push_back(std::move(*L));
+  }
+  Guards Values(B.Sizes);
+  for (const Condition &C : S.Conditions)
+    if (!Values.hint(C))
+      return invalid("'" + S.G.Name + "' needs " + describeSizes(C, B.Sizes));
+  for (auto [Index, T] : llvm::enumerate(Args.Outputs)) {
+    const Output &O = S.G.Outputs[Index];
+    Expected<Layout> L = O.Updates ? Layout() : layoutOf(Index, O, T);
+    if (!L)
+      return L.takeError();
+    B.Outputs.push_back(std::move(*L));
+  }
+  return std::move(B);
+}
+
+Expected<Binding> Signature::bind(const Arguments &Args,
+                                  bool Generalize) const {
+  return Binder(*this, Args, Generalize).run();
+}

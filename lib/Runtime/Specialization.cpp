@@ -1,0 +1,268 @@
+//===- Specialization.cpp - A program compiled for some calls -------------===//
+#include "Caches.h"
+#include "llvm/IR/LLVMContext.h"
+#include "llvm/IR/Module.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/ThreadPool.h"
+
+using namespace weft;
+using llvm::formatv;
+
+//===----------------------------------------------------------------------===//
+// The form on disk
+//===----------------------------------------------------------------------===//
+
+namespace {
+// Only the build that wrote an entry reads it, after its checksum has passed.
+struct Writer {
+  std::string Bytes;
+  void copy(const void *From, size_t Size) {
+    Bytes.append(static_cast<const char *>(From), Size);
+  }
+  template <typename ListTy> void length(ListTy &List) {
+    size_t Size = List.size();
+    copy(&Size, sizeof(Size));
+  }
+};
+
+struct Reader {
+  StringRef Bytes;
+  void copy(void *To, size_t Size) {
+    llvm::copy(Bytes.take_front(Size), static_cast<char *>(To));
+    Bytes = Bytes.substr(Size);
+  }
+  template <typename ListTy> void length(ListTy &List) {
+    size_t Size = 0;
+    copy(&Size, sizeof(Size));
+    List.resize(Size);
+  }
+};
+} // namespace
+
+/// Lists the fields once, for both directions.
+template <typename ArchiveTy>
+static void transfer(ArchiveTy &Archive, Specialization &S) {
+  auto Numbers = [&](auto &...Fields) {
+    (Archive.copy(&Fields, sizeof(Fields)), ...);
+  };
+  auto Arrays = [&](auto &...Fields) {
+    ((Archive.length(Fields),
+      Archive.copy(Fields.data(), Fields.size() * sizeof(Fields[0]))),
+     ...);
+  };
+  Numbers(S.Launcher.NumValues, S.NeedsFlag);
+  Arrays(S.Launcher.Bytes, S.Aliases);
+  Archive.length(S.Images);
+  for (auto &[Info, Key, Binary] : S.Images) {
+    auto &[Name, Block, Cluster, SharedBytes, EarlyLaunch] = Info;
+    Numbers(Block, Cluster, SharedBytes, EarlyLaunch);
+    Arrays(Name, Key, Binary);
+  }
+}
+
+//===----------------------------------------------------------------------===//
+// Compiling and loading
+//===----------------------------------------------------------------------===//
+
+/// Runs all tasks, and returns the first error.
+static Error inParallel(size_t Tasks, llvm::function_ref<Error(size_t)> Task) {
+  std::mutex Mutex;
+  Error First = Error::success();
+  auto Run = [&](size_t Index) {
+    Error Err = Task(Index);
+    std::lock_guard Lock(Mutex);
+    if (!First)
+      std::swap(First, Err);
+    consumeError(std::move(Err));
+  };
+  if (Tasks == 1) {
+    Run(0);
+    return First;
+  }
+  llvm::DefaultThreadPool Pool;
+  for (size_t Index = 0; Index < Tasks; ++Index)
+    Pool.async(Run, Index);
+  Pool.wait();
+  return First;
+}
+
+static Error loadLauncher(Specialization &S) {
+  return HostCode::load(S.Launcher.Bytes, {}, launcher::Exports)
+      .moveInto(S.Code);
+}
+
+/// The kernel that \p Image names. \p Compile is asked only if there is none.
+static Expected<std::shared_ptr<SharedKernel>>
+shareKernel(OpenDevice &On, const Specialization::KernelImage &Image,
+            llvm::function_ref<Expected<std::string>()> Compile) {
+  std::shared_ptr<SharedKernel> K = On.Kernels.get(Image.Key);
+  std::lock_guard Lock(K->Filling);
+  if (K->Loaded)
+    return K;
+  if (Error Err = Compile().moveInto(K->Binary))
+    return Err;
+  if (Error Err = On.Self->load(K->Binary, Image.Info).moveInto(K->Loaded))
+    return Err;
+  return K;
+}
+
+static Error loadKernels(OpenDevice &On, Specialization &S) {
+  while (S.Kernels.size() < S.Images.size()) {
+    const Specialization::KernelImage &Image = S.Images[S.Kernels.size()];
+    auto K = shareKernel(On, Image, [&] { return Image.Binary; });
+    if (!K)
+      return K.takeError();
+    S.Kernels.push_back(std::move(*K));
+  }
+  return Error::success();
+}
+
+static Error compileKernel(ContextState &State, OpenDevice &On,
+                           const Compilation &C, unsigned Index,
+                           Specialization &S) {
+  llvm::LLVMContext Context;
+  auto M = C.buildKernel(Index, Context);
+  if (!M)
+    return M.takeError();
+  Specialization::KernelImage &Image = S.Images[Index];
+  Image.Info = C.launchPlan().Kernels[Index];
+  std::string IR;
+  llvm::raw_string_ostream(IR) << **M;
+  State.log(3, IR);
+  Image.Key =
+      digest(IR) +
+      formatv(" {} {}", Image.Info.SharedBytes, Image.Info.EarlyLaunch).str();
+  auto K = shareKernel(On, Image, [&] {
+    ++State.KernelsCompiled;
+    return On.Self->compile(**M, Image.Info);
+  });
+  if (!K)
+    return K.takeError();
+  Image.Binary = (*K)->Binary;
+  S.Kernels[Index] = std::move(*K);
+  return Error::success();
+}
+
+static Error compile(ContextState &State, OpenDevice &On, const Request &R,
+                     Specialization &S) {
+  Expected<Compilation> C = Compilation::create(
+      R.Bound.apply(R.Source), R.Bound.Sizes, On.Self->target(), R.Options);
+  if (!C)
+    return C.takeError();
+  if (State.Options.DebugLevel >= 2)
+    for (StringRef Stage : {"segments", "schedule"}) {
+      Expected<std::string> Text = C->emit(Stage);
+      State.log(2, Text ? *Text : toString(Text.takeError()));
+    }
+  const LaunchPlan &Plan = C->launchPlan();
+  Guards Values(R.Bound.Sizes);
+  for (const Condition &Guard : Plan.Guards)
+    if (!Values.hint(Guard))
+      return makeError(ErrorCode::InvalidArgument,
+                       "the schedule assumes " +
+                           describeSizes(Guard, R.Bound.Sizes));
+
+  for (unsigned Index : Plan.Outputs) {
+    const Buffer &Of = Plan.Buffers[Index];
+    S.Aliases.push_back(Of.Place == Buffer::Input ? int64_t(Of.Index) : -1);
+  }
+  for (const Launch &L : Plan.Launches)
+    for (const LaunchArgument &A : L.Arguments)
+      S.NeedsFlag |= A.Kind == LaunchArgument::ErrorFlag;
+  if (Error Err = launcher::compile(R.Source.Function, R.Bound, Plan,
+                                    On.Self->isSimulator())
+                      .moveInto(S.Launcher))
+    return Err;
+  if (Error Err = loadLauncher(S))
+    return Err;
+  if (std::vector<int64_t> Values(S.Launcher.NumValues);
+      !S.bind(R.Args, Values.data()))
+    return makeError(ErrorCode::LimitExceeded,
+                     "the sizes of this call overflow 64 bits");
+
+  S.Images.resize(Plan.Kernels.size());
+  S.Kernels.resize(Plan.Kernels.size());
+  return inParallel(Plan.Kernels.size(), [&](size_t Index) {
+    return compileKernel(State, On, *C, Index, S);
+  });
+}
+
+/// Everything but the sizes that decides what is compiled.
+static std::string familyKey(const Device &On, const Request &R) {
+  auto [SM, Multiprocessors, MaxCluster, Threads, Blocks, Shared, EarlyLaunch] =
+      On.target();
+  auto [Strict, LibraryMatmul, AliasViews, Candidate] = R.Options;
+  std::string Text = (R.SourceDigest + R.Bound.describeLayouts()).str();
+  for (unsigned Number : std::initializer_list<unsigned>{
+           On.driverVersion(), SM, Multiprocessors, MaxCluster, Threads, Blocks,
+           Shared, EarlyLaunch, Strict, LibraryMatmul, AliasViews, Candidate})
+    Text += " " + std::to_string(Number);
+  return digest(Text);
+}
+
+static void logKernels(ContextState &State, const Request &R,
+                       const Specialization &S, StringRef Origin,
+                       std::chrono::duration<double, std::milli> Taken) {
+  std::string Text = formatv("{} {} in {:F1} ms", R.Source.Function.Name,
+                             Origin, Taken.count());
+  for (const auto &[Symbol, Value] : R.Bound.Sizes)
+    Text += formatv(", {} = {}", Symbol, Value);
+  for (const std::shared_ptr<SharedKernel> &Shared : S.Kernels) {
+    const Kernel &K = *Shared->Loaded;
+    Text +=
+        formatv("\n  {}: block {}, cluster {}, {} shared bytes", K.Info.Name,
+                K.Info.Block, K.Info.Cluster, K.Info.SharedBytes);
+    if (K.Registers)
+      Text += formatv(", {} registers, {} bytes spilled", K.Registers,
+                      K.SpillBytes);
+  }
+  State.log(1, Text);
+}
+
+Expected<std::shared_ptr<const Specialization>>
+weft::specialize(ContextState &State, OpenDevice &On, const Request &R) {
+  auto Start = std::chrono::steady_clock::now();
+  std::string Key = familyKey(*On.Self, R);
+  std::shared_ptr<Family> Relatives = On.Families.get(Key);
+  std::lock_guard Lock(Relatives->Growing);
+  auto &Members = Relatives->Members;
+  auto Found = [&](Specialization &S, std::atomic<uint64_t> &Count,
+                   StringRef Origin) {
+    ++Count;
+    if (State.Options.DebugLevel)
+      logKernels(State, R, S, Origin, std::chrono::steady_clock::now() - Start);
+    return std::shared_ptr<const Specialization>(Relatives, &S);
+  };
+
+  size_t InMemory = Members.size();
+  for (size_t Index = 0;; ++Index) {
+    if (Index == Members.size()) {
+      std::optional<std::string> Entry =
+          State.Disk.read(Key + std::to_string(Index));
+      if (!Entry)
+        break;
+      auto Stored = std::make_unique<Specialization>();
+      Reader Archive{*Entry};
+      transfer(Archive, *Stored);
+      if (Error Err = loadLauncher(*Stored))
+        return Err;
+      Members.push_back(std::move(Stored));
+    }
+    Specialization &S = *Members[Index];
+    if (std::vector<int64_t> Values(S.Launcher.NumValues);
+        !S.bind(R.Args, Values.data()))
+      continue;
+    if (Error Err = loadKernels(On, S))
+      return Err;
+    return Index < InMemory ? Found(S, State.FromMemory, "found in memory")
+                            : Found(S, State.FromDisk, "loaded from disk");
+  }
+
+  auto S = std::make_unique<Specialization>();
+  if (Error Err = compile(State, On, R, *S))
+    return Err;
+  Writer Archive;
+  transfer(Archive, *S);
+  State.Disk.write(Key + std::to_string(Members.size()), Archive.Bytes);
+  return Found(*Members.emplace_back(std::move(S)), State.Compiled, "compiled");
+}

@@ -1,0 +1,55 @@
+//===- Specialization.h - A program compiled for some calls ---------------===//
+#ifndef WEFT_LIB_RUNTIME_SPECIALIZATION_H
+#define WEFT_LIB_RUNTIME_SPECIALIZATION_H
+
+#include "HostCode.h"
+#include "Launcher.h"
+
+namespace weft {
+struct ContextState;
+struct Family;
+struct OpenDevice;
+struct SharedKernel;
+
+struct Specialization {
+  struct KernelImage {
+    KernelInfo Info;
+    std::string Key; ///< Equal for identical kernels.
+    std::string Binary;
+  };
+
+  // What the disk holds.
+  launcher::Object Launcher;
+  bool NeedsFlag = false;
+  /// For each output, the input that holds it, or -1.
+  std::vector<int64_t> Aliases;
+  std::vector<KernelImage> Images;
+
+  // What is loaded. The kernels are, once a call has chosen this one.
+  std::unique_ptr<HostCode> Code;
+  std::vector<std::shared_ptr<SharedKernel>> Kernels;
+
+  /// Whether it serves \p Args. If so, this fills Launcher.NumValues \p Values.
+  bool bind(const Arguments &Args, int64_t *Values) const {
+    return Code->get<launcher::BindFunction>(0)(
+        Args.Inputs.data(),
+        Args.Outputs.empty() ? nullptr : Args.Outputs.data(), Args.Sizes.data(),
+        Values);
+  }
+};
+
+/// What a call needs compiled.
+struct Request {
+  const Module &Source;
+  StringRef SourceDigest;
+  const Arguments &Args;
+  const Binding &Bound;
+  CompileOptions Options;
+};
+
+/// Finds a specialisation in memory or on disk, or compiles one.
+Expected<std::shared_ptr<const Specialization>>
+specialize(ContextState &State, OpenDevice &On, const Request &R);
+} // namespace weft
+
+#endif // WEFT_LIB_RUNTIME_SPECIALIZATION_H

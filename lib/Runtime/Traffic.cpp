@@ -1,0 +1,51 @@
+//===- Traffic.cpp - Counting a simulated warp's accesses -----------------===//
+#include "Traffic.h"
+#include "llvm/ADT/STLExtras.h"
+
+using namespace weft;
+using namespace weft::sim;
+
+constexpr unsigned SectorBytes = 32, BankBytes = 4, Banks = 32;
+
+void Traffic::drain(Counters &Count) {
+  for (auto [Position, A] : llvm::enumerate(Log))
+    A.Turn = Position;
+  auto Origin = [](const Access &A) { return std::tuple(A.Site, A.Kind, A.Lane); };
+  llvm::sort(Log, [&](const Access &A, const Access &B) {
+    return std::pair(Origin(A), A.Turn) < std::pair(Origin(B), B.Turn);
+  });
+  for (size_t I = 0; I < Log.size(); ++I)
+    Log[I].Turn = I && Origin(Log[I - 1]) == Origin(Log[I]) ? Log[I - 1].Turn + 1 : 0;
+
+  // Shared memory serves wide accesses to a half or a quarter of a warp at
+  // once.
+  auto Request = [](const Access &A) {
+    unsigned Part =
+        A.Kind == Shared ? A.Lane * A.Bytes / (Banks * BankBytes) : 0;
+    return std::tuple(A.Site, A.Kind, A.Turn, Part);
+  };
+  llvm::sort(Log, [&](const Access &A, const Access &B) {
+    return std::pair(Request(A), A.Address) < std::pair(Request(B), B.Address);
+  });
+
+  for (size_t I = 0; I < Log.size();) {
+    const Access &First = Log[I];
+    unsigned Unit = First.Kind == Shared ? BankBytes : SectorBytes;
+    uint64_t Bytes = 0, Units = 0, Next = 0;
+    std::array<unsigned, Banks> Passes = {};
+    for (; I < Log.size() && Request(Log[I]) == Request(First); ++I) {
+      Bytes += Log[I].Bytes;
+      for (Next = std::max(Next, Log[I].Address / Unit);
+           Next * Unit < Log[I].Address + Log[I].Bytes; ++Next, ++Units)
+        ++Passes[Next % Banks];
+    }
+    if (First.Kind == Shared) {
+      Count.BankConflicts += *llvm::max_element(Passes) - 1;
+      continue;
+    }
+    bool Read = First.Kind == GlobalRead;
+    (Read ? Count.BytesRead : Count.BytesWritten) += Bytes;
+    (Read ? Count.SectorsRead : Count.SectorsWritten) += Units;
+  }
+  Log.clear();
+}
