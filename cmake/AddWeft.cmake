@@ -7,7 +7,7 @@ function(add_weft_library name)
   target_link_libraries(${name} PUBLIC ${ARG_USES} ${llvm_libraries})
   target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR}/include)
   target_include_directories(${name} SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS})
-  target_compile_options(${name} PRIVATE -Wall -Werror=unused-result
+  target_compile_options(${name} PRIVATE -Wall -Wno-deprecated-declarations -Werror=unused-result
                          -fno-exceptions -ffunction-sections -fdata-sections)
   set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET hidden
                         VISIBILITY_INLINES_HIDDEN ON)

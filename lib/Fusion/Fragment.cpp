@@ -56,7 +56,7 @@ Shape weft::rootShape(ArrayRef<Node> Nodes, ValueId V) {
     return Nodes[N.Operands[1]].Extents;
   if (N.Opcode != Op::Reduce)
     return N.Extents;
-  Shape Root(N.Offsets);
+  Shape Root(N.Offsets.begin(), N.Offsets.end());
   Root.append(Nodes[N.Operands[0]].Extents);
   return Root;
 }

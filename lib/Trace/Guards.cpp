@@ -10,8 +10,11 @@ int64_t Guards::hint(const Expr &E) const {
   Expr Value = E.substitute([&](const Atom &A) -> std::optional<Expr> {
     if (A.Kind != Atom::Symbol)
       return 0;
-    auto Found = Hints.find(A.Name);
-    return Found == Hints.end() ? DefaultHint : Found->second;
+    if (auto Found = Hints.find(A.Name); Found != Hints.end())
+      return Found->second;
+    auto Found = Known.find(A.Name);
+    Facts F = Found == Known.end() ? Facts() : Found->second;
+    return std::min<int64_t>(llvm::alignTo(std::max(DefaultHint, F.Min), F.Multiple), F.Max / F.Multiple * F.Multiple);
   });
   return Value.overflowed() ? Expr::Infinity : Value.constant();
 }
@@ -29,9 +32,17 @@ bool Guards::test(const Condition &C) {
   return Holds;
 }
 
+bool Guards::implies(const Condition &C) const {
+  Expr Value = refine(C.Value);
+  return Condition{C.Kind, Value}.decide().value_or(false) ||
+         llvm::any_of(Conditions, [&](const Condition &Given) {
+           return Given == C || (C.Kind == Condition::NonNegative && Given.Kind == C.Kind &&
+                                 (Value - refine(Given.Value)).min() >= 0);
+         });
+}
+
 void Guards::assume(const Condition &C) {
-  if (llvm::is_contained(Conditions, C) ||
-      Condition{C.Kind, refine(C.Value)}.decide().value_or(false))
+  if (implies(C))
     return;
   Conditions.push_back(C);
   if (C.Value.terms().size() != 1 || C.Kind == Condition::NonZero)

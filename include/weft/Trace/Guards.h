@@ -25,6 +25,8 @@ public:
   bool test(const Condition &C);
   /// Records \p C.
   void assume(const Condition &C);
+  /// Whether \p C follows from what has been recorded.
+  bool implies(const Condition &C) const;
   /// \p E, simplified with what has been recorded about its symbols.
   Expr refine(const Expr &E) const;
   ArrayRef<Condition> conditions() const { return Conditions; }

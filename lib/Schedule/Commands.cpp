@@ -1,0 +1,681 @@
+//===- Commands.cpp - The schedule language -------------------------------===//
+#include "weft/Schedule/Schedule.h"
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/Sequence.h"
+#include "llvm/ADT/SmallVectorExtras.h"
+#include "llvm/ADT/StringExtras.h"
+
+using namespace weft;
+using llvm::Twine;
+
+/// Runs one command. The first failure is kept, and makes the accessors give
+/// harmless values, so a command reads all its arguments before it checks.
+class weft::CommandRunner {
+public:
+  CommandRunner(Schedule &S, const Command &C) : S(S), C(C) {}
+  Error run();
+
+private:
+  Schedule &S;
+  const Command &C;
+  SmallVector<const Argument *> Arguments;
+  SmallVector<StringRef> Parameters;
+  std::string Failure;
+  /// The tensor that the first argument names, for most commands.
+  ValueId T = 0;
+
+  bool check(bool Holds, const Twine &Reason) {
+    if (!Holds && Failure.empty())
+      Failure = Reason.str();
+    return Failure.empty();
+  }
+  void bindArguments(StringRef Signature);
+  Part &part() { return S.Kernels.back().Parts.back(); }
+  Fragment &values() { return part().Values; }
+  ScheduledTensor &tensor() { return part().Tensors[part().leader(T)]; }
+  ArrayRef<Nest::Loop> loops() { return part().domain(T).loops(); }
+  std::string quoted() { return "'" + part().Tensors[T].Name + "'"; }
+
+  ArrayRef<Argument> items(unsigned I);
+  ValueId global(const Argument &A);
+  ValueId local(const Argument &A);
+  Expr size(unsigned I);
+  unsigned axis(const Argument &A, size_t Count);
+  unsigned axis(unsigned I) { return axis(*Arguments[I], loops().size()); }
+  AxisList permutation(unsigned I, size_t Count);
+  template <typename Enum> Enum word(unsigned I, Enum Last);
+
+  void transform(std::function<void(LoopDomain &, unsigned &)> Apply);
+  ValueId insert(ValueId At, Node N, std::string Name);
+  std::string resultName(StringRef Suffix);
+
+  void begin();
+  void split();
+  void merge();
+  void reorder();
+  void reverse();
+  void resize();
+  void align();
+  void parallelize();
+  void setLoopDomain();
+  void propagate();
+  void inlineAt();
+  void cacheAfter();
+  void cacheBefore();
+  void cacheFork();
+  void rfactor();
+  void defer();
+  void setAllocationOrder();
+  void setMemory() { part().Tensors[T].Place = word(1, Memory::Global); }
+  void inlineMost() { part().InlineMost = true; }
+  void recompute();
+  void prefetch();
+  void minBlocks();
+  void assume() {
+    check(Arguments[0]->Kind == Argument::Test,
+          "assume takes a comparison of sizes");
+  }
+};
+
+void CommandRunner::bindArguments(StringRef Signature) {
+  Signature.split(Parameters, ' ', -1, /*KeepEmpty=*/false);
+  Arguments.resize(Parameters.size());
+  for (auto [I, A] : llvm::enumerate(C.Arguments)) {
+    size_t At =
+        A.Keyword.empty() ? I : llvm::find_if(Parameters, [&](StringRef P) {
+                                  return P.rtrim('?') == A.Keyword;
+                                }) - Parameters.begin();
+    if (check(At < Parameters.size() && !Arguments[At],
+              C.Name + " takes (" + llvm::join(Parameters, ", ") +
+                  "), each once"))
+      Arguments[At] = &A;
+  }
+  for (auto [Name, A] : llvm::zip_equal(Parameters, Arguments))
+    check(A || Name.ends_with("?"),
+          C.Name + " lacks its argument '" + Name + "'");
+}
+
+ArrayRef<Argument> CommandRunner::items(unsigned I) {
+  if (!Arguments[I])
+    return {};
+  return Arguments[I]->Kind == Argument::List ? ArrayRef(Arguments[I]->Items)
+                                              : ArrayRef(*Arguments[I]);
+}
+
+ValueId CommandRunner::global(const Argument &A) {
+  auto Found = S.Values.find(A.Text);
+  if (check(A.Kind == Argument::Word, C.Name + " expects a tensor's name") &&
+      check(Found != S.Values.end() && Found->second != NoValue,
+            "no output needs a tensor named '" + A.Text + "'"))
+    return Found->second;
+  return 0;
+}
+
+ValueId CommandRunner::local(const Argument &A) {
+  auto &Tensors = part().Tensors;
+  ValueId V =
+      llvm::find_if(
+          Tensors, [&](const ScheduledTensor &X) { return X.Name == A.Text; }) -
+      Tensors.begin();
+  if (V == Tensors.size())
+    V = llvm::find(values().Origin, global(A)) - values().Origin.begin();
+  if (!check(V < Tensors.size(),
+             "'" + A.Text + "' is not in the current kernel"))
+    return 0;
+  Tensors[V].Mentioned = true;
+  Tensors[V].Where = Tensors[part().leader(V)].Where = C.Where;
+  return V;
+}
+
+Expr CommandRunner::size(unsigned I) {
+  const Argument &A = *Arguments[I];
+  Expr E = S.Sizes.refine(A.Kind == Argument::Word ? Expr::symbol(A.Text)
+                                                   : A.Number);
+  check(A.Kind == Argument::Word || A.Kind == Argument::Integer,
+        "'" + Parameters[I].rtrim('?') + "' must be a whole number or a size");
+  E.mentions([&](const Atom &Symbol) {
+    // Every symbol of the function is assumed positive, or is a constant.
+    return !check(Symbol.Lowest > 0,
+                  "the function has no size named '" + Symbol.Name + "'");
+  });
+  check(!E.overflowed() &&
+            (!E.isConstant() || std::abs(E.constant()) < int64_t(1) << 48),
+        "'" + Parameters[I].rtrim('?') + "' is too large");
+  return Failure.empty() ? E : 1;
+}
+
+unsigned CommandRunner::axis(const Argument &A, size_t Count) {
+  int64_t Axis = A.Number.constant(), Size = Count;
+  if (check(A.Kind == Argument::Integer && A.Number.isConstant(),
+            "an axis must be a whole number") &&
+      check(-Size <= Axis && Axis < Size, quoted() + " has " + Twine(Count) +
+                                              " axes here, so no axis " +
+                                              Twine(Axis)))
+    return Axis < 0 ? Axis + Size : Axis;
+  return 0;
+}
+
+AxisList CommandRunner::permutation(unsigned I, size_t Count) {
+  AxisList Order;
+  for (const Argument &A : items(I))
+    Order.push_back(axis(A, Count));
+  AxisList All(llvm::seq<int64_t>(Count));
+  check(std::is_permutation(Order.begin(), Order.end(), All.begin(), All.end()),
+        "the list must have each of the " + Twine(Count) + " axes of " +
+            quoted() + " once");
+  return Order;
+}
+
+template <typename Enum> Enum CommandRunner::word(unsigned I, Enum Last) {
+  SmallVector<StringRef> Words;
+  for (Enum E : llvm::enum_seq_inclusive(
+           Enum(), Last, llvm::force_iteration_on_noniterable_enum)) {
+    if (Arguments[I]->Kind == Argument::Word && Arguments[I]->Text == nameOf(E))
+      return E;
+    Words.push_back(nameOf(E));
+  }
+  check(false,
+        "'" + Parameters[I] + "' must be one of " + llvm::join(Words, ", "));
+  return Enum();
+}
+
+void CommandRunner::transform(
+    std::function<void(LoopDomain &, unsigned &)> Apply) {
+  if (!Failure.empty())
+    return;
+  Apply(part().domain(T), part().NextId);
+  if (tensor().History)
+    tensor().History->push_back(std::move(Apply));
+  Expr Points = 1;
+  for (const Nest::Loop &L : loops())
+    Points = Points * L.Extent;
+  check(loops().size() <= Schedule::MaxLoops && !Points.overflowed(),
+        quoted() + " would have too many loops or iterations");
+  // A merge uses its variable twice, so their nest can grow exponentially.
+  int Budget = 4096;
+  for (const Nest::Base &B : part().domain(T).nest().Bases)
+    check(!B.Value.mentions([&](const Atom &) { return --Budget < 0; }),
+          "the index of " + quoted() + " would be too long");
+  for (const Nest::Loop &L : loops())
+    check(!L.Coordinate.mentions([&](const Atom &) { return --Budget < 0; }),
+          "the index of " + quoted() + " would be too long");
+}
+
+void CommandRunner::begin() {
+  auto Globals = [&](unsigned I) {
+    return llvm::map_to_vector(items(I),
+                               [&](const Argument &A) { return global(A); });
+  };
+  SmallVector<ValueId> Results = Globals(0), Recomputed = Globals(1);
+  check(!Results.empty(), C.Name + " needs a tensor to compute");
+  bool NewKernel = C.Name == "kernel";
+  if (check(NewKernel ||
+                (!S.Kernels.empty() && !S.Kernels.back().Parts.empty()),
+            "part must follow a kernel that is not a matmul"))
+    if (Error Err = S.addPart(Results, Recomputed, NewKernel, C.Where))
+      Failure = llvm::toString(std::move(Err));
+}
+
+void CommandRunner::split() {
+  unsigned Axis = axis(1);
+  bool ByOuter = Arguments[3];
+  if (!check(!Arguments[2] == ByOuter,
+             "split takes the extent of either the inner or the outer part"))
+    return;
+  Expr Given = size(2 + ByOuter);
+  check(S.Sizes.implies(Condition::less(0, Given)),
+        "axis " + Twine(Axis) + " of " + quoted() + " cannot be split by " +
+            Given.str());
+  transform([=](LoopDomain &D, unsigned &Id) {
+    const Expr &Extent = D.loops()[Axis].Extent;
+    Expr Other = exactDiv(Extent, Given).value_or(ceilDiv(Extent, Given));
+    D.split(Axis, ByOuter ? Given : Other, ByOuter ? Other : Given, Id);
+  });
+}
+
+void CommandRunner::merge() {
+  unsigned Axis = axis(1);
+  if (check(Axis + 1 < loops().size(), "axis " + Twine(Axis) +
+                                           " is the last of " + quoted() +
+                                           ", and has none to merge with"))
+    check(loops()[Axis].Kind == loops()[Axis + 1].Kind,
+          "axes " + Twine(Axis) + " and " + Twine(Axis + 1) + " of " +
+              quoted() + " are of different kinds");
+  transform([=](LoopDomain &D, unsigned &Id) { D.merge(Axis, Id); });
+}
+
+void CommandRunner::reorder() {
+  transform([Order = permutation(1, loops().size())](
+                LoopDomain &D, unsigned &) { D.reorder(Order); });
+}
+
+void CommandRunner::reverse() {
+  transform([Axis = axis(1)](LoopDomain &D, unsigned &) { D.reverse(Axis); });
+}
+
+void CommandRunner::resize() {
+  unsigned Axis = axis(1);
+  Expr Before = size(2), After = size(3);
+  if (!Failure.empty())
+    return;
+  Expr Extent = loops()[Axis].Extent + Before + After;
+  std::string What = "axis " + std::to_string(Axis) + " of " + quoted();
+  tensor().History.reset();
+  bool Widens = S.Sizes.implies(Condition::lessEqual(0, Before)) &&
+                S.Sizes.implies(Condition::lessEqual(0, After));
+  check(Widens || S.Sizes.implies(Condition::less(0, Extent)),
+        What + " would be left with no iterations");
+  transform([&](LoopDomain &D, unsigned &Id) {
+    // A symbolic amount that gives a bound leaves the positions alone.
+    if (!(Widens && !After.isConstant()) &&
+        D.resizeBase(Axis, Before, After, Id))
+      return;
+    if (check(Widens,
+              What + " can be narrowed only before it is split or merged"))
+      D.widen(Axis, Before, Extent, Id);
+  });
+}
+
+void CommandRunner::align() {
+  unsigned Axis = axis(1);
+  Expr To = size(2);
+  if (!Failure.empty())
+    return;
+  Expr Pitch = Arguments[3] ? size(3) : loops()[Axis].Extent;
+  check(To.isConstant() && To.constant() > 0, "'to' must be a positive number");
+  transform([=](LoopDomain &D, unsigned &Id) {
+    Expr Row;
+    for (const Nest::Loop &L : D.loops().take_front(Axis))
+      Row = Row * L.Extent + L.Coordinate;
+    Expr Shift = Row * Pitch % To;
+    D.widen(Axis, Shift, D.loops()[Axis].Extent + Shift.max(), Id);
+  });
+}
+
+void CommandRunner::parallelize() {
+  transform([Axis = axis(1), Kind = word(2, LoopKind::Vector),
+             Where = C.Where](LoopDomain &D, unsigned &Id) {
+    // These kinds need a constant extent, so they take the assumed bound.
+    const Expr &Extent = D.loops()[Axis].Extent;
+    if (Kind >= LoopKind::Cluster && !Extent.isConstant() &&
+        Extent.max() <= INT32_MAX)
+      D.widen(Axis, 0, Extent.max(), Id);
+    D.setKind(Axis, Kind, Where);
+  });
+}
+
+void CommandRunner::setLoopDomain() {
+  ValueId Like = local(*Arguments[1]);
+  IdModel Ids(values().Nodes);
+  std::optional<LoopDomain> Domain =
+      Propagator(values(), Ids, Like, part().domain(Like), part().NextId)
+          .domainFor(T);
+  if (check(Domain.has_value(), "no axis of " + quoted() +
+                                    " connects to one of '" +
+                                    part().Tensors[Like].Name + "'")) {
+    tensor().Domain = Domain;
+    tensor().History.reset();
+  }
+}
+
+void CommandRunner::propagate() {
+  auto Targets = llvm::map_to_vector(
+      items(1), [&](const Argument &A) { return local(A); });
+  if (!Arguments[1])
+    llvm::append_range(Targets, llvm::seq(values().size()));
+  IdModel Ids(values().Nodes);
+  unsigned &NextId = part().NextId;
+  std::optional<Propagator> From(std::in_place, values(), Ids, T,
+                                 part().domain(T), NextId);
+  // Where a result is wider than the source, one loop covers both.
+  auto Needed = From->shortfall();
+  if (!Arguments[1] && tensor().History &&
+      llvm::count(Needed, std::pair<int64_t, int64_t>()) <
+          ptrdiff_t(Needed.size())) {
+    LoopDomain Wider(rootShape(values().Nodes, T), NextId);
+    for (auto [Axis, Ends] : llvm::enumerate(Needed))
+      if (Ends.first || Ends.second)
+        Wider.resizeBase(Axis, Ends.first, Ends.second, NextId);
+    for (auto &Apply : *tensor().History)
+      Apply(Wider, NextId);
+    tensor().History.reset();
+    tensor().Domain = Wider;
+    From.emplace(values(), Ids, T, Wider, NextId);
+  }
+  for (ValueId V : Targets)
+    if (auto Domain = part().leader(V) == part().leader(T)
+                          ? std::nullopt
+                          : From->domainFor(V)) {
+      ScheduledTensor &Follower = part().Tensors[part().leader(V)];
+      Follower.Domain = Domain;
+      Follower.Propagated = true;
+      Follower.History.reset();
+    }
+}
+
+void CommandRunner::inlineAt() {
+  Expr Position = size(1);
+  check(Position.isConstant() &&
+            Position.constant() >= ScheduledTensor::Deepest &&
+            Position.constant() <= int64_t(Schedule::MaxLoops),
+        "a position is a number of loops, or -1 for the deepest");
+  tensor().Position = Position.constant();
+  tensor().InlinedAt = C.Where;
+}
+
+void CommandRunner::recompute() {
+  for (const Argument &A : items(0))
+    if (T = local(A); check(
+            !isCollective(values()[T]),
+            quoted() +
+                " is a reduction, scan or scatter, which cannot be recomputed"))
+      tensor().Recomputed = true;
+}
+
+void CommandRunner::prefetch() {
+  const Node &N = values()[T];
+  tensor().Prefetched =
+      check(N.Opcode == Op::Copy && values()[N.Operands[0]].Opcode == Op::Input,
+            quoted() + " is not the cache_after of a tensor in global memory");
+}
+
+void CommandRunner::minBlocks() {
+  Expr Count = size(0);
+  if (check(Count.isConstant() && Count.constant() >= 1 &&
+                Count.constant() <= 32,
+            "'count' must be from 1 to 32"))
+    S.Kernels.back().MinBlocks = Count.constant();
+}
+
+void CommandRunner::setAllocationOrder() {
+  ValueId V = values().Origin[T];
+  AxisList Order = permutation(1, values()[T].rank());
+  if (!Failure.empty())
+    return;
+  if (!values().IsResult[T]) {
+    check(values()[T].Opcode != Op::Input, quoted() + " is in memory already");
+    part().Tensors[T].Order = Order;
+    return;
+  }
+  Shape Strides = denseStrides(values()[T].Extents, Order);
+  if (S.order(V).empty()) {
+    check(Strides == S.strides(V), quoted() + " has a required layout");
+    return;
+  }
+  S.Strides[S.Owner[V]] = Strides;
+  S.Orders[S.Owner[V]] = Order;
+}
+
+std::string CommandRunner::resultName(StringRef Suffix) {
+  check(!S.Values.contains(C.Result),
+        "there is a tensor named '" + C.Result + "' already");
+  return C.Result.empty() ? S.freshName(part().Tensors[T].Name + Suffix.str())
+                          : C.Result;
+}
+
+ValueId CommandRunner::insert(ValueId At, Node N, std::string Name) {
+  Fragment &F = values();
+  check(F.size() < Schedule::MaxTensors,
+        "the kernel would have too many tensors");
+  for (Node &Reader : F.Nodes)
+    for (ValueId &Operand : Reader.Operands)
+      Operand += Operand >= At;
+  T += T >= At;
+  F.Nodes.insert(F.Nodes.begin() + At, std::move(N));
+  F.Origin.insert(F.Origin.begin() + At, NoValue);
+  F.IsResult.insert(F.IsResult.begin() + At, false);
+  S.Values.try_emplace(Name, NoValue);
+  ScheduledTensor &New = *part().Tensors.emplace(part().Tensors.begin() + At);
+  New.Name = std::move(Name);
+  New.Where = C.Where;
+  New.Mentioned = true;
+  return At;
+}
+
+void CommandRunner::cacheAfter() {
+  Node N = values()[T];
+  if (!check(N.Opcode != Op::Scatter,
+             quoted() +
+                 " is a scatter, which no tensor of its kernel can read"))
+    return;
+  ValueId Cache =
+      insert(T + 1, {Op::Copy, N.Type, N.Extents, {T}}, resultName("_cache"));
+  if (N.Opcode != Op::Reduce) {
+    part().Tensors[Cache].Domain = tensor().Domain;
+    part().Tensors[Cache].History = tensor().History;
+  }
+  if (C.Name == "cache_after")
+    for (Node &Reader : llvm::drop_begin(values().Nodes, Cache + 1))
+      llvm::replace(Reader.Operands, T, Cache);
+}
+
+void CommandRunner::cacheFork() {
+  if (!check(values().IsResult[T], quoted() + " is not stored by this kernel"))
+    return;
+  cacheAfter();
+  if (!Failure.empty())
+    return;
+  values().IsResult[T] = false;
+  values().IsResult[T + 1] = true;
+  values().Origin[T + 1] = values().Origin[T];
+}
+
+void CommandRunner::cacheBefore() {
+  Node N = values()[T];
+  if (!check(N.Opcode != Op::Input && N.Opcode != Op::Scatter &&
+                 (N.Opcode != Op::Reduce || N.Offsets.empty()),
+             quoted() + " is not computed here, or has no value of its own"))
+    return;
+  ValueId Cache = insert(T, N, resultName("_cache"));
+  values().Nodes[T] = {Op::Copy, N.Type, N.Extents, {Cache}};
+  part().Tensors[Cache].Domain = tensor().Domain;
+  part().Tensors[Cache].History = tensor().History;
+  if (N.Opcode == Op::Reduce) {
+    tensor().Domain.reset();
+    tensor().History.emplace();
+  }
+}
+
+void CommandRunner::rfactor() {
+  T = part().leader(T);
+  Node N = values()[T];
+  if (!check(N.Opcode == Op::Reduce && N.Offsets.empty(),
+             quoted() + " is not a reduction, or is a partial one"))
+    return;
+  LoopDomain Domain = part().domain(T);
+  ReducedLoops Reduced = findReducedLoops(Domain, N.Axes);
+  SmallVector<bool> Chosen(Domain.loops().size());
+  for (const Argument &A : items(1))
+    if (unsigned Axis = axis(A, Chosen.size()); Failure.empty())
+      Chosen[Axis] =
+          check(Reduced.IsReduced[Axis] || Domain.loops()[Axis].Extent == 1,
+                "axis " + Twine(Axis) + " of " + quoted() + " is not reduced");
+  Shape Index = Domain.index();
+  for (auto [Axis, Loop] : llvm::enumerate(Domain.loops()))
+    for (auto [D, I] : llvm::enumerate(Index))
+      check(!Reduced.IsReduced[Axis] ||
+                llvm::is_contained(N.Axes, int64_t(D)) ||
+                !Domain.inLoops(I).mentions(Loop.variable()),
+            "axis " + Twine(Axis) + " of " + quoted() +
+                " mixes reduced and kept axes");
+  std::string Name = resultName("_partial");
+  if (!Failure.empty())
+    return;
+
+  // The reduced loops that are left become leading axes of the partial result.
+  auto Partial = std::make_shared<Nest>(Domain.nest()),
+       Final = std::make_shared<Nest>();
+  Node First{Op::Reduce, N.Type, {}, N.Operands, N.Axes, {}, 0, N.Join};
+  SmallVector<AxisMap, 4> PartialAxes;
+  for (const Nest::Base &B : Partial->Bases)
+    if (llvm::none_of(llvm::zip_equal(Reduced.IsReduced, Partial->Loops),
+                      [&](auto Pair) {
+                        return std::get<0>(Pair) &&
+                               B.Value.mentions(std::get<1>(Pair).variable());
+                      }))
+      Final->Bases.push_back(B);
+  llvm::copy_if(Partial->Limits, std::back_inserter(Final->Limits),
+                [&](const Condition &Limit) {
+                  return !llvm::is_contained(Reduced.Mask, Limit);
+                });
+  for (auto [Axis, Loop] : llvm::enumerate(Partial->Loops)) {
+    if (Reduced.IsReduced[Axis] && !Chosen[Axis]) {
+      Nest::Base Extra{part().NextId++, Loop.Extent, Loop.variable()};
+      Final->Bases.push_back(Extra);
+      Extra.Redundant = true;
+      Partial->Bases.push_back(Extra);
+      Loop.Coordinate = Extra.variable();
+      First.Offsets.push_back(Loop.Extent);
+      PartialAxes.push_back({{Extra.Id}});
+    }
+    if (!Chosen[Axis])
+      Final->Loops.push_back(Loop);
+  }
+  int64_t Extras = First.Offsets.size();
+  if (!check(Extras > 0,
+             "rfactor must leave " + quoted() + " an axis to reduce"))
+    return;
+  llvm::append_range(PartialAxes, Domain.axes());
+  llvm::append_range(
+      First.Extents,
+      llvm::concat<const Expr>(First.Offsets, values()[N.Operands[0]].Extents));
+  SmallVector<AxisMap, 4> FinalAxes = PartialAxes;
+  for (int64_t &Axis : First.Axes) {
+    First.Extents[Axis += Extras] = 1;
+    FinalAxes[Axis] = {};
+  }
+
+  SmallVector<ValueId, 3> Components;
+  for (ValueId Operand : N.Operands) {
+    First.Type = computeType(values()[Operand].Type);
+    First.Bits = Components.size();
+    Components.push_back(insert(T, First, S.freshName(Name)));
+  }
+  part().Tensors[Components[0]].Domain.emplace(Partial, PartialAxes);
+  part().Tensors[Components[0]].History.reset();
+  tensor().Domain.emplace(Final, FinalAxes);
+  tensor().History.reset();
+  for (Node &Sibling : llvm::drop_begin(values().Nodes, T))
+    if (areSiblings(Sibling, N)) {
+      Sibling.Operands = Components;
+      Sibling.Axes = AxisList(llvm::seq(Extras));
+    }
+}
+
+void CommandRunner::defer() {
+  Fragment &F = values();
+  Node N = F[T];
+  auto IsPartial = [&](ValueId V) {
+    return F[V].Opcode == Op::Reduce && !F[V].Offsets.empty();
+  };
+  if (!check(N.Opcode == Op::Reduce && llvm::all_of(N.Operands, IsPartial) &&
+                 F.Origin[T] != NoValue,
+             quoted() +
+                 " has had no rfactor, or is not a tensor of the function"))
+    return;
+  // Partial results lie one after another, each in the order of the loops.
+  const LoopDomain &Domain = part().domain(N.Operands[0]);
+  Shape Index = Domain.index();
+  AxisList Order(llvm::seq<int64_t>(Index.size()));
+  auto Speed = [&](int64_t Axis) {
+    int Fastest = -1;
+    for (auto [I, L] : llvm::enumerate(Domain.loops()))
+      if (Domain.inLoops(Index[Axis]).mentions(L.variable()))
+        Fastest = I;
+    return Fastest;
+  };
+  std::stable_sort(Order.begin() + N.Axes.size(), Order.end(),
+                   [&](int64_t A, int64_t B) { return Speed(A) < Speed(B); });
+  SmallVector<ValueId, 3> Stored;
+  for (ValueId V : N.Operands) {
+    Stored.push_back(
+        F.Origin[V] = S.addValue(part().Tensors[V].Name,
+                                 {Op::Input, F[V].Type, F[V].Extents}, Order));
+    F.IsResult[V] = true;
+  }
+  std::vector<bool> Later(F.size());
+  SmallVector<ValueId> Results;
+  for (ValueId V = 0; V < F.size(); ++V) {
+    Later[V] = areSiblings(F[V], N) ||
+               llvm::any_of(F[V].Operands, [&](ValueId O) { return Later[O]; });
+    if (Later[V] && F.IsResult[V])
+      S.StoredBy[F.Origin[V]] = -1;
+    else if (F.IsResult[V])
+      Results.push_back(V);
+    if (areSiblings(F[V], N) && F.Origin[V] != NoValue) {
+      S.Nodes[F.Origin[V]].Operands = Stored;
+      S.Nodes[F.Origin[V]].Axes = N.Axes;
+    }
+  }
+  Fragment Kept =
+      extractFragment(F.Nodes, Results, [](ValueId) { return false; });
+  std::vector<ScheduledTensor> Tensors;
+  for (ValueId &V : Kept.Origin) {
+    Tensors.push_back(part().Tensors[V]);
+    Tensors.back().Domain = part().Tensors[part().leader(V)].Domain;
+    V = F.Origin[V];
+  }
+  part().Values = std::move(Kept);
+  part().Tensors = std::move(Tensors);
+}
+
+Error CommandRunner::run() {
+  enum Needs { Nothing, InKernel, Tensor, Creates };
+  static constexpr struct {
+    llvm::StringLiteral Name, Signature;
+    Needs Kind;
+    void (CommandRunner::*Run)();
+  } Table[] = {
+      {"assume", "condition", Nothing, &CommandRunner::assume},
+      {"kernel", "results recomputes?", Nothing, &CommandRunner::begin},
+      {"part", "results recomputes?", Nothing, &CommandRunner::begin},
+      {"split", "t axis inner? outer?", Tensor, &CommandRunner::split},
+      {"merge", "t axis", Tensor, &CommandRunner::merge},
+      {"reorder", "t order", Tensor, &CommandRunner::reorder},
+      {"reverse", "t axis", Tensor, &CommandRunner::reverse},
+      {"resize", "t axis before after", Tensor, &CommandRunner::resize},
+      {"align", "t axis to pitch?", Tensor, &CommandRunner::align},
+      {"parallelize", "t axis kind", Tensor, &CommandRunner::parallelize},
+      {"set_loop_domain", "t like", Tensor, &CommandRunner::setLoopDomain},
+      {"propagate", "t to?", Tensor, &CommandRunner::propagate},
+      {"inline_at", "t position", Tensor, &CommandRunner::inlineAt},
+      {"inline_most", "", InKernel, &CommandRunner::inlineMost},
+      {"cache_after", "t", Creates, &CommandRunner::cacheAfter},
+      {"cache_before", "t", Creates, &CommandRunner::cacheBefore},
+      {"cache_fork", "t", Creates, &CommandRunner::cacheFork},
+      {"rfactor", "t axes", Creates, &CommandRunner::rfactor},
+      {"defer", "t", Tensor, &CommandRunner::defer},
+      {"recompute", "tensors", InKernel, &CommandRunner::recompute},
+      {"prefetch", "t", Tensor, &CommandRunner::prefetch},
+      {"set_memory", "t memory", Tensor, &CommandRunner::setMemory},
+      {"set_allocation_order", "t order", Tensor,
+       &CommandRunner::setAllocationOrder},
+      {"min_blocks", "count", InKernel, &CommandRunner::minBlocks}};
+  const auto *Found = llvm::find_if(Table, [&](const auto &E) { return E.Name == C.Name; });
+  const auto &Entry = Found != std::end(Table) ? *Found : *llvm::min_element(Table, [&](const auto &A, const auto &B) {
+    return A.Name.edit_distance_insensitive(C.Name) < B.Name.edit_distance_insensitive(C.Name);
+  });
+  if (check(Entry.Name == C.Name, "unknown command '" + C.Name +
+                                      "'; did you mean '" + Entry.Name + "'?"))
+    bindArguments(Entry.Signature);
+  check(C.Result.empty() || Entry.Kind == Creates, C.Name + " gives no tensor");
+  if (Failure.empty() && Entry.Kind != Nothing) {
+    if (S.Kernels.empty())
+      if (Error Err = S.finish())
+        return locate(std::move(Err), C.Where);
+    if (check(!S.Kernels.empty() && !S.Kernels.back().Parts.empty(),
+              "there is no kernel with loops to schedule here") &&
+        Entry.Kind >= Tensor)
+      T = local(*Arguments[0]);
+  }
+  if (Failure.empty())
+    (this->*Entry.Run)();
+  return Failure.empty()
+             ? Error::success()
+             : makeError(ErrorCode::InvalidSchedule, Failure, C.Where);
+}
+
+Error Schedule::apply(const Command &C) {
+  Commands.push_back(C);
+  return CommandRunner(*this, C).run();
+}
