@@ -3,6 +3,7 @@
 #define WEFT_LIB_TRACE_SCALAR_H
 
 #include "weft/Trace/Ops.h"
+#include "llvm/Support/Endian.h"
 #include <utility>
 
 namespace weft::trace {
@@ -39,6 +40,29 @@ double roundTo(double Value, DType T);
 std::pair<Wide, Wide> rangeOf(DType T);
 /// The significant bits of a float type.
 unsigned precisionOf(DType T);
+
+/// Element \p I of an array whose elements have \p Width bytes.
+inline uint64_t loadBits(const void *Data, int64_t I, unsigned Width) {
+  using namespace llvm::support::endian;
+  const uint8_t *At = static_cast<const uint8_t *>(Data) + I * Width;
+  return Width == 4   ? read32le(At)
+         : Width == 2 ? read16le(At)
+         : Width == 8 ? read64le(At)
+                      : *At;
+}
+
+inline void storeBits(void *Data, int64_t I, unsigned Width, uint64_t Bits) {
+  using namespace llvm::support::endian;
+  uint8_t *At = static_cast<uint8_t *>(Data) + I * Width;
+  if (Width == 4)
+    write32le(At, Bits);
+  else if (Width == 2)
+    write16le(At, Bits);
+  else if (Width == 8)
+    write64le(At, Bits);
+  else
+    *At = Bits;
+}
 
 constexpr unsigned NumCombiners = unsigned(Combiner::Replace) + 1;
 /// The length of the tuple that \p C joins.

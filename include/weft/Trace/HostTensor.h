@@ -36,11 +36,22 @@ struct HostTensor {
 Expected<SmallVector<int64_t, 4>> evaluateSizes(ArrayRef<Expr> Sizes,
                                                 const SymbolValues &Symbols);
 
+/// \p Known and the symbols that the extents of \p Inputs settle. Fails unless
+/// the inputs have the declared types and shapes, and meet the requirements.
+Expected<SymbolValues> solveSymbols(const Graph &G, ArrayRef<HostTensor> Inputs,
+                                    SymbolValues Known = {});
+
+/// Fails if the machine has less memory than that.
+Error checkHostMemory(double Bytes);
+
 /// Seeded inputs for \p G. Integers that serve as indices are in range, floats
 /// that go straight into a root or a logarithm are positive, and elements that
-/// the declared strides put at one address are equal.
-Expected<std::vector<HostTensor>>
-randomInputs(const Graph &G, const SymbolValues &Symbols, uint64_t Seed);
+/// the declared strides put at one address are equal. An input of more than
+/// \p MaxElements comes back as a sample of that many, of rank 1.
+Expected<std::vector<HostTensor>> randomInputs(const Graph &G,
+                                               const SymbolValues &Symbols,
+                                               uint64_t Seed,
+                                               int64_t MaxElements = INT64_MAX);
 } // namespace weft
 
 #endif // WEFT_TRACE_HOSTTENSOR_H
