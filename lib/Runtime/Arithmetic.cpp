@@ -37,6 +37,18 @@ template <DType Type> static uint32_t unpackFloat8(uint32_t Pair) {
   return Decode(Pair >> 8) << 16 | Decode(Pair);
 }
 
+/// Each digit of \p Selector picks one of the eight bytes, or with its top bit
+/// that byte's sign.
+static uint32_t permuteBytes(uint32_t Low, uint32_t High, uint32_t Selector) {
+  uint64_t Bytes = uint64_t(High) << 32 | Low;
+  uint32_t Result = 0;
+  for (unsigned Shift = 0; Shift < 32; Shift += 8, Selector >>= 4) {
+    auto Byte = int8_t(Bytes >> 8 * (Selector & 7));
+    Result |= uint32_t(uint8_t(Selector & 8 ? Byte >> 7 : Byte)) << Shift;
+  }
+  return Result;
+}
+
 // LLVM calls these for conversions that the CPU lacks, and not every compiler's
 // runtime has them. The 16 bits are returned in a floating-point register.
 static float floatToBFloat(float X) {
@@ -68,6 +80,7 @@ ArrayRef<Import> sim::arithmetic() {
       {"nvvm.ff.to.e5m2x2.rn", (void *)packFloat8<DType::F8E5M2>},
       {"nvvm.e4m3x2.to.f16x2.rn", (void *)unpackFloat8<DType::F8E4M3>},
       {"nvvm.e5m2x2.to.f16x2.rn", (void *)unpackFloat8<DType::F8E5M2>},
+      {"nvvm.prmt", (void *)permuteBytes},
       {"__truncsfbf2", (void *)floatToBFloat},
       {"__truncdfbf2", (void *)narrowDouble<DType::BF16>},
       {"__truncdfhf2", (void *)narrowDouble<DType::F16>}};

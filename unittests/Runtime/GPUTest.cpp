@@ -31,6 +31,7 @@ constexpr bool sameSignature(int (*)(Ours...), Result (*)(Theirs...)) {
 
 TEST(DriverTest, DeclarationsAgreeWithTheHeader) {
 #ifdef CUDA_VERSION
+  using namespace cuda;
   WEFT_CUDA_CONSTANTS(CHECK_CONSTANT)
 #define CHECK_FUNCTION(Name, Since, ...)                                       \
   EXPECT_LE(Since, cuda::Version);                                             \
@@ -56,6 +57,7 @@ TEST(DriverTest, DeclarationsAgreeWithTheHeader) {
 
 #ifdef CUBLAS_VERSION
 TEST(DriverTest, MatmulDeclarationsAgreeWithTheHeader) {
+  using namespace blas;
   WEFT_BLAS_CONSTANTS(CHECK_CONSTANT)
 #define CHECK_BLAS_FUNCTION(Name, ...)                                         \
   EXPECT_TRUE(sameSignature((int (*)(__VA_ARGS__)){}, decltype(&Name){}))      \

@@ -5,6 +5,7 @@
 #include "Support/Testing.h"
 #include "weft/NVPTXGen/Backend.h"
 #include "weft/NVPTXGen/Primitives.h"
+#include "llvm/IR/IntrinsicsNVPTX.h"
 #include "llvm/IR/Module.h"
 
 using namespace weft;
@@ -224,6 +225,16 @@ TEST_F(SimulatorTest, ShufflesEveryWidth) {
         store(Out, Tid, B.CreateZExt(V, B.getInt32Ty()));
       },
       [](int I) { return (I ^ 1) < 7; });
+}
+
+TEST_F(SimulatorTest, PermutesBytes) {
+  expectValues(
+      [&] {
+        store(Out, Tid,
+              B.CreateIntrinsic(llvm::Intrinsic::nvvm_prmt,
+                                {add(Tid, 0x11228300), k(0x55667788), k(0x7930)}));
+      },
+      [](int I) { return 0x55ff1100 + I; });
 }
 
 TEST_F(SimulatorTest, AtomicsWork) {

@@ -8,11 +8,13 @@ target_link_options(WeftTesting PUBLIC LINKER:--gc-sections,--as-needed)
 set(roots ${WEFT_PREFIXES}/cuda /usr/local/cuda)
 find_program(WEFT_PTXAS ptxas HINTS ${roots} PATH_SUFFIXES bin)
 target_compile_definitions(WeftTesting PRIVATE WEFT_PTXAS="${WEFT_PTXAS}")
-find_path(WEFT_CUDA_INCLUDE_DIR cuda.h HINTS ${roots}
-          PATH_SUFFIXES targets/x86_64-linux/include include)
-if(WEFT_CUDA_INCLUDE_DIR)
-  target_include_directories(WeftTesting SYSTEM PUBLIC ${WEFT_CUDA_INCLUDE_DIR})
-endif()
+foreach(header cuda cublasLt)
+  find_path(WEFT_${header}_DIR ${header}.h HINTS ${roots}
+            PATH_SUFFIXES targets/x86_64-linux/include include)
+  if(WEFT_${header}_DIR)
+    target_include_directories(WeftTesting SYSTEM PUBLIC ${WEFT_${header}_DIR})
+  endif()
+endforeach()
 
 add_library(WeftRunProgram STATIC RunProgram.cpp)
 target_link_libraries(WeftRunProgram PUBLIC WeftTesting WeftRuntime)
