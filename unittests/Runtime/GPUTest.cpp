@@ -10,6 +10,7 @@
 
 #if __has_include(<cudaTypedefs.h>)
 #include <cudaTypedefs.h>
+#undef cuStreamBeginCapture // It would rename the table's entry.
 #endif
 #if __has_include(<cublasLt.h>)
 #include <cublasLt.h>

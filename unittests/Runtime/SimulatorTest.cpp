@@ -333,6 +333,7 @@ TEST_F(SimulatorTest, ReportsDivergence) {
   EXPECT_TRUE(faults("divergent shuffle", [&] {
     when(below(16), [&] { store(Out, Tid, shuffleXor(B, Tid, 1)); });
   }));
+  Info.Block = 32;
   EXPECT_TRUE(faults("deadlock", [&] {
     when(below(16), [&] { barrier(B); });
     store(Out, Tid, shuffleXor(B, Tid, 1));
