@@ -1,5 +1,5 @@
 add_weft_library(WeftNVPTXGen USES WeftSchedule
-                 LLVM nvptx asmparser bitreader linker scalaropts)
+                 LLVM NVPTX asmparser bitreader linker scalaropts)
 
 # The math library is Library.ll and these functions of libclc, as bitcode in a
 # C++ initialiser.
