@@ -2,7 +2,6 @@
 #include "HostCode.h"
 #include "llvm/ExecutionEngine/Orc/AbsoluteSymbols.h"
 #include "llvm/ExecutionEngine/Orc/CompileUtils.h"
-#include "llvm/ExecutionEngine/Orc/ExecutionUtils.h"
 #include "llvm/ExecutionEngine/Orc/JITTargetMachineBuilder.h"
 #include "llvm/ExecutionEngine/Orc/ObjectLinkingLayer.h"
 #include "llvm/ExecutionEngine/Orc/SelfExecutorProcessControl.h"
@@ -11,6 +10,7 @@
 #include "llvm/IR/Verifier.h"
 #include "llvm/Support/TargetSelect.h"
 #include "llvm/TargetParser/Host.h"
+#include <dlfcn.h>
 
 using namespace llvm;
 using namespace weft;
@@ -34,6 +34,30 @@ struct Diagnostics : DiagnosticHandler {
     else if (Info.getSeverity() == DS_Error)
       Info.print(Printer);
     return true;
+  }
+};
+
+/// Serves one HostCode::load().
+struct Resolver : orc::DefinitionGenerator {
+  ArrayRef<Import> Imports;
+
+  explicit Resolver(ArrayRef<Import> Imports) : Imports(Imports) {}
+  Error tryToGenerate(orc::LookupState &, orc::LookupKind, orc::JITDylib &Into,
+                      orc::JITDylibLookupFlags,
+                      const orc::SymbolLookupSet &Wanted) override {
+    orc::SymbolMap Found;
+    for (const auto &[Name, Flags] : Wanted) {
+      const Import *Own =
+          find_if(Imports, [&](const Import &I) { return I.Name == *Name; });
+      // Unlike the program's scope, this has libm even if only Weft needs it.
+      if (void *Address = Own != Imports.end()
+                              ? Own->Address
+                              : dlsym(RTLD_DEFAULT, (*Name).str().c_str()))
+        Found[Name] = {orc::ExecutorAddr::fromPtr(Address),
+                       JITSymbolFlags::Exported};
+    }
+    return Found.empty() ? Error::success()
+                         : Into.define(orc::absoluteSymbols(std::move(Found)));
   }
 };
 } // namespace
@@ -107,18 +131,7 @@ HostCode::load(StringRef Object, ArrayRef<Import> Imports,
     Code->Linked = std::make_unique<Session>(std::move(*Process));
     orc::ExecutionSession &Execution = Code->Linked->Execution;
     orc::JITDylib &Library = Execution.createBareJITDylib("code");
-    if (!Imports.empty()) {
-      orc::SymbolMap Symbols;
-      for (const Import &I : Imports)
-        Symbols[Execution.intern(I.Name)] = {
-            orc::ExecutorAddr::fromPtr(I.Address), JITSymbolFlags::Callable};
-      if (Error Err = Library.define(orc::absoluteSymbols(std::move(Symbols))))
-        return Err;
-    }
-    auto Rest = orc::DynamicLibrarySearchGenerator::GetForCurrentProcess(0);
-    if (!Rest)
-      return Rest.takeError();
-    Library.addGenerator(std::move(*Rest));
+    Library.addGenerator(std::make_unique<Resolver>(Imports));
     if (Error Err = Code->Linked->Linker.add(
             Library, MemoryBuffer::getMemBufferCopy(Object)))
       return Err;

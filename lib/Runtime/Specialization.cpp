@@ -128,7 +128,6 @@ static Error compileKernel(ContextState &State, OpenDevice &On,
   Image.Info = C.launchPlan().Kernels[Index];
   std::string IR;
   llvm::raw_string_ostream(IR) << **M;
-  State.log(3, IR);
   Image.Key =
       digest(IR) +
       formatv(" {} {}", Image.Info.SharedBytes, Image.Info.EarlyLaunch).str();
@@ -149,10 +148,11 @@ static Error compile(ContextState &State, OpenDevice &On, const Request &R,
       R.Bound.apply(R.Source), R.Bound.Sizes, On.Self->target(), R.Options);
   if (!C)
     return C.takeError();
-  if (State.Options.DebugLevel >= 2)
-    for (StringRef Stage : {"segments", "schedule"}) {
+  for (auto [Level, Stage] :
+       {std::pair(2U, "segments"), {2, "schedule"}, {3, "llvm"}})
+    if (State.Options.DebugLevel >= Level) {
       Expected<std::string> Text = C->emit(Stage);
-      State.log(2, Text ? *Text : toString(Text.takeError()));
+      State.log(Level, Text ? *Text : toString(Text.takeError()));
     }
   const LaunchPlan &Plan = C->launchPlan();
   Guards Values(R.Bound.Sizes);

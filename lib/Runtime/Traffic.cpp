@@ -10,12 +10,15 @@ constexpr unsigned SectorBytes = 32, BankBytes = 4, Banks = 32;
 void Traffic::drain(Counters &Count) {
   for (auto [Position, A] : llvm::enumerate(Log))
     A.Turn = Position;
-  auto Origin = [](const Access &A) { return std::tuple(A.Site, A.Kind, A.Lane); };
+  auto Origin = [](const Access &A) {
+    return std::tuple(A.Site, A.Kind, A.Lane);
+  };
   llvm::sort(Log, [&](const Access &A, const Access &B) {
     return std::pair(Origin(A), A.Turn) < std::pair(Origin(B), B.Turn);
   });
   for (size_t I = 0; I < Log.size(); ++I)
-    Log[I].Turn = I && Origin(Log[I - 1]) == Origin(Log[I]) ? Log[I - 1].Turn + 1 : 0;
+    Log[I].Turn =
+        I && Origin(Log[I - 1]) == Origin(Log[I]) ? Log[I - 1].Turn + 1 : 0;
 
   // Shared memory serves wide accesses to a half or a quarter of a warp at
   // once.

@@ -231,8 +231,9 @@ TEST_F(SimulatorTest, PermutesBytes) {
   expectValues(
       [&] {
         store(Out, Tid,
-              B.CreateIntrinsic(llvm::Intrinsic::nvvm_prmt,
-                                {add(Tid, 0x11228300), k(0x55667788), k(0x7930)}));
+              B.CreateIntrinsic(
+                  llvm::Intrinsic::nvvm_prmt,
+                  {add(Tid, 0x11228300), k(0x55667788), k(0x7930)}));
       },
       [](int I) { return 0x55ff1100 + I; });
 }

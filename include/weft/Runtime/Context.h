@@ -14,7 +14,8 @@ struct ContextOptions {
   uint64_t CacheBytes = uint64_t(1) << 30;
   /// 1 logs kernels and cache results, 2 adds the decisions, 3 adds the IR.
   unsigned DebugLevel = 0;
-  /// Gets each message, one at a time. Null means standard error.
+  /// Gets each message, one at a time, on the thread whose call causes it. It
+  /// must not call Weft. Null means standard error.
   std::function<void(unsigned Level, StringRef Message)> Log;
   /// The most specialisations that one function may have.
   unsigned MaxSpecializations = 256;
