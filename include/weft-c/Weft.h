@@ -233,12 +233,16 @@ typedef struct WeftPluginInfo {
                                  WeftFunctionInfo *Info);
   /** Enqueues the program, compiling it first if no specialisation fits. */
   WeftError *(*Call)(WeftFunctionRef Function, const WeftCall *Call);
-  /** Compiles ahead. It reads no tensor's data, which may be null, and tells
-   * AllocateOutput, if any, of each output but ignores what that returns. */
+  /** Compiles ahead, for the declared inputs if the call has none. It reads no
+   * tensor's data, which may be null. It tells AllocateOutput, if any, of each
+   * output and ignores what that returns. */
   WeftError *(*Prepare)(WeftFunctionRef Function, const WeftCall *Call,
                         size_t *WorkspaceBytes);
-  /** As Call, but waits and compares the outputs with the interpreter's. */
-  WeftError *(*Check)(WeftFunctionRef Function, const WeftCall *Call);
+  /** As Call, but waits and compares the outputs with the interpreter's. \p
+   * Undecided, if not null, gets the number of elements that permitted rounding
+   * errors could turn into anything. */
+  WeftError *(*Check)(WeftFunctionRef Function, const WeftCall *Call,
+                      uint64_t *Undecided);
   /** Prints graph, idmodel, segments, schedule, llvm, ptx, dot, report, or the
    * simulator's counters. Without Inputs it takes the declared ones, tuned for
    * Sizes. Unless the call names a GPU, it needs none. */
