@@ -1,0 +1,47 @@
+"""Runs the examples of README.md and docs/."""
+
+import math
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+import pytest
+from support import BUILD, OPT, ROOT, RUN, run
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(language: str) -> list[Any]:
+    return [
+        pytest.param(text, id=f"{page.stem}-{index}")
+        for page in PAGES
+        for index, text in enumerate(re.findall(f"```{language}\n(.*?)```", page.read_text(), re.DOTALL))
+    ]
+
+
+@pytest.mark.parametrize("text", blocks("weft"))
+def test_program_matches_the_interpreter(text: str, tmp_path: Path) -> None:
+    path = tmp_path / "example.weft"
+    path.write_text(text)
+    header = re.findall(r"^func \w+\((.*?)\) \{", run(OPT, path, "--emit=graph").stdout, re.DOTALL | re.MULTILINE)[0]
+    shapes = re.findall(r"\[(.*?)\]", header)
+    symbols = {*re.findall(r"[A-Za-z_]\w*(?![\w(])", " ".join(shapes)), *re.findall(r"(\w+): size", header)}
+    is_large = any(math.prod(map(int, re.findall(r"\b\d+", shape))) > 100_000 for shape in shapes)
+    run(RUN, path, "--device=sim", "--check", *(f"--dim={name}={1 if is_large else 64}" for name in symbols))
+
+
+@pytest.mark.parametrize("text", [block for block in blocks("sh") if "build/bin/weft-" in block.values[0]])
+def test_commands_of_the_tools_work(text: str, tmp_path: Path) -> None:
+    """weft-bench needs a GPU for most, so there only the arguments are checked."""
+    for folder in ("bench", "examples"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
+    for line in re.findall(r"^build/bin/(weft-[^|>\n]*)", text, re.MULTILINE):
+        tool, *arguments = shlex.split(line, comments=True)
+        run(BUILD / "bin" / tool, *arguments, *["--benchmark_list_tests"] * (tool == "weft-bench"), cwd=tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page: Path) -> None:
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    assert [link for link in re.findall(r"\]\((?!http|#)([^)#]+)", prose) if not (page.parent / link).exists()] == []

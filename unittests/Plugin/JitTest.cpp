@@ -1,0 +1,228 @@
+//===- JitTest.cpp - Tracing C++ functions --------------------------------===//
+#include "weft/Weft.h"
+#include "gmock/gmock.h"
+#include <numeric>
+#include <thread>
+
+using namespace weft;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+namespace {
+JitOptions uncached() { return {*Context::create({{"cache_dir", ""}})}; }
+
+/// 0, 1, 2, ... in row-major order.
+Array counting(std::vector<int64_t> Shape) {
+  Array Result = exitOnError(Context().allocate(Array(DType::F32, Shape)));
+  std::iota(Result.as<float>(), Result.as<float>() + Result.size(), 0.f);
+  return Result;
+}
+
+std::vector<float> valuesOf(Expected<std::vector<Array>> Outputs,
+                            size_t Index = 0) {
+  EXPECT_EQ(Outputs.error().message(), "");
+  if (!Outputs)
+    return {};
+  Array Dense = exitOnError(Context().copy((*Outputs)[Index], Host));
+  return {Dense.as<float>(), Dense.as<float>() + Dense.size()};
+}
+
+TEST(JitTest, StartsStaticAndTurnsChangedExtentsSymbolic) {
+  std::vector<std::string> Traces;
+  Jit F = jit(
+      [&](Tensor X, Tensor Y) {
+        Traces.emplace_back();
+        for (const Size &Extent : X.shape().items())
+          Traces.back() +=
+              Extent.constant() ? std::to_string(*Extent.constant()) : "?";
+        return sum(X + Y, 0);
+      },
+      uncached());
+  EXPECT_THAT(valuesOf(F(counting({2, 2}), counting({2, 2}))),
+              ElementsAre(4, 8));
+  EXPECT_THAT(valuesOf(F(counting({2, 2}), counting({2, 2}))),
+              ElementsAre(4, 8));
+  EXPECT_THAT(valuesOf(F(counting({3, 2}), counting({3, 2}))),
+              ElementsAre(12, 18));
+  EXPECT_THAT(valuesOf(F(counting({4, 2}), counting({4, 2}))),
+              ElementsAre(24, 32));
+  EXPECT_THAT(Traces, ElementsAre("22", "?2"));
+  // An extent of 1 broadcasts, which no symbol does.
+  EXPECT_THAT(valuesOf(F(counting({4, 2}), counting({1, 2}))),
+              ElementsAre(12, 20));
+  EXPECT_EQ(F(counting({4, 2}), counting({3, 2})).error().code(),
+            WeftErrorInvalidProgram);
+}
+
+TEST(JitTest, BatchSizesUpTo4096CompileARowNormAtMostFourTimes) {
+  Jit F = jit([](Tensor X) { return X * rsqrt(mean(X * X, -1, true)); },
+              uncached());
+  for (int64_t Batch = 1; Batch <= 4096; ++Batch) {
+    Array X(DType::BF16, {Batch, 4096});
+    exitOnError(exitOnError(F.trace({X})).prepare(Call({X})));
+  }
+  EXPECT_LE(F.context().cache().Compiled, 4u);
+}
+
+TEST(JitTest, ExtentsAreSymbolicWhenToldTo) {
+  JitOptions Options = uncached();
+  Options.Symbolic = {{0, -1, "N"}, {1, 0, "N"}};
+  int Traces = 0;
+  Jit F = jit([&](Tensor X, Tensor Y) { return ++Traces, X * Y / X.shape(0); },
+              Options);
+  EXPECT_THAT(valuesOf(F(counting({1}), counting({1}))), ElementsAre(0));
+  EXPECT_THAT(valuesOf(F(counting({4}), counting({4}))),
+              ElementsAre(0, 0.25, 1, 2.25));
+  EXPECT_EQ(Traces, 1);
+  EXPECT_THAT(F(counting({4}), counting({3})).error().message(),
+              HasSubstr("'N' differ"));
+}
+
+TEST(JitTest, StaysStaticWhereTheBodyNeedsAConstant) {
+  Jit F =
+      jit([](Tensor X) { return X[{range(0, std::nullopt, X.shape(0) - 1)}]; },
+          uncached());
+  EXPECT_THAT(valuesOf(F(counting({3}))), ElementsAre(0, 2));
+  EXPECT_THAT(valuesOf(F(counting({5}))), ElementsAre(0, 4));
+}
+
+TEST(JitTest, HostScalarsCompileNothingNew) {
+  Jit F = jit([](Tensor X, Tensor Scale) { return X * Scale; }, uncached());
+  for (float Scale : {2.f, 3.f})
+    EXPECT_THAT(valuesOf(F(counting({2}), Array(DType::F32, {}, &Scale))),
+                ElementsAre(0, Scale));
+  EXPECT_EQ(F.context().cache().Compiled, 1u);
+}
+
+TEST(JitTest, OpsWithoutInputsJoinTheTrace) {
+  Jit F = jit(
+      [](Tensor X) -> Value {
+        Tensor Odd = split(arange(4), 2).item(1);
+        EXPECT_EQ(Odd.dtype(), DType::I64);
+        EXPECT_EQ(Odd.shape(0).constant(), 2);
+        return {X + Odd, sum(X, Value(true).as("keepdims"))};
+      },
+      uncached());
+  EXPECT_THAT(valuesOf(F(counting({2})), 0), ElementsAre(2, 4));
+  EXPECT_THAT(valuesOf(F(counting({2})), 1), ElementsAre(1));
+}
+
+TEST(JitTest, ReportsTheFirstErrorOfATrace) {
+  Jit F = jit([](Tensor X) { return exp(reshape(X, {7}) + X.shape(5)); },
+              uncached());
+  EXPECT_EQ(F(counting({2})).error().code(), WeftErrorInvalidProgram);
+  EXPECT_THAT(F(counting({7})).error().message(), HasSubstr("axis 5"));
+  EXPECT_THAT(F().error().message(), HasSubstr("the call gives 0"));
+
+  Graph First, Second;
+  Second.output(Second.input("x", DType::F32, {2}) +
+                First.input("y", DType::F32, {2}));
+  EXPECT_THAT(Second.compile(Context()).error().message(),
+              HasSubstr("does not belong"));
+}
+
+TEST(JitTest, EveryOpFunctionNamesAnOp) {
+  Graph Unknown;
+  Unknown.output(Value::op("nonsense", {}));
+  std::string Refusal = Unknown.compile(Context()).error().message();
+  Refusal.resize(Refusal.find("nonsense"));
+  ASSERT_NE(Refusal, "");
+#define WEFT_OP(Name) {#Name, [](const Value &X) { return weft::Name(X); }},
+  std::pair<const char *, Value (*)(const Value &)> Ops[] = {
+#include "weft/Embed/Ops.def"
+  };
+  for (auto [Name, Apply] : Ops) {
+    Graph G;
+    G.output(Apply(G.input("x", DType::F32, {2})));
+    EXPECT_NE(G.compile(Context()).error().message().find(Refusal), 0u) << Name;
+  }
+}
+
+TEST(JitTest, ChecksCustomOps) {
+  Jit F = jit(
+      [](Tensor X) {
+        Graph(X).defineOp("half",
+                          "define float @half(float %x) {\n"
+                          "  %y = fmul float %x, 0.5\n  ret float %y\n}");
+        return custom("half", {X + 1});
+      },
+      uncached());
+  Array X = counting({2});
+  EXPECT_THAT(valuesOf(exitOnError(F.trace({X})).check(Call({X}))),
+              ElementsAre(0.5, 1));
+}
+
+TEST(JitTest, SchedulesByHand) {
+  Jit F = jit(
+      [](Tensor X) {
+        Tensor Y = sum((X * X).named("square"), 1);
+        Schedule S(Y);
+        S.split(Y, 1, 32);
+        S.parallelize(Y, 0, Loop::Grid);
+        S.parallelize(Y, 2, Loop::Thread);
+        Tensor Partial = S.rfactor(Y, {1});
+        S.propagate(Partial);
+        S.inlineMost();
+        return Y;
+      },
+      uncached());
+  Array X = counting({5, 64});
+  Function Traced = exitOnError(F.trace({X}));
+  EXPECT_EQ(Traced.check(Call({X})).error().message(), "");
+  std::string Report = exitOnError(Traced.emit("report"));
+  EXPECT_THAT(Report, testing::ContainsRegex("\"block\": ?32"));
+  EXPECT_THAT(Report, testing::ContainsRegex("\"grid\": ?5"));
+  EXPECT_THAT(Report, HasSubstr("\"square\""));
+  Function Reread = exitOnError(
+      Function::parse(F.context(), exitOnError(Traced.emit("schedule"))));
+  EXPECT_EQ(exitOnError(Reread.emit("ptx")), exitOnError(Traced.emit("ptx")));
+}
+
+TEST(JitTest, EveryScheduleCallSpellsItsCommand) {
+  Graph G;
+  Tensor X = G.input("x", DType::F32, {8, 8}, {Value({1, 0}).as("order")});
+  Tensor T = exp(X).named("t"), Y = (-T).named("y");
+  G.output(Y);
+  Schedule S(Y);
+  Tensor Loaded = S.cacheAfter(X);
+  S.cacheBefore(Y);
+  G.output(T);
+  S.cacheFork(T);
+  S.reorder(Y, {1, 0});
+  S.resize(Y, 1, 0, 8);
+  S.merge(Y, 0);
+  S.setLoopDomain(T, Y);
+  S.inlineAt(Loaded, 0);
+  S.setMemory(Loaded, Memory::Shared);
+  S.setAllocationOrder(Loaded, {1, 0});
+  Function F = exitOnError(G.compile(uncached().Owner));
+  std::vector<Array> Inputs = exitOnError(F.createInputs({}));
+  EXPECT_EQ(Inputs[0].strides[1], 8);
+  EXPECT_EQ(F.check(Call(views(Inputs))).error().message(), "");
+
+  S.split(Y, 9, 2);
+  EXPECT_EQ(exitOnError(G.compile(Context())).emit("ptx").error().code(),
+            WeftErrorInvalidSchedule);
+}
+
+TEST(JitTest, TimingLeavesTheInputsAlone) {
+  Jit F = jit([](Tensor X) { return update(X, X + 1); }, uncached());
+  Array X =
+      exitOnError(F.context().copy(counting({2}), F.context().bestDevice()));
+  EXPECT_GT(exitOnError(exitOnError(F.trace({X})).time(Call({X}))), 0);
+  EXPECT_THAT(valuesOf(std::vector<Array>{X}), ElementsAre(0, 1));
+}
+
+TEST(JitTest, EightThreadsTraceAndCallAtOnce) {
+  Jit F = jit([](Tensor X) { return sum(X); }, uncached());
+  std::vector<std::thread> Threads;
+  for (int Thread = 0; Thread < 8; ++Thread)
+    Threads.emplace_back([&, Thread] {
+      for (int Size = Thread; Size < 40; Size += 3)
+        EXPECT_THAT(valuesOf(F(counting({Size}))),
+                    ElementsAre(Size * (Size - 1) / 2));
+    });
+  for (std::thread &Thread : Threads)
+    Thread.join();
+}
+} // namespace
