@@ -68,15 +68,13 @@ static Value *widenBF16(IRBuilder<> &B, Value *V) {
     }
   }
   // A value that is rounded and widened again goes straight to an upper lane.
-  // ptxas then rounds two at a time, and not in the slow special-function unit.
+  // Rounding it alone would also occupy the special-function unit.
   if (auto *Rounded = dyn_cast<FPTruncInst>(V);
-      Rounded && Rounded->getSrcTy() == F32) {
-    Value *Pair = B.CreateInsertElement(
-        Constant::getNullValue(FixedVectorType::get(F32, 2)),
-        Rounded->getOperand(0), 1);
+      Rounded && Rounded->getSrcTy() == F32)
     return B.CreateBitCast(
-        B.CreateFPTrunc(Pair, FixedVectorType::get(V->getType(), 2)), F32);
-  }
+        B.CreateIntrinsic(Intrinsic::nvvm_ff2bf16x2_rn,
+                          {Rounded->getOperand(0), ConstantFP::get(F32, 0)}),
+        F32);
   return B.CreateFPExt(V, F32);
 }
 

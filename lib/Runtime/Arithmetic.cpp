@@ -61,6 +61,10 @@ static float floatToBFloat(float X) {
     Bits += 0x7fff + (Bits >> 16 & 1);
   return bit_cast<float>(Bits >> 16);
 }
+static uint32_t packBFloats(float High, float Low) {
+  return bit_cast<uint32_t>(floatToBFloat(High)) << 16 |
+         bit_cast<uint32_t>(floatToBFloat(Low));
+}
 template <DType Type> static float narrowDouble(double X) {
   return bit_cast<float>(uint32_t(encodeFloat(X, Type)));
 }
@@ -80,6 +84,7 @@ ArrayRef<Import> sim::arithmetic() {
       {"nvvm.ff.to.e5m2x2.rn", (void *)packFloat8<DType::F8E5M2>},
       {"nvvm.e4m3x2.to.f16x2.rn", (void *)unpackFloat8<DType::F8E4M3>},
       {"nvvm.e5m2x2.to.f16x2.rn", (void *)unpackFloat8<DType::F8E5M2>},
+      {"nvvm.ff2bf16x2.rn", (void *)packBFloats},
       {"nvvm.prmt", (void *)permuteBytes},
       {"__truncsfbf2", (void *)floatToBFloat},
       {"__truncdfbf2", (void *)narrowDouble<DType::BF16>},

@@ -58,8 +58,9 @@ Value *Retargeter::call(StringRef Name, Type *Result,
     Passed.push_back(B.CreateZExtOrBitCast(V, Types.back()));
   }
   auto *Signature = FunctionType::get(Carrier(Result), Types, false);
-  return B.CreateTruncOrBitCast(
-      B.CreateCall(M.getOrInsertFunction(Name, Signature), Passed), Result);
+  Value *V = B.CreateCall(M.getOrInsertFunction(Name, Signature), Passed);
+  return Result->isVectorTy() ? B.CreateBitCast(V, Result)
+                              : B.CreateTruncOrBitCast(V, Result);
 }
 
 Value *Retargeter::callMachine(StringRef Name, Type *Result, Site Where,

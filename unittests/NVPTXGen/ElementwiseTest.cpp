@@ -185,14 +185,13 @@ TEST(ElementwiseTest, WidensEachBF16WithOneShiftOrMask) {
   EXPECT_EQ(PTX.count("st.global.v4.b32"), 1U);
 }
 
-TEST(ElementwiseTest, RoundsThroughBF16IntoAnUpperLane) {
+TEST(ElementwiseTest, RoundsThroughBF16InOneConversion) {
   TestKernel K;
   Value *Narrow = K.E.cast(K.load(DType::F32), DType::F32, DType::BF16);
   K.store(K.E.cast(Narrow, DType::BF16, DType::F32));
   EXPECT_TRUE(matchesFileCheck(K.ptx(), R"(
-    CHECK:      cvt.rn.bf16.f32 [[ROUNDED:%rs[0-9]+]]
-    CHECK:      mov.b32 [[WIDE:%r[0-9]+]], {{.*}}, [[ROUNDED]]}
-    CHECK-NEXT: st.global.b32 {{.*}}, [[WIDE]]
+    CHECK:      cvt.rn.bf16x2.f32 [[ROUNDED:%r[0-9]+]]
+    CHECK-NEXT: st.global.b32 {{.*}}, [[ROUNDED]]
   )"));
 }
 
