@@ -21,6 +21,7 @@ foreach(library Trace Fusion Schedule NVPTXGen Runtime Plugin Tools)
            WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   list(APPEND all_objects ${library}TestObjects)
 endforeach()
+target_link_libraries(TraceTestObjects PUBLIC WeftRandomProgram)
 
 # One program with all tests holds LLVM once; utils/pack.sh ships this one.
 if(all_objects)

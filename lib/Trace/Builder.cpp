@@ -252,32 +252,11 @@ static void checkOutput(Composer &C, const Tensor &X, const Output &O) {
       C.fail("'" + I.Name + "' is updated twice");
 }
 
-Error Builder::addOutput(Output O) {
-  Composer C(G, Facts);
+/// Adds \p Value, which may be a literal, as \p O describes.
+static Error addOutputTo(Graph &G, Composer &C, const Argument &Value,
+                         Output O) {
   Tensor X;
-  read(C, tensorArgument(O.Value), "value", X);
-  if (!C.failed())
-    checkOutput(C, X, O);
-  if (Error Err = C.commit({}, "output " + std::to_string(G.Outputs.size()))
-                      .takeError())
-    return Err;
-  G.Outputs.push_back(std::move(O));
-  return Error::success();
-}
-
-Error Builder::addOutput(const Argument &Value) {
-  Composer C(G, Facts);
-  Tensor X;
-  Output O;
   read(C, Value, "return", X);
-  for (const Argument &Note : Value.Items) {
-    if (Note.Keyword == "strides")
-      read(C, Note, Note.Keyword, O.Strides);
-    else if (Note.Keyword == "align")
-      O.Alignment = std::clamp<int64_t>(Note.Number.constant(), 0, UINT32_MAX);
-    else if (Note.Keyword == "updates")
-      O.Updates = Note.Number.constant();
-  }
   if (!C.failed())
     checkOutput(C, X, O);
   Expected<Argument> Result =
@@ -287,6 +266,25 @@ Error Builder::addOutput(const Argument &Value) {
   O.Value = Result->Value;
   G.Outputs.push_back(std::move(O));
   return Error::success();
+}
+
+Error Builder::addOutput(Output O) {
+  Composer C(G, Facts);
+  return addOutputTo(G, C, tensorArgument(O.Value), O);
+}
+
+Error Builder::addOutput(const Argument &Value) {
+  Composer C(G, Facts);
+  Output O;
+  for (const Argument &Note : Value.Items) {
+    if (Note.Keyword == "strides")
+      read(C, Note, Note.Keyword, O.Strides);
+    else if (Note.Keyword == "align")
+      O.Alignment = std::clamp<int64_t>(Note.Number.constant(), 0, UINT32_MAX);
+    else if (Note.Keyword == "updates")
+      O.Updates = Note.Number.constant();
+  }
+  return addOutputTo(G, C, Value, std::move(O));
 }
 
 std::string weft::describeOps() {

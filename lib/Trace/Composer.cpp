@@ -107,7 +107,7 @@ bool Composer::proves(const Expr &E) const {
 void Composer::require(const Condition &C,
                        llvm::function_ref<std::string()> Otherwise) {
   checkSize(C.Value);
-  if (failed())
+  if (failed() || isRecorded(C))
     return;
   auto Holds = [&](const Condition &C) {
     if (C.Kind == Condition::NonZero)
@@ -122,18 +122,24 @@ void Composer::require(const Condition &C,
   record(C);
 }
 
+bool Composer::isRecorded(const Condition &C) const {
+  if (C.Value.isConstant())
+    return false;
+  Condition Mirror{C.Kind,
+                   C.Kind == Condition::NonNegative ? C.Value : -C.Value};
+  return llvm::any_of(
+      llvm::concat<const Condition>(G.Requirements, Required),
+      [&](const Condition &Known) { return Known == C || Known == Mirror; });
+}
+
 void Composer::record(Condition C) {
+  if (isRecorded(C))
+    return;
   // The sign that Condition::str() prints.
   if (C.Kind != Condition::NonNegative &&
       llvm::all_of(C.Value.terms(),
                    [](const Term &T) { return T.Coefficient < 0; }))
     C.Value = -C.Value;
-  Condition Mirror{C.Kind,
-                   C.Kind == Condition::NonNegative ? C.Value : -C.Value};
-  for (const Condition &Known :
-       llvm::concat<const Condition>(G.Requirements, Required))
-    if (Known == C || Known == Mirror)
-      return;
   if (!NewFacts)
     NewFacts = Facts;
   NewFacts->assume(C);

@@ -54,6 +54,7 @@ public:
   void require(const Condition &C, llvm::function_ref<std::string()> Otherwise);
   /// Records \p C, even if other requirements imply it.
   void record(Condition C);
+  bool isRecorded(const Condition &C) const;
   void requireExtents(ArrayRef<Expr> Extents);
   /// Fails if \p E overflows or is too long.
   void checkSize(const Expr &E);

@@ -259,7 +259,7 @@ std::vector<Argument> Parser::parseArguments() {
   return Arguments;
 }
 
-/// The items in \p A, where each counts as often as it is deep.
+/// The items in \p A, nested ones included; too many if it is too deep.
 static size_t weigh(const Argument &A, unsigned Depth = 0) {
   size_t Weight = Depth > limits::Nesting ? limits::ListItems : A.Items.size();
   for (const Argument &Item : A.Items)

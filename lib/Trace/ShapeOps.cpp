@@ -33,7 +33,15 @@ static Tensor reshape(Composer &C, Tensor X, Shape Extents) {
     *Open = Rest ? *Rest : Total / Known;
   }
   C.requireExtents(Extents);
-  C.require(Condition::equal(Total, product(Extents)), Misfit);
+  // Extents that are required to be equal leave nothing to require here.
+  auto Beyond1 = [](const Shape &All) {
+    return llvm::make_filter_range(All, [](const Expr &E) { return E != 1; });
+  };
+  if (!llvm::equal(Beyond1(X.Extents), Beyond1(Extents),
+                   [&](const Expr &A, const Expr &B) {
+                     return A == B || C.isRecorded(Condition::equal(A, B));
+                   }))
+    C.require(Condition::equal(Total, product(Extents)), Misfit);
   return C.add({Op::Reshape, X.Type, Extents, {X.Id}});
 }
 

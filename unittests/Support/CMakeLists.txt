@@ -18,3 +18,7 @@ endforeach()
 
 add_library(WeftRunProgram STATIC RunProgram.cpp)
 target_link_libraries(WeftRunProgram PUBLIC WeftTesting WeftRuntime)
+
+add_library(WeftRandomProgram STATIC RandomProgram.cpp)
+target_compile_options(WeftRandomProgram PRIVATE -Wall -O1)
+target_link_libraries(WeftRandomProgram PUBLIC WeftTesting WeftTrace)
