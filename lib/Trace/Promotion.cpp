@@ -236,8 +236,10 @@ Operand Composer::evaluate(Op Opcode, ArrayRef<Operand> Operands) {
            (!(*this)[X.Value].rank() && (*this)[X.Value].Type != Type &&
             (*this)[X.Value].Type != DType::Bool);
   };
-  bool Widen = computeType(Type) != Type && Opcode != Op::NextAfter &&
-               (Rule == TypeRule::Float || Rule == TypeRule::Number) &&
+  bool Widen = computeType(Type) != Type &&
+               llvm::is_contained({Op::Add, Op::Sub, Op::Mul, Op::Fma, Op::Div,
+                                   Op::FloorDiv, Op::TruncDiv, Op::Pow},
+                                  Opcode) &&
                llvm::any_of(Operands, IsFiner);
   DType Working = Widen ? DType::F32 : Type;
 

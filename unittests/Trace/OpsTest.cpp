@@ -53,6 +53,7 @@ TEST(OpsTest, NarrowArithmeticKeepsScalarsInF32) {
   // With 0.1 rounded to bf16 first, the second product would be 0.902344.
   expectValues({{"h * 0.1", "bf16[2] 0.0100098 0.898438"},
                 {"h * (s / 5)", "bf16[2] 0.0100098 0.898438"},
+                {"h[0] % 0.1", "bf16[] 0"},
                 {"h > 0.1", "bool[2] 0 1"}});
 }
 
