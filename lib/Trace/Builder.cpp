@@ -167,7 +167,6 @@ Expected<Argument> Builder::addInput(Input I, DType Type,
                     .Type = Type,
                     .Extents = Shape(Extents),
                     .Bits = G.Inputs.size()});
-  C.requireExtents(Extents);
   checkLayout(C, X, I.Strides, I.Alignment);
   if (I.OnHost && X.rank())
     C.fail("only a tensor of rank 0 can be on the host");

@@ -232,13 +232,12 @@ Tensor Composer::add(Node N) {
   for (const Expr &E : N.Offsets)
     checkSize(E);
   if (!isElementwise(N.Opcode) && !failed()) {
+    requireExtents(N.Extents);
     // An extent of 0 does not count: the others still multiply into strides.
     uint64_t Least = 1;
-    for (const Expr &E : N.Extents) {
-      checkSize(E);
+    for (const Expr &E : N.Extents)
       Least = llvm::SaturatingMultiply<uint64_t>(Least,
                                                  std::max<int64_t>(E.min(), 1));
-    }
     if (!failed() && (Least > limits::Elements ||
 
                       product(N.Extents).overflowed()))
@@ -327,10 +326,6 @@ Tensor Composer::iota(const Expr &Extent, DType Type, unsigned Axis,
 
 Tensor Composer::slice(const Tensor &X, ArrayRef<Expr> Offsets,
                        ArrayRef<int64_t> Steps, ArrayRef<Expr> Extents) {
-  // Slices that are in bounds by construction are checked too. That way a
-  // printed graph, where nothing shows it, reads back with the same
-  // requirements.
-  requireExtents(Extents);
   for (size_t D = 0; D < X.rank(); ++D) {
     if (Extents[D] == 0)
       continue;

@@ -32,6 +32,10 @@ struct Operand : Argument {
 /// The first failure is kept and later ones are ignored. Members still return
 /// tensors of the promised rank, so a rule tests failed() only before it relies
 /// on a check.
+///
+/// Extents and slices are checked even where they are right by construction.
+/// That way a printed graph, where nothing shows it, reads back with the same
+/// requirements.
 class Composer {
 public:
   Composer(Graph &G, Guards &Facts) : G(G), Facts(Facts) {}

@@ -9,12 +9,10 @@ using namespace weft::trace;
 
 static Tensor full(Composer &C, Shape Extents, Operand Value,
                    std::optional<DType> Type) {
-  C.requireExtents(Extents);
   return C.convert(Value, Type ? *Type : C.promote(Value), Extents);
 }
 
 static Tensor fullOfBits(Composer &C, Shape Extents, int64_t Bits, DType Type) {
-  C.requireExtents(Extents);
   if (Type == DType::Bool
           ? uint64_t(Bits) > 1
           : sizeOf(Type) < 8 && uint64_t(Bits) >> sizeOf(Type) * 8)
@@ -74,7 +72,6 @@ static Tensor arange(Composer &C, Operand Start, std::optional<Operand> End,
   C.checkSize(Count);
   if (Count.max() <= 0)
     Count = 0;
-  C.requireExtents(Count);
   if (Start.constant() == 0 && Step.constant() == 1)
     return C.iota(Count, Type);
 
@@ -95,7 +92,6 @@ static Tensor randomBits(Composer &C, Tensor Seed, Shape Extents,
   if (!isInteger(Seed.Type) || product(Seed.Extents) != 1)
     C.fail("the seed must be one integer, not " + nameOf(Seed.Type) +
            shapeText(Seed.Extents));
-  C.requireExtents(Extents);
   return C.add({.Opcode = Op::Random,
                 .Type = DType::U32,
                 .Extents = Extents,

@@ -11,7 +11,6 @@ using llvm::Twine;
 // that every printed graph reads back.
 
 static Tensor broadcastTo(Composer &C, Tensor X, Shape Extents) {
-  C.requireExtents(Extents);
   return X.Extents == Extents ? C.add({Op::Broadcast, X.Type, Extents, {X.Id}})
                               : C.expand(X, Extents);
 }
@@ -32,7 +31,6 @@ static Tensor reshape(Composer &C, Tensor X, Shape Extents) {
       C.require(Condition::less(0, Known), Misfit);
     *Open = Rest ? *Rest : Total / Known;
   }
-  C.requireExtents(Extents);
   // Extents that are required to be equal leave nothing to require here.
   auto Beyond1 = [](const Shape &All) {
     return llvm::make_filter_range(All, [](const Expr &E) { return E != 1; });
@@ -320,7 +318,6 @@ static Tensor pad(Composer &C, Tensor X, Argument Widths, Operand Fill) {
     N.Offsets.push_back(Pair.front());
     N.Extents.push_back(Extent + Pair.front() + Pair.back());
   }
-  C.requireExtents(N.Extents);
   return C.add(std::move(N));
 }
 

@@ -1,5 +1,6 @@
 //===- OpsTest.cpp - What each op computes --------------------------------===//
 #include "Programs.h"
+#include "llvm/ADT/StringExtras.h"
 
 using namespace weft;
 using namespace weft::test;
@@ -315,4 +316,76 @@ TEST(OpsTest, FailedCallLeavesTheGraphAlone) {
               HasSubstr("another graph"));
   EXPECT_EQ(B.graph().size(), 2u);
   EXPECT_TRUE(B.graph().Requirements.empty());
+}
+
+TEST(OpsTest, AnyArgumentsAreRefusedOrGiveAGraphThatRuns) {
+  constexpr StringRef Tensors[] = {"m",      "m",   "c",         "i",
+                                   "j",      "b",   "s",         "e",
+                                   "[m, m]", "[i]", "[none, i]", "[m, j]"};
+  constexpr StringRef Others[] = {"0",
+                                  "0",
+                                  "1",
+                                  "1",
+                                  "-1",
+                                  "2",
+                                  "-3",
+                                  "N",
+                                  "N - 2",
+                                  "-N",
+                                  "N / 2",
+                                  "N > 1",
+                                  "0.5",
+                                  "nan",
+                                  "true",
+                                  "none",
+                                  "none",
+                                  "9223372036854775806",
+                                  "-9223372036854775808",
+                                  "[]",
+                                  "[0]",
+                                  "[1, 0]",
+                                  "[0, -1]",
+                                  "[N, 2]",
+                                  "[1, 1, 1]",
+                                  "[[1, N], [0, -1]]",
+                                  "[[]]",
+                                  "bool",
+                                  "u8",
+                                  "f8e4m3",
+                                  "f64",
+                                  "max",
+                                  "add",
+                                  "argmax",
+                                  "moments"};
+  std::string Reference = describeOps();
+  uint64_t State = 0;
+  auto Draw = [&](size_t Count) { return (State = mixHash(State, 1)) % Count; };
+  for (StringRef Row : llvm::drop_begin(llvm::split(Reference, "\n| `"))) {
+    auto [Name, Rest] = Row.split('(');
+    size_t Arity = Rest.split(')').first.count(',') + 1;
+    for (size_t Round = 0; Round < 60 * Arity * Arity && !HasFailure();
+         ++Round) {
+      SmallVector<StringRef> Arguments;
+      for (size_t I = 0, Count = Draw(2) ? Arity : 1 + Draw(Arity); I < Count;
+           ++I)
+        Arguments.push_back(Draw(2 + I * I) < 2 - !Draw(3)
+                                ? Tensors[Draw(std::size(Tensors))]
+                                : Others[Draw(std::size(Others))]);
+      std::string Text = function(
+          "m: f32[2, N], c: bf16[1, 2, 2], i: i64[2], j: i32[2, N], b: "
+          "bool[N], s: u8[], e: f64[0]",
+          "return " + Name.str() + "(" + llvm::join(Arguments, ", ") + ")");
+      Expected<Module> M = parseModule(Text);
+      if (!M) {
+        consumeError(M.takeError());
+        continue;
+      }
+      expectReadsBack(*M);
+      std::vector<HostTensor> Inputs =
+          cantFail(randomInputs(M->Function, {{"N", int64_t(Draw(4))}}, Round));
+      EXPECT_THAT(toString(interpret(M->Function, Inputs).takeError()),
+                  testing::AnyOf("", HasSubstr("break the requirement")))
+          << Text;
+    }
+  }
 }
