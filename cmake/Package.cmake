@@ -10,7 +10,7 @@ install(DIRECTORY ${WEFT_NOTICES} docs DESTINATION share/doc/weft)
 install(FILES README.md DESTINATION share/doc/weft)
 if(WEFT_BUILD_TOOLS)
   set_target_properties(weft-opt weft-run weft-bench PROPERTIES
-                        INSTALL_RPATH $ORIGIN/../lib)
+                        INSTALL_RPATH $ORIGIN/../lib BUILD_WITH_INSTALL_RPATH ON)
   install(TARGETS weft-opt weft-run weft-bench DESTINATION bin)
 endif()
 

@@ -30,7 +30,7 @@ static void addBenchmark(const Twine &Name, benchmark::TimeUnit Unit,
                          std::function<double(State &)> Measure) {
   benchmark::RegisterBenchmark(Name.str().c_str(),
                                [Measure](State &Run) {
-                                 for (auto _ : Run) // NOLINT
+                                 for (auto _ : Run)
                                    Run.SetIterationTime(Measure(Run));
                                })
       ->UseManualTime()

@@ -58,8 +58,8 @@ private:
   void summarize() const;
   void saveWinners() const;
 
-  bool ReportContext(const Context &) override;       // NOLINT
-  void ReportRuns(const std::vector<Run> &) override; // NOLINT
+  bool ReportContext(const Context &) override;
+  void ReportRuns(const std::vector<Run> &) override;
 
   const Settings &S;
   WeftDeviceInfo Device;
@@ -217,7 +217,7 @@ void KernelSuite::runBenchmark(benchmark::State &State, Entry &E,
     llvm::errs() << E.Work->Program.describe(C.Failure);
     return State.SkipWithError(C.Failure.message().c_str());
   }
-  for (auto _ : State) // NOLINT
+  for (auto _ : State)
     State.SetIterationTime(C.Seconds);
   State.counters = {{"GB/s", C.Bytes / C.Seconds / 1e9},
                     {"copy GB/s", Bandwidth / 1e9},
