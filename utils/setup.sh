@@ -4,7 +4,7 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 prefixes=${XDG_CACHE_HOME:-$HOME/.cache}/weft
-PATH=$PATH:$prefixes/llvm/bin
+options=(--log-level=WARNING)
 
 say() { echo "weft: $*" >&2; }
 has() { command -v "$1" >/dev/null; }
@@ -49,7 +49,8 @@ install_build_tools() {
       zlib zstd libboost-devel dlpack gtest gmock benchmark || exit 1
   if [[ -e $prefixes/llvm/bin/clang++-22 ]]; then
     export CMAKE_PREFIX_PATH=$prefixes/llvm PATH=$prefixes/llvm/bin:$PATH
-    # conda-forge has no libclc.
+    # conda-forge has Boost only as shared libraries, and no libclc.
+    options+=(-DBoost_USE_STATIC_LIBS=OFF)
     [[ -e /usr/lib/clc || -e /usr/share/clc || -e /usr/lib64/clc ]] || install_apt libclc-22 ||
       { say "install libclc, for nvptx64--.bc, with this system's package manager" && exit 1; }
   fi
@@ -65,4 +66,4 @@ install_python() {
     scikit-build-core pytest ruff mypy pip
 }
 
-configure() { cmake -S "$root" --preset default --log-level=WARNING "$@" >/dev/null; }
+configure() { cmake -S "$root" --preset default "${options[@]}" "$@" >/dev/null; }
