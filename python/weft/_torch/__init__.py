@@ -1,0 +1,10 @@
+"""Translates ATen graphs into Weft programs.
+
+backend         hands PyTorch's tracer the decompositions and the partitioner
+rewrites        reshapes the traced graph around library calls and saved tensors, with `layouts`
+regions         decides which nodes form each program, and which values are stored
+reuse           lets results overwrite dead tensors
+translate, ops  write a region as .weft text, with the builder in `program`
+wrapper         writes the Python function that calls the programs and PyTorch in turn
+runtime         compiles and loads the programs
+"""

@@ -1,0 +1,92 @@
+"""The function that `torch.compile` calls."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import partitioners
+from torch._functorch.compile_utils import get_aten_target
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from weft._torch.decompositions import decompositions
+from weft._torch.nodes import runs_on
+from weft._torch.ops.table import translation_of
+from weft._torch.regions import Plan
+from weft._torch.reuse import reuse_memory
+from weft._torch.rewrites import Rewriter
+from weft._torch.wrapper import Wrapper, specialize
+
+aten = torch.ops.aten
+
+Observer = Callable[[str, Plan, Wrapper], None]
+
+
+def backend(
+    module: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """Compiles a graph for `torch.compile`. The one option is `strict`, and every `mode` gives the same code."""
+    return compile_module(module, inputs, options)
+
+
+def compile_module(
+    module: GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None, observe: Observer | None = None
+) -> Callable[..., Any]:
+    settings = dict(options or {})
+    strict = bool(settings.pop("strict", False))
+    if settings:
+        raise ValueError(f"Weft has no option {next(iter(settings))!r}; its only option is 'strict'")
+    values = tree_leaves([inputs, [node.meta.get("example_value") for node in module.graph.nodes]])
+    if not observe and not any(isinstance(value, torch.Tensor) and runs_on(value.device) for value in values):
+        return module.forward
+
+    def compile_pass(kind: str, graph_module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        if kind == "inference":
+            Rewriter(graph_module.graph).run(training=False)
+        plan = Plan(graph_module.graph, inference=kind == "inference")
+        donated = _donated_inputs(graph_module) if kind == "backward" else []
+        reuse_memory(plan, donated, lambda region: len(specialize(plan, region, strict)[1].report()["kernels"]))
+        wrapper = Wrapper(graph_module, plan, strict=strict, backward=kind == "backward")
+        if observe:
+            observe(kind, plan, wrapper)
+        return wrapper.build()
+
+    return aot_autograd(
+        inference_compiler=functools.partial(compile_pass, "inference"),
+        fw_compiler=functools.partial(compile_pass, "forward"),
+        bw_compiler=functools.partial(compile_pass, "backward"),
+        partition_fn=_partition,
+        decompositions=decompositions(),
+        keep_inference_input_mutations=True,
+    )(module, inputs)
+
+
+def _donated_inputs(backward: GraphModule) -> list[Node]:
+    """The saved tensors that only this pass will read. PyTorch refuses to run it twice if there are any."""
+    context = torch._guards.TracingContext.try_get()
+    positions = context.fw_metadata.bw_donated_idxs if context and context.fw_metadata else None
+    inputs = backward.graph.find_nodes(op="placeholder")
+    return [inputs[position] for position in positions or ()]
+
+
+def _partition(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphModule, GraphModule]:
+    """PyTorch's min-cut partitioner, told which further ops fuse and which are worth recomputing."""
+    Rewriter(joint.graph).run(training=True)
+    ours = {get_aten_target(node): found for node in joint.graph.nodes if (found := translation_of(node.target))}
+    stock = partitioners.get_default_op_list()
+    ours = {op: found for op, found in ours.items() if op not in stock.compute_intensive_ops}
+    views = [op for op, found in ours.items() if found.view and op is not operator.getitem]
+    cheap = [op for op, found in ours.items() if found.cheap] + [aten._softmax, aten._safe_softmax]
+    op_types = dataclasses.replace(
+        stock,
+        fusible_ops=stock.fusible_ops.union(ours),
+        view_ops=stock.view_ops.union(views),
+        recomputable_ops=stock.recomputable_ops.union(cheap),
+    )
+    with mock.patch.object(partitioners, "get_default_op_list", lambda: op_types):
+        return partitioners.min_cut_rematerialization_partition(joint, inputs, **keywords)

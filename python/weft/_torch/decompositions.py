@@ -1,0 +1,94 @@
+"""Which ops PyTorch breaks up while it traces."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.utils._pytree import tree_leaves
+
+from weft._torch.nodes import obstacle, runs_on
+from weft._torch.ops.table import translation_of
+from weft._torch.sizes import may_overlap
+
+aten = torch.ops.aten
+
+# By name, since releases of PyTorch differ in which they have.
+_ADDED = """
+    native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training _batch_norm_with_update _batch_norm_with_update_functional
+    _batch_norm_no_update batch_norm_backward leaky_relu hardtanh elu linalg_vector_norm dist addmv tril_indices
+    triu_indices rrelu_with_noise_backward softshrink_backward hardshrink_backward permute_copy narrow_copy
+    unbind_copy view_copy upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
+    _adaptive_avg_pool2d as_strided_copy grid_sampler_2d
+""".split()
+# Library calls, which their decompositions would spell out.
+_REMOVED = """
+    _scaled_dot_product_flash_attention_for_cpu baddbmm _euclidean_dist _embedding_bag _fused_moving_avg_obs_fq_helper
+    view_as_complex
+""".split()
+
+
+def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = torch.rand_like(x, dtype=torch.float32) >= p  # a narrower draw would skew the rate
+    return x * kept * (0.0 if p == 1 else 1 / (1 - p)), kept
+
+
+def _bernoulli(x: Tensor, p: Any = None, *, generator: Any = None) -> Any:
+    if generator is not None:
+        return NotImplemented
+    return (torch.rand_like(x, dtype=torch.float32) < (x if p is None else p)).to(x.dtype)
+
+
+def _nll_loss_backward(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total_weight: Tensor
+) -> Tensor:
+    """Ends in a scatter of one value a row into zeros, whose row sums are known without summing."""
+    counted, mean, axis = target != ignored, 1, min(x.dim() - 1, 1)
+    target = torch.where(counted, target, 0).long()
+    grad = -grad / total_weight if reduction == mean else -grad
+    grad = grad if weight is None else grad * weight[target.reshape(-1)].reshape(target.shape)
+    zeros = torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+    return zeros.scatter(axis, target.unsqueeze(axis), torch.where(counted, grad, 0).unsqueeze(axis))
+
+
+def _norms(tensors: Sequence[Tensor], order: Any = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+
+
+def _on_own_memory(op: Callable[..., Tensor], x: Tensor, *arguments: Any, **keywords: Any) -> Any:
+    """These ops are traced with the strides of their first operand, even if it is a broadcast."""
+    return op(x.contiguous(), *arguments, **keywords) if may_overlap(x) else NotImplemented
+
+
+def _only_for_weft(decompose: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Leaves an op whole if PyTorch is going to run it."""
+    tensors = [leaf for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, Tensor)]
+    devices = [tensor.device for tensor in tensors] or [keywords.get("device") or torch.device("cpu")]
+    if any(map(runs_on, devices)) and not any(map(obstacle, tensors)):
+        return decompose(*arguments, **keywords)
+    return NotImplemented
+
+
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    table: dict[Any, Callable[..., Any]] = dict(core_aten_decompositions())
+    table |= get_decompositions([getattr(aten, name) for name in _ADDED if hasattr(aten, name)])
+    table = {op: f for op, f in table.items() if not translation_of(op) and op.overloadpacket.__name__ not in _REMOVED}
+    table |= {
+        aten.native_dropout.default: _dropout,
+        aten.bernoulli.default: _bernoulli,
+        aten.bernoulli.p: _bernoulli,
+        aten.bernoulli.Tensor: _bernoulli,
+        aten.nll_loss_backward.default: _nll_loss_backward,
+        aten.nll_loss2d_backward.default: _nll_loss_backward,
+        aten._foreach_norm.Scalar: _norms,
+    }
+    for op in aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default, aten.copy.default:
+        table[op] = functools.partial(_on_own_memory, op)
+    return {op: functools.partial(_only_for_weft, decompose) for op, decompose in table.items()}

@@ -1,0 +1,41 @@
+"""Changes a traced graph without tracing it again."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from weft._torch.nodes import tensors_of, traced
+
+ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+_CHECKPOINT_MARKS = ("recompute", "ac_graph_id", "partitioner_tag")
+
+
+@contextlib.contextmanager
+def faking(node: Node) -> Iterator[None]:
+    """Lets ops run on the fake tensors of the node's graph."""
+    tensor: Any = tensors_of(node)[0]
+    with tensor.fake_mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def insert(before: Node, target: Any, *arguments: Any, like: torch.Tensor | None = None, **keywords: Any) -> Node:
+    """Adds a node, which is checkpointed if `before` is. Its result has the layout of `like`, if that is given."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, arguments, keywords)
+    node.meta.update({key: before.meta[key] for key in _CHECKPOINT_MARKS if key in before.meta})
+    with faking(before):
+        if like is None:
+            node.meta["val"] = target(*map_arg(arguments, traced), **map_arg(keywords, traced))
+        else:
+            node.meta["val"] = like.new_empty_strided(like.shape, like.stride())
+    return node
+
+
+def redefine(node: Node, target: Any, *arguments: Any, **keywords: Any) -> None:
+    """Turns `node` into another op that makes a new tensor. It keeps its traced value, which views refer to."""
+    node.target, node.args, node.kwargs = target, arguments, keywords

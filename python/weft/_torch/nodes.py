@@ -1,0 +1,105 @@
+"""Questions about the nodes of a traced graph."""
+
+import operator
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+
+from weft._torch.program import TYPE_NAMES
+from weft._torch.sizes import SYMBOLIC, Hints, estimate, plain, shape_of, strides_of
+
+
+def runs_on(device: torch.device) -> bool:
+    return device.type == "cuda" or (device.type == "cpu" and os.environ.get("WEFT_SIMULATE") == "1")
+
+
+def obstacle(tensor: torch.Tensor) -> str | None:
+    """Why no kernel could read or write such a tensor, wherever it is."""
+    if tensor.dtype not in TYPE_NAMES:
+        return f"a tensor of type {tensor.dtype}"
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor():
+        return "a tensor that is not plain strided memory"
+    return None
+
+
+def is_ours(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and runs_on(value.device) and not obstacle(value)
+
+
+def traced(node: Node) -> Any:
+    """The fake tensor, number or tuple that the node gave."""
+    return node.meta.get("val")
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    value = traced(node)
+    return [item for item in (value if isinstance(value, list | tuple) else [value]) if isinstance(item, torch.Tensor)]
+
+
+def is_number(node: Node) -> bool:
+    return isinstance(traced(node), (*SYMBOLIC, int, float))
+
+
+def is_item(node: Node) -> bool:
+    return node.target is operator.getitem
+
+
+def operand(node: Node, position: int = 0) -> Node:
+    argument = node.args[position]
+    assert isinstance(argument, Node)
+    return argument
+
+
+def storage_of(tensor: torch.Tensor) -> int | None:
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else None
+
+
+def written_by(node: Node) -> Iterator[Node]:
+    """The arguments that the node's op changes."""
+    if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+        for position, parameter in enumerate(node.target._schema.arguments):
+            if parameter.alias_info and parameter.alias_info.is_write:
+                given = node.args[position] if position < len(node.args) else node.kwargs.get(parameter.name)
+                yield from (
+                    item for item in (given if isinstance(given, list | tuple) else [given]) if isinstance(item, Node)
+                )
+
+
+def numbers_in(value: Any) -> Iterator[tuple[Any, str]]:
+    """The symbolic numbers that a value reveals at run time, each with the Python suffix that reads it."""
+    if isinstance(value, SYMBOLIC):
+        yield value, ""
+    elif isinstance(value, list | tuple):
+        for position, item in enumerate(value):
+            yield from ((number, f"[{position}]{suffix}") for number, suffix in numbers_in(item))
+    elif isinstance(value, torch.Tensor) and getattr(value, "_has_symbolic_sizes_strides", False):
+        found = [(extent, f".size({axis})") for axis, extent in enumerate(value.shape)]
+        if value.layout == torch.strided:
+            found += [(stride, f".stride({axis})") for axis, stride in enumerate(value.stride())]
+            found.append((value.storage_offset(), ".storage_offset()"))  # type: ignore[arg-type]
+        yield from ((number, suffix) for number, suffix in found if isinstance(number, SYMBOLIC))
+
+
+def hints_of(graph: Graph) -> Hints:
+    """The value that each symbol had while tracing, unless it depends on data."""
+    hints = {}
+    for node in graph.find_nodes(op="placeholder"):
+        for number, _ in numbers_in(traced(node)):
+            if isinstance(symbol := plain(number), sympy.Symbol) and number.node.hint is not None:
+                hints[symbol] = number.node.hint
+    return hints
+
+
+def bytes_of(node: Node, hints: Hints) -> int:
+    """Roughly the memory that its results take. A broadcast axis takes none."""
+    total = 0
+    for tensor in tensors_of(node):
+        size = tensor.element_size()
+        for extent, stride in zip(shape_of(tensor), strides_of(tensor)) if not obstacle(tensor) else ():
+            size *= estimate(extent, hints) if stride != 0 else 1
+        total += size
+    return total

@@ -1,0 +1,201 @@
+"""Layers of neural networks that are written here, not decomposed: that traces faster and saves less.
+
+The plain functions are nodes that `rewrites` puts into the graph. Their bodies run only on fake tensors.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from weft._torch.ops.table import Op, translates
+from weft._torch.program import Value, compute_type
+from weft._torch.sizes import Size, dense_order, floor_div, plain, product, strides_of
+
+# Normalisation
+
+
+def _normalized_backward(grad: Value, normalized: Value, rstd: Value, axes: Sequence[int]) -> Value:
+    return (grad - grad.reduce("mean", axes) - normalized * (grad * normalized).reduce("mean", axes)) * rstd
+
+
+@translates("native_layer_norm_backward")
+def layer_norm_backward(
+    op: Op, grad: Value, x: Value, shape: Sequence[Size], mean: Value, rstd: Value, weight: Value | None, *_: Any
+) -> list[Value]:
+    grad, split = grad.widen(), x.rank - len(shape)
+    column = x.shape[:split] + (1,) * len(shape)
+    rstd = grad.like(rstd).reshape(column)
+    normalized = (grad.like(x) - mean.reshape(column)) * rstd
+    scaled = grad if weight is None else grad * weight
+    rows = [part.sum(range(split)) if split else part for part in (grad * normalized, grad)]
+    return [_normalized_backward(scaled, normalized, rstd, range(split, x.rank)), *rows]
+
+
+@translates("native_group_norm_backward")
+def group_norm_backward(
+    op: Op,
+    grad: Value,
+    x: Value,
+    mean: Value,
+    rstd: Value,
+    weight: Value | None,
+    n: Size,
+    c: Size,
+    area: Size,
+    groups: int,
+    _: Any,
+) -> list[Value]:
+    shape = (n, groups, floor_div(c, groups), area)
+    grad = grad.widen().reshape(shape)
+    rstd = grad.like(rstd).reshape((n, groups, 1, 1))
+    normalized = (grad.like(x).reshape(shape) - mean.reshape(rstd.shape)) * rstd
+    # Both the channels' and the groups' sums follow from these two.
+    total, weighted = grad.sum([3]), (grad * normalized).sum([3])
+    scale = grad.like(1) if weight is None else grad.like(weight).reshape((*shape[1:3], 1))
+    shift = (total * scale).sum([2]) + normalized * (weighted * scale).sum([2])
+    result = (grad * scale - shift * (1 / grad.like(shape[2] * area))) * rstd
+    return [result.reshape(x.shape), weighted.sum([0]), total.sum([0])]
+
+
+@translates("native_batch_norm_backward")
+def batch_norm_backward(
+    op: Op,
+    grad: Value,
+    x: Value,
+    weight: Value | None,
+    running_mean: Value,
+    running_var: Value,
+    mean: Value,
+    rstd: Value,
+    train: bool,
+    eps: float,
+    _: Any,
+) -> list[Value]:
+    grad, axes = grad.widen(), [0, *range(2, x.rank)]
+    if not train:
+        mean, rstd = running_mean, (grad.like(running_var) + eps).apply("rsqrt")
+    mean, rstd = (grad.like(vector).along(1, x.rank) for vector in (mean, rstd))
+    centered = grad.like(x) - mean
+    total, weighted = grad.sum(axes), (grad * centered).sum(axes) * rstd
+    if train:
+        share = 1 / grad.like(product([x.shape[axis] for axis in axes]))
+        grad = grad - total * share - centered * (weighted * rstd * share)
+    return [grad * (rstd if weight is None else rstd * weight.along(1, x.rank)), weighted, total]
+
+
+# Log-softmax in two steps, so that the backward pass can redo the second alone
+
+
+def softmax_statistics(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """The maximum, and the logarithm of the sum of the exponentials relative to it."""
+    return x.sum(dim, True, dtype=compute_type(x.dtype)), x.sum(dim, True, dtype=compute_type(x.dtype))
+
+
+def log_softmax_from(x: Tensor, maximum: Tensor, log_sum: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.new_empty(x.shape, dtype=dtype)
+
+
+@translates(softmax_statistics)
+def _softmax_statistics(op: Op, x: Value, dim: int) -> list[Value]:
+    x = x.widen().exact()
+    maximum = x.reduce("max", [x.axis(dim)])
+    return [maximum, (x - maximum).apply("exp").sum([x.axis(dim)]).apply("log")]
+
+
+@translates(log_softmax_from, cheap=True)
+def _log_softmax_from(op: Op, x: Value, maximum: Value, log_sum: Value, dtype: torch.dtype) -> Value:
+    return x.widen().exact() - maximum - log_sum
+
+
+# Random numbers
+
+
+def seeded(seed: Tensor, stream: int, distribution: str, shape: Sequence[Size], dtype: torch.dtype) -> Tensor:
+    """A pure function of the seed, which can be redone and captured."""
+    return seed.new_empty(shape, dtype=dtype)
+
+
+@translates(seeded)
+def _seeded(op: Op, seed: Value, stream: int, distribution: str, shape: Any, dtype: torch.dtype) -> Value:
+    # Neighbours in memory share one round of the generator.
+    order = dense_order(op.shape, strides_of(op.traced)) or list(range(len(op.shape)))
+    stored = [op.shape[axis] for axis in order]
+    values = seed.derive(distribution, stored, dtype, stream, shape=stored, dtype=dtype)
+    return values.permute([order.index(axis) for axis in range(len(order))])
+
+
+# Max pooling that remembers a byte for each window, rather than its input and 8-byte indices
+
+# For each of the last axes: the kernel's size, stride, padding and dilation.
+Window = Sequence[tuple[int, int, int, int]]
+
+
+def max_pool(x: Tensor, window: Window, shape: Sequence[Size], strides: Sequence[Size]) -> tuple[Tensor, Tensor]:
+    """The maxima, and the `place` of each."""
+    return x.new_empty_strided(shape, strides), x.new_empty_strided(shape, strides, dtype=torch.int8)
+
+
+def max_pool_backward(
+    grad: Tensor, places: Tensor, window: Window, shape: Sequence[Size], strides: Sequence[Size]
+) -> Tensor:
+    return grad.new_empty_strided(shape, strides)
+
+
+def spans(window: Window) -> list[int]:
+    return [(size - 1) * dilation + 1 for size, _, _, dilation in window]
+
+
+def _place(displacements: Sequence[Any], window: Window) -> Any:
+    """Numbers the elements that a window spans, in row-major order."""
+    place = displacements[0]
+    for displacement, span in zip(displacements[1:], spans(window)[1:]):
+        place = place * span + displacement
+    return place
+
+
+@translates(max_pool)
+def _max_pool(op: Op, x: Value, window: Window, *layout: Any) -> list[Value]:
+    first, program = x.rank - len(window), op.program
+    widths, starts = [(0, 0)] * first, []
+    for axis, (_, stride, padding, dilation), span in zip(range(first, x.rank), window, spans(window)):
+        widths.append((padding, plain((op.shape[axis] - 1) * stride + span - padding - x.shape[axis])))
+        outside = (padding - program.iota(op.shape[axis], axis, x.rank, torch.int32) * stride).apply("maximum", 0)
+        starts.append((outside + (dilation - 1)).apply("floor_divide", dilation) * dilation)
+    padded = x.pad_all(widths, -math.inf)
+    best, place = x.like(-math.inf), _place(starts, window)  # the first element that is not padding
+    for displacements in itertools.product(*(range(0, span, w[3]) for w, span in zip(window, spans(window)))):
+        tap = padded
+        for axis, displacement, (_, stride, _, _) in zip(range(first, x.rank), displacements, window):
+            tap = tap.slice(axis, displacement, op.shape[axis], stride)
+        place = place.like(_place(displacements, window)).where((tap > best) | tap.ne(tap), place)
+        best = best.apply("maximum", tap)
+    return [best, place]
+
+
+@translates(max_pool_backward)
+def _max_pool_backward(op: Op, grad: Value, places: Value, window: Window, *layout: Any) -> Value:
+    """Gathers: element `stride * u + r` lies in the windows `u + shift`, for a few shifts."""
+    first, rank = grad.rank - len(window), grad.rank + len(window)
+    groups = [floor_div(extent + w[1] - 1, w[1]) for extent, w in zip(op.shape[first:], window)]
+    shifts = [range(-((span - 1 - p) // s), (s - 1 + p) // s + 1) for (_, s, p, _), span in zip(window, spans(window))]
+    split = (*grad.shape[:first], *(n for count in groups for n in (count, 1)))
+    total = grad.widen().like(0)
+    for shift in itertools.product(*shifts):
+        widths = [(0, 0)] * first + [(-d, plain(n + d - m)) for d, n, m in zip(shift, groups, grad.shape[first:])]
+        displacements = [
+            op.program.iota(stride, first + 2 * i + 1, rank, torch.int32) + (padding - stride * d)
+            for i, (d, (_, stride, padding, _)) in enumerate(zip(shift, window))
+        ]
+        wanted = _place(displacements, window)
+        for displacement, span in zip(displacements, spans(window)):
+            wanted = wanted.where((displacement >= 0) & (displacement < span), -1)
+        hit = wanted.eq(places.pad_all(widths).reshape(split))
+        total = total + grad.pad_all(widths).reshape(split).widen().where(hit, 0)
+    total = total.reshape((*grad.shape[:first], *(count * w[1] for count, w in zip(groups, window))))
+    for axis in range(first, grad.rank):
+        total = total.slice(axis, 0, op.shape[axis])
+    return total

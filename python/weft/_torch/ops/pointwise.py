@@ -1,0 +1,251 @@
+"""Elementwise ops, with PyTorch's type promotion made explicit."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+
+from weft._torch.ops.table import Op, Unsupported, translates
+from weft._torch.program import Operand, Value, compute_type, scalar_type
+
+Formula = Callable[..., Value]
+
+
+def common_type(*operands: Operand) -> torch.dtype:
+    """Of the highest kind, the widest type of the tensors with axes, else of the others, else the default."""
+
+    def rank(operand: Operand) -> tuple[int, int, torch.dtype]:
+        if isinstance(operand, Value):
+            dtype, priority = operand.dtype, 2 if operand.rank else 1
+        elif scalar_type(operand) == torch.float64:
+            dtype, priority = torch.get_default_dtype(), 0
+        else:
+            dtype, priority = torch.int64 if type(operand) is int or isinstance(operand, sympy.Expr) else torch.bool, 0
+        return 2 if dtype.is_floating_point else int(dtype != torch.bool), priority, dtype
+
+    ranks = [rank(operand) for operand in operands]
+    best = max(r[:2] for r in ranks)
+    return functools.reduce(torch.promote_types, [r[2] for r in ranks if r[:2] == best])
+
+
+def _widened(op: Op, operand: Operand) -> Value:
+    """An operand of arithmetic. Only scalars skip the rounding to the result's type."""
+    if isinstance(operand, Value) and (operand.rank or not op.dtype.is_floating_point):
+        operand = operand.to(op.dtype)
+    return op.program.convert(operand, compute_type(op.dtype))
+
+
+def _declare(names: str, formula: Formula, promote: Callable[[Op, Operand, list[Operand]], Value], cheap: bool) -> None:
+    def translate(op: Op, *arguments: Any, **keywords: Any) -> Value:
+        operands = [a for a in arguments if a is not None and not isinstance(a, str)]
+        return formula(
+            *(a if a is None or isinstance(a, str) else promote(op, a, operands) for a in arguments), **keywords
+        )
+
+    signature = inspect.signature(formula)
+    first = inspect.Parameter("op", inspect.Parameter.POSITIONAL_ONLY)
+    translate.__dict__["__signature__"] = signature.replace(parameters=[first, *signature.parameters.values()])
+    translates(names, cheap=cheap)(translate)
+
+
+def arithmetic(names: str, formula: Formula, *, cheap: bool = False) -> None:
+    """Computes in the result's type, or in f32 if that is a narrower float."""
+    _declare(names, formula, lambda op, operand, _: _widened(op, operand), cheap)
+
+
+def selection(names: str, formula: Formula) -> None:
+    """Needs no rounding, and so no wider type."""
+    _declare(names, formula, lambda op, operand, _: op.program.convert(operand, op.dtype), True)
+
+
+def predicate(names: str, formula: Formula) -> None:
+    _declare(names, formula, lambda op, operand, operands: op.program.convert(operand, common_type(*operands)), True)
+
+
+def unary(name: str) -> Formula:
+    return lambda x: x.apply(name)
+
+
+def binary(name: str) -> Formula:
+    return lambda x, y: x.apply(name, y)
+
+
+def _scaled(x: Value, factor: Operand) -> Value:
+    return x if isinstance(factor, int | float) and factor == 1 else x * factor
+
+
+def _rounding(name: str) -> Formula:
+    return lambda x: x.apply(name) if x.dtype.is_floating_point else x
+
+
+def _test(name: str, otherwise: bool = False) -> Formula:
+    def formula(x: Value) -> Value:
+        if x.dtype.is_floating_point:
+            return x.program.map(name, x, dtype=torch.bool)
+        return x.program.full((), otherwise, torch.bool)
+
+    return formula
+
+
+def _divide(x: Value, y: Value, *, rounding_mode: str | None = None) -> Value:
+    if (
+        rounding_mode is None
+        and y.constant
+        and math.isfinite(y.constant)
+        and math.frexp(y.constant)[0] == 0.5
+        and 1e-30 < y.constant < 1e30
+    ):
+        return x.apply("multiply", 1 / y.constant)
+    return x.apply({None: "divide", "floor": "floor_divide", "trunc": "trunc_divide"}[rounding_mode], y)
+
+
+def _power(x: Value, y: Value) -> Value:
+    """The exponents that PyTorch does not hand to `pow` either."""
+    forms: dict[Any, Callable[[], Value]] = {0: lambda: x.like(1), 1: lambda: x, 2: lambda: x * x, 3: lambda: x * x * x}
+    if x.dtype.is_floating_point:
+        forms |= {
+            0.5: lambda: x.apply("sqrt"),
+            -0.5: lambda: x.apply("rsqrt"),
+            -1: lambda: 1 / x,
+            -2: lambda: 1 / (x * x),
+        }
+    return forms.get(y.constant, lambda: x.apply("power", y))()
+
+
+def _clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
+    x = x if min is None else x.apply("maximum", min)
+    return x if max is None else x.apply("minimum", max)
+
+
+def _round(x: Value, *, decimals: int = 0) -> Value:
+    if not x.dtype.is_floating_point:
+        return x
+    scale = 10.0 ** abs(decimals)
+    if decimals < 0:
+        return (x / scale).apply("rint") * scale
+    return (x * scale).apply("rint") / scale if decimals else x.apply("rint")
+
+
+def _lerp(start: Value, end: Value, weight: Value) -> Value:
+    """Starts from the nearer end, so that both ends are exact."""
+    step = end - start
+    if weight.constant is not None:
+        return start + weight * step if abs(weight.constant) < 0.5 else end - step * (1 - weight)
+    return (start + weight * step).where(weight.apply("abs") < 0.5, end - step * (1 - weight))
+
+
+_TANH_GELU_SLOPE, _TANH_GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+
+
+def _tanh_gelu_gate(x: Value) -> Value:
+    """(1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper."""
+    return (x * (x * x * (_TANH_GELU_SLOPE * _TANH_GELU_CUBIC) + _TANH_GELU_SLOPE)).apply("sigmoid")
+
+
+def _gelu_backward(grad: Value, x: Value, *, approximate: str = "none") -> Value:
+    if approximate == "tanh":
+        gate = _tanh_gelu_gate(x)
+        slope = x * x * (3 * _TANH_GELU_SLOPE * _TANH_GELU_CUBIC) + _TANH_GELU_SLOPE
+        return grad * (gate + x * gate * (1 - gate) * slope)
+    density = (x * x * (-0.5 * math.log2(math.e))).apply("exp2") * (1 / math.sqrt(2 * math.pi))
+    return grad * ((x * math.sqrt(0.5)).apply("erf") * 0.5 + 0.5 + x * density)
+
+
+def _silu_backward(grad: Value, x: Value) -> Value:
+    gate = x.apply("sigmoid")
+    return grad * gate * (1 + x * (1 - gate))
+
+
+for _name in "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal sigmoid silu erf erfc lgamma".split():
+    arithmetic(_name, unary(_name))
+for _name in "sin cos tan sinh cosh tanh".split():
+    arithmetic(_name, unary(_name))
+    arithmetic(f"a{_name}", unary(f"arc{_name}"))
+for _name in "remainder fmod floor_divide hypot".split():
+    arithmetic(_name, binary(_name))
+for _name in "floor ceil trunc".split():
+    selection(_name, _rounding(_name))
+for _name in "maximum minimum fmax fmin copysign nextafter".split():
+    selection(_name, binary(_name))
+
+arithmetic("add", lambda x, y, alpha=1: x + _scaled(y, alpha), cheap=True)
+arithmetic("sub", lambda x, y, alpha=1: x - _scaled(y, alpha), cheap=True)
+arithmetic("rsub", lambda x, y, alpha=1: y - _scaled(x, alpha), cheap=True)
+arithmetic("mul", lambda x, y: x * y, cheap=True)
+arithmetic("div true_divide", _divide, cheap=True)
+arithmetic("prims.div", lambda x, y: x.apply("divide" if x.dtype.is_floating_point else "trunc_divide", y))
+arithmetic("pow", _power)
+arithmetic("atan2", binary("arctan2"))
+arithmetic("angle", lambda x: x.where(x.ne(x), x.like(math.pi).where(x < 0, 0)))
+arithmetic("round", _round)
+arithmetic("lerp", _lerp)
+arithmetic("addcmul", lambda x, y, z, value=1: x + _scaled(y, value) * z)
+arithmetic("addcdiv", lambda x, y, z, value=1: x + _scaled(y / z, value))
+arithmetic("gelu", lambda x, approximate="none": x * _tanh_gelu_gate(x) if approximate == "tanh" else x.apply("gelu"))
+arithmetic("gelu_backward", _gelu_backward)
+arithmetic("silu_backward", _silu_backward)
+arithmetic("native_dropout_backward", lambda grad, mask, scale: grad * mask * scale, cheap=True)
+arithmetic("sigmoid_backward", lambda grad, y: grad * (1 - y) * y)
+arithmetic("tanh_backward", lambda grad, y: grad * (1 - y * y))
+
+selection("max.other", binary("maximum"))
+selection("min.other", binary("minimum"))
+selection("neg", unary("negative"))
+selection("abs", lambda x: x if x.dtype == torch.bool else x.apply("abs"))
+selection("sign sgn", lambda x: x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
+selection("relu", lambda x: x.apply("maximum", 0))
+selection("clamp", _clamp)
+selection("clamp_min", binary("maximum"))
+selection("clamp_max", binary("minimum"))
+selection("bitwise_and __and__", binary("bitwise_and"))
+selection("bitwise_or __or__", binary("bitwise_or"))
+selection("bitwise_xor __xor__", binary("bitwise_xor"))
+selection("bitwise_not", unary("invert"))
+selection("bitwise_left_shift __lshift__", binary("left_shift"))
+selection("bitwise_right_shift __rshift__", binary("right_shift"))
+
+predicate("eq", lambda x, y: x.eq(y))
+predicate("ne", lambda x, y: x.ne(y))
+predicate("lt", lambda x, y: x < y)
+predicate("le", lambda x, y: x <= y)
+predicate("gt", lambda x, y: x > y)
+predicate("ge", lambda x, y: x >= y)
+predicate("isnan", _test("isnan"))
+predicate("isinf", _test("isinf"))
+predicate("isfinite", _test("isfinite", True))
+predicate("signbit", lambda x: _test("signbit")(x) if x.dtype.is_floating_point else x < 0)
+selection("logical_not", unary("invert"))
+selection("logical_and", binary("bitwise_and"))
+selection("logical_or", binary("bitwise_or"))
+selection("logical_xor", binary("bitwise_xor"))
+
+
+@translates("where.self", cheap=True)
+def where(op: Op, condition: Value, x: Value, y: Value) -> Value:
+    return x.to(op.dtype).where(condition.to(torch.bool), y)
+
+
+@translates("masked_fill", cheap=True)
+def masked_fill(op: Op, x: Value, mask: Value, value: Operand) -> Value:
+    return x.like(value).where(mask, x)
+
+
+@translates("_to_copy prims.convert_element_type clone lift_fresh_copy", cheap=True)
+def copy(op: Op, x: Value, *_: Any, **__: Any) -> Value:
+    return x
+
+
+@translates("copy fill", cheap=True)
+def overwrite(op: Op, _: Value, source: Operand, non_blocking: bool = False) -> Value:
+    return op.program.convert(source, op.dtype)
+
+
+@translates("mm.default bmm.default")
+def outer_product(op: Op, a: Value, b: Value) -> Value:
+    if a.shape[-1] != 1:
+        raise Unsupported("a library call")
+    return a.widen() * b

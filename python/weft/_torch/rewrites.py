@@ -1,0 +1,205 @@
+"""Changes to the traced graph, made before it is cut into a forward and a backward pass."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from weft._torch.editing import ALIASES, insert, redefine
+from weft._torch.layouts import prefer_channels_last
+from weft._torch.nodes import hints_of, is_item, is_ours, operand, tensors_of, traced
+from weft._torch.ops import networks
+from weft._torch.ops.table import translation_of
+from weft._torch.sizes import dense_order, estimate, plain, shape_of, strides_of
+
+aten = torch.ops.aten
+
+_DISTRIBUTIONS = {
+    aten.rand.default: "uniform",
+    aten.rand_like.default: "uniform",
+    aten.randn.default: "normal",
+    aten.randn_like.default: "normal",
+}
+_POOLS = {
+    aten.max_pool2d_with_indices.default: (2, aten.max_pool2d_with_indices_backward.default),
+    aten.max_pool3d_with_indices.default: (3, aten.max_pool3d_with_indices_backward.default),
+}
+_LARGEST_WINDOW = 27  # elements, each of which is a load in the kernel's code
+# cuBLAS is several times slower on rows that do not start at multiples of 16 bytes. Padding them costs about as much as
+# this many slow multiply-adds for each element that is copied, and this many for the launches.
+_PADDING_COST_EACH, _PADDING_COST = 128, 10**9
+
+
+class Rewriter:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._hints = hints_of(graph)
+        self._seeds: dict[torch.device, Node] = {}
+        self._streams = 0
+        self._padded: dict[tuple[Node, tuple[int, ...]], Node] = {}
+
+    def run(self, *, training: bool) -> None:
+        rules: dict[Any, Callable[[Node], None]] = {
+            **dict.fromkeys(_DISTRIBUTIONS, self._seed_random),
+            **dict.fromkeys(_POOLS, self._pool_with_places),
+            **dict.fromkeys([aten.mm.default, aten.bmm.default, aten.addmm.default], self._align_matmul),
+            aten.convolution.default: self._split_bias,
+            aten.convolution_backward.default: self._split_bias_gradient,
+        }
+        if training:
+            rules[aten._log_softmax.default] = self._split_log_softmax
+        for node in list(self._graph.nodes):
+            is_list_op = isinstance(node.target, torch._ops.OpOverload) and node.target.name().startswith(
+                "aten::_foreach_"
+            )
+            rule = self._split_list_op if is_list_op else rules.get(node.target)
+            if (
+                rule
+                and tensors_of(node)
+                and all(map(is_ours, tensors_of(node)))
+                and not free_unbacked_symbols(tensors_of(node))
+            ):
+                rule(node)
+        prefer_channels_last(self._graph)
+
+    def _split_list_op(self, node: Node) -> None:
+        name = str(node.target).split(".")[1].removeprefix("_foreach_")
+        packet, has_value = getattr(aten, name, None), name in ("addcmul", "addcdiv")
+        if (
+            not translation_of(packet)
+            or not all(map(is_item, node.users))
+            or (has_value and str(node.target).endswith(".Tensor"))
+        ):
+            return
+        for item in list(node.users):
+            position: Any = item.args[1]
+            arguments = [a[position] if isinstance(a, list | tuple) else a for a in node.args]
+            keywords = {"value": arguments.pop()} if has_value and len(arguments) == 4 else node.kwargs
+            redefine(item, packet, *arguments, **keywords)
+        self._graph.erase_node(node)
+
+    def _seed_random(self, node: Node) -> None:
+        """PyTorch draws one seed for the graph, on the device, so CUDA graph replays and checkpoints behave."""
+        result = traced(node)
+        if result.device not in self._seeds:
+            seed = insert(node, aten.randint.low, -(2**63), 2**63 - 1, [], dtype=torch.int64, device=result.device)
+            seed.meta = {"val": traced(seed)}
+            self._seeds[result.device] = seed
+        self._streams += 1
+        arguments = self._streams, _DISTRIBUTIONS[node.target], list(result.shape), result.dtype  # type: ignore[index]
+        redefine(node, networks.seeded, self._seeds[result.device], *arguments)
+
+    def _split_log_softmax(self, node: Node) -> None:
+        x = operand(node)
+        if traced(x).dim() and 0 not in shape_of(traced(x)):
+            statistics = insert(node, networks.softmax_statistics, x, node.args[1])
+            parts = [insert(node, operator.getitem, statistics, i) for i in range(2)]
+            redefine(node, networks.log_softmax_from, x, *parts, traced(node).dtype)
+
+    def _pool_with_places(self, node: Node) -> None:
+        rank, backward = _POOLS[node.target]  # type: ignore[index]
+        given: list[Any] = list(node.args[1:5])
+        size, stride, padding, dilation = given + [None, 0, 1][len(given) - 1 :]
+        window = list(zip(*(_each_axis(setting, rank) for setting in (size, stride or size, padding, dilation))))
+        indices = [item for item in node.users if item.args[1] == 1]
+        gradients = [user for item in indices for user in _users_through_aliases(item)]
+        if (
+            not all(isinstance(number, int) for axis in window for number in axis)
+            or not traced(operand(node)).is_floating_point()
+            or math.prod(axis[0] for axis in window) > _LARGEST_WINDOW
+            or math.prod(networks.spans(window)) > 127
+            or any(user.target is not backward for user in gradients)
+        ):
+            return
+        maxima = traced(node)[0]
+        redefine(node, networks.max_pool, node.args[0], window, list(maxima.shape), list(maxima.stride()))
+        with maxima.fake_mode:
+            node.meta["val"] = maxima, maxima.new_empty_strided(maxima.shape, maxima.stride(), dtype=torch.int8)
+        for item in indices:
+            item.meta["val"] = traced(node)[1]
+        for user in gradients:
+            result = traced(user)
+            redefine(
+                user,
+                networks.max_pool_backward,
+                user.args[0],
+                indices[0],
+                window,
+                list(result.shape),
+                list(result.stride()),
+            )
+
+    def _split_bias(self, node: Node) -> None:
+        """PyTorch adds a convolution's bias in a pass of its own, which Weft can fuse."""
+        x, weight, bias, *settings = node.args
+        if bias is not None:
+            result = traced(node)
+            unbiased = insert(node, node.target, x, weight, None, *settings, like=result)
+            column = insert(node, aten.view.default, bias, [-1] + [1] * (traced(operand(node, 1)).dim() - 2))
+            redefine(node, aten.add.Tensor, unbiased, column)
+
+    def _split_bias_gradient(self, node: Node) -> None:
+        mask: Any = node.args[-1]
+        if mask[2] and any(mask[:2]):
+            node.update_arg(len(node.args) - 1, [*mask[:2], False])
+            node.meta["val"] = (*traced(node)[:2], None)
+            for item in [item for item in node.users if item.args[1] == 2]:
+                redefine(item, aten.sum.dim_IntList, node.args[0], [0, *range(2, traced(operand(node)).dim())])
+
+    def _align_matmul(self, node: Node) -> None:
+        *bias, a, b = (operand(node, i) for i in range(len(node.args)))
+        left, result = traced(a), traced(node)
+        fast = left.dtype in (torch.float16, torch.bfloat16) or (
+            left.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        )
+        *batch, m, k = shape_of(left)
+        n = shape_of(result)[-1]
+        more_m, more_k, more_n = (-e % (16 // left.element_size()) if isinstance(e, int) else 0 for e in (m, k, n))
+        if strides_of(left)[-1] == 1:
+            more_m = 0
+        if not fast or not (more_m or more_k or more_n) or any(shape_of(traced(vector)) != (n,) for vector in bias):
+            return
+        count, m, k, n = (estimate(plain(e), self._hints) for e in (math.prod(batch), m, k, n))
+        copied = m * k * bool(more_m or more_k) + k * n * bool(more_k or more_n) + m * n * bool(more_n)
+        if count * m * k * n < count * copied * _PADDING_COST_EACH + _PADDING_COST:
+            return
+        operands = [self._pad(node, vector, [more_n]) for vector in bias]
+        operands += [
+            self._pad(node, x, [0] * len(batch) + more) for x, more in ((a, [more_m, more_k]), (b, [more_k, more_n]))
+        ]
+        scales: dict[str, Any] = node.kwargs
+        product = insert(node, node.target, *operands, **scales)
+        for axis, more, extent in (-2, more_m, m), (-1, more_n, n):
+            product = insert(node, aten.slice.Tensor, product, axis, 0, extent) if more else product
+        redefine(node, aten.clone.default, product)  # restores the traced strides, and fuses into its readers
+
+    def _pad(self, before: Node, x: Node, more: list[int]) -> Node:
+        """Pads beneath any transposes, so that the three products of a layer's training step share their copies."""
+        if not any(more):
+            return x
+        if x.target is aten.t.default:
+            return insert(before, x.target, self._pad(before, operand(x), more[::-1]))
+        if (x, tuple(more)) not in self._padded:
+            tensor = traced(x)
+            order = dense_order(shape_of(tensor), strides_of(tensor)) or sorted(
+                range(len(more)), key=lambda d: strides_of(tensor)[d] == 1
+            )
+            with tensor.fake_mode:
+                shape = [extent + extra for extent, extra in zip(tensor.shape, more)]
+                like = torch.empty_permuted(shape, order, dtype=tensor.dtype, device=tensor.device)
+            widths = [width for extra in reversed(more) for width in (0, extra)]
+            self._padded[x, tuple(more)] = insert(before, aten.constant_pad_nd.default, x, widths, like=like)
+        return self._padded[x, tuple(more)]
+
+
+def _each_axis(setting: Any, rank: int) -> Sequence[Any]:
+    values = list(setting) if isinstance(setting, list | tuple) else [setting]
+    return values * rank if len(values) == 1 else values
+
+
+def _users_through_aliases(node: Node) -> list[Node]:
+    return [end for user in node.users for end in (_users_through_aliases(user) if user.target in ALIASES else [user])]

@@ -1,0 +1,90 @@
+"""Loads and compiles programs, and turns their errors into exceptions."""
+
+import functools
+import json
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+
+from weft import Error, _native
+
+# The C API's error codes.
+_OUT_OF_MEMORY, _INDEX_OUT_OF_RANGE = 6, 8
+# DLPack's codes.
+_DEVICE_CODES = {"cpu": 1, "cuda": 2}
+_INT, _UINT, _FLOAT = 0, 1, 2
+_TYPE_CODES = {torch.bfloat16: 4, torch.bool: 6, torch.float8_e4m3fn: 10, torch.float8_e5m2: 12}
+
+GUARDS: Any = torch._C._dynamo.guards  # has constructors of tensors that bypass the dispatcher
+
+Layout = tuple[int, int, bool, Sequence[int], Sequence[int]]
+
+
+def layout(dtype: torch.dtype, on_host: bool, shape: Sequence[int], strides: Sequence[int]) -> Layout:
+    code = _TYPE_CODES.get(dtype, _FLOAT if dtype.is_floating_point else _INT if dtype.is_signed else _UINT)
+    return code, 8 * dtype.itemsize, on_host, tuple(shape), tuple(strides)
+
+
+def allocator(device: torch.device) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
+    """The quickest form of `empty_strided`. PyTorch's own for CUDA uses the current device."""
+    if device.type == "cpu" or torch.cuda.device_count() == 1:
+        return getattr(GUARDS, f"_empty_strided_{device.type}")  # type: ignore[no-any-return]
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def _fail(source: str | None, code: int, line: int, message: str) -> NoReturn:
+    if code == _INDEX_OUT_OF_RANGE:
+        raise IndexError(message)
+    if code == _OUT_OF_MEMORY:
+        raise torch.OutOfMemoryError(message)
+    if source is None:
+        raise Error(message)
+    with tempfile.NamedTemporaryFile("w", prefix="weft-", suffix=".weft", delete=False) as file:
+        file.write(source)
+    place = f"{file.name}:{line}" if line else file.name
+    raise Error(f"{place}: {message}\nThat file holds the program, for weft-opt and weft-run.")
+
+
+@functools.cache
+def _context() -> _native.Context:
+    return _native.Context(functools.partial(_fail, None))
+
+
+@functools.lru_cache(maxsize=1024)
+def _load(source: str, symbols: int, device: torch.device, strict: bool) -> _native.Function:
+    empty = allocator(device)
+    return _native.Function(
+        _context(),
+        source,
+        {"strict": str(int(strict))},
+        [f"n{i}" for i in range(symbols)],
+        (_DEVICE_CODES[device.type], device.index or 0),
+        torch.Tensor.__dlpack_c_exchange_api__,
+        lambda size: empty((size,), (1,), torch.uint8),
+        functools.partial(_fail, source),
+    )
+
+
+@dataclass(frozen=True)
+class Specialization:
+    """A program, and the arguments with which it was traced."""
+
+    source: str
+    device: torch.device
+    strict: bool
+    layouts: tuple[Layout, ...]
+    sizes: tuple[int, ...]
+    representative: bool  # no size is a guess
+
+    @functools.cached_property
+    def function(self) -> _native.Function:
+        return _load(self.source, len(self.sizes), self.device, self.strict)
+
+    def compile(self) -> None:
+        self.function.prepare(self.layouts, self.sizes)
+
+    def report(self) -> Any:
+        return json.loads(self.function.emit("report", self.layouts, self.sizes))

@@ -1,0 +1,106 @@
+"""Writes ATen nodes as .weft text."""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from weft._torch import ops  # noqa: F401 (fills the table)
+from weft._torch.nodes import is_number, obstacle, operand, tensors_of, traced
+from weft._torch.ops.table import Op, Unsupported, translation_of
+from weft._torch.program import Program, Value
+from weft._torch.sizes import Hints, may_overlap, plain, shape_of, strides_of
+
+UPDATE = torch.ops.aten.copy_.default
+
+
+@dataclass
+class Region:
+    """The nodes of one Weft program."""
+
+    device: torch.device
+    nodes: list[Node]  # in the graph's order
+    inputs: list[Node]
+    outputs: list[Node]  # stored in new memory
+    updates: dict[Node, Node] = field(default_factory=dict)  # the value that overwrites each of these inputs
+    renamed: dict[Node, Node] = field(default_factory=dict)  # the input whose memory holds each of these afterwards
+
+
+def _stand_in(program: Program, node: Node) -> Any:
+    """Values with the node's shapes and types, which the program does not define."""
+
+    def make(value: Any) -> Any:
+        return (
+            Value(program, f"{node.name}_{id(value)}", shape_of(value), value.dtype)
+            if isinstance(value, torch.Tensor)
+            else None
+        )
+
+    value = traced(node)
+    return list(map(make, value)) if isinstance(value, list | tuple) else make(value)
+
+
+def _translate(program: Program, node: Node, values: Mapping[Node, Any], in_place: bool) -> Any:
+    def argument(item: Any) -> Any:
+        if not isinstance(item, Node):
+            return plain(item)
+        return plain(traced(item)) if is_number(item) else values[item] if item in values else _stand_in(program, item)
+
+    def finish(value: Value, tensor: torch.Tensor | None) -> Value | None:
+        return None if tensor is None else value.to(tensor.dtype).fit(shape_of(tensor))
+
+    translation = translation_of(node.target)
+    assert translation
+    first, result = tensors_of(node)[0], traced(node)
+    arguments: Any = map_aggregate(node.args, argument)
+    keywords: Any = map_aggregate(node.kwargs, argument)
+    made = translation.function(Op(program, result, shape_of(first), first.dtype, in_place), *arguments, **keywords)
+    return list(map(finish, made, result)) if isinstance(result, list | tuple) else finish(made, result)
+
+
+def operands_read(node: Node, hints: Hints) -> list[Node]:
+    """Tries the node's translation, to learn whose elements it needs. Raises `Unsupported` if there is none."""
+    operands = [item for item in node.all_input_nodes if not is_number(item)]
+    translation = translation_of(node.target)
+    if not (translation or node.target is UPDATE) or not tensors_of(node) or not all(map(tensors_of, operands)):
+        raise Unsupported("Weft has no such op")
+    for tensor in (tensor for item in (node, *operands) for tensor in tensors_of(item)):
+        if reason := obstacle(tensor):
+            raise Unsupported(reason)
+    if not (translation and translation.view) and any(map(may_overlap, tensors_of(node))):
+        raise Unsupported("a result whose elements overlap")
+    if not translation:
+        if operand(node).op != "placeholder":
+            raise Unsupported("a write to something other than an input")
+        return [operand(node, 1)]
+    try:
+        translation.signature.bind(None, *node.args, **node.kwargs)
+    except TypeError:
+        raise Unsupported("an overload that Weft lacks") from None
+    program = Program(hints)
+    values = {item: _stand_in(program, item) for item in operands}
+    result = _translate(program, node, values, False)
+    if translation.view:
+        return [operand(node)]
+    read = program.mentioned | set(result if isinstance(result, list) else [result])
+    return [item for item, value in values.items() if isinstance(value, list) or value in read]
+
+
+def translate(region: Region, hints: Hints, in_place: Container[Node]) -> Program:
+    program = Program(hints)
+    values: dict[Node, Any] = {}
+    for node in region.inputs:
+        tensor = traced(node)
+        host = tensor.device.type == "cpu" and tensor.dim() == 0 and node not in region.updates
+        values[node] = program.input(node, tensor.dtype, shape_of(tensor), strides_of(tensor), host)
+    for node in region.nodes:
+        if node.target is not UPDATE:
+            values[node] = _translate(program, node, values, node in in_place)
+    for node in region.outputs:
+        program.output(values[node], strides_of(traced(node)))
+    for node, source in region.updates.items():
+        program.update(values[node], values[source].to(values[node].dtype).fit(values[node].shape))
+    return program
