@@ -1,0 +1,428 @@
+//===- NumericsTest.cpp - The values that kernels compute -----------------===//
+#include "Support/ElementwiseOps.h"
+#include "Support/RunProgram.h"
+#include "weft/Trace/Interpreter.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/Format.h"
+#include "llvm/Support/MemoryBuffer.h"
+#include <cmath>
+#include <random>
+
+using namespace weft;
+using llvm::cantFail;
+
+namespace {
+/// A program on vectors of one length, which it runs on given values.
+class VectorProgram {
+public:
+  ValueId input(HostTensor Values) {
+    Node N;
+    N.Opcode = Op::Input;
+    N.Type = Values.Type;
+    N.Extents = {Expr(Values.size())};
+    N.Bits = Inputs.size();
+    Inputs.push_back(std::move(Values));
+    G.Inputs.push_back(
+        {.Name = "in" + std::to_string(N.Bits), .Value = G.add(N)});
+    return G.Inputs.back().Value;
+  }
+
+  void output(Op Opcode, DType Type, ArrayRef<ValueId> Operands) {
+    Node N;
+    N.Opcode = Opcode;
+    N.Type = Type;
+    N.Extents = G[0].Extents;
+    N.Operands.assign(Operands.begin(), Operands.end());
+    G.Outputs.push_back({.Value = G.add(N)});
+  }
+
+  Expected<std::vector<HostTensor>> run(Device &On, bool Strict) const {
+    Function F(testContext(), Module{G, std::nullopt}, {.Strict = Strict});
+    return runFunction(F, On, Inputs);
+  }
+
+  Graph G;
+  std::vector<HostTensor> Inputs;
+};
+
+} // namespace
+
+static Device &bestDevice() {
+  return testGPU() ? *testGPU() : cantFail(testContext()->simulator());
+}
+
+/// With sm_80, whose fp8 casts are integer code.
+static std::vector<Device *> devices() {
+  return {&bestDevice(), &cantFail(testContext()->simulator("sm_80"))};
+}
+
+/// Compares each output on its own, so that one fault hides no other.
+static void expectInterpreted(const VectorProgram &P, Device &On, bool Strict) {
+  auto Outputs = P.run(On, Strict);
+  ASSERT_TRUE(bool(Outputs)) << toString(Outputs.takeError());
+  for (auto [O, Got] : llvm::zip(P.G.Outputs, *Outputs)) {
+    Node N = P.G[O.Value];
+    Graph One;
+    One.Inputs = P.G.Inputs;
+    for (const Input &I : One.Inputs)
+      One.add(P.G[I.Value]);
+    One.Outputs = {{.Value = One.add(N)}};
+    EXPECT_EQ(cantFail(compareWithInterpreter(One, P.Inputs, Got)).Mismatch, "")
+        << nameOf(N.Opcode).str() << " from "
+        << nameOf(P.G[N.Operands.back()].Type).str() << " to "
+        << nameOf(N.Type).str() << (Strict ? ", strict," : "") << " on "
+        << On.name().str();
+  }
+}
+
+static HostTensor fromBits(DType Type, ArrayRef<uint64_t> Bits) {
+  HostTensor T(Type, {int64_t(Bits.size())});
+  for (auto [I, Pattern] : llvm::enumerate(Bits))
+    T.setBits(I, Pattern);
+  return T;
+}
+
+/// The edges of \p Type and of the types that it is cast to, in both signs.
+static std::vector<uint64_t> specialBits(DType Type) {
+  if (Type == DType::Bool)
+    return {0, 1};
+  const unsigned Width = 8 * sizeOf(Type);
+  const uint64_t Sign = uint64_t(1) << (Width - 1), Mask = Sign | (Sign - 1);
+  std::vector<uint64_t> Bits;
+  if (isInteger(Type)) {
+    for (uint64_t N : std::initializer_list<uint64_t>{
+             0, 1, 2, 3, 7, 100, Width - 1, Width, Sign - 1, Sign, 465, 65520,
+             0x1010001, 0x4000004000000001})
+      Bits.insert(Bits.end(), {N & Mask, -N & Mask});
+    return Bits;
+  }
+  Bits = {1, 3, encodeFloat(INFINITY, Type) - 1};
+  for (double X : std::initializer_list<double>{
+           0,        0.1,   0.5,   1,        1.5,       2,
+           2.5,      3,     7,     100,      128,       255.5,
+           464,      61440, 65520, 0x1p31,   0x1p32,    0x1p63,
+           0x1p64,   1e38,  1e-20, 0x1p-126, 0x1p-1022, 1 + 0x1p-8 + 0x1p-40,
+           INFINITY, NAN})
+    Bits.push_back(encodeFloat(X, Type));
+  for (size_t I = 0, N = Bits.size(); I < N; ++I)
+    Bits.push_back(Bits[I] ^ Sign);
+  return Bits;
+}
+
+/// Three operands that start with every pair of special values, and go on with
+/// \p Random patterns and as many values of everyday size.
+static std::array<HostTensor, 3> operands(DType Type, unsigned Random) {
+  std::vector<uint64_t> Special = specialBits(Type), Bits[3];
+  std::mt19937_64 Engine;
+  for (uint64_t X : Special)
+    for (uint64_t Y : Special) {
+      Bits[0].push_back(X);
+      Bits[1].push_back(Y);
+      Bits[2].push_back(Special[Engine() % Special.size()]);
+    }
+  for (std::vector<uint64_t> &List : Bits)
+    for (unsigned I = 0; I < Random && Type != DType::Bool; ++I) {
+      List.push_back(Engine() >> (64 - 8 * sizeOf(Type)));
+      int Exponent = int(Engine() % 12) - 3;
+      double X = std::ldexp(double(int64_t(Engine())), Exponent - 63);
+      List.push_back(isFloat(Type) ? encodeFloat(X, Type) : int64_t(X));
+    }
+  return {fromBits(Type, Bits[0]), fromBits(Type, Bits[1]),
+          fromBits(Type, Bits[2])};
+}
+
+TEST(NumericsTest, EveryOpAgreesWithTheInterpreter) {
+  for (DType Type : allTypes()) {
+    VectorProgram P;
+    std::vector<ValueId> In;
+    for (HostTensor &T : operands(Type, 256))
+      In.push_back(P.input(std::move(T)));
+    HostTensor Mask(DType::Bool, P.Inputs[0].Extents);
+    for (int64_t I = 0; I < Mask.size(); I += 3)
+      Mask.setBits(I, 1);
+    P.output(Op::Select, Type, {P.input(Mask), In[0], In[1]});
+    for (auto [Opcode, Arity, Result] : opsOn(Type))
+      P.output(Opcode, Result, ArrayRef(In).take_front(Arity));
+    expectInterpreted(P, bestDevice(), /*Strict=*/false);
+    if (Type == DType::F32)
+      expectInterpreted(P, bestDevice(), /*Strict=*/true);
+  }
+}
+
+TEST(NumericsTest, EveryCastAgreesWithTheInterpreter) {
+  for (DType From : allTypes()) {
+    VectorProgram P;
+    ValueId X = P.input(operands(From, 512)[1]);
+    for (DType To : allTypes()) {
+      if (To == From)
+        continue;
+      P.output(Op::Cast, To, X);
+      if (sizeOf(To) == sizeOf(From) && To != DType::Bool &&
+          From != DType::Bool)
+        P.output(Op::Bitcast, To, X);
+    }
+    for (Device *On : devices())
+      expectInterpreted(P, *On, /*Strict=*/false);
+  }
+}
+
+TEST(NumericsTest, NoCastOfAChainIsDropped) {
+  RunOptions Options = {.Inputs = {operands(DType::F64, 512)[1]}};
+  checkProgram(R"(func chain(x: f64[N]) {
+    s = astype(x, f32)
+    return astype(astype(s, bf16), f64), astype(astype(s, f16), f64),
+           astype(s, f16), astype(astype(astype(s, bf16), f16), f32)
+  })",
+               Options);
+}
+
+TEST(NumericsTest, FP8CastsAreExactAroundEveryTie) {
+  // Each tie is a bf16, so these are all of them with both neighbours.
+  std::vector<uint64_t> Bits, Codes;
+  for (uint32_t Top = 0; Top < 0x10000; Top += 8)
+    for (int Step : {-1, 0, 1}) {
+      Codes.push_back(Bits.size() % 256);
+      Bits.push_back(uint32_t((Top << 16) + Step));
+    }
+  for (DType Type : {DType::F8E4M3, DType::F8E5M2}) {
+    VectorProgram P;
+    ValueId Wide = P.input(fromBits(DType::F32, Bits));
+    ValueId Narrow = P.input(fromBits(Type, Codes));
+    P.output(Op::Cast, Type, Wide);
+    P.output(Op::Cast, DType::F32, Narrow);
+    for (Device *On : devices()) {
+      expectInterpreted(P, *On, /*Strict=*/false);
+      // PyTorch keeps the sign of NaN, which the comparison ignores.
+      HostTensor Got = cantFail(P.run(*On, false))[0];
+      for (int64_t I = 0; I < Got.size(); ++I)
+        if (std::isnan(Got[I]))
+          ASSERT_EQ(Got.bits(I), Bits[I] >> 24 | 0x7f) << Bits[I];
+    }
+  }
+}
+
+TEST(NumericsTest, Log2AndExp2AreExactOnPowersOfTwo) {
+  std::vector<double> Exponents, Powers;
+  for (int Exponent = -126; Exponent <= 127; ++Exponent) {
+    Exponents.push_back(Exponent);
+    Powers.push_back(std::ldexp(1, Exponent));
+  }
+  VectorProgram P;
+  ValueId Exponent = P.input({DType::F32, {254}, Exponents});
+  ValueId Power = P.input({DType::F32, {254}, Powers});
+  P.output(Op::Log2, DType::F32, Power);
+  P.output(Op::Exp2, DType::F32, Exponent);
+  for (bool Strict : {false, true}) {
+    std::vector<HostTensor> Outputs = cantFail(P.run(bestDevice(), Strict));
+    EXPECT_EQ(Outputs[0].values(), Exponents);
+    EXPECT_EQ(Outputs[1].values(), Powers);
+  }
+}
+
+TEST(NumericsTest, CustomOpsBranchLoopAndNeverTrap) {
+  VectorProgram P;
+  P.G.CustomOps = {{"gcd", R"(
+    define i32 @gcd(i32 %x, i32 %y) {
+    entry:
+      br label %loop
+    loop:
+      %a = phi i32 [%x, %entry], [%b, %loop]
+      %b = phi i32 [%y, %entry], [%rest, %loop]
+      %rest = srem i32 %a, %b
+      %done = icmp eq i32 %b, 0
+      br i1 %done, label %exit, label %loop
+    exit:
+      ret i32 %a
+    })"}};
+  ValueId X = P.input({DType::I32, {4}, {12, 7, 0, -0x1p31}});
+  ValueId Y = P.input({DType::I32, {4}, {18, 0, 5, -1}});
+  P.output(Op::Custom, DType::I32, {X, Y});
+  auto Outputs = P.run(bestDevice(), false);
+  ASSERT_TRUE(bool(Outputs)) << toString(Outputs.takeError());
+  EXPECT_EQ((*Outputs)[0].values(), (std::vector<double>{6, 7, 5, -1}));
+}
+
+//===----------------------------------------------------------------------===//
+// The manual's error bounds
+//===----------------------------------------------------------------------===//
+
+using Exact = long double;
+
+static std::optional<Exact> reference(Op Opcode, Exact X, Exact Y) {
+  switch (Opcode) {
+#define REFERENCE(Id, Value)                                                   \
+  case Op::Id:                                                                 \
+    return Value;
+    REFERENCE(Div, X / Y)
+    REFERENCE(Reciprocal, 1 / X)
+    REFERENCE(Sqrt, sqrtl(X))
+    REFERENCE(Rsqrt, 1 / sqrtl(X))
+    REFERENCE(Exp, expl(X))
+    REFERENCE(Exp2, exp2l(X))
+    REFERENCE(Expm1, expm1l(X))
+    REFERENCE(Log, logl(X))
+    REFERENCE(Log2, log2l(X))
+    REFERENCE(Log10, log10l(X))
+    REFERENCE(Log1p, log1pl(X))
+    REFERENCE(Tanh, tanhl(X))
+    REFERENCE(Sigmoid, 1 / (1 + expl(-X)))
+    REFERENCE(Silu, X / (1 + expl(-X)))
+    REFERENCE(Gelu, X / 2 * erfcl(-X / sqrtl(2)))
+    REFERENCE(Erf, erfl(X))
+    REFERENCE(Erfc, erfcl(X))
+    REFERENCE(Sin, sinl(X))
+    REFERENCE(Cos, cosl(X))
+    REFERENCE(Tan, tanl(X))
+    REFERENCE(Asin, asinl(X))
+    REFERENCE(Acos, acosl(X))
+    REFERENCE(Atan, atanl(X))
+    REFERENCE(Atan2, atan2l(X, Y))
+    REFERENCE(Sinh, sinhl(X))
+    REFERENCE(Cosh, coshl(X))
+    REFERENCE(Asinh, asinhl(X))
+    REFERENCE(Acosh, acoshl(X))
+    REFERENCE(Atanh, atanhl(X))
+    REFERENCE(Hypot, hypotl(X, Y))
+    // glibc's powl(-inf, -2^63) is inf.
+    REFERENCE(Pow, std::isinf(X) ? pow(double(X), double(Y)) : powl(X, Y))
+    REFERENCE(Lgamma, lgammal(X))
+#undef REFERENCE
+  default:
+    return std::nullopt;
+  }
+}
+
+namespace {
+struct Format {
+  int Precision, MaxExponent;
+
+  explicit Format(DType Type)
+      : Precision(Type == DType::F64   ? 53
+                  : Type == DType::F32 ? 24
+                  : Type == DType::F16 ? 11
+                                       : 8),
+        MaxExponent(Type == DType::F64   ? 1023
+                    : Type == DType::F16 ? 15
+                                         : 127) {}
+  Exact leastNormal() const { return ldexpl(1, 1 - MaxExponent); }
+  Exact ulp(Exact X) const {
+    return ldexpl(1, std::clamp(ilogbl(X), 1 - MaxExponent, MaxExponent) + 1 -
+                         Precision);
+  }
+  /// Infinity counts as the next value after the largest.
+  Exact saturate(Exact X) const {
+    Exact Limit = ldexpl(1, MaxExponent + 1);
+    return std::clamp(X, -Limit, Limit);
+  }
+};
+
+/// What the manual promises of a function in one type and mode.
+struct Bound {
+  double Ulps = 0, Slope = 0;
+  StringRef Note;
+  bool Flushes = false;
+
+  Bound(StringRef Manual, Op Opcode, DType Type, bool Strict) {
+    StringRef Row = Manual.split("## Error bounds")
+                        .second.split(("\n| `" + nameOf(Opcode) + "` |").str())
+                        .second;
+    SmallVector<StringRef> Cells;
+    Row.split('\n').first.split(Cells, '|');
+    Cells.resize(4);
+    auto [Fixed, Growing] = Cells[Type == DType::F64 ? 2 : Strict].split('+');
+    EXPECT_TRUE(llvm::to_float(Fixed.trim(), Ulps)) << nameOf(Opcode).str();
+    Slope = std::atof(Growing.str().c_str());
+    Note = Cells[3].trim();
+    Flushes = Note == "flushes" && !Strict && Type != DType::F64;
+  }
+};
+
+struct Measure {
+  /// In ulps of the result's type, less the part that grows with the operand.
+  double Error = 0;
+  bool Allowed = true;
+};
+} // namespace
+
+static Measure measure(const Bound &B, DType Type, Exact X, Exact Got,
+                       Exact Want) {
+  auto Verdict = [](bool Right) {
+    return Measure{Right ? 0 : INFINITY, Right};
+  };
+  if (std::isnan(Want) || std::isnan(Got))
+    return Verdict(std::isnan(Want) && std::isnan(Got));
+  if (std::isinf(Want) || (std::isinf(X) && Want == truncl(Want)) || Want == 0)
+    return Verdict(Got == Want && std::signbit(Got) == std::signbit(Want));
+
+  const Format Result(Type), Computed(computeType(Type));
+  Exact Distance = fabsl(Result.saturate(Got) - Result.saturate(Want));
+  if (B.Note == "underflows")
+    Distance -= 128 * Computed.leastNormal();
+  if (B.Flushes && Got == 0)
+    Distance -= Computed.leastNormal();
+  Exact Scale = B.Note == "ulp of x"             ? X
+                : B.Note == "ulp of 16" && X < 0 ? fmaxl(fabsl(Want), 16)
+                                                 : Want;
+  // Beyond 128 the functions whose error grows have long been constant.
+  Distance -= B.Slope * fminl(fabsl(X), 128) * Computed.ulp(Scale);
+  Exact Rounding = Type == computeType(Type) ? 0 : Result.ulp(Got) / 2;
+  return {double(Distance / Result.ulp(Scale)),
+          Distance <= B.Ulps * Computed.ulp(Scale) + Rounding};
+}
+
+TEST(NumericsTest, FunctionsKeepTheManualsBounds) {
+  auto Manual = llvm::MemoryBuffer::getFile("docs/numerics.md");
+  ASSERT_TRUE(bool(Manual));
+  Device &On = bestDevice();
+  std::map<Op, std::string> Report;
+  for (DType Type : {DType::F16, DType::BF16, DType::F32, DType::F64}) {
+    bool Dense = Type == DType::F32 && !On.isSimulator();
+    auto In = operands(Type, Dense ? 1 << 19 : 1 << 15);
+    if (sizeOf(Type) == 2)
+      for (int64_t I = 0; I < 0x10000; ++I)
+        In[0].setBits(In[0].size() - 1 - I, I);
+    VectorProgram P;
+    ValueId Operands[] = {P.input(In[0]), P.input(In[1])};
+    for (auto [Opcode, Arity, Result] : opsOn(Type))
+      if (reference(Opcode, 1, 1))
+        P.output(Opcode, Result, {Operands, Arity});
+    std::vector<std::vector<HostTensor>> Modes;
+    for (bool Strict : {false, true}) {
+      if (Strict && Type == DType::F64)
+        continue;
+      auto Outputs = P.run(On, Strict);
+      ASSERT_TRUE(bool(Outputs)) << toString(Outputs.takeError());
+      Modes.push_back(std::move(*Outputs));
+    }
+
+    std::vector<double> X = In[0].values(), Y = In[1].values();
+    for (auto [K, O] : llvm::enumerate(P.G.Outputs)) {
+      Op Opcode = P.G[O.Value].Opcode;
+      std::vector<Exact> Want;
+      for (auto [First, Second] : llvm::zip(X, Y))
+        Want.push_back(*reference(Opcode, First, Second));
+      for (auto [Strict, Outputs] : llvm::enumerate(Modes)) {
+        Bound B((*Manual)->getBuffer(), Opcode, Type, Strict);
+        double Worst = 0;
+        int Failures = 0;
+        for (auto [I, Got] : llvm::enumerate(Outputs[K].values())) {
+          Measure M = measure(B, Type, X[I], Got, Want[I]);
+          Worst = std::max(Worst, M.Error);
+          if (!M.Allowed && ++Failures <= 2)
+            ADD_FAILURE() << std::setprecision(17) << nameOf(Opcode).str()
+                          << (Strict ? ", strict," : "") << " in "
+                          << nameOf(Type).str() << " at " << X[I] << ", "
+                          << Y[I] << " is " << Got << ", not " << Want[I];
+        }
+        llvm::raw_string_ostream(Report[Opcode])
+            << llvm::format("%8.3f", Worst);
+      }
+    }
+  }
+  llvm::outs() << "Worst errors in ulps on " << On.name() << '\n'
+               << "                 f16  strict    bf16  strict     f32  "
+                  "strict     f64\n";
+  for (const auto &[Opcode, Line] : Report)
+    llvm::outs() << llvm::left_justify(nameOf(Opcode), 12) << Line << '\n';
+  llvm::outs().flush();
+}
