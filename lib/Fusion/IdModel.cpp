@@ -25,8 +25,8 @@ static void linkReshape(const Node &N, ArrayRef<Expr> From,
       return {To.size(), From.size()};
     };
     auto [EndI, EndJ] = FindEnds();
-    Links.push_back({Link::Exact, 0, AxisList(llvm::seq<int64_t>(I, EndI)),
-                     AxisList(llvm::seq<int64_t>(J, EndJ))});
+    Links.push_back({Link::Exact, 0, axisRange(I, EndI),
+                     axisRange(J, EndJ)});
     I = EndI;
     J = EndJ;
   }

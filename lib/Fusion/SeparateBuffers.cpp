@@ -26,7 +26,7 @@ Graph weft::separateBuffers(const Graph &Old) {
     while (Old[V].Opcode == Op::Scatter && Uses[Old[V].Operands[0]] == 1)
       V = Old[V].Operands[0];
     if (O.Updates && V != O.Value && V == Old.Inputs[*O.Updates].Value)
-      InPlace.insert({V, O.Value});
+      InPlace.insert_range(std::array{V, O.Value});
   }
 
   Graph G = Old.withoutNodes();

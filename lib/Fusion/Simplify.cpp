@@ -72,7 +72,7 @@ private:
 ValueId Rewriter::spread(ValueId V, ArrayRef<int64_t> Axes,
                          const Shape &Extents) {
   Shape From = G[V].Extents, Sorted, Placed(Extents.size(), 1);
-  AxisList Order(llvm::seq<int64_t>(Axes.size()));
+  AxisList Order = axisRange(0, Axes.size());
   llvm::stable_sort(Order,
                     [&](int64_t A, int64_t B) { return Axes[A] < Axes[B]; });
   for (int64_t D : Order) {
@@ -310,7 +310,7 @@ ValueId Rewriter::expandMatmul(const Node &N) {
   DType Type = computeType(N.Type);
   Shape All = N.Extents;
   All.insert(All.end() - 1, G[N.Operands[0]].Extents.back());
-  AxisList Left(llvm::seq(Rank)), Right = Left;
+  AxisList Left = axisRange(0, Rank), Right = Left;
   Right[Rank - 2] = Rank - 1;
   Right[Rank - 1] = Rank;
   ValueId A = spread(map(Op::Cast, Type, {N.Operands[0]}), Left, All);

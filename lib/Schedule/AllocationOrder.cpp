@@ -3,6 +3,7 @@
 #include "weft/Fusion/IdModel.h"
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/Sequence.h"
+#include <climits>
 #include <cmath>
 
 using namespace weft;
@@ -40,7 +41,7 @@ static void spread(Trace &T, const IdModel &Ids, ValueId V,
 }
 
 static AxisList orderOf(const Trace &T, ArrayRef<int64_t> RootAxes) {
-  AxisList RowMajor(llvm::seq<int64_t>(RootAxes.size())), Moved,
+  AxisList RowMajor = axisRange(0, RootAxes.size()), Moved,
       Order = RowMajor;
   llvm::copy_if(RowMajor, std::back_inserter(Moved),
                 [&](int64_t D) { return RootAxes[D] >= 0; });

@@ -159,7 +159,7 @@ AxisList CommandRunner::permutation(unsigned I, size_t Count) {
   AxisList Order;
   for (const Argument &A : items(I))
     Order.push_back(axis(A, Count));
-  AxisList All(llvm::seq<int64_t>(Count));
+  AxisList All = axisRange(0, Count);
   check(std::is_permutation(Order.begin(), Order.end(), All.begin(), All.end()),
         "the list must have each of the " + Twine(Count) + " axes of " +
             quoted() + " once");
@@ -288,7 +288,7 @@ void CommandRunner::align() {
     for (const Nest::Loop &L : D.loops().take_front(Axis))
       Row = Row * L.Extent + L.Coordinate;
     Expr Shift = Row * Pitch % To;
-    D.widen(Axis, Shift, D.loops()[Axis].Extent + Shift.max(), Id);
+    D.widen(Axis, Shift, D.loops()[Axis].Extent + To - 1, Id);
   });
 }
 
@@ -306,7 +306,7 @@ void CommandRunner::parallelize() {
 
 void CommandRunner::setLoopDomain() {
   ValueId Like = local(*Arguments[1]);
-  IdModel Ids(values().Nodes);
+  const IdModel &Ids = part().ids();
   std::optional<LoopDomain> Domain =
       Propagator(values(), Ids, Like, part().domain(Like), part().NextId)
           .domainFor(T);
@@ -323,7 +323,7 @@ void CommandRunner::propagate() {
       items(1), [&](const Argument &A) { return local(A); });
   if (!Arguments[1])
     llvm::append_range(Targets, llvm::seq(values().size()));
-  IdModel Ids(values().Nodes);
+  const IdModel &Ids = part().ids();
   unsigned &NextId = part().NextId;
   std::optional<Propagator> From(std::in_place, values(), Ids, T,
                                  part().domain(T), NextId);
@@ -332,7 +332,7 @@ void CommandRunner::propagate() {
   if (!Arguments[1] && tensor().History &&
       llvm::count(Needed, std::pair<int64_t, int64_t>()) <
           ptrdiff_t(Needed.size())) {
-    LoopDomain Wider(rootShape(values().Nodes, T), NextId);
+    LoopDomain Wider = part().plainDomain(T);
     for (auto [Axis, Ends] : llvm::enumerate(Needed))
       if (Ends.first || Ends.second)
         Wider.resizeBase(Axis, Ends.first, Ends.second, NextId);
@@ -421,6 +421,7 @@ ValueId CommandRunner::insert(ValueId At, Node N, std::string Name) {
     for (ValueId &Operand : Reader.Operands)
       Operand += Operand >= At;
   T += T >= At;
+  part().Ids.reset();
   F.Nodes.insert(F.Nodes.begin() + At, std::move(N));
   F.Origin.insert(F.Origin.begin() + At, NoValue);
   F.IsResult.insert(F.IsResult.begin() + At, false);
@@ -558,7 +559,7 @@ void CommandRunner::rfactor() {
   for (Node &Sibling : llvm::drop_begin(values().Nodes, T))
     if (areSiblings(Sibling, N)) {
       Sibling.Operands = Components;
-      Sibling.Axes = AxisList(llvm::seq(Extras));
+      Sibling.Axes = axisRange(0, Extras);
     }
 }
 
@@ -576,7 +577,7 @@ void CommandRunner::defer() {
   // Partial results lie one after another, each in the order of the loops.
   const LoopDomain &Domain = part().domain(N.Operands[0]);
   Shape Index = Domain.index();
-  AxisList Order(llvm::seq<int64_t>(Index.size()));
+  AxisList Order = axisRange(0, Index.size());
   auto Speed = [&](int64_t Axis) {
     int Fastest = -1;
     for (auto [I, L] : llvm::enumerate(Domain.loops()))
@@ -616,6 +617,7 @@ void CommandRunner::defer() {
     V = F.Origin[V];
   }
   part().Values = std::move(Kept);
+  part().Ids.reset();
   part().Tensors = std::move(Tensors);
 }
 

@@ -163,22 +163,22 @@ void LoopDomain::widen(unsigned Axis, const Expr &Before, const Expr &Extent,
 bool LoopDomain::resizeBase(unsigned Axis, const Expr &Before,
                             const Expr &After, unsigned &NextId) {
   Nest::Loop Old = Shared->Loops[Axis];
-  const Atom *Own = Old.Coordinate.asAtom();
-  const Nest::Base *Found =
-      Own && Own->Kind == Atom::Variable ? Shared->findBase(Own->Id) : nullptr;
-  if (!Found || Found->Redundant || Found->Extent != Old.Extent)
-    return false;
-  size_t Position = Found - Shared->Bases.begin();
+  Shape Index = index();
   auto *Map = llvm::find_if(Axes, [&](const AxisMap &M) {
-    return M.Bases.size() == 1 && M.Bases[0] == Own->Id;
+    return !M.Bases.empty() && product(extentsOf(M)) == Old.Extent &&
+           Index[&M - Axes.begin()] == Old.Coordinate * M.Step + M.Offset;
   });
-  if (Map == Axes.end())
+  auto IsOwn = [&](const Nest::Base &B) { return llvm::is_contained(Map->Bases, B.Id); };
+  if (Map == Axes.end() || llvm::any_of(Shared->Bases, [&](const Nest::Base &B) {
+        return IsOwn(B) ? B.Redundant : B.Value.mentions(Old.variable());
+      }))
     return false;
   Nest &N = edit();
   Nest::Base Base{NextId++, Old.Extent + Before + After};
   N.Loops[Axis] = {NextId++, Base.Extent, Base.variable(), Old.Kind, Old.Where};
   Base.Value = N.Loops[Axis].variable();
-  N.Bases[Position] = Base;
+  llvm::erase_if(N.Bases, IsOwn);
+  N.Bases.push_back(Base);
   *Map = {{Base.Id}, Map->Offset - Before * Map->Step, Map->Step};
   return true;
 }
@@ -219,13 +219,21 @@ ReducedLoops weft::findReducedLoops(const LoopDomain &Domain,
                                     ArrayRef<int64_t> Reduced) {
   ReducedLoops Result{
       SmallVector<bool, 8>(Domain.loops().size()), {}, Domain.uniqueness()};
+  SmallVector<bool, 8> Kept = Result.IsReduced;
+  for (auto [Axis, I] : llvm::enumerate(Domain.index())) {
+    bool IsReduced = llvm::is_contained(Reduced, int64_t(Axis));
+    Expr Position = IsReduced ? 0 : Domain.inLoops(I);
+    for (auto [At, L] : llvm::enumerate(Domain.loops())) {
+      Kept[At] |= Position.mentions(L.variable());
+      Result.IsReduced[At] |= IsReduced && L.Coordinate.mentions([&](const Atom &A) {
+        return A.Kind == Atom::Variable && llvm::is_contained(Domain.axes()[Axis].Bases, A.Id);
+      });
+    }
+  }
   auto Mark = [&](const Expr &E) {
-    for (auto [Flag, L] : llvm::zip_equal(Result.IsReduced, Domain.loops()))
-      Flag = Flag || E.mentions(L.variable());
+    for (auto [At, L] : llvm::enumerate(Domain.loops()))
+      Result.IsReduced[At] |= !Kept[At] && E.mentions(L.variable());
   };
-  Shape Index = Domain.index();
-  for (int64_t Axis : Reduced)
-    Mark(Domain.inLoops(Index[Axis]));
   // A loop that shares a condition with a reduced one changes the result too.
   for (size_t I = 0; I < Result.Rest.size();) {
     Condition C = Result.Rest[I++];

@@ -1,7 +1,7 @@
 //===- Schedule.cpp - Kernels, parts and buffers --------------------------===//
 #include "weft/Schedule/Schedule.h"
 #include "weft/Schedule/AllocationOrder.h"
-#include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/ADT/Sequence.h"
 
 using namespace weft;
@@ -23,9 +23,18 @@ ValueId Part::leader(ValueId V) const {
 LoopDomain &Part::domain(ValueId V) {
   std::optional<LoopDomain> &Domain = Tensors[leader(V)].Domain;
   if (!Domain)
-    Domain.emplace(rootShape(Values.Nodes, V), NextId);
+    Domain = plainDomain(V);
   return *Domain;
 }
+
+LoopDomain Part::plainDomain(ValueId V) {
+  LoopDomain Domain(rootShape(Values.Nodes, V), NextId);
+  for (unsigned Axis = 0; Axis < Domain.axes().size(); ++Axis)
+    Domain.refine(Axis, llvm::map_to_vector(ids().factors(V, Axis), [&](Factor F) { return Ids->extent(F); }), NextId);
+  return Domain;
+}
+
+const IdModel &Part::ids() { return Ids ? *Ids : Ids.emplace(Values.Nodes); }
 
 Schedule::Schedule(const Graph &Function, const Guards &Sizes, bool AliasViews)
     : G(Function.mapExprs([&](const Expr &E) { return Sizes.refine(E); })),

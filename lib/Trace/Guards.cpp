@@ -68,6 +68,15 @@ void Guards::assume(const Condition &C) {
     F.Max = std::min(F.Max, llvm::divideFloorSigned(-Constant, Scale));
 }
 
+Expr Guards::fold(const Expr &E) const {
+  return E.substitute([&](const Atom &A) -> std::optional<Expr> {
+    auto Found = Known.find(A.Name);
+    if (Found == Known.end() || Found->second.Min != Found->second.Max)
+      return std::nullopt;
+    return Found->second.Min;
+  });
+}
+
 Expr Guards::refine(const Expr &E) const {
   return E.substitute([&](const Atom &A) -> std::optional<Expr> {
     auto Found = Known.find(A.Name);

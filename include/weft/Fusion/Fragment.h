@@ -3,6 +3,7 @@
 #define WEFT_FUSION_FRAGMENT_H
 
 #include "weft/Trace/Graph.h"
+#include "llvm/ADT/Sequence.h"
 
 namespace weft {
 /// A piece of a graph in topological order, with operands renumbered. What it
@@ -20,6 +21,11 @@ struct Fragment {
 /// \p InMemory holds.
 Fragment extractFragment(ArrayRef<Node> Nodes, ArrayRef<ValueId> Results,
                          llvm::function_ref<bool(ValueId)> InMemory);
+
+/// Begin, Begin + 1, ..., End - 1.
+inline AxisList axisRange(int64_t Begin, int64_t End) {
+  return llvm::to_vector<4>(llvm::seq(Begin, End));
+}
 
 /// The operands that \p N's loops read: a scatter's target is only the initial
 /// content of its buffer.

@@ -79,7 +79,7 @@ public:
   /// row to row; the loop then has \p Extent.
   void widen(unsigned Axis, const Expr &Before, const Expr &Extent,
              unsigned &NextId);
-  /// Moves the ends of a loop that is a base, and with them the positions that
+  /// Moves the ends of a loop that is a whole axis, and with them the positions that
   /// the domain reaches. False for any other loop.
   bool resizeBase(unsigned Axis, const Expr &Before, const Expr &After,
                   unsigned &NextId);

@@ -45,6 +45,11 @@ struct Part {
   /// The first component of \p V's tuple, whose loops serve them all.
   ValueId leader(ValueId V) const;
   LoopDomain &domain(ValueId V);
+  /// One serial loop for each root axis, over that axis's factors.
+  LoopDomain plainDomain(ValueId V);
+  const IdModel &ids();
+  /// Built on demand. Whoever changes Values resets it.
+  std::optional<IdModel> Ids;
 };
 
 struct Kernel {

@@ -27,6 +27,8 @@ public:
   void assume(const Condition &C);
   /// Whether \p C follows from what has been recorded.
   bool implies(const Condition &C) const;
+  /// \p E, with the symbols that can have only one value replaced by it.
+  Expr fold(const Expr &E) const;
   /// \p E, simplified with what has been recorded about its symbols.
   Expr refine(const Expr &E) const;
   ArrayRef<Condition> conditions() const { return Conditions; }

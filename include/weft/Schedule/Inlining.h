@@ -1,0 +1,57 @@
+//===- weft/Schedule/Inlining.h - Which loops are one loop ----------------===//
+#ifndef WEFT_SCHEDULE_INLINING_H
+#define WEFT_SCHEDULE_INLINING_H
+
+#include "weft/Schedule/Schedule.h"
+
+namespace weft {
+/// The Loop graph of a part: each tensor's inline position, and the classes of
+/// loops that inlining has made one.
+struct LoopGraph {
+  /// The most unrolled points that one tensor may have.
+  static constexpr int64_t MaxPoints = 1024;
+
+  struct Class {
+    enum ModeTy : uint8_t {
+      Parallel,
+      Looped,
+      Unrolled, ///< Also a serial loop that indexes registers.
+      Dropped   ///< Nothing in it depends on the iteration.
+    };
+    Nest::Loop Loop;
+    ModeTy Mode;
+  };
+  struct Read {
+    ValueId Of;  ///< A leader with loops of its own.
+    Shape Index; ///< Its root index, in terms of the reader's bases.
+  };
+  struct Tensor {
+    /// Readers evaluate it where they want it, so it has no storage.
+    bool Transparent = false;
+    /// Whether it has loops of its own, which only leaders do.
+    bool HasLoops = false;
+    unsigned Position = 0;
+    SmallVector<Read, 2> Reads; ///< Through transparent tensors.
+    SmallVector<ValueId, 2> Readers;
+    SmallVector<unsigned, 8> Classes; ///< For each loop.
+    /// For each loop, whether the element that it yields depends on it.
+    SmallVector<bool, 8> Varies;
+    ReducedLoops Reduced; ///< Or scanned.
+  };
+  std::vector<Tensor> Tensors;
+  std::vector<Class> Classes;
+
+  /// Checks \p P's loops and positions. Tensors get their default domains, and
+  /// accumulators that would not fit in registers their reduced loops inside.
+  static Expected<LoopGraph> build(Part &P);
+};
+
+/// The root index of \p V's element \p Index, with 0 on reduced axes.
+Shape rootIndex(ArrayRef<Node> Nodes, ValueId V, ArrayRef<Expr> Index);
+
+/// An error about \p V, at the last command that named it.
+Error refuseTensor(const Part &P, ValueId V, const llvm::Twine &Reason,
+                   Location Where = {});
+} // namespace weft
+
+#endif // WEFT_SCHEDULE_INLINING_H

@@ -1,0 +1,84 @@
+//===- weft/Schedule/Tiling.h - Points in the schedule template -----------===//
+// The automatic scheduler has one template. A frame's factors are merged into
+// an outer and an inner axis, and each is split over the six kinds of loop.
+#ifndef WEFT_SCHEDULE_TILING_H
+#define WEFT_SCHEDULE_TILING_H
+
+#include "weft/Fusion/Frame.h"
+#include "weft/Schedule/Target.h"
+
+namespace weft {
+struct Tiling {
+  /// Where a row waits for its reduction.
+  enum KeepTy : uint8_t {
+    Computed, ///< In registers, as the values that were computed from it.
+    Loaded,   ///< In registers, as it was loaded.
+    Shared,   ///< In shared memory.
+    Nowhere   ///< It is read again.
+  };
+
+  /// The factors of the two axes; for a transpose, Inner is the run that is
+  /// contiguous in the staged tensors.
+  FactorList Outer, Inner;
+  /// Inner factors that lie inside outer ones in memory. A block has all.
+  FactorList Head;
+  FactorList Pieces; ///< Unrolled whole.
+  /// The outer factor that OuterUnroll comes from, so that a thread's elements
+  /// share operands. None takes it from the merged axis.
+  std::optional<Factor> Reuse;
+  bool AlongInner = false; ///< Which axis has the vector and the lanes.
+  bool Transposes = false;
+
+  int64_t Vector = 1, HeadThreads = 1;
+  int64_t OuterThreads = 1, OuterUnroll = 1;
+  int64_t InnerThreads = 1, InnerUnroll = 1;
+  int64_t Cluster = 1;
+  int64_t Splits =
+      1; ///< Blocks on the inner axis, for a second kernel to join.
+  int64_t Resident =
+      0; ///< If not 0, so many clusters loop over the outer axis.
+  /// If not 0, the inner extent is symbolic and assumed to be at most this.
+  int64_t Bound = 0;
+  /// A transpose's tile, whose elements are dealt to the threads as one axis.
+  int64_t OuterTile = 1, InnerTile = 1;
+  std::optional<Expr>
+      Pitch; ///< Vectors start at aligned addresses in such rows.
+  KeepTy Keep = Computed;
+  /// Inputs whose part of the row is held in shared memory.
+  SmallVector<ValueId> Cached;
+  /// Accesses that pass through shared memory in their own order, with the
+  /// width of their vectors.
+  SmallVector<std::pair<const Frame::Access *, int64_t>> Staged;
+
+  unsigned Registers = 0, SharedBytes = 0, BlocksPerSM = 1;
+  double Micros = 0;
+
+  int64_t block() const { return HeadThreads * OuterThreads * InnerThreads; }
+  std::string str() const;
+};
+
+struct TilingOptions {
+  bool MaySplit = true;
+  /// Whether a value of the whole graph is, or overwrites, an updated input.
+  llvm::function_ref<bool(ValueId)> IsInPlace;
+  /// The alignment of a value's memory, in bytes.
+  llvm::function_ref<unsigned(ValueId)> AlignmentOf;
+};
+
+/// Up to a few dozen tilings of \p F, fastest first by the cost model. There is
+/// one at least, unless \p F has reductions in two directions or updates a row
+/// in place.
+std::vector<Tiling> enumerateTilings(const Fragment &F, const Frame &Loops,
+                                     const Target &T, const Guards &Sizes,
+                                     const TilingOptions &Options);
+
+/// What it would take to cut a persistent frame at its reductions.
+double microsWhenCut(const Frame &Loops, const Target &T);
+
+/// The tensors with inner factors that are needed again after a reduction, and
+/// those that they are computed from.
+std::vector<bool> findKeptTensors(const Fragment &F, const Frame &Loops,
+                                  unsigned *LiveBytes = nullptr);
+} // namespace weft
+
+#endif // WEFT_SCHEDULE_TILING_H

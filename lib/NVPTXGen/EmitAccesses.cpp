@@ -1,0 +1,303 @@
+//===- EmitAccesses.cpp - Vector loads and stores -------------------------===//
+#include "KernelEmitter.h"
+#include "llvm/ADT/MapVector.h"
+#include "llvm/ADT/SmallVectorExtras.h"
+
+using namespace weft;
+using llvm::Align;
+using llvm::Value;
+using ValueList = SmallVector<Value *>;
+
+unsigned KernelEmitter::alignment(unsigned Buffer, const Expr &At,
+                                  DType Type) const {
+  unsigned Base = Buffer == Step::Shared ? Target::VectorBytes
+                                         : Code.Parameters[Buffer].Alignment;
+  return llvm::MinAlign(Base, uint64_t(At.divisor()) * sizeOf(Type));
+}
+
+void KernelEmitter::findRuns(StepId First, StepId End) {
+  llvm::MapVector<uint64_t, std::multimap<int64_t, StepId>> Neighbours;
+  for (StepId Id = First; Id < End; ++Id) {
+    const Step &S = Steps[Id];
+    if (!Live[Id] ||
+        (S.Kind != Step::Load && S.Kind != Step::Store && S.Kind != Step::Copy))
+      continue;
+    uint64_t Key = mixHash(mixHash(S.Kind | unsigned(S.Type) << 8, S.Buffer),
+                           (S.Index - S.Index.constant()).hash());
+    if (S.Kind == Step::Copy)
+      Key = mixHash(Key, (S.Other - S.Index.constant()).hash());
+    // The lanes of a load must not wait for one another.
+    for (StepId Needed :
+         S.Kind == Step::Load ? dependencies(Id) : SmallVector<StepId>())
+      Key = mixHash(Key, Needed);
+    Neighbours[(S.Join == Combiner::Replace ? Key : mixHash(Key, Id)) >> 1]
+        .emplace(S.Index.constant(), Id);
+  }
+  for (auto &[Key, Left] : Neighbours)
+    while (!Left.empty()) {
+      auto [Start, Id] = *Left.begin();
+      const Step &S = Steps[Id];
+      unsigned Bytes = alignment(S.Kind == Step::Copy ? Step::Shared : S.Buffer,
+                                 S.Index, S.Type);
+      if (S.Kind == Step::Copy)
+        Bytes = std::min(Bytes, alignment(S.Buffer, S.Other, S.Type));
+      int64_t Lanes = 1;
+      while (Lanes < Bytes / sizeOf(S.Type) && Left.contains(Start + Lanes))
+        ++Lanes;
+      Run &R = Runs.emplace_back();
+      for (int64_t Lane = 0; Lane < int64_t(llvm::bit_floor(uint64_t(Lanes)));
+           ++Lane) {
+        R.push_back(Left.extract(Left.lower_bound(Start + Lane)).mapped());
+        RunOf[R.back()] = Runs.size() - 1;
+      }
+    }
+}
+
+llvm::Type *KernelEmitter::memoryType(DType Type, size_t Lanes) {
+  llvm::Type *Element = Type == DType::Bool ? B.getInt8Ty() : Math.typeOf(Type);
+  return Lanes == 1 ? Element : llvm::FixedVectorType::get(Element, Lanes);
+}
+
+Value *KernelEmitter::address(unsigned Buffer, const Expr &At, DType Type) {
+  return Index.address(Buffer == Step::Shared ? Shared : argument(Buffer),
+                       sizeOf(Type), At);
+}
+
+bool KernelEmitter::isUniform(const Run &R) const {
+  return llvm::all_of(
+      R, [&](StepId Id) { return Steps[Id].When == Steps[R[0]].When; });
+}
+
+/// Of conditions that differ only by a constant, the strictest decides.
+Value *KernelEmitter::allLanes(const Run &R) {
+  Predicate All;
+  for (StepId Id : R)
+    for (const Condition &C : Steps[Id].When) {
+      auto *Like = llvm::find_if(All, [&](const Condition &Have) {
+        return Have == C ||
+               (C.Kind == Condition::NonNegative && Have.Kind == C.Kind &&
+                (Have.Value - C.Value).isConstant());
+      });
+      if (Like == All.end())
+        All.push_back(C);
+      else if (C.Value.constant() < Like->Value.constant())
+        *Like = C;
+    }
+  return Index.emit(All);
+}
+
+Value *KernelEmitter::load(unsigned Buffer, const Expr &At, DType Type,
+                           size_t Lanes, Value *Address) {
+  unsigned Bytes =
+      std::min<unsigned>(alignment(Buffer, At, Type), Lanes * sizeOf(Type));
+  llvm::LoadInst *Load =
+      B.CreateAlignedLoad(memoryType(Type, Lanes), Address, Align(Bytes));
+  if (Invariant && Buffer != Step::Shared && !Code.Parameters[Buffer].Written)
+    Load->setMetadata(llvm::LLVMContext::MD_invariant_load,
+                      llvm::MDNode::get(B.getContext(), {}));
+  return Load;
+}
+
+/// The vector of \p R, with only the lanes loaded for which \p Holds.
+Value *KernelEmitter::loadLanes(const Run &R, Value *Address,
+                                ArrayRef<Value *> Holds) {
+  const Step &S = Steps[R[0]];
+  llvm::Type *Element = memoryType(S.Type, 1);
+  ValueList Lanes;
+  for (auto [Lane, Id] : llvm::enumerate(R))
+    Lanes.append(when(
+        Holds[Lane],
+        [&] {
+          return ValueList{
+              load(S.Buffer,
+                   S.Kind == Step::Copy ? Steps[Id].Other : Steps[Id].Index,
+                   S.Type, 1, B.CreateConstGEP1_32(Element, Address, Lane))};
+        },
+        llvm::Constant::getNullValue(Element)));
+  Value *Vector = llvm::PoisonValue::get(memoryType(S.Type, R.size()));
+  for (auto [Lane, V] : llvm::enumerate(Lanes))
+    Vector = R.size() == 1 ? V : B.CreateInsertElement(Vector, V, Lane);
+  return Vector;
+}
+
+/// Whether \p R moves as one vector. At the end of a row that may take in
+/// elements of the next, so that only the ends of a buffer go lane by lane.
+Value *KernelEmitter::movesWhole(const Run &R, ValueList &Holds) {
+  const Step &S = Steps[R[0]];
+  if (isUniform(R))
+    return Index.emit(S.When);
+  Holds = llvm::map_to_vector(
+      R, [&](StepId Id) { return Index.emit(Steps[Id].When); });
+  if (S.Buffer == Step::Shared || Code.Parameters[S.Buffer].Written)
+    return allLanes(R);
+  const Expr &At = S.Kind == Step::Copy ? S.Other : S.Index,
+             &Size = Code.Parameters[S.Buffer].Size;
+  if (Size == 0)
+    return allLanes(R);
+  Value *Inside =
+      Index.emit(Predicate{Condition::lessEqual(0, At),
+                           Condition::lessEqual(At + int64_t(R.size()), Size)});
+  return B.CreateAnd(B.CreateOr(Holds), Inside);
+}
+
+void KernelEmitter::emitLoads(ArrayRef<unsigned> Which) {
+  struct Pending {
+    const Run *R;
+    Value *Address, *Whole, *Loaded;
+    ValueList Holds;
+  };
+  llvm::MapVector<Value *, SmallVector<Pending, 1>> ByPredicate;
+  for (unsigned Id : Which) {
+    const Step &S = Steps[Runs[Id][0]];
+    Pending Next{&Runs[Id], address(S.Buffer, S.Index, S.Type)};
+    Next.Whole = movesWhole(Runs[Id], Next.Holds);
+    ByPredicate[Next.Whole].push_back(std::move(Next));
+  }
+  for (auto &[Whole, Loads] : ByPredicate) {
+    auto Zeros = llvm::map_to_vector(Loads, [&](const Pending &L) -> Value * {
+      return llvm::Constant::getNullValue(
+          memoryType(Steps[L.R->front()].Type, L.R->size()));
+    });
+    ValueList Loaded = when(
+        Whole,
+        [&] {
+          return llvm::map_to_vector(Loads, [&](const Pending &L) {
+            const Step &S = Steps[L.R->front()];
+            return load(S.Buffer, S.Index, S.Type, L.R->size(), L.Address);
+          });
+        },
+        Zeros);
+    for (auto [L, V] : llvm::zip_equal(Loads, Loaded))
+      L.Loaded = V;
+  }
+  // Single lanes wait for their data, so they come after all whole vectors.
+  for (auto &[Whole, Loads] : ByPredicate)
+    for (Pending &L : Loads)
+      if (!L.Holds.empty())
+        L.Loaded = when(
+            B.CreateAnd(B.CreateOr(L.Holds), B.CreateNot(Whole)),
+            [&] { return ValueList{loadLanes(*L.R, L.Address, L.Holds)}; },
+            L.Loaded)[0];
+  for (auto &[Whole, Loads] : ByPredicate)
+    for (Pending &L : Loads)
+      for (auto [Lane, Id] : llvm::enumerate(*L.R))
+        Vectors[Id] = {L.Loaded, Lane};
+}
+
+void KernelEmitter::emitCopies(ArrayRef<unsigned> Which) {
+  struct Pending {
+    const Run *R;
+    Value *From, *To, *Needed, *Loaded;
+    ValueList Holds;
+  };
+  SmallVector<Pending> Plain;
+  for (unsigned Id : Which) {
+    const Run &R = Runs[Id];
+    const Step &S = Steps[R[0]];
+    Pending Next{&R, address(S.Buffer, S.Other, S.Type),
+                 address(Step::Shared, S.Index, S.Type)};
+    unsigned Bytes = R.size() * sizeOf(S.Type);
+    Value *Whole = B.getFalse();
+    if (Bytes >= 4 && alignment(S.Buffer, S.Other, S.Type) >= Bytes) {
+      when(Whole = movesWhole(R, Next.Holds), [&] {
+        gpu::copyAsync(B, Next.To, Next.From, Bytes);
+        return ValueList();
+      });
+      if (Next.Holds.empty())
+        continue;
+    }
+    Next.Holds = llvm::map_to_vector(
+        R, [&](StepId Lane) { return Index.emit(Steps[Lane].When); });
+    Next.Needed = B.CreateAnd(B.CreateOr(Next.Holds), B.CreateNot(Whole));
+    Plain.push_back(std::move(Next));
+  }
+  for (Pending &C : Plain)
+    C.Loaded = when(
+        C.Needed,
+        [&] {
+          return ValueList{loadLanes(
+              *C.R, C.From,
+              ValueList(C.R->size() > 1 ? C.Holds : ValueList{B.getTrue()}))};
+        },
+        llvm::Constant::getNullValue(
+            memoryType(Steps[C.R->front()].Type, C.R->size())))[0];
+  for (Pending &C : Plain)
+    when(C.Needed, [&] {
+      B.CreateAlignedStore(
+          C.Loaded, C.To,
+          Align(C.R->size() * sizeOf(Steps[C.R->front()].Type)));
+      return ValueList();
+    });
+}
+
+void KernelEmitter::emitAtomic(const Step &S, Value *Address) {
+  using llvm::AtomicRMWInst;
+  constexpr auto Relaxed = llvm::AtomicOrdering::Monotonic;
+  llvm::SyncScope::ID Device = B.getContext().getOrInsertSyncScopeID("device");
+  Value *Update = Values[S.Operands[0]];
+  Align Bytes(sizeOf(S.Type));
+  if (S.Join == Combiner::Sum) {
+    B.CreateAtomicRMW(isFloat(S.Type) ? AtomicRMWInst::FAdd
+                                      : AtomicRMWInst::Add,
+                      Address, Update, Bytes, Relaxed, Device);
+    return;
+  }
+  if (!isFloat(S.Type) && S.Join != Combiner::Prod) {
+    bool Least = S.Join == Combiner::Min;
+    B.CreateAtomicRMW(isSigned(S.Type)
+                          ? (Least ? AtomicRMWInst::Min : AtomicRMWInst::Max)
+                          : (Least ? AtomicRMWInst::UMin : AtomicRMWInst::UMax),
+                      Address, Update, Bytes, Relaxed, Device);
+    return;
+  }
+  llvm::Type *Word = B.getIntNTy(Bytes.value() * 8);
+  llvm::BasicBlock *Before = B.GetInsertBlock();
+  auto *Retry =
+      llvm::BasicBlock::Create(B.getContext(), "retry", Before->getParent());
+  auto *Done =
+      llvm::BasicBlock::Create(B.getContext(), "joined", Before->getParent());
+  B.CreateBr(Retry);
+  B.SetInsertPoint(Retry);
+  llvm::PHINode *Old = B.CreatePHI(Word, 2);
+  Value *New = Math.emit(joinOp(S.Join, S.Type), S.Type, S.Type,
+                         {B.CreateBitCast(Old, Update->getType()), Update});
+  Value *Swap = B.CreateAtomicCmpXchg(Address, Old, B.CreateBitCast(New, Word),
+                                      Bytes, Relaxed, Relaxed, Device);
+  Old->addIncoming(llvm::ConstantInt::get(Word, 0), Before);
+  Old->addIncoming(B.CreateExtractValue(Swap, 0), Retry);
+  B.CreateCondBr(B.CreateExtractValue(Swap, 1), Done, Retry);
+  B.SetInsertPoint(Done);
+}
+
+void KernelEmitter::emitStore(const Run &R) {
+  const Step &S = Steps[R[0]];
+  Value *Address = address(S.Buffer, S.Index, S.Type), *Whole = allLanes(R);
+  llvm::Type *Element = memoryType(S.Type, 1);
+  auto Lanes = llvm::map_to_vector(R, [&](StepId Id) {
+    return B.CreateZExtOrBitCast(Values[Steps[Id].Operands[0]], Element);
+  });
+  Value *Vector = llvm::PoisonValue::get(memoryType(S.Type, R.size()));
+  for (auto [Lane, V] : llvm::enumerate(Lanes))
+    Vector = R.size() == 1 ? V : B.CreateInsertElement(Vector, V, Lane);
+  when(Whole, [&] {
+    if (S.Join == Combiner::Replace)
+      B.CreateAlignedStore(Vector, Address, Align(R.size() * sizeOf(S.Type)));
+    else
+      emitAtomic(S, Address);
+    return ValueList();
+  });
+  if (isUniform(R))
+    return;
+  when(B.CreateNot(Whole), [&] {
+    Index.enterScope();
+    for (auto [Lane, Id] : llvm::enumerate(R))
+      when(Index.emit(Steps[Id].When), [&] {
+        B.CreateAlignedStore(B.CreateExtractElement(Vector, Lane),
+                             B.CreateConstGEP1_32(Element, Address, Lane),
+                             Align(sizeOf(S.Type)));
+        return ValueList();
+      });
+    Index.leaveScope();
+    return ValueList();
+  });
+}

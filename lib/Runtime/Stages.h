@@ -1,0 +1,25 @@
+//===- Stages.h - The results of each pass --------------------------------===//
+#ifndef WEFT_LIB_RUNTIME_STAGES_H
+#define WEFT_LIB_RUNTIME_STAGES_H
+
+#include "weft/Runtime/Compile.h"
+#include "weft/Schedule/AutoSchedule.h"
+#include "weft/Schedule/Plan.h"
+
+namespace weft {
+struct Compilation::Stages {
+  Target T;
+  CompileOptions Options;
+  Module Traced;
+  Graph Simplified;
+  AutoSchedule Scheduled;
+  Plan Planned;
+
+  void printIdModel(llvm::raw_ostream &OS) const;
+  void printSegments(llvm::raw_ostream &OS) const;
+  void printDot(llvm::raw_ostream &OS) const;
+  void printReport(llvm::raw_ostream &OS) const;
+};
+} // namespace weft
+
+#endif // WEFT_LIB_RUNTIME_STAGES_H

@@ -1,0 +1,331 @@
+//===- AutoSchedule.cpp - The automatic scheduler -------------------------===//
+#include "weft/Schedule/AutoSchedule.h"
+#include "WriteTiling.h"
+#include "weft/Schedule/Plan.h"
+#include "llvm/ADT/DenseSet.h"
+#include "llvm/ADT/SmallVectorExtras.h"
+#include <deque>
+
+using namespace weft;
+
+static void forEachSymbol(const Expr &E,
+                          llvm::function_ref<void(const Expr &)> Visit) {
+  E.mentions([&](const Atom &A) { return Visit(Expr::symbol(A.Name)), false; });
+}
+
+Error weft::assumeExtents(const Graph &G, Guards &Sizes) {
+  llvm::DenseSet<uint64_t> Seen;
+  Error Result = Error::success();
+  auto Visit = [&](const Expr &E, bool IsExtent) {
+    if (E.isConstant() || !Seen.insert(E.hash() >> 2 << 1 | IsExtent).second)
+      return;
+    forEachSymbol(
+        E, [&](const Expr &Symbol) { Sizes.test(Condition::less(0, Symbol)); });
+    if (!IsExtent)
+      return;
+    if (Sizes.hint(E) > 0)
+      return Sizes.assume(Condition::less(0, E));
+    forEachSymbol(E, [&](const Expr &Symbol) {
+      Sizes.assume(Condition::equal(Symbol, Sizes.hint(Symbol)));
+    });
+    if (Sizes.hint(E) < 0 && !Result)
+      Result =
+          makeError(ErrorCode::InvalidArgument,
+                    "the extent " + E.str() + " is negative at these sizes");
+  };
+  G.mapExprs([&](const Expr &E) { return Visit(E, false), E; });
+  for (const Node &N : G.nodes())
+    for (const Expr &Extent : N.Extents)
+      Visit(Extent, true);
+  return Result;
+}
+
+Expected<AutoSchedule> weft::applySchedule(const Graph &G,
+                                       ArrayRef<Command> Commands,
+                                       const Guards &Sizes, bool AliasViews) {
+  Schedule S(G, Sizes, AliasViews);
+  for (const Command &C : Commands)
+    if (Error Err = S.apply(C))
+      return Err;
+  return AutoSchedule{std::move(S)};
+}
+
+/// Puts each size into a class that one schedule serves well: its order of
+/// magnitude, and whether it keeps the rows of large tensors aligned.
+static void classifySizes(const Graph &G, Guards &Sizes) {
+  int64_t Largest = 0;
+  for (const Input &I : G.Inputs) {
+    Largest = std::max(Largest, Sizes.hint(product(G[I.Value].Extents)));
+    for (const Expr &Extent : G[I.Value].Extents)
+      forEachSymbol(Extent, [&](const Expr &Symbol) {
+        int64_t Low = 0, High = 32;
+        for (; High < Sizes.hint(Symbol) && High < NarrowIndexLimit;
+             High *= High < 512 ? 16 : 32)
+          Low = High;
+        if (Low)
+ Sizes.assume(Condition::less(Low, Symbol));
+        Sizes.test(Condition::lessEqual(Symbol, High));
+      });
+  }
+  int64_t Vector = 1;
+  Shape Steps;
+  for (const Input &I : G.Inputs) {
+    const Node &N = G[I.Value];
+    if (Sizes.hint(product(N.Extents)) < Largest / 16 + 1)
+      continue;
+    Vector = std::max<int64_t>(Vector, Target::VectorBytes /
+                                           std::max(sizeOf(N.Type), 2u));
+    for (auto [Extent, Stride] : llvm::zip_equal(N.Extents, stridesOf(G, I)))
+      Steps.push_back(Stride == 1 ? Extent : Stride);
+  }
+  llvm::stable_sort(Steps, [&](const Expr &A, const Expr &B) {
+    return Sizes.hint(A) < Sizes.hint(B);
+  });
+  for (const Expr &Step : Steps)
+    forEachSymbol(Step, [&](const Expr &Symbol) {
+      if (Sizes.refine(Step).divisor() % Vector)
+        Sizes.test(Condition::equal(Symbol % Vector, 0));
+    });
+}
+
+namespace {
+/// A segment that is ready to be written.
+struct Job {
+  SmallVector<ValueId> Results;
+  Fragment F;
+  std::optional<Frame> Loops;
+  std::vector<Tiling> Tilings;
+  const Tiling *Chosen = nullptr;
+};
+
+class AutoScheduler {
+public:
+  AutoScheduler(AutoSchedule &Done, Guards &Sizes, const Target &T,
+                unsigned Candidate)
+      : Done(Done), S(Done.Result), Out(S), Sizes(Sizes), T(T),
+        Candidate(Candidate) {}
+  Error run();
+
+private:
+  AutoSchedule &Done;
+  Schedule &S;
+  CommandWriter Out;
+  /// Gains what the tilings rely on, which S does not know of yet.
+  Guards &Sizes;
+  const Target &T;
+  unsigned Candidate;
+  std::vector<bool> IsRead;
+  llvm::DenseSet<ValueId> InPlace, StillInCache;
+  llvm::DenseMap<ValueId, unsigned> Alignments;
+
+  std::vector<Tiling> tile(const Fragment &F, const Frame &Loops,
+                           bool MaySplit);
+  Error prepare(Job &J, ArrayRef<ValueId> Results, bool MaySplit);
+  void assumeFor(const Job &J);
+  void write(ArrayRef<Job *> Parts);
+  void writeLevel(std::deque<Job> &Jobs);
+};
+} // namespace
+
+std::vector<Tiling> AutoScheduler::tile(const Fragment &F, const Frame &Loops,
+                                        bool MaySplit) {
+  auto IsInPlace = [&](ValueId V) { return InPlace.contains(V); };
+  auto AlignmentOf = [&](ValueId V) {
+    return Alignments.lookup_or(V, Target::VectorBytes);
+  };
+  return enumerateTilings(F, Loops, T, S.sizes(),
+                          {MaySplit, IsInPlace, AlignmentOf});
+}
+
+Error AutoScheduler::prepare(Job &J, ArrayRef<ValueId> Results, bool MaySplit) {
+  J.Results.assign(Results.begin(), Results.end());
+  J.F = extractFragment(S.nodes(), Results, [&](ValueId V) {
+    return S.isStored(V) && (V >= IsRead.size() || IsRead[V]);
+  });
+  Expected<Frame> Loops =
+      Frame::analyse(J.F, [&](ValueId V) { return S.strides(V); }, S.sizes());
+  if (!Loops)
+    return Loops.takeError();
+  J.Tilings = tile(J.F, J.Loops.emplace(std::move(*Loops)), MaySplit);
+  if (J.Tilings.empty())
+    return makeError(ErrorCode::Internal,
+                     "no tiling fits '" + S.name(Results[0]) + "'");
+  J.Chosen =
+      &J.Tilings[MaySplit ? std::min<size_t>(Candidate, J.Tilings.size() - 1)
+                          : 0];
+  if (MaySplit)
+    Done.Candidates = std::max<size_t>(Done.Candidates, J.Tilings.size());
+  return Error::success();
+}
+
+void AutoScheduler::assumeFor(const Job &J) {
+  for (const Expr &Size : indexedSizes(S, J.F))
+    Sizes.test(Condition::lessEqual(Size, NarrowIndexLimit));
+  if (const Tiling &C = *J.Chosen; C.Bound) {
+    Expr Length = J.Loops->extent(C.Inner) + (C.Pitch ? C.Vector - 1 : 0);
+    Sizes.assume(Condition::lessEqual(Length, C.Bound));
+    Sizes.test(Condition::less(C.Bound > 8 ? C.Bound / 2 : 0, Length));
+  }
+}
+
+void AutoScheduler::write(ArrayRef<Job *> Parts) {
+  // About what stays in L2 of the kernel before, whose end a reader starts at.
+  constexpr double CachedBytes = 16e6;
+  llvm::DenseSet<ValueId> Streamed;
+  for (Job *J : Parts) {
+    auto Name = [&](ValueId V) { return StringRef(S.name(V)); };
+    SmallVector<StringRef> Recomputed;
+    for (auto [V, Origin] : llvm::enumerate(J->F.Origin))
+      if (S.isStored(Origin) && J->F[V].Opcode != Op::Input &&
+          S.owner(Origin) == Origin)
+        Recomputed.push_back(Name(Origin));
+    StringRef Start = J == Parts[0] ? "kernel" : "part";
+    if (Recomputed.empty())
+      Out.run(Start, llvm::map_to_vector(J->Results, Name));
+    else
+      Out.run(Start, llvm::map_to_vector(J->Results, Name),
+              Out.named("recomputes", Recomputed));
+    for (ValueId V : J->Results)
+      if (S.order(V).size() > 1 &&
+          (!llvm::is_sorted(S.order(V)) || !S.sizes().conditions().empty()))
+        Out.run("set_allocation_order", Name(V), S.order(V));
+
+    bool Backwards = false;
+    for (const Frame::Access &A : J->Loops->Accesses)
+      if (A.Bytes > CachedBytes) {
+        Backwards |= StillInCache.contains(J->F.Origin[A.Tensor]);
+        Streamed.insert(J->F.Origin[A.Tensor]);
+      }
+    if (Backwards)
+      Streamed.clear();
+    writeTiling(Out, J->F, *J->Loops, *J->Chosen, Backwards);
+    if (J->Chosen->Resident)
+      Out.run("min_blocks",
+              Expr(llvm::divideCeil(J->Chosen->Resident * J->Chosen->Cluster,
+                                    T.Multiprocessors)));
+    S.Kernels.back().Choice += (J == Parts[0] ? "" : " | ") + J->Chosen->str();
+    if (!Streamed.empty() || Backwards)
+      StillInCache = Streamed;
+  }
+}
+
+/// Independent jobs share a launch if a tiling with its block suits them.
+void AutoScheduler::writeLevel(std::deque<Job> &Jobs) {
+  constexpr size_t MaxParts = 16, MaxAccesses = 200, OpenLaunches = 4;
+  constexpr double LaunchMicros = 1.5, ShortMicros = 12;
+  auto Order = llvm::to_vector(llvm::make_pointer_range(Jobs));
+  llvm::stable_sort(Order, [](Job *A, Job *B) {
+    return A->Chosen->Micros > B->Chosen->Micros;
+  });
+  std::vector<SmallVector<Job *>> Launches;
+  for (Job *J : Order) {
+    auto Joins = [&](ArrayRef<Job *> Parts) {
+      const Tiling &First = *Parts[0]->Chosen;
+      size_t Accesses = J->Loops->Accesses.size(), Work = J->Loops->Work;
+      for (Job *Part : Parts)
+        Accesses += Part->Loops->Accesses.size(), Work += Part->Loops->Work;
+      if (Parts.size() == MaxParts || Accesses > MaxAccesses || Work > 1024 ||
+          First.Cluster > 1 || First.Resident)
+        return false;
+      // All parts get the registers and shared memory of the greediest.
+      for (const Tiling &C :
+           llvm::drop_begin(J->Tilings, J->Chosen - J->Tilings.data()))
+        if (C.block() == First.block() && C.Cluster == 1 && !C.Resident &&
+            C.Micros <= J->Chosen->Micros + LaunchMicros &&
+            (First.Micros < ShortMicros ||
+             (C.BlocksPerSM * 4 >= First.BlocksPerSM * 3 &&
+              (C.Micros < ShortMicros ||
+               First.BlocksPerSM * 4 >= C.BlocksPerSM * 3))))
+          return J->Chosen = &C, true;
+      return false;
+    };
+    auto Open = llvm::MutableArrayRef(Launches).take_back(OpenLaunches);
+    auto *Found = llvm::find_if(Open, Joins);
+    (Found == Open.end() ? Launches.emplace_back() : *Found).push_back(J);
+    assumeFor(*J);
+  }
+  for (ArrayRef<Job *> Parts : Launches)
+    write(Parts);
+}
+
+Error AutoScheduler::run() {
+  const Graph &G = S.graph();
+  for (const Input &I : G.Inputs)
+    Alignments[I.Value] = I.Alignment;
+  for (const Output &O : G.Outputs) {
+    Alignments[O.Value] =
+        O.Updates ? G.Inputs[*O.Updates].Alignment : O.Alignment;
+    if (O.Updates)
+      InPlace.insert_range(std::array{O.Value, G.Inputs[*O.Updates].Value});
+  }
+  Segmentation Cut = segment(
+      G, [&](ValueId V) { return S.strides(V); },
+      [&](ValueId V) { return S.isWindow(V); }, S.sizes(),
+      [&](const Fragment &F, const Frame &Loops) -> Error {
+        if (!Loops.LateReductions && (Loops.canSplit() || !Loops.Reductions))
+          return Error::success();
+        std::vector<Tiling> Tilings = tile(F, Loops, true);
+        if (Tilings.empty() || Tilings[0].Micros > microsWhenCut(Loops, T))
+          return makeError(ErrorCode::InvalidSchedule,
+                           "what a reduction runs over does not stay on chip "
+                           "until its result is known");
+        return Error::success();
+      });
+  IsRead = std::move(Cut.IsRead);
+  Done.Cuts = std::move(Cut.Cuts);
+
+  for (ArrayRef<Segment> Rest = Cut.Segments; !Rest.empty();) {
+    ArrayRef<Segment> Level = Rest.take_while(
+        [&](const Segment &Next) { return Next.Level == Rest[0].Level; });
+    Rest = Rest.drop_front(Level.size());
+    std::deque<Job> Jobs, Finishes;
+    for (const Segment &Next : Level)
+      if (G[Next.Results[0]].Opcode == Op::Matmul)
+        Out.run("kernel", StringRef(S.name(Next.Results[0])));
+      else if (Error Err = prepare(Jobs.emplace_back(), Next.Results, true))
+        return Err;
+    writeLevel(Jobs);
+    if (Error Err = Out.takeError())
+      return Err;
+
+    // What was reduced across the grid is finished together, or else one by
+    // one.
+    for (Job &J : Jobs) {
+      llvm::erase_if(J.Results, [&](ValueId V) { return S.isStored(V); });
+      if (J.Results.empty())
+        continue;
+      Done.Cuts.push_back(
+          {J.Results[0], "it is reduced across the grid, and a second kernel "
+                         "joins the blocks' results"});
+      if (!llvm::errorToBool(
+              prepare(Finishes.emplace_back(), J.Results, false)))
+        continue;
+      Finishes.pop_back();
+      for (ValueId V : J.Results)
+        if (Error Err = prepare(Finishes.emplace_back(), V, false))
+          return Err;
+    }
+    writeLevel(Finishes);
+  }
+  return Out.takeError();
+}
+
+Expected<AutoSchedule> weft::scheduleAutomatically(const Graph &G, Guards Sizes,
+                                                   const Target &T,
+                                                   bool AliasViews,
+                                                   unsigned Candidate) {
+  classifySizes(G, Sizes);
+  // A new assumption can simplify the graph, so the schedule starts over with
+  // it.
+  for (;;) {
+    AutoSchedule Done{Schedule(G, Sizes, AliasViews)};
+    size_t Assumed = Sizes.conditions().size();
+    for (const Condition &C : Sizes.conditions())
+      Done.Result.Commands.push_back(
+          {"assume", {{.Kind = Argument::Test, .Holds = C}}});
+    Error Err = AutoScheduler(Done, Sizes, T, Candidate).run();
+    if (Sizes.conditions().size() == Assumed)
+      return Err ? Expected<AutoSchedule>(std::move(Err)) : std::move(Done);
+    llvm::consumeError(std::move(Err));
+  }
+}

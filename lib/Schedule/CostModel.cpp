@@ -1,0 +1,410 @@
+//===- CostModel.cpp - How long a tiling takes ----------------------------===//
+// The constants are fitted to sweeps on an H200.
+#include "CostModel.h"
+#include "llvm/ADT/SmallSet.h"
+#include "llvm/ADT/bit.h"
+#include "llvm/Support/MathExtras.h"
+#include <cmath>
+
+using namespace weft;
+using llvm::divideCeil;
+
+// For one multiprocessor, in a microsecond.
+constexpr double DRAMBytes = 32300, CacheBytes = 48000, Wavefronts = 1500,
+                 WarpInstructions = 6000;
+// In microseconds.
+constexpr double LaunchTime = 1.5, BlockTime = 0.0006, MemoryLatency = 0.8,
+                 BarrierLatency = 0.1, ClusterLatency = 0.6,
+                 ShuffleLatency = 0.015, InstructionLatency = 0.0012;
+
+static double smoothMax(double Power, std::initializer_list<double> Times) {
+  double Sum = 0;
+  for (double Time : Times)
+    Sum += std::pow(Time, Power);
+  return std::pow(Sum, 1 / Power);
+}
+
+/// How many reductions must end, one after another, before each tensor.
+static std::vector<unsigned> findPhases(const Fragment &F) {
+  std::vector<unsigned> Phase(F.size());
+  for (ValueId V = 0; V < F.size(); ++V)
+    for (ValueId Operand : F[V].Operands)
+      Phase[V] = std::max(Phase[V],
+                          Phase[Operand] + (F[Operand].Opcode == Op::Reduce));
+  return Phase;
+}
+
+std::vector<bool> weft::findKeptTensors(const Fragment &F, const Frame &Loops,
+                                        unsigned *LiveBytes) {
+  // A tensor is computed in the phase of its first reader.
+  std::vector<unsigned> Phase = findPhases(F), First(F.size(), ~0u),
+                        Last(F.size());
+  std::vector<bool> Kept(F.size());
+  for (ValueId V = F.size(); V--;) {
+    if (F.IsResult[V] || isCollective(F[V]))
+      First[V] = Phase[V];
+    bool Held = Loops.Roles[V].HasInner && !isCollective(F[V]) &&
+                !F[V].Operands.empty() && !isView(F[V].Opcode);
+    bool Live = Last[V] > First[V],
+         Repeats = Loops.Roles[V].Recomputed || isView(F[V].Opcode);
+    if (LiveBytes && Live && Loops.Roles[V].HasInner &&
+        (F[V].Opcode == Op::Input || (Held && !Repeats)))
+      *LiveBytes += sizeOf(F[V].Type) < 4 && Held ? 4 : sizeOf(F[V].Type);
+    Kept[V] =
+        (Kept[V] || Live) && Loops.Roles[V].HasInner && !isCollective(F[V]);
+    for (ValueId Operand : F[V].Operands) {
+      First[Operand] = std::min(First[Operand], First[V]);
+      Last[Operand] = std::max({Last[Operand], First[V] == ~0u ? 0 : First[V],
+                                Repeats ? Last[V] : 0});
+      Kept[Operand] = Kept[Operand] || Kept[V];
+    }
+  }
+  return Kept;
+}
+
+double weft::microsWhenCut(const Frame &Loops, const Target &T) {
+  std::map<std::pair<ValueId, bool>, double> Bytes;
+  for (const Frame::Access &A : Loops.Accesses)
+    Bytes[{A.Tensor, A.IsStore}] =
+        std::max(Bytes[{A.Tensor, A.IsStore}], A.Bytes * (A.IsStore ? 1 : 2));
+  double Total = 0;
+  for (auto [Key, Moved] : Bytes)
+    Total += Moved;
+  return 1.05 * Total / (DRAMBytes * T.Multiprocessors) +
+         3 * (LaunchTime + 2 * MemoryLatency);
+}
+
+CostModel::CostModel(const Fragment &F, const Frame &Loops, const Target &T,
+                     const Guards &Sizes, const TilingOptions &Options)
+    : F(F), Loops(Loops), T(T), Sizes(Sizes), Options(Options) {
+  std::map<std::pair<ValueId, bool>, double> Moved;
+  for (const Frame::Access &A : Loops.Accesses) {
+    double &Sum = Moved[{A.Tensor, A.IsStore}];
+    Sum = std::min(Sum + A.Bytes,
+                   double(Sizes.hint(product(F[A.Tensor].Extents))) *
+                       A.ElementBytes);
+    Largest = std::max(Largest,
+                       A.Bytes / A.ElementBytes * std::max(A.ElementBytes, 2u));
+  }
+  for (auto [Key, Sum] : Moved)
+    Bytes += Sum;
+
+  std::vector<bool> Kept = findKeptTensors(F, Loops, &LiveBytes);
+  std::vector<unsigned> Phase = findPhases(F);
+  for (ValueId V = 0; V < F.size(); ++V) {
+    const Node &N = F[V];
+    const Frame::Role &Role = Loops.Roles[V];
+    double Cost = isElementwise(N.Opcode)  ? costOf(N.Opcode)
+                  : N.Opcode == Op::Random ? 16
+                  : N.Opcode == Op::Concatenate || N.Opcode == Op::Pad
+                      ? N.Operands.size() - 1
+                      : 0;
+    if (N.Opcode == Op::Reduce || N.Opcode == Op::Scan) {
+      if (llvm::any_of(ArrayRef(F.Nodes).take_front(V), [&](const Node &Other) {
+            return areSiblings(N, Other);
+          }))
+        continue;
+      Cost = (N.Operands.size() == 1        ? 1
+              : N.Join == Combiner::Moments ? 3
+                                            : 5.5) *
+             (N.Opcode == Op::Scan ? 2 : 1);
+      for (ValueId Operand : N.Operands)
+        (Role.Late ? LateStates : States) +=
+            divideCeil(sizeOf(F[Operand].Type), 4);
+      if (!Role.Late)
+        Exchanges = std::max(Exchanges, Phase[V] + 1);
+    }
+    bool PerElement = Role.HasInner || Loops.References[0].Inner.empty();
+    (PerElement ? Work : RowWork) += Cost;
+    Rework += Kept[V] ? Cost : 0;
+  }
+}
+
+int64_t CostModel::extent(ArrayRef<Factor> Factors) const {
+  int64_t Total = 1;
+  for (Factor X : Factors) {
+    auto [Entry, New] = Extents.try_emplace(X);
+    if (New)
+      Entry->second = Sizes.hint(Loops.Ids.extent(X));
+    Total *= Entry->second;
+  }
+  return Total;
+}
+
+int64_t CostModel::width(const Frame::Access &A, const FactorList &Factors,
+                         int64_t Most) {
+  auto [Entry, New] = Widths.try_emplace({&A, Factors, Most}, 1);
+  if (!New || Factors.empty())
+    return Entry->second;
+  Shape Digits;
+  for (Factor X : Factors)
+    Digits.push_back(Loops.Ids.extent(X));
+  // The same question that the lowering will ask of the same address.
+  auto At = [&](int64_t Width, int64_t Lane) {
+    Shape Index = unflatten(
+        Expr::variable(~0u, ceilDiv(product(Digits), Width) + 1) * Width + Lane,
+        Digits);
+    return A.Address.substitute([&](const Atom &Leaf) -> std::optional<Expr> {
+      auto *Found = llvm::find(Factors, Leaf.Id);
+      return Leaf.Kind == Atom::Variable && Found != Factors.end()
+                 ? std::optional(Index[Found - Factors.begin()])
+                 : std::nullopt;
+    });
+  };
+  int64_t Limit = std::max<int64_t>(
+      Options.AlignmentOf(F.Origin[A.Tensor]) / A.ElementBytes, 1);
+  for (int64_t Width = Most; Width > 1; Width /= 2) {
+    Expr First = At(Width, 0), Step = At(Width, Width - 1) - First;
+    if (Step == 0 && Width == Most)
+      return Entry->second = 0;
+    // Slices with a step fill each other's gaps.
+    bool Dense = Step.isConstant() && Step.constant() &&
+                 Step.constant() % (Width - 1) == 0 &&
+                 std::abs(Step.constant()) <= 2 * (Width - 1);
+    Expr Lowest = Step.constant() < 0 ? First + Step
+                  : std::abs(Step.constant()) >= Width
+                      ? First - First.constant() % 2
+                      : First;
+    if (Dense && Width <= Limit && Lowest.divisor() % Width == 0)
+      return Entry->second = Width;
+  }
+  return 1;
+}
+
+CostModel::Traffic CostModel::trafficOf(const Tiling &C) {
+  const FactorList &Along = !C.Head.empty() ? C.Head
+                            : C.AlongInner  ? C.Inner
+                                            : C.Outer;
+  double Pieces = extent(C.Pieces),
+         Elements = C.Vector * C.OuterUnroll * C.InnerUnroll * Pieces;
+  // How many neighbours along the vector's axis a block has, and a warp.
+  int64_t Lanes =
+      C.HeadThreads * (C.AlongInner ? C.InnerThreads : C.OuterThreads);
+  double Strip = C.Transposes ? C.OuterTile
+                              : Lanes * C.Vector *
+                                    (!C.Head.empty() || C.Reuse ? 1
+                                     : C.AlongInner ? C.InnerUnroll
+                                                    : C.OuterUnroll);
+  bool Whole =
+      Strip >= extent(C.AlongInner ? C.Inner : C.Outer) * extent(C.Head);
+  Traffic Sum;
+  llvm::SmallSet<std::tuple<ValueId, uint64_t, int64_t>, 16> Seen;
+  for (const Frame::Access &A : Loops.Accesses) {
+    auto Moves = [&](ArrayRef<Factor> Factors) {
+      return llvm::any_of(Factors, [&](Factor X) { return A.stride(X); });
+    };
+    double Size = A.ElementBytes;
+    if (auto *Stage = llvm::find_if(
+            C.Staged, [&](auto &Entry) { return Entry.first == &A; });
+        Stage != C.Staged.end()) {
+      Sum.Instructions += Elements * (2.0 + 3.0 / Stage->second);
+      Sum.Wavefronts += Elements * (1 + Size / 2 + 1.0 / Stage->second);
+      Sum.SharedBytes += Elements * Size;
+      Sum.LoadedBytes += A.IsStore ? 0 : Elements * Size;
+      Sum.HeldBytes += Stage->second * Size < 4 ? 4 * Elements : 0;
+      Sum.CacheBytes += Elements * Size;
+      if (C.Transposes && C.InnerTile < extent(C.Inner))
+        Sum.WastedBytes +=
+            Elements * Size * std::pow(24 / (C.InnerTile * Size), 2);
+      continue;
+    }
+    if (A.IsStore &&
+        (F[A.Tensor].Opcode == Op::Reduce || Loops.Roles[A.Tensor].Late ||
+         (!Loops.Roles[A.Tensor].HasInner &&
+          !Loops.References[0].Inner.empty())))
+      continue;
+
+    // The vectors of one thread, less those that it shares with other reads.
+    double Vectors = 0;
+    int64_t Shift = C.Reuse ? A.stride(*C.Reuse) : 0,
+            Constant = A.Address.constant();
+    for (int64_t I = 0; I < C.OuterUnroll; ++I)
+      Vectors +=
+          Seen.insert({A.Tensor * 2 + A.IsStore, (A.Address - Constant).hash(),
+                       C.Reuse ? Constant + I * Shift
+                               : Constant * C.OuterUnroll +
+                                     (Moves(C.Outer) ? I : 0)})
+              .second;
+    Vectors *=
+        (Moves(C.Inner) ? C.InnerUnroll : 1) *
+        (Moves(C.Pieces) && (A.IsStore || !Loops.Roles[A.Tensor].Recomputed)
+             ? Pieces
+             : 1);
+    int64_t Most =
+        std::min<int64_t>(C.Vector, Target::VectorBytes / A.ElementBytes);
+    int64_t Width = C.Pitch && Moves(C.Inner) && Moves(C.Outer)
+                        ? Most
+                        : width(A, Along, Most);
+    if (C.Pitch && !Moves(C.Outer) && Width)
+      Width = 1;
+    if (C.Transposes && C.OuterTile % Most)
+      Width = isLarge(A) ? Most : 1;
+    if (!Moves(Along) || !Width) {
+      Sum.Instructions += 2 * Vectors;
+      Sum.Wavefronts += Vectors;
+      Sum.HeldBytes += A.IsStore ? 0 : 4 * Vectors;
+      continue;
+    }
+    double Requests = Vectors * C.Vector / Width,
+           Moved = Vectors * C.Vector * Size;
+    double Gap = A.stride(Along.back()) ? A.stride(Along.back()) : 1,
+           Apart = std::min(Gap * C.Vector * Size, 128.0);
+    // Lanes beyond a strip start on lines of their own.
+    double Lines = 32 * Apart / 128,
+           InLine = std::min<double>(Lanes, 32) * C.Vector * Size;
+    double RowBytes =
+        Whole ? extent(Along) * Size * (C.Head.empty() ? 1 : extent(C.Outer))
+              : 128;
+    Lines = std::max(
+        {1.0, Lines,
+         Lanes < 32 ? 32.0 / Lanes * std::min(RowBytes, 128.0) / 128 : 0});
+    Sum.Instructions +=
+        Requests + Vectors * (Width * Size < 4 && C.Vector > 1 ? 4 : 1.5);
+    Sum.Wavefronts += Requests * Lines;
+    Sum.LoadedBytes += A.IsStore ? 0 : Moved;
+    Sum.HeldBytes += A.IsStore || llvm::is_contained(C.Cached, A.Tensor)
+                         ? 0
+                         : Requests * std::max(Width * Size, 4.0);
+    Sum.SharedBytes +=
+        !A.IsStore && llvm::is_contained(C.Cached, A.Tensor) ? Moved : 0;
+    // A store reaches L2 as it is, in whole sectors. Small tensors stay in L1.
+    double Filled = std::min({1.0, Width * Size / std::min(Apart, 32.0),
+                              RowBytes > InLine ? InLine / 32 : 1});
+    Sum.CacheBytes += A.IsStore             ? Moved / Filled
+                      : A.Bytes < 64 * 1024 ? Moved / 8
+                                            : Moved * std::min(Gap, 32 / Size);
+    if (isLarge(A) && !Whole)
+      Sum.WastedBytes +=
+          Moved * std::pow((C.Transposes ? 40 : 20) / (Strip * Size), 2);
+  }
+  return Sum;
+}
+
+bool CostModel::estimate(Tiling &C) {
+  Traffic Moves = trafficOf(C);
+  int64_t Block = C.block(), Warps = divideCeil(Block, Target::WarpSize),
+          Pieces = extent(C.Pieces);
+  int64_t InnerVector = C.AlongInner && C.Head.empty() ? C.Vector : 1,
+          OuterVector = C.AlongInner || !C.Head.empty() ? 1 : C.Vector;
+  int64_t Inner = C.Bound ? C.Bound : extent(C.Inner) + (C.Pitch ? C.Vector - 1 : 0),
+          Outer = extent(C.Outer);
+  double Elements = C.Vector * C.OuterUnroll * C.InnerUnroll * Pieces;
+  double Tiles,
+      Steps = divideCeil(Inner, InnerVector * C.InnerThreads * C.InnerUnroll *
+                                    C.Cluster * C.Splits);
+  if (C.Transposes)
+    Tiles =
+        double(divideCeil(Outer, C.OuterTile)) * divideCeil(Inner, C.InnerTile),
+    Steps = 1;
+  else if (int64_t Shared = C.Reuse ? extent(*C.Reuse) : 0)
+    Tiles = divideCeil(Outer / Shared * divideCeil(Shared, C.OuterUnroll),
+                       OuterVector * C.OuterThreads);
+  else
+    Tiles = divideCeil(Outer, OuterVector * C.OuterThreads * C.OuterUnroll);
+  double Rounds = C.Resident ? std::ceil(Tiles / C.Resident) : 1;
+  double Blocks = (C.Resident ? C.Resident : Tiles) * C.Cluster * C.Splits;
+
+  // What a thread holds.
+  double Rows = OuterVector * C.OuterUnroll,
+         Columns = LateStates * Elements / C.OuterUnroll;
+  double Held = Moves.HeldBytes / 4;
+  if (Loops.Persistent && C.Keep == Tiling::Computed)
+    Held = std::max(Held, LiveBytes * Elements / 4 + Held / 4);
+  if (C.Keep == Tiling::Shared)
+    Held += Moves.SharedBytes / 4;
+  double Registers = 20 + Held + Columns +
+                     Rows * States * (Steps > 1 || Loops.Persistent ? 1.5 : 1) +
+                     std::min(Elements, 8.0) * (Work > 12 ? 1.5 : 0.5);
+  C.Registers = llvm::alignTo(std::max(Registers, 32.0), 8);
+  double Shared = Moves.SharedBytes * Block *
+                  (C.Keep == Tiling::Shared ? Steps : 1) * (C.Resident ? 2 : 1);
+  int64_t Across = C.InnerThreads * C.HeadThreads,
+          InWarp = C.AlongInner && C.Head.empty()
+                       ? std::min<int64_t>(Across & -Across, 32)
+                       : 1;
+  if (Across > InWarp || C.Cluster > 1)
+    Shared += 4.0 * States * Rows *
+              (Block / InWarp + (C.OuterThreads + 8) * (C.Cluster + 2) *
+                                    (InWarp > 1 ? Warps : 1)) *
+              (C.Resident ? 2 : 1);
+  Shared += C.OuterThreads > 1 ? 5.0 * Columns * Block : 0;
+  if (Registers > 232 || C.Registers * Warps * 32 > Target::RegistersPerSM ||
+      Shared * 1.05 + 2048 > T.sharedPerBlock())
+    return false;
+  C.SharedBytes = Shared;
+  C.BlocksPerSM =
+      std::min<int64_t>({T.BlocksPerSM, T.ThreadsPerSM / (Warps * 32),
+                         Target::RegistersPerSM / (C.Registers * Warps * 32),
+                         T.SharedPerSM / (C.SharedBytes + 1280)});
+  // Clusters leave some multiprocessors of each group idle.
+  double Multiprocessors = T.Multiprocessors * (C.Cluster > 8   ? 0.85
+                                                : C.Cluster > 2 ? 0.93
+                                                                : 1);
+  double Slots =
+      std::floor(C.BlocksPerSM * Multiprocessors / C.Cluster) * C.Cluster;
+  if (C.Resident && Blocks > Slots)
+    return false;
+
+  // What a thread does.
+  double Shuffles = std::log2(InWarp) +
+                    (Across > 4 * InWarp ? std::log2(Across / InWarp) : 0);
+  double Exchange = States * Rows *
+                    (3 * Shuffles + (Across > InWarp ? 8 : 0) +
+                     (C.Cluster > 1 ? 16 + 2 * C.Cluster / InWarp : 0));
+  double Passes = C.Keep == Tiling::Computed ? 0 : Exchanges;
+  bool Ragged =
+      !C.Inner.empty() && !C.Transposes &&
+      (C.Bound || Inner % (InnerVector * C.InnerThreads * C.InnerUnroll) ||
+       C.Pitch);
+  double PerStep =
+      Elements * (Work + Rework * Passes + (C.Pitch ? 5.0 / C.InnerUnroll : 0) +
+                  (Ragged ? 1.0 * States / C.InnerUnroll : 0)) +
+      Moves.Instructions +
+      (Steps > 1 ? 8 * (1 + Passes) + Rows * (States > 1 ? 6 * States : 0)
+                 : 0) +
+      (Loops.Scans ? Exchange * C.InnerUnroll * 2 : 0);
+  double Instructions =
+      30 + Rounds * (Steps * PerStep + Exchange + RowWork * Rows);
+  double Waits =
+      Exchanges * (Shuffles * ShuffleLatency +
+                   (Across > InWarp ? BarrierLatency * (1 + Warps / 8.0) : 0) +
+                   (C.Cluster > 1 ? ClusterLatency : 0));
+  double Loads = C.Resident ? 0.3
+                 : C.Keep == Tiling::Shared
+                     ? 1
+                     : Steps * (C.Keep == Tiling::Nowhere ? 1 + Passes : 1);
+  double Latency =
+      Rounds * (Loads * MemoryLatency +
+                Waits * (Loops.Scans ? Steps * C.InnerUnroll : 1)) +
+      Instructions * InstructionLatency +
+      (C.Staged.empty() ? 0 : 2 * BarrierLatency);
+
+  double Threads = std::ceil(Blocks / Multiprocessors) * Block * Rounds *
+                   Steps; // On the busiest multiprocessor.
+  double Partials = C.Splits > 1
+                        ? 8.0 * States * Outer * C.Splits
+                        : 8.0 * LateStates * C.Resident * Inner * Pieces;
+  double Moved =
+      Bytes + Partials +
+      (Moves.WastedBytes +
+       (C.Keep == Tiling::Nowhere ? Moves.LoadedBytes * Passes : 0)) *
+          Blocks * Block * Rounds * Steps;
+  double Memory = smoothMax(2.5, {Moved / (DRAMBytes * T.Multiprocessors),
+                                  std::ceil(Blocks / Slots) * Latency});
+  C.Micros = smoothMax(6, {Memory, Blocks * BlockTime,
+                           Threads * Moves.CacheBytes / CacheBytes / 1.5,
+                           Threads / 32 * Moves.Wavefronts / Wavefronts,
+                           std::ceil(Blocks / Multiprocessors) * Warps *
+                               Instructions / WarpInstructions});
+  // The last blocks end one by one, while memory idles.
+  C.Micros += 0.15 *
+                  std::min(Latency, C.Micros / std::max(Blocks / Slots, 1.0)) *
+                  (Blocks > Slots) +
+              LaunchTime;
+  C.Micros += Partials ? LaunchTime + 2 * MemoryLatency +
+                             0.002 * (C.Splits + C.Resident)
+                       : 0;
+  // Of equals, the one that compiles faster.
+  C.Micros += 1e-5 * PerStep * (1 + 0.02 * C.Micros);
+  return true;
+}

@@ -1,0 +1,404 @@
+//===- Inlining.cpp - Which loops are one loop ----------------------------===//
+#include "weft/Schedule/Inlining.h"
+#include "llvm/ADT/DenseSet.h"
+#include "llvm/ADT/IntEqClasses.h"
+#include "llvm/ADT/SetVector.h"
+
+using namespace weft;
+using llvm::Twine;
+
+Shape weft::rootIndex(ArrayRef<Node> Nodes, ValueId V, ArrayRef<Expr> Index) {
+  if (Nodes[V].Opcode != Op::Reduce)
+    return Shape(Index);
+  Shape Root(rootShape(Nodes, V).size());
+  for (auto [Axis, I] : llvm::zip_equal(rootAxes(Nodes, V), Index))
+    if (Axis >= 0)
+      Root[Axis] = I;
+  return Root;
+}
+
+Error weft::refuseTensor(const Part &P, ValueId V, const Twine &Reason,
+                         Location Where) {
+  return makeError(ErrorCode::InvalidSchedule,
+                   "'" + P.Tensors[V].Name + "' " + Reason,
+                   Where.Line ? Where : P.Tensors[V].Where);
+}
+
+/// The most elements that a thread keeps of a tensor with serial loops.
+constexpr int64_t MaxRegisters = 256;
+
+namespace {
+struct Inliner {
+  Part &P;
+  const Fragment &F;
+  LoopGraph G;
+  SmallVector<ValueId> Order; ///< The tensors with loops.
+  std::vector<unsigned> FirstLoop;
+  llvm::IntEqClasses Same;
+  SmallVector<std::pair<ValueId, unsigned>> ToUnroll;
+
+  ArrayRef<Nest::Loop> loops(ValueId V) { return P.domain(V).loops(); }
+  Error classifyLoops(ValueId V);
+  Error findReads(ValueId V);
+  unsigned matchDepth(ValueId Reader, const LoopGraph::Read &R);
+  bool wouldCycle(ValueId V, unsigned Level);
+  Error inlineAll();
+  void chooseModes();
+};
+} // namespace
+
+Error Inliner::classifyLoops(ValueId V) {
+  const Node &N = F[V];
+  LoopGraph::Tensor &T = G.Tensors[V];
+  LoopDomain &Domain = P.domain(V);
+  bool Reduces = N.Opcode == Op::Reduce,
+       Joins = Reduces || N.Opcode == Op::Scan;
+  AxisList Joined = Joins ? N.Axes : AxisList();
+  Shape Root = rootShape(F.Nodes, V), Index = Domain.index();
+  bool Stored = false;
+  for (ValueId Other = V; Other < (Joins ? F.size() : V + 1); ++Other)
+    Stored |= F.IsResult[Other] && P.leader(Other) == V;
+  for (auto [Axis, Map] : llvm::enumerate(Domain.axes()))
+    if ((Stored || llvm::is_contained(Joined, int64_t(Axis))) &&
+        !Domain.covers(Map, Root[Axis]))
+      return refuseTensor(P, V,
+                          "needs all of its axis " + Twine(Axis) +
+                              ", which its loops do not cover");
+
+  T.Reduced = Joins ? findReducedLoops(Domain, Joined)
+                    : ReducedLoops{SmallVector<bool, 8>(loops(V).size())};
+  T.Varies.assign(loops(V).size(), false);
+  for (auto [Axis, I] : llvm::enumerate(Index)) {
+    bool Kept = !llvm::is_contained(Joined, int64_t(Axis));
+    Expr Position = Domain.inLoops(I);
+    for (auto [At, L] : llvm::enumerate(loops(V))) {
+      if ((Reduces && !Kept) || !Position.mentions(L.variable()))
+        continue;
+      T.Varies[At] = true;
+      if (Kept && T.Reduced.IsReduced[At] && Axis >= N.Offsets.size())
+        return refuseTensor(
+            P, V, "mixes reduced and kept axes in its axis " + Twine(At));
+      T.Reduced.IsReduced[At] &= !Kept;
+    }
+  }
+
+  // Accumulators are registers, so the kept loops inside a reduced one unroll.
+  bool Inside = false;
+  Expr Accumulators = 1;
+  SmallVector<unsigned> Inner;
+  for (auto [At, L] : llvm::enumerate(loops(V))) {
+    if (L.Kind >= LoopKind::Cluster && !L.Extent.isConstant())
+      return refuseTensor(P, V,
+                          "has the extent " + L.Extent.str() + " on its " +
+                              nameOf(L.Kind) + " axis " + Twine(At) +
+                              ", and no bound for it; add assume(... <= n)",
+                          L.Where);
+    if (T.Reduced.IsReduced[At] &&
+        (L.Kind == LoopKind::Grid || (!Reduces && L.Kind == LoopKind::Cluster)))
+      return refuseTensor(
+          P, V,
+          "cannot join its axis " + Twine(At) + " across blocks" +
+              (Reduces
+                   ? "; rfactor the other axes and defer it to a second kernel"
+                   : ""),
+          L.Where);
+    if (L.Kind == LoopKind::Serial && T.Reduced.IsReduced[At])
+      Inside = true;
+    else if (L.Kind == LoopKind::Serial && Inside && L.Extent != 1)
+      Inner.push_back(At), Accumulators = Accumulators * L.Extent;
+  }
+  if (Accumulators.isConstant() && Accumulators.constant() <= 32) {
+    for (unsigned At : Inner)
+      ToUnroll.push_back({V, At});
+    return Error::success();
+  }
+  AxisList Moved = axisRange(0, loops(V).size());
+  std::stable_partition(Moved.begin(), Moved.end(),
+                        [&](int64_t At) { return !T.Reduced.IsReduced[At]; });
+  Domain.reorder(Moved);
+  return classifyLoops(V);
+}
+
+Error Inliner::findReads(ValueId V) {
+  constexpr size_t MaxVisits = 1 << 14;
+  SmallVector<std::pair<ValueId, Shape>> Pending = {{V, P.domain(V).index()}};
+  llvm::DenseSet<uint64_t> Seen;
+  while (!Pending.empty()) {
+    auto [At, Root] = Pending.pop_back_val();
+    const Node &N = F[At];
+    for (unsigned I = N.Opcode == Op::Scatter; I < N.Operands.size(); ++I) {
+      ValueId Operand = N.Operands[I];
+      if (F[Operand].Operands.empty() && G.Tensors[Operand].Transparent)
+        continue;
+      Shape Index =
+          isElementwise(N.Opcode)
+              ? Root
+              : operandIndex(F.Nodes, At, I, Root, [](unsigned, const Expr &) {
+                  return Expr::unknown(~0u);
+                });
+      uint64_t Key = Operand;
+      int Budget = 4096;
+      for (const Expr &E : Index) {
+        Key = mixHash(Key, E.hash());
+        E.mentions([&](const Atom &) { return --Budget < 0; });
+      }
+      if (!Seen.insert(Key >> 1).second)
+        continue;
+      if (Seen.size() > MaxVisits || Budget < 0)
+        return refuseTensor(P, V, "would recompute too much");
+      if (G.Tensors[Operand].Transparent) {
+        Pending.push_back({Operand, std::move(Index)});
+        continue;
+      }
+      ValueId Leader = P.leader(Operand);
+      G.Tensors[V].Reads.push_back(
+          {Leader, rootIndex(F.Nodes, Operand, Index)});
+      if (!llvm::is_contained(G.Tensors[Leader].Readers, V))
+        G.Tensors[Leader].Readers.push_back(V);
+    }
+  }
+  return Error::success();
+}
+
+/// How many outer loops of \p Reader are Exact with the producer's: of the same
+/// kind and extent, and moving the wanted and the produced elements alike.
+unsigned Inliner::matchDepth(ValueId Reader, const LoopGraph::Read &R) {
+  const LoopDomain &From = P.domain(R.Of), &To = P.domain(Reader);
+  auto Alike = [](const Nest::Loop &A, const Nest::Loop &B) {
+    return A.Kind == B.Kind && A.Extent == B.Extent;
+  };
+  unsigned Depth = std::ranges::mismatch(From.loops(), To.loops(), Alike).in1 -
+                   From.loops().begin();
+  auto PositionIn = [](const LoopDomain &D, const Atom &A) -> size_t {
+    return llvm::find_if(D.loops(),
+                         [&](const Nest::Loop &L) {
+                           return A.Kind == Atom::Variable && L.Id == A.Id;
+                         }) -
+           D.loops().begin();
+  };
+  for (auto [Axis, Own] : llvm::enumerate(From.index())) {
+    if ((F[R.Of].Opcode == Op::Reduce &&
+         llvm::is_contained(F[R.Of].Axes, int64_t(Axis))) ||
+        (&From.nest() == &To.nest() && Own == R.Index[Axis]))
+      continue;
+    Expr Wanted = To.inLoops(R.Index[Axis]);
+    Expr Made =
+        From.inLoops(Own).substitute([&](const Atom &A) -> std::optional<Expr> {
+          size_t At = PositionIn(From, A);
+          if (At == From.loops().size())
+            return std::nullopt;
+          bool Paired =
+              At < To.loops().size() && Alike(From.loops()[At], To.loops()[At]);
+          return Paired ? To.loops()[At].variable()
+                        : Expr::variable(~A.Id - 1, From.loops()[At].Extent);
+        });
+    for (; Depth && Made != Wanted; --Depth) {
+      auto IsOuter = [&](const Atom &A) { return PositionIn(To, A) < Depth; };
+      auto Inner = [&](const Expr &E) {
+        return E.substitute([&](const Atom &A) {
+          return IsOuter(A) ? std::optional(Expr(0)) : std::nullopt;
+        });
+      };
+      Expr Tile = Inner(Made), Part = Inner(Wanted), Corner = Made - Tile;
+      bool Slides = Corner.mentions([&](const Atom &A) {
+        return A.Kind == Atom::Variable && !IsOuter(A);
+      });
+      if (Corner == 0 || (Corner == Wanted - Part && !Slides &&
+                          Tile.min() <= Part.min() && Part.max() <= Tile.max()))
+        break;
+    }
+  }
+  return Depth;
+}
+
+/// Whether joining the loops of \p V's readers would put into one loop two
+/// tensors of which one needs the other's loop to have ended.
+bool Inliner::wouldCycle(ValueId V, unsigned Level) {
+  auto ClassOf = [&](ValueId X) {
+    return Level < loops(X).size() ? Same.findLeader(FirstLoop[X] + Level)
+                                   : FirstLoop[X + 1] - 1;
+  };
+  llvm::SmallSetVector<unsigned, 8> Reached;
+  for (ValueId Reader : G.Tensors[V].Readers)
+    Reached.insert(ClassOf(Reader));
+  size_t Joined = Reached.size();
+  if (Joined == 1)
+    return false;
+  llvm::DenseMap<unsigned, SmallVector<unsigned, 2>> Later;
+  for (ValueId X : Order)
+    if (X > V && G.Tensors[X].Position <= Level)
+      for (ValueId Reader : G.Tensors[X].Readers)
+        Later[ClassOf(X)].push_back(ClassOf(Reader));
+  for (size_t I = 0; I < Reached.size(); ++I)
+    for (unsigned Next : Later.lookup(Reached[I])) {
+      if (llvm::is_contained(Reached.getArrayRef().take_front(Joined), Next))
+        return true;
+      Reached.insert(Next);
+    }
+  return false;
+}
+
+Error Inliner::inlineAll() {
+  std::vector<unsigned> Depth(F.size(), Schedule::MaxLoops);
+  std::vector<ValueId> Mismatch(F.size());
+  for (ValueId V : Order)
+    for (const LoopGraph::Read &R : G.Tensors[V].Reads)
+      if (unsigned Matched = matchDepth(V, R); Matched < Depth[R.Of])
+        Depth[R.Of] = Matched, Mismatch[R.Of] = V;
+
+  SmallVector<ValueId> Active(llvm::reverse(Order));
+  for (unsigned Level = 0; !Active.empty(); ++Level) {
+    for (ValueId V : std::exchange(Active, {})) {
+      LoopGraph::Tensor &T = G.Tensors[V];
+      const ScheduledTensor &Asked = P.Tensors[V];
+      int Goal =
+          Asked.Position.value_or(P.InlineMost ? ScheduledTensor::Deepest : 0);
+      if (int(Level) == Goal)
+        continue;
+      // Memory that other threads read must be filled before they start on it.
+      bool Buffered =
+          Asked.Prefetched ||
+          Asked.Place.value_or(Memory::Register) != Memory::Register;
+      std::string Obstacle;
+      if (Level >= loops(V).size())
+        Obstacle = "it has only " + std::to_string(Level) + " axes";
+      else if (F[V].Opcode == Op::Reduce && T.Reduced.IsReduced[Level])
+        Obstacle = "is reduced";
+      else if (T.Readers.empty() || (Buffered && Goal < 0 &&
+                                     loops(V)[Level].Kind >= LoopKind::Unroll))
+        Obstacle = T.Readers.empty() && Goal > 0 ? "" : "has no reader";
+      else if (Level >= Depth[V])
+        Obstacle = "is not the same loop in its reader '" +
+                   P.Tensors[Mismatch[V]].Name + "'";
+      else if (wouldCycle(V, Level))
+        Obstacle = "must stay live, as one reader waits for another to finish "
+                   "that loop";
+      if (!Obstacle.empty() && Goal > 0)
+        return refuseTensor(P, V,
+                            "cannot be inlined at " + Twine(Goal) + ": " +
+                                (Level < loops(V).size()
+                                     ? "its axis " + std::to_string(Level) + " "
+                                     : "") +
+                                Obstacle,
+                            Asked.InlinedAt);
+      if (!Obstacle.empty())
+        continue;
+      for (ValueId Reader : T.Readers)
+        Same.join(FirstLoop[V] + Level, FirstLoop[Reader] + Level);
+      T.Position = Level + 1;
+      Active.push_back(V);
+    }
+  }
+  return Error::success();
+}
+
+void Inliner::chooseModes() {
+  using Class = LoopGraph::Class;
+  Same.compress();
+  G.Classes.resize(Same.getNumClasses());
+  for (ValueId V : Order)
+    for (auto [At, L] : llvm::enumerate(loops(V))) {
+      G.Tensors[V].Classes.push_back(Same[FirstLoop[V] + At]);
+      G.Classes[Same[FirstLoop[V] + At]] = {
+          L, L.Kind == LoopKind::Serial   ? Class::Dropped
+             : L.Kind >= LoopKind::Unroll ? Class::Unrolled
+                                          : Class::Parallel};
+    }
+  auto ClassOf = [&](ValueId V, unsigned At) -> Class & {
+    return G.Classes[G.Tensors[V].Classes[At]];
+  };
+  for (ValueId V : Order)
+    for (auto [At, L] : llvm::enumerate(loops(V))) {
+      if (ClassOf(V, At).Mode != Class::Dropped || L.Extent == 1)
+        continue;
+      // A dropped loop runs iteration 0, which must be the one that stores.
+      Expr First = L.Coordinate.substitute([&](const Atom &A) {
+        bool Used = llvm::any_of(P.domain(V).axes(), [&](const AxisMap &M) {
+          return llvm::is_contained(M.Bases, A.Id);
+        });
+        return A.Kind == Atom::Variable && !Used ? std::optional(Expr(0))
+                                                 : std::nullopt;
+      });
+      if (G.Tensors[V].Varies[At] || G.Tensors[V].Reduced.IsReduced[At] ||
+          First != 0)
+        ClassOf(V, At).Mode = Class::Looped;
+    }
+  auto Unroll = [&](ValueId V, unsigned At) {
+    if (ClassOf(V, At).Mode == Class::Looped)
+      ClassOf(V, At).Mode = Class::Unrolled;
+  };
+  for (auto [V, At] : ToUnroll)
+    Unroll(V, At);
+
+  // A register has no address, so the loops that pick one are unrolled.
+  for (ValueId V : Order) {
+    const LoopGraph::Tensor &T = G.Tensors[V];
+    if (T.Readers.empty() ||
+        P.Tensors[V].Place.value_or(Memory::Register) != Memory::Register)
+      continue;
+    SmallVector<std::pair<ValueId, unsigned>> Wanted;
+    auto Fits = [&](ValueId Of, auto Picks) {
+      Expr Points = 1;
+      for (auto [At, L] : llvm::enumerate(loops(Of))) {
+        bool Picked = At >= T.Position &&
+                      ClassOf(Of, At).Mode == Class::Looped && Picks(At);
+        if (Picked)
+          Wanted.push_back({Of, At});
+        if (Picked || ClassOf(Of, At).Mode == Class::Unrolled)
+          Points = Points * L.Extent;
+      }
+      return Points.isConstant() && Points.constant() <= MaxRegisters;
+    };
+    bool Possible = Fits(V, [&](unsigned At) { return T.Varies[At]; });
+    for (ValueId Reader : T.Readers)
+      Possible &= Fits(Reader, [&](unsigned At) {
+        return llvm::any_of(
+            G.Tensors[Reader].Reads, [&](const LoopGraph::Read &R) {
+              return R.Of == V && llvm::any_of(R.Index, [&](const Expr &E) {
+                       return P.domain(Reader).inLoops(E).mentions(
+                           loops(Reader)[At].variable());
+                     });
+            });
+      });
+    if (Possible)
+      for (auto [Of, At] : Wanted)
+        Unroll(Of, At);
+  }
+}
+
+Expected<LoopGraph> LoopGraph::build(Part &P) {
+  Inliner I{P, P.Values};
+  I.G.Tensors.resize(P.Values.size());
+  unsigned Loops = 0;
+  for (auto [V, T] : llvm::enumerate(I.G.Tensors)) {
+    const Node &N = P.Values[V];
+    const ScheduledTensor &Asked = P.Tensors[V];
+    // A temporary cannot be scheduled by name, so it has loops only if it was
+    // given some and computes something.
+    bool Anonymous =
+        Asked.Name.starts_with('_') && !Asked.Mentioned &&
+        (!Asked.Propagated || isView(N.Opcode) || N.Operands.empty());
+    bool IsTarget = N.Opcode == Op::Constant && V + 1 < P.Values.size() &&
+                    P.Values[V + 1].Opcode == Op::Scatter &&
+                    P.Values[V + 1].Operands[0] == V;
+    T.Transparent = N.Opcode == Op::Input || IsTarget || Asked.Recomputed ||
+                    (Anonymous && !isCollective(N) && !P.Values.IsResult[V]);
+    T.HasLoops = P.leader(V) == V && (!T.Transparent || P.Values.IsResult[V]);
+    // One more number than loops, which stands for the tensor below them.
+    I.FirstLoop.push_back(Loops);
+    if (!T.HasLoops)
+      continue;
+    I.Order.push_back(V);
+    Loops += P.domain(V).loops().size() + 1;
+    if (Error Err = I.classifyLoops(V))
+      return Err;
+    if (Error Err = I.findReads(V))
+      return Err;
+  }
+  I.FirstLoop.push_back(Loops);
+  I.Same.grow(Loops);
+  if (Error Err = I.inlineAll())
+    return Err;
+  I.chooseModes();
+  return std::move(I.G);
+}

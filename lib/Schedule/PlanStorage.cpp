@@ -1,0 +1,307 @@
+//===- PlanStorage.cpp - Tensors that threads share -----------------------===//
+#include "Planner.h"
+#include "llvm/ADT/SmallVectorExtras.h"
+
+using namespace weft;
+using Class = LoopGraph::Class;
+
+bool Planner::hasStorage(ValueId V) const {
+  return !Loops.Tensors[V].Transparent &&
+         (Known.Copied.contains(V) ||
+          P.Tensors[V].Place.value_or(Memory::Register) != Memory::Register);
+}
+
+/// Whether \p V comes straight from global memory, ahead of its use.
+bool Planner::isFetched(ValueId V) const {
+  if (F[V].Opcode != Op::Copy || F[F[V].Operands[0]].Opcode != Op::Input ||
+      F.IsResult[V])
+    return false;
+  const Buffer &From = K.Buffers[K.BufferOf[F.Origin[F[V].Operands[0]]]];
+  if (From.Place == Buffer::Input && K.S.graph().Inputs[From.Index].OnHost)
+    return false;
+  return P.Tensors[V].Place == Memory::Shared ||
+         (P.Tensors[V].Prefetched && !hasStorage(V));
+}
+
+Expr Planner::allocateShared(int64_t Count, DType Type) {
+  // Asynchronous copies are slower into a buffer that is off 128 bytes.
+  int64_t Bytes = std::min<int64_t>(Count, INT32_MAX) * sizeOf(Type);
+  int64_t Start = llvm::alignTo(Now.SharedBytes, Bytes > 128 ? 128 : 16);
+  Now.SharedBytes = Start + Bytes;
+  return Start / sizeOf(Type);
+}
+
+SmallVector<unsigned> Planner::storageLoops(ValueId V) const {
+  const LoopGraph::Tensor &T = Loops.Tensors[P.leader(V)];
+  const LoopDomain &Domain = P.domain(V);
+  SmallVector<unsigned> Stored;
+  for (auto [At, Id] : llvm::enumerate(T.Classes)) {
+    const Class &C = Loops.Classes[Id];
+    if (T.Varies[At] &&
+        (C.Loop.Kind == LoopKind::Thread || C.Mode == Class::Unrolled ||
+         (C.Mode == Class::Looped && At >= T.Position)))
+      Stored.push_back(At);
+  }
+  if (ArrayRef<int64_t> Order = P.Tensors[V].Order; !Order.empty()) {
+    Shape Index = resultIndex(F.Nodes, V, Domain.index());
+    auto Rank = [&](unsigned At) {
+      return llvm::find_if(Order, [&](int64_t Axis) {
+        return Domain.inLoops(Index[Axis])
+            .mentions(Domain.loops()[At].variable());
+      });
+    };
+    llvm::stable_sort(
+        Stored, [&](unsigned A, unsigned B) { return Rank(A) < Rank(B); });
+  }
+  return Stored;
+}
+
+Planner::Storage &Planner::storage(ValueId V) {
+  auto [Entry, New] = Now.Storages.try_emplace(V);
+  Storage &Held = Entry->second;
+  if (!New)
+    return Held;
+  const LoopGraph::Tensor &T = Loops.Tensors[P.leader(V)];
+  Held.Loops = storageLoops(V);
+  for (unsigned At : Held.Loops)
+    Held.Extents.push_back(P.domain(V).loops()[At].Extent);
+  Held.Size = product(Held.Extents);
+  Held.Depth = llvm::count_if(
+      ArrayRef(T.Classes).take_front(T.Position),
+      [&](unsigned Id) { return Loops.Classes[Id].Mode == Class::Looped; });
+
+  constexpr int64_t KeptFree = 16 * 1024;
+  DType Type = F[V].Type;
+  std::optional<Memory> Asked = P.Tensors[V].Place;
+  bool Fits = Held.Size.max() <=
+              (K.T.sharedPerBlock() - KeptFree - int64_t(Now.SharedBytes)) /
+                  sizeOf(Type);
+  if (Asked == Memory::Shared || (!Asked && Fits)) {
+    if (Held.Size.max() > INT32_MAX)
+      fail(V, "would take " + Held.Size.str() + " elements of shared memory");
+    int64_t Count = std::min<int64_t>(Held.Size.max(), INT32_MAX);
+    if (auto [Every, Free] = Known.Padding.lookup(V); Every)
+      Count += Count / Every * Free;
+    Held.Stage = llvm::alignTo(Count, 128 / sizeOf(Type));
+    Held.Start = allocateShared(
+        Count + (P.Tensors[V].Prefetched ? Held.Stage : 0), Type);
+    return Held;
+  }
+  Expr Total = Now.Plan.Clusters * K.Kernel.Cluster * Held.Size;
+  K.Kernel.WideIndices |= Total.max() > NarrowIndexLimit;
+  K.Buffers.push_back({Buffer::Workspace, 0, 0, Type, {Total}, {1}});
+  Held.Buffer = K.parameter(
+      {LaunchArgument::Address, unsigned(K.Buffers.size() - 1)}, true);
+  Held.Start = (Cluster * K.Kernel.Cluster + Rank) * Held.Size;
+  return Held;
+}
+
+Expr Planner::address(ValueId V, const Expr &Slot) {
+  auto [Every, Free] = storage(V).Buffer == Step::Shared
+                           ? Known.Padding.lookup(V)
+                           : std::pair<int64_t, int64_t>();
+  return storage(V).Start + Slot + (Every ? Slot / Every * Free : 0);
+}
+
+/// The step that writes \p V's slot at \p At, still without its value.
+std::optional<Step> Planner::slotWrite(ValueId V, PointId At) {
+  Storage &Held = storage(V);
+  std::optional<Predicate> When = Predicate();
+  requireNoSurplus(When, V, LoopKind::Thread);
+  for (auto [I, Id] : llvm::enumerate(Loops.Tensors[P.leader(V)].Classes))
+    if (const Class &C = Loops.Classes[Id];
+        !llvm::is_contained(Held.Loops, I) &&
+        (C.Loop.Kind == LoopKind::Thread ||
+         (C.Mode == Class::Unrolled && F[V].Opcode != Op::Reduce)))
+      require(When, Condition::equal(Points[At].Loops[I], 0));
+  if (Now.Scopes.size() > Held.Depth)
+    Held.Scope = Now.Scopes[Held.Depth].Id;
+  if (!When)
+    return std::nullopt;
+  Expr Slot =
+      flatten(llvm::map_to_vector(
+                  Held.Loops, [&](unsigned I) { return Points[At].Loops[I]; }),
+              Held.Extents);
+  return Step{.Kind = Step::Store,
+              .Type = F[V].Type,
+              .Index = address(V, Slot),
+              .Buffer = Held.Buffer,
+              .When = *When};
+}
+
+void Planner::write(ValueId V, PointId At, StepId Value) {
+  if (std::optional<Step> S = slotWrite(V, At)) {
+    S->Operands = {Value};
+    add(std::move(*S));
+    storage(V).Written = true;
+  }
+}
+
+/// Starts loading \p V, for the given iteration of \p Loop if there is one.
+void Planner::fetch(ValueId V, const Scope *Loop, const Expr &Iteration) {
+  for (PointId At : points(V)) {
+    const Element &E = element(ownIndex(V), At);
+    if (!E.Exists)
+      continue;
+    Step Load = globalAccess(Step::Load, F[V].Operands[0], E.Index, {});
+    std::optional<Predicate> When = Loop ? Predicate() : *E.Exists;
+    if (Loop) {
+      Load.Index = Load.Index.substitute(Loop->Variable, Iteration);
+      requireBelow(When, Iteration, Loop->Extent);
+      for (auto [I, Extent] : llvm::zip_equal(E.Index, F[V].Extents))
+        requireBelow(When, I.substitute(Loop->Variable, Iteration), Extent);
+    }
+    if (!hasStorage(V)) {
+      if (Iteration != 0 && !recall(V, E))
+        remember(V, E,
+                 add({.Kind = Step::Get,
+                      .Type = F[V].Type,
+                      .Bits = mixHash(V, At)}));
+      Load.When = When.value_or(Predicate());
+      add({.Kind = Step::Set,
+           .Operands = {When ? add(Load) : constant(F[V].Type, 0)},
+           .Bits = mixHash(V, At)});
+      continue;
+    }
+    std::optional<Step> Copy = slotWrite(V, At);
+    for (const Condition &C : Copy ? Copy->When : Predicate())
+      require(When, C);
+    if (!Copy || !When)
+      continue;
+    Expr Target = Copy->Index + Iteration % 2 * storage(V).Stage;
+    add({.Kind = Step::Copy,
+         .Type = Load.Type,
+         .Index = Target,
+         .Buffer = Load.Buffer,
+         .When = *When,
+         .Other = Load.Index});
+    storage(V).Copying = !Loop || Iteration != 0;
+  }
+}
+
+void Planner::barrier() {
+  add({Step::Barrier});
+  for (auto &[V, Held] : Now.Storages)
+    Held.Written = Held.InUse = false;
+}
+
+/// Makes what has been written to \p V's storage readable.
+void Planner::settle(ValueId V) {
+  if (storage(V).Copying) {
+    bool OnlyAhead = true;
+    for (auto &[Other, Held] : Now.Storages)
+      if (std::exchange(Held.Copying, false)) {
+        OnlyAhead &= P.Tensors[Other].Prefetched;
+        Held.Written = true;
+      }
+    add({.Kind = Step::Await, .Bits = OnlyAhead});
+  }
+  if (storage(V).Written && Known.CrossThread.contains(V))
+    barrier();
+  else if (std::exchange(storage(V).Written, false))
+    add({Step::Fence});
+}
+
+/// The loop point of \p V that yields \p Index, in terms of \p Reader's bases.
+static std::optional<Shape> coordinatesOf(const LoopDomain &Domain,
+                                          ArrayRef<int64_t> Reduced,
+                                          ArrayRef<Expr> Index,
+                                          ArrayRef<Expr> Extents,
+                                          const Nest &Reader) {
+  llvm::SmallDenseMap<unsigned, Expr> Bases;
+  for (const Nest::Base &B : Domain.nest().Bases)
+    Bases[B.Id] = Reader.findBase(B.Id) ? B.variable() : 0;
+  for (auto [Axis, Map] : llvm::enumerate(Domain.axes())) {
+    if (llvm::is_contained(Reduced, int64_t(Axis)))
+      continue;
+    Shape Digits = Domain.extentsOf(Map);
+    std::optional<Expr> Position =
+        exactDiv((Index[Axis] - Map.Offset) * (Map.Step < 0 ? -1 : 1),
+                 std::abs(Map.Step));
+    if (!Position || !(Domain.covers(Map, Extents[Axis]) ||
+                       (Position->isNonNegative() &&
+                        (product(Digits) - *Position - 1).isNonNegative())))
+      return std::nullopt;
+    for (auto [Id, Digit] :
+         llvm::zip_equal(Map.Bases, unflatten(*Position, Digits)))
+      Bases[Id] = Digit;
+  }
+  return llvm::map_to_vector<4>(Domain.loops(), [&](const Nest::Loop &L) {
+    return L.Coordinate.substitute([&](const Atom &A) {
+      return A.Kind == Atom::Variable ? std::optional(Bases.lookup(A.Id))
+                                      : std::nullopt;
+    });
+  });
+}
+
+/// Reads an element that this thread does not hold, if its block has it.
+std::optional<StepId> Planner::read(ValueId V, IndexId Root, PointId At) {
+  const LoopGraph::Tensor &T = Loops.Tensors[P.leader(V)];
+  const LoopDomain &Domain = P.domain(V);
+  std::optional<Shape> Wanted =
+      coordinatesOf(Domain, F[V].Opcode == Op::Reduce ? F[V].Axes : AxisList(),
+                    Indices[Root].Index, Indices[Root].Extents, *Points[At].Of);
+  auto Own = points(V);
+  if (!Wanted || Own.empty() || P.Tensors[V].Place == Memory::Register)
+    return std::nullopt;
+
+  SmallVector<unsigned> Stored = storageLoops(V);
+  bool SameThread = extentOf(Domain, LoopKind::Thread) == K.Kernel.Block;
+  for (auto [I, L] : llvm::enumerate(Domain.loops())) {
+    Expr &Coordinate = (*Wanted)[I] =
+        T.Varies[I] ? Points[At].evaluate((*Wanted)[I]) : 0;
+    bool Same = Coordinate == Points[*Own.begin()].Loops[I];
+    SameThread &= Same || L.Kind != LoopKind::Thread;
+    if (Same || !T.Varies[I] || llvm::is_contained(Stored, I))
+      continue;
+    // Surplus threads may be all that reaches into the next block's elements.
+    int64_t Threads =
+        extentOf(P.domain(Now.Current), LoopKind::Thread).constant();
+    Again |= Threads < K.Kernel.Block && Known.Wrapped.insert(Threads).second;
+    return std::nullopt;
+  }
+  Again |= !SameThread && Known.CrossThread.insert(V).second;
+  if (!hasStorage(V))
+    Again |= Known.Copied.insert(V).second;
+  auto Found = Now.Storages.find(V);
+  if (Again && Found == Now.Storages.end())
+    return constant(F[V].Type, 0);
+  if (Found == Now.Storages.end() || Found->second.Depth >= Now.Scopes.size() ||
+      Now.Scopes[Found->second.Depth].Id != Found->second.Scope)
+    return std::nullopt;
+
+  Storage &Held = Found->second;
+  Expr Slot = flatten(
+      llvm::map_to_vector(Stored, [&](unsigned I) { return (*Wanted)[I]; }),
+      Held.Extents);
+  if (!SameThread && Known.Padding.try_emplace(V).second &&
+      !Slot.mentions([](const Atom &A) { return A.Kind == Atom::Symbol; })) {
+    // Lanes that step by a multiple of the banks' width are moved apart.
+    auto At = [&](int64_t Lane) {
+      return Guards().hint(Slot.substitute(Thread, Lane));
+    };
+    int64_t Stride = At(1) - At(0), Size = sizeOf(F[V].Type), Lanes = 1;
+    while (Lanes < Target::WarpSize &&
+           At(2 * Lanes - 1) - At(0) == Stride * (2 * Lanes - 1))
+      Lanes *= 2;
+    if (Stride > 0 && Stride * Size % 64 == 0) {
+      Known.Padding[V] = {Stride, std::max<int64_t>(128 / Lanes / Size, 1)};
+      Again = true;
+    }
+  }
+  settle(V);
+  Held.InUse |= !SameThread;
+  std::optional<Predicate> When = element(Root, At).Exists;
+  requireBelow(When, Slot, Held.Size);
+  if (!When)
+    return constant(F[V].Type, 0);
+  Expr Stage = P.Tensors[V].Prefetched && isFetched(V)
+                   ? Now.Scopes[Held.Depth].Variable % 2 * Held.Stage
+                   : 0;
+  return add({.Kind = Step::Load,
+              .Type = F[V].Type,
+              .Index = address(V, Slot) + Stage,
+              .Bits = 1,
+              .Buffer = Held.Buffer,
+              .When = *When});
+}
