@@ -46,6 +46,7 @@ int main(int Argc, const char **Argv) {
   cl::opt<std::string> OutputFile(
       "outputs", IsFile, Own,
       cl::desc("Safetensors file for the outputs, named 0, 1, ..."));
+  cl::getRegisteredOptions()["stats"]->removeArgument(); // LLVM has one too.
   cl::opt<std::string> StatsFile(
       "stats", IsFile, Own,
       cl::desc("JSON file for the launches and the simulator's counters"));
