@@ -1,6 +1,7 @@
 find_package(GTest REQUIRED)
 
 add_subdirectory(Support)
+add_subdirectory(Differential)
 
 # Each folder tests the library of its name. Tests run from the project's root,
 # so they find bench/ and examples/ by relative paths.

@@ -581,12 +581,11 @@ void Generator::addResults() {
         ReadOnly.push_back(Target.Name);
       }
     if (Text == X.Name && OddLayouts && chance(30))
-      Text =
-          chance(70)
-              ? fill("layout({}, order={})",
-                     {X.Name, list(permutation(X.rank()))})
-              : fill("layout({}, strides={}, align={})",
-                     {X.Name, list(strides(X.Extents, false)), word("8 16")});
+      Text = chance(70) ? fill("layout({}, order={})",
+                               {X.Name, list(permutation(X.rank()))})
+                        : fill("layout({}, strides={}, align={})",
+                               {X.Name, list(strides(X.Extents, false)),
+                                text(sizeOf(X.Type))});
     P.Results.push_back(Text);
   }
 }

@@ -1,0 +1,169 @@
+//===- Check.cpp - Kernels against the interpreter ------------------------===//
+#include "Case.h"
+#include "Support/RunProgram.h"
+#include "weft/Trace/Interpreter.h"
+
+using namespace weft;
+using namespace weft::fuzz;
+
+Case Case::random(uint64_t Seed, bool Scheduled) {
+  auto Draw = [&](uint64_t Which, unsigned Count) {
+    return mixHash(~Seed, Which) % Count;
+  };
+  Case C{randomProgram(Seed, Scheduled)};
+  C.Options.Strict = !Draw(0, 8);
+  C.Options.AliasViews = !Draw(1, 4);
+  C.Options.Candidate = Draw(2, 3) ? 0 : Draw(3, 12);
+  C.Architecture = Draw(4, 6) ? "sm_90" : "sm_80";
+  C.Resize = C.Program.Sizes.empty() ? 0 : 1 + Draw(5, 1000);
+  return C;
+}
+
+static SymbolValues otherSizes(const Case &C) {
+  SymbolValues Sizes = C.Program.Sizes;
+  uint64_t State = C.Resize;
+  for (auto &[Name, Size] : Sizes) {
+    int64_t Choices[] = {
+        Size + 1, Size - (Size > 0), Size * 2, Size / 2, Size + 8, Size, 1, 0};
+    Size = Choices[(State = mixHash(State, 0)) % std::size(Choices)];
+  }
+  return Sizes;
+}
+
+std::string Case::str() const {
+  auto Dimensions = [](const SymbolValues &Sizes) {
+    std::string Text;
+    for (const auto &[Name, Size] : Sizes)
+      Text += " --dim " + Name + "=" + std::to_string(Size);
+    return Text;
+  };
+  std::string Text = "// --arch " + Architecture + Dimensions(Program.Sizes);
+  if (Resize)
+    Text += ", then" + Dimensions(otherSizes(*this));
+  if (Options.Strict)
+    Text += ", strict";
+  if (Options.AliasViews)
+    Text += ", views may alias";
+  if (Options.Candidate)
+    Text += ", candidate " + std::to_string(Options.Candidate);
+  return Text + "\n" + Program.str();
+}
+
+static Error wrong(const llvm::Twine &What) {
+  return makeError(ErrorCode::Mismatch, What);
+}
+
+static Error checkLayouts(const Graph &G, const LaunchPlan &Plan,
+                          const SymbolValues &Symbols) {
+  Guards Sizes(Symbols);
+  for (auto [O, Position] : llvm::zip_equal(G.Outputs, Plan.Outputs)) {
+    const Buffer &B = Plan.Buffers[Position];
+    if (!O.Strides || !Sizes.hint(product(B.Extents)))
+      continue;
+    for (auto [Extent, Found, Wanted] :
+         llvm::zip_equal(B.Extents, B.Strides, *O.Strides))
+      if (Sizes.hint(Extent) > 1 && Sizes.hint(Found) != Sizes.hint(Wanted))
+        return wrong("an output lacks its required strides");
+  }
+  return Error::success();
+}
+
+/// The printed schedule must give the same PTX.
+static Error checkCompilation(const Module &M, const Case &C) {
+  Target T = cantFail(Target::get(C.Architecture));
+  CompileOptions Options = C.Options;
+  Options.LibraryMatmul = C.Program.Statements.size() % 2;
+  Expected<Compilation> First =
+      Compilation::create(M, C.Program.Sizes, T, Options);
+  if (!First)
+    return First.takeError();
+  std::string PTX, Printed, Again;
+  for (StringRef Stage : {"idmodel", "segments", "dot", "report", "schedule"})
+    if (Error Err = First->emit(Stage).moveInto(Printed))
+      return Err;
+  if (Error Err = First->emit("ptx").moveInto(PTX))
+    return Err;
+  auto ReadBack = [&]() -> Expected<std::string> {
+    Expected<Module> Read = parseModule(Printed);
+    if (!Read)
+      return Read.takeError();
+    Expected<Compilation> Second =
+        Compilation::create(*Read, C.Program.Sizes, T, Options);
+    return Second ? Second->emit("ptx") : Second.takeError();
+  };
+  if (Error Err = ReadBack().moveInto(Again))
+    return wrong("the printed schedule is refused: " +
+                 toString(std::move(Err)));
+  if (Again != PTX)
+    return wrong("the printed schedule gives other PTX");
+  return checkLayouts(M.Function, First->launchPlan(), C.Program.Sizes);
+}
+
+static Error checkValues(Function &F, Device &On, const SymbolValues &Sizes,
+                         Coverage &Covered) {
+  const Graph &G = F.source().Function;
+  std::vector<HostTensor> Inputs, Outputs;
+  if (Error Err = randomInputs(G, Sizes, 1).moveInto(Inputs))
+    return Err;
+  bool Reported = false;
+  if (Error Err = runFunction(F, On, Inputs, Sizes, nullptr, &Reported)
+                      .moveInto(Outputs))
+    return Err;
+  Expected<Comparison> Result =
+      compareWithInterpreter(G, Inputs, Outputs, {Sizes});
+  if (!Result)
+    return Result.takeError();
+  if (!Result->matches())
+    return wrong(WrongValue + "\n" + Result->Mismatch);
+  // The reverse is fine: no output may depend on that index.
+  if (Reported && !Result->IndexOutOfRange)
+    return wrong("an index in range is reported");
+  Covered.Elements += Result->Elements;
+  Covered.Undecided += Result->Undecided;
+  return testing::Test::HasFailure() ? wrong("the device failed")
+                                     : Error::success();
+}
+
+static Error checkCase(const Case &C, bool OnGPU, Coverage &Covered) {
+  Expected<Module> M = parseModule(C.Program.str());
+  if (!M)
+    return M.takeError();
+  if (Error Err = checkCompilation(*M, C))
+    return Err;
+  Expected<Device &> On =
+      OnGPU ? testContext()->gpu() : testContext()->simulator(C.Architecture);
+  if (!On)
+    return On.takeError();
+  Function F(testContext(), *M, C.Options);
+  if (Error Err = checkValues(F, *On, C.Program.Sizes, Covered))
+    return Err;
+  Guards Other(otherSizes(C));
+  if (!C.Resize ||
+      !llvm::all_of(M->Function.Requirements,
+                    [&](const Condition &R) { return Other.hint(R); }))
+    return Error::success();
+  return checkValues(F, *On, otherSizes(C), Covered);
+}
+
+std::string fuzz::check(Case C, bool OnGPU, Coverage &Covered) {
+  std::string Failure;
+  for (bool Again = true; std::exchange(Again, false);)
+    handleAllErrors(checkCase(C, OnGPU, Covered), [&](const Diagnostic &D) {
+      auto &Commands = C.Program.Schedule;
+      Again = Commands && (D.Code == ErrorCode::InvalidSchedule ||
+                           D.Code == ErrorCode::LimitExceeded);
+      if (!Again) {
+        Failure = D.Message;
+      } else if (Commands->empty()) {
+        // Even the plain default can be refused.
+        Commands.reset();
+      } else {
+        size_t FromEnd = StringRef(C.Program.str()).count('\n') - D.Where.Line;
+        Commands->erase(Commands->end() -
+                        (FromEnd - 1 < Commands->size() ? FromEnd : 1));
+        ++Covered.Refused;
+      }
+    });
+  Covered.Commands += C.Program.Schedule ? C.Program.Schedule->size() : 0;
+  return Failure;
+}
