@@ -172,9 +172,10 @@ int64_t CostModel::width(const Frame::Access &A, const FactorList &Factors,
 }
 
 CostModel::Traffic CostModel::trafficOf(const Tiling &C) {
-  const FactorList &Along = !C.Head.empty() ? C.Head
-                            : C.AlongInner  ? C.Inner
-                                            : C.Outer;
+  FactorList Along = !C.Head.empty() ? C.Head : C.AlongInner ? C.Inner : C.Outer;
+  // What lies beyond the shared factor does not follow on in memory.
+  if (C.Reuse && !C.AlongInner)
+    Along.erase(Along.begin(), llvm::find(Along, *C.Reuse) + 1);
   double Pieces = extent(C.Pieces),
          Elements = C.Vector * C.OuterUnroll * C.InnerUnroll * Pieces;
   // How many neighbours along the vector's axis a block has, and a warp.
@@ -404,6 +405,8 @@ bool CostModel::estimate(Tiling &C) {
   C.Micros += Partials ? LaunchTime + 2 * MemoryLatency +
                              0.002 * (C.Splits + C.Resident)
                        : 0;
+  // Large tiles and narrow vectors spread a warp's requests over more of DRAM.
+  C.Micros *= 1 + 0.0002 * Moves.LoadedBytes + 0.02 / C.Vector;
   // Of equals, the one that compiles faster.
   C.Micros += 1e-5 * PerStep * (1 + 0.02 * C.Micros);
   return true;

@@ -146,12 +146,13 @@ void Planner::emitLoop(ArrayRef<const Item *> Items, size_t Depth) {
 /// Emits items that share their first \p Depth loops. Whatever can run does so
 /// before the threads exchange anything, so that reductions share exchanges.
 void Planner::emitLevel(ArrayRef<const Item *> Items, size_t Depth) {
+  constexpr unsigned NoLoop = INT32_MAX;
   llvm::DenseMap<ValueId, unsigned> Unfinished;
   for (const Item *I : Items)
     ++Unfinished[I->V];
   SmallVector<const Item *> Left(Items);
   auto Loop = [&](const Item *I) {
-    return I->Loops.size() > Depth ? I->Loops[Depth] : ~0u;
+    return I->Loops.size() > Depth ? I->Loops[Depth] : NoLoop;
   };
   auto IsReady = [&](const Item *I) {
     return I->Finish ? Unfinished[I->V] == 1
@@ -163,7 +164,7 @@ void Planner::emitLevel(ArrayRef<const Item *> Items, size_t Depth) {
   auto EmitPlain = [&](auto Wanted) {
     size_t Before = Left.size();
     llvm::erase_if(Left, [&](const Item *I) {
-      if (Loop(I) != ~0u || I->Finish || !Wanted(I->V) || !IsReady(I))
+      if (Loop(I) != NoLoop || I->Finish || !Wanted(I->V) || !IsReady(I))
         return false;
       emitStatement(I->V);
       --Unfinished[I->V];
@@ -195,7 +196,7 @@ void Planner::emitLevel(ArrayRef<const Item *> Items, size_t Depth) {
     for (const Item *I : Left)
       LastLoop[I->V] = Loop(I);
     for (const Item *I : Left) {
-      bool &Free = Ready.try_emplace(Loop(I), Loop(I) != ~0u).first->second;
+      bool &Free = Ready.try_emplace(Loop(I), Loop(I) != NoLoop).first->second;
       for (const LoopGraph::Read &R : Loops.Tensors[I->V].Reads)
         Free &= LastLoop.lookup_or(R.Of, Loop(I)) == Loop(I);
     }
@@ -212,7 +213,7 @@ void Planner::emitLevel(ArrayRef<const Item *> Items, size_t Depth) {
     }
     SmallVector<ValueId> Reductions;
     for (const Item *I : Take([&](const Item *I) {
-           return I->Finish && Loop(I) == ~0u && IsReady(I);
+           return I->Finish && Loop(I) == NoLoop && IsReady(I);
          }))
       Reductions.push_back(I->V);
     if (!Reductions.empty())
