@@ -94,12 +94,12 @@ def test_gradient_of_loss_overwrites_the_logits(ctx: Context) -> None:
     """Nothing else of their size is saved or made."""
 
     def loss(x: Tensor, w: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy((x @ w).float(), labels)
+        return F.cross_entropy((x @ w).float().flatten(0, 1), labels)
 
-    x, w = ctx.randn(64, 8).half().requires_grad_(), ctx.randn(8, 8192).half().requires_grad_()
+    x, w = ctx.randn(4, 16, 8).half().requires_grad_(), ctx.randn(8, 8192).half().requires_grad_()
     inputs = x, w, ctx.ints(0, 8192, 64)
     forward, backward = explain(loss)(*inputs).programs
-    assert all(output["shape"] != [64, 8192] for output in forward.report["outputs"])
+    assert all(output["shape"][-1:] != [8192] for output in forward.report["outputs"])
     assert "update(" in backward.source
     ctx.agrees(loss, *inputs, grad=ctx.tensor(1.0), allow=["mm"], tolerance=2e-3)
 

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from weft._torch.nodes import bytes_of, is_item, operand, storage_of, tensors_of, traced
 from weft._torch.regions import Plan
-from weft._torch.sizes import dense_order, shape_of, strides_of
+from weft._torch.sizes import dense_order, product, shape_of, strides_of
 from weft._torch.translate import Region
 
 _SMALLEST = 2**20  # bytes that are worth a trial
@@ -83,5 +83,9 @@ def _is_aten(call: Node) -> bool:
 
 
 def _fits(old: torch.Tensor, new: torch.Tensor) -> bool:
-    layout = shape_of(old), strides_of(old)
-    return old.dtype == new.dtype and layout == (shape_of(new), strides_of(new)) and dense_order(*layout) is not None
+    """Whether the elements of both lie at the same addresses, in row-major order of their indices."""
+    shapes = shape_of(old), shape_of(new)
+    orders = [dense_order(shape, strides_of(tensor)) for shape, tensor in zip(shapes, (old, new))]
+    if old.dtype != new.dtype or product(shapes[0]) != product(shapes[1]) or None in orders:
+        return False
+    return orders[0] == orders[1] if shapes[0] == shapes[1] else all(order == sorted(order or ()) for order in orders)

@@ -219,7 +219,12 @@ class Wrapper:
         arguments = [self._variable(key) if isinstance(key, Node) else self._scalar(key) for key in keys]
         self._lines.append(f"{function}({', '.join(arguments)})")
         for node, holder in region.renamed.items():
-            self._names[node] = self._names[holder]
+            tensor = traced(node)
+            if shape_of(tensor) == shape_of(traced(holder)):
+                self._names[node] = self._names[holder]
+            else:
+                layout = f"{self._tuple(shape_of(tensor))}, {self._tuple(strides_of(tensor))}"
+                self._lines.append(f"{self._define(node)} = view({self._variable(holder)}, {layout}, 0)")
 
     def _scalar(self, number: sympy.Basic) -> str:
         text = self._number(number)
