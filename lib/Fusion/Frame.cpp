@@ -180,9 +180,13 @@ Error Analysis::findReferences() {
       return Exactly ? isSameSet(Inner, Ref.Inner) : isSubset(Inner, Ref.Inner);
     });
     R.Roles[V].Follows = Found - R.References.begin();
-    if (Found != R.References.end())
+    // A smaller result is computed many times over, which only its readers or a
+    // reduction that it follows make worthwhile.
+    bool Aside = Found != R.References.end() && Factors[V].size() < Factors[Found->Tensor].size() && !R.Roles[V].AfterReduction && !Exactly &&
+                 llvm::none_of(F.Nodes, [&](const Node &N) { return llvm::is_contained(N.Operands, V); });
+    if (Found != R.References.end() && !Aside)
       continue;
-    if (!isSubset(R.Outer, Factors[V]) ||
+    if (Aside || !isSubset(R.Outer, Factors[V]) ||
         (!R.References.empty() &&
          (!R.Reductions || R.LateReductions || R.References.size() == 8)))
       return refuse("the results have no loops in common");
