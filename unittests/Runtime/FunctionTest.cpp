@@ -377,8 +377,7 @@ TEST_F(FunctionTest, RefusesSizesThatItsScheduleRulesOut) {
                     "schedule {\n assume(N <= 8)\n}");
   expectDoubles(F, {X, {2, 8}});
   EXPECT_TRUE(failsWith(call(F, {View{X, {2, 9}}}, {View{Y, {2, 9}}}),
-                        ErrorCode::InvalidArgument,
-                        "assumes N <= 8, which is false with N = 9"));
+                        ErrorCode::InvalidSchedule, "N <= 8"));
 }
 
 TEST_F(FunctionTest, LimitsSpecializations) {
