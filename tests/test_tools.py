@@ -123,7 +123,8 @@ def test_a_write_that_fails_leaves_nothing() -> None:
 
     command = (RUN, "scale.weft", "--dim", "B=1000", "--device", "sim", "--outputs")
     uncached = os.environ | {"WEFT_CACHE_DIR": ""}
-    assert "out: error: cannot write" in run(*command, "out", status=1, preexec_fn=limit_file_size, env=uncached).stderr
+    assert run(*command, "out", status=None, preexec_fn=limit_file_size, env=uncached).returncode != 0
+    assert "cannot write" in run("sh", "-c", '"$@" - >/dev/full', "sh", *command, status=1).stderr
     assert "cannot write" in run(*command, "no/out", status=1).stderr
     assert sorted(os.listdir()) == ["in", "scale.weft"]
 

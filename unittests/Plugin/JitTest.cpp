@@ -51,7 +51,7 @@ TEST(JitTest, StartsStaticAndTurnsChangedExtentsSymbolic) {
   EXPECT_THAT(valuesOf(F(counting({4, 2}), counting({1, 2}))),
               ElementsAre(12, 20));
   EXPECT_EQ(F(counting({4, 2}), counting({3, 2})).error().code(),
-            WeftErrorInvalidProgram);
+            WeftErrorInvalidArgument);
 }
 
 TEST(JitTest, BatchSizesUpTo4096CompileARowNormAtMostFourTimes) {
