@@ -4,23 +4,19 @@ import math
 import re
 import shlex
 from pathlib import Path
-from typing import Any
 
 import pytest
 from support import BUILD, OPT, ROOT, RUN, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PROGRAMS = {
+    f"{page.stem}-{index}": text
+    for page in PAGES
+    for index, text in enumerate(re.findall("```weft\n(.*?)```", page.read_text(), re.DOTALL))
+}
 
 
-def blocks(language: str) -> list[Any]:
-    return [
-        pytest.param(text, id=f"{page.stem}-{index}")
-        for page in PAGES
-        for index, text in enumerate(re.findall(f"```{language}\n(.*?)```", page.read_text(), re.DOTALL))
-    ]
-
-
-@pytest.mark.parametrize("text", blocks("weft"))
+@pytest.mark.parametrize("text", PROGRAMS.values(), ids=list(PROGRAMS))
 def test_program_matches_the_interpreter(text: str, tmp_path: Path) -> None:
     path = tmp_path / "example.weft"
     path.write_text(text)
@@ -31,12 +27,12 @@ def test_program_matches_the_interpreter(text: str, tmp_path: Path) -> None:
     run(RUN, path, "--device=sim", "--check", *(f"--dim={name}={1 if is_large else 64}" for name in symbols))
 
 
-@pytest.mark.parametrize("text", [block for block in blocks("sh") if "build/bin/weft-" in block.values[0]])
-def test_commands_of_the_tools_work(text: str, tmp_path: Path) -> None:
+@pytest.mark.parametrize("page", [p for p in PAGES if "\nbuild/bin/weft-" in p.read_text()], ids=lambda page: page.stem)
+def test_commands_of_the_tools_work(page: Path, tmp_path: Path) -> None:
     """weft-bench needs a GPU for most, so there only the arguments are checked."""
     for folder in ("bench", "examples"):
         (tmp_path / folder).symlink_to(ROOT / folder)
-    for line in re.findall(r"^build/bin/(weft-[^|>\n]*)", text, re.MULTILINE):
+    for line in re.findall(r"^build/bin/(weft-[^|>\n]*)", page.read_text(), re.MULTILINE):
         tool, *arguments = shlex.split(line, comments=True)
         run(BUILD / "bin" / tool, *arguments, *["--benchmark_list_tests"] * (tool == "weft-bench"), cwd=tmp_path)
 
