@@ -33,8 +33,9 @@ static void spread(Trace &T, const IdModel &Ids, ValueId V,
   // A longer axis is squeezed into the span of its source, to keep its rank.
   double Power = Total > Span ? std::log(Span) / std::log(Total) : 1;
   for (int64_t Axis : llvm::reverse(Axes))
-    for (auto [Own, F] : llvm::zip_equal(llvm::reverse(T.Strides[Axis]),
-                                         llvm::reverse(Ids.factors(V, Axis)))) {
+    for (FactorList Factors = Ids.factors(V, Axis);
+         auto [Own, F] : llvm::zip_equal(llvm::reverse(T.Strides[Axis]),
+                                         llvm::reverse(Factors))) {
       Own = Stride;
       Stride *= std::pow(Sizes.hint(Ids.extent(F)), Power);
     }
