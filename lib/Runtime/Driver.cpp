@@ -10,13 +10,16 @@ Expected<Driver> Driver::open() {
   if (!Library)
     return makeError(ErrorCode::Unsupported,
                      llvm::Twine("no CUDA driver was found: ") + dlerror());
-  auto *Find =
-      reinterpret_cast<Result (*)(const char *, void *, int, uint64_t, int *)>(
-          dlsym(Library, "cuGetProcAddress_v2"));
+  return open(
+      reinterpret_cast<Finder *>(dlsym(Library, "cuGetProcAddress_v2")));
+}
+
+Expected<Driver> Driver::open(Finder *Find) {
   Driver D = {};
   bool Complete = Find;
 #define WEFT_FUNCTION(Name, ...)                                               \
-  Complete = Complete && !Find(#Name, &D.Name, Version, 0, nullptr) && D.Name;
+  Complete = Complete &&                                                       \
+             !Find(#Name, (void **)&D.Name, Version, 0, nullptr) && D.Name;
   WEFT_CUDA_FUNCTIONS(WEFT_FUNCTION)
 #undef WEFT_FUNCTION
   if (!Complete)

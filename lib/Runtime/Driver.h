@@ -4,7 +4,7 @@
 #ifndef WEFT_LIB_RUNTIME_DRIVER_H
 #define WEFT_LIB_RUNTIME_DRIVER_H
 
-#include "weft/Trace/Error.h"
+#include "weft/Runtime/Device.h"
 
 namespace weft::cuda {
 using Result = int;
@@ -127,6 +127,11 @@ struct Driver {
 
   /// Opens and initialises the driver, which then stays open.
   static Expected<Driver> open();
+  /// The same through its cuGetProcAddress_v2, which an old one lacks.
+  using Finder = Result(const char *, void **, int, uint64_t, int *);
+  static Expected<Driver> open(Finder *Find);
+  Expected<std::unique_ptr<Device>> openDevice(unsigned Ordinal) const;
+
   /// The error, if any, for what was tried: "cannot <What>: <the cause>".
   Error check(Result Status, const llvm::Twine &What) const {
     return Status == Success ? Error::success() : failure(Status, What);

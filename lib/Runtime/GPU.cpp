@@ -397,12 +397,15 @@ Error GPU::matmul(const Matmul &P, void *Scratch, Stream Queue) {
                         Scratch, Queue);
 }
 
-Expected<std::unique_ptr<Device>> Device::openGPU(unsigned Ordinal) {
-  Expected<cuda::Driver> Driver = cuda::Driver::open();
-  if (!Driver)
-    return Driver.takeError();
-  auto Opened = std::make_unique<GPU>(*Driver);
+Expected<std::unique_ptr<Device>>
+cuda::Driver::openDevice(unsigned Ordinal) const {
+  auto Opened = std::make_unique<GPU>(*this);
   if (Error Err = Opened->open(Ordinal))
     return Err;
   return Opened;
+}
+
+Expected<std::unique_ptr<Device>> Device::openGPU(unsigned Ordinal) {
+  Expected<cuda::Driver> Driver = cuda::Driver::open();
+  return Driver ? Driver->openDevice(Ordinal) : Driver.takeError();
 }

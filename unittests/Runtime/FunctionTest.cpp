@@ -1,8 +1,8 @@
 //===- FunctionTest.cpp - Calls, specialisations and caches ---------------===//
 #include "Support/RunProgram.h"
 #include "weft/Trace/Interpreter.h"
-#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
+#include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/MemoryBuffer.h"
 #include "gmock/gmock.h"
 #include <barrier>
@@ -378,6 +378,23 @@ TEST_F(FunctionTest, RefusesSizesThatItsScheduleRulesOut) {
   expectDoubles(F, {X, {2, 8}});
   EXPECT_TRUE(failsWith(call(F, {View{X, {2, 9}}}, {View{Y, {2, 9}}}),
                         ErrorCode::InvalidSchedule, "N <= 8"));
+}
+
+TEST_F(FunctionTest, CallsProgramsOfManyTensorsAndKernels) {
+  constexpr int64_t Tensors = 300;
+  std::string Parameters, Results;
+  std::vector<View> In, Out;
+  for (int64_t I = 0; I < Tensors; ++I) {
+    Parameters += llvm::formatv("x{0}: f32[N, {1}], ", I, 1 + I % 5);
+    Results += llvm::formatv("{0}sum(x{1})", I ? ", " : "", I);
+    In.push_back({X + 16 * I, {3, 1 + I % 5}});
+    Out.push_back({Y + I, {}});
+  }
+  Function F = make("func f(" + Parameters + ") {\n return " + Results + "\n}");
+  ASSERT_TRUE(succeeds(call(F, SmallVector<TensorRef>(ArrayRef(In)),
+                            SmallVector<TensorRef>(ArrayRef(Out)))));
+  for (int64_t I = 0; I < Tensors; ++I)
+    EXPECT_EQ(Y[I], llvm::sum_of(In[I].values())) << I;
 }
 
 TEST_F(FunctionTest, LimitsSpecializations) {

@@ -10,7 +10,10 @@
 
 #if __has_include(<cudaTypedefs.h>)
 #include <cudaTypedefs.h>
-#undef cuStreamBeginCapture // It would rename the table's entry.
+// These macros would rename entries of the table.
+#undef cuCtxPopCurrent
+#undef cuCtxPushCurrent
+#undef cuStreamBeginCapture
 #endif
 #if __has_include(<cublasLt.h>)
 #include <cublasLt.h>
@@ -75,6 +78,104 @@ TEST(DriverTest, MatmulDeclarationsAgreeWithTheHeader) {
 TEST(DriverTest, AMissingGPUIsAnError) {
   EXPECT_TRUE(
       failsWith(testContext()->gpu(1000).takeError(), ErrorCode::Unsupported));
+}
+
+/// A driver whose calls succeed and do nothing, but for those that tests watch.
+class FakeDriverTest : public testing::Test {
+protected:
+  struct Record {
+    int Major = 9, LoadResult = 0;
+    std::vector<cuda::Handle> Contexts = {nullptr};
+    std::map<int, int> Attributes;
+    cuda::LaunchConfig Config;
+    int LaunchAttribute;
+    std::vector<uint64_t> Arguments;
+  };
+  static inline Record *Seen;
+  Record Storage;
+  cuda::Driver Driver;
+
+  static int succeed() { return 0; }
+  static int find(const char *, void **Found, int, uint64_t, int *) {
+    *Found = reinterpret_cast<void *>(succeed);
+    return 0;
+  }
+
+  void SetUp() override {
+    Seen = &Storage;
+    Driver = cantFail(cuda::Driver::open(find));
+    Driver.cuDeviceGetAttribute = [](int *Value, int Which, int) {
+      return *Value = Which == cuda::Major ? Seen->Major : Which != cuda::Minor,
+             0;
+    };
+    Driver.cuCtxGetDevice = [](int *) { return 201; };
+    Driver.cuDevicePrimaryCtxRetain = [](void **Made, int) {
+      return *Made = Seen, 0;
+    };
+    Driver.cuCtxGetCurrent = [](void **Top) {
+      return *Top = Seen->Contexts.back(), 0;
+    };
+    Driver.cuCtxPushCurrent = [](void *New) {
+      return Seen->Contexts.push_back(New), 0;
+    };
+    Driver.cuCtxPopCurrent = [](void **) {
+      return Seen->Contexts.pop_back(), 0;
+    };
+    Driver.cuModuleLoadData = [](void **, const void *) {
+      return Seen->LoadResult;
+    };
+    Driver.cuFuncSetAttribute = [](void *, int Which, int Value) {
+      return Seen->Attributes[Which] = Value, 0;
+    };
+    Driver.cuLaunchKernelEx = [](const cuda::LaunchConfig *Config, void *,
+                                 void **, void **Extra) {
+      EXPECT_EQ(Seen->Contexts.back(), Seen);
+      Seen->Config = *Config;
+      Seen->LaunchAttribute =
+          Config->NumAttributes ? Config->Attributes->Id : 0;
+      Seen->Arguments = ArrayRef(static_cast<uint64_t *>(Extra[1]),
+                                 *static_cast<size_t *>(Extra[3]) / 8);
+      return 0;
+    };
+  }
+};
+
+TEST_F(FakeDriverTest, OldDriversAndCardsAreErrors) {
+  auto Lacking = [](const char *Name, void **Found, int, uint64_t, int *) {
+    return StringRef(Name) == "cuLaunchKernelEx"
+               ? 0
+               : find(Name, Found, 0, 0, nullptr);
+  };
+  for (cuda::Driver::Finder *Old : {+Lacking, decltype(+Lacking)()})
+    EXPECT_TRUE(failsWith(cuda::Driver::open(Old).takeError(),
+                          ErrorCode::Unsupported, "too old"));
+  Seen->LoadResult = cuda::UnsupportedPTX;
+  EXPECT_TRUE(
+      failsWith(cantFail(Driver.openDevice(0))->load("", {}).takeError(),
+                ErrorCode::Unsupported, "too old"));
+  Seen->Major = 7;
+  EXPECT_TRUE(failsWith(Driver.openDevice(0).takeError(),
+                        ErrorCode::Unsupported,
+                        "is sm_70, and Weft needs sm_80"));
+}
+
+TEST_F(FakeDriverTest, LaunchesAsTheKernelAsksAndRestoresTheContext) {
+  std::unique_ptr<Device> On = cantFail(Driver.openDevice(0));
+  for (bool Large : {false, true}) {
+    KernelInfo Info = {"k", 256, Large ? 16U : 8U, 48U * 1024 + Large, Large};
+    std::unique_ptr<Kernel> K = cantFail(On->load("", Info));
+    EXPECT_EQ(Seen->Attributes[cuda::LargeClusters], Large);
+    EXPECT_EQ(Seen->Attributes[cuda::MaxShared], Large ? 48 * 1024 + 1 : 0);
+    EXPECT_TRUE(succeeds(On->enter(
+        false, [&](void *) { return K->launch({32, {5, 6, 7}, {}, &Info}); })));
+    EXPECT_THAT(Seen->Config.Grid, testing::ElementsAre(32, 1, 1));
+    EXPECT_THAT(Seen->Config.Block, testing::ElementsAre(256, 1, 1));
+    EXPECT_EQ(Seen->Config.SharedBytes, Info.SharedBytes);
+    EXPECT_EQ(Seen->Config.Stream, &Info);
+    EXPECT_EQ(Seen->LaunchAttribute, Large ? cuda::EarlyLaunch : 0);
+    EXPECT_THAT(Seen->Arguments, testing::ElementsAre(5, 6, 7));
+    EXPECT_THAT(Seen->Contexts, testing::ElementsAre(nullptr));
+  }
 }
 
 /// Takes two kernels and a workspace.
