@@ -101,7 +101,7 @@ IdModel::IdModel(ArrayRef<Node> Nodes, bool MaySelfMap) {
   for (ValueId V = 0; V < Nodes.size(); ++V)
     for (const Link &L : Links[V]) {
       const Node &N = Nodes[V];
-      if (L.Kind != Link::Resize)
+      if (L.Kind != Link::Resize || L.OperandAxes.empty())
         continue;
       ValueId Source = N.Operands[L.Operand];
       Expr Own = extent(FirstAxis[V] + L.Axes[0]),
