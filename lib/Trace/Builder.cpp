@@ -232,8 +232,13 @@ static void checkOutput(Composer &C, const Tensor &X, const Output &O) {
   checkLayout(C, X, O.Strides, O.Alignment);
   if (O.Strides)
     checkDistinct(C, X, *O.Strides);
-  if (!O.Updates)
+  if (!O.Updates) {
+    // New memory starts at the first element.
+    for (const Expr &Stride : O.Strides.value_or(Shape()))
+      if (Stride != 0 && C.proves(-Stride))
+        C.fail("a new tensor cannot have the negative stride " + Stride.str());
     return;
+  }
   if (*O.Updates >= G.Inputs.size())
     return C.fail("there is no input " + Twine(*O.Updates) + " to update");
   const Input &I = G.Inputs[*O.Updates];

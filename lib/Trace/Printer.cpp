@@ -107,8 +107,8 @@ static std::optional<std::string> subscriptText(const Node &N,
 namespace {
 class Printer {
 public:
-  Printer(const Graph &G, llvm::raw_ostream &OS)
-      : G(G), Names(G.valueNames()), OS(OS) {}
+  Printer(const Module &M, llvm::raw_ostream &OS)
+      : M(M), G(M.Function), Names(G.valueNames()), OS(OS) {}
   void printFunction();
 
 private:
@@ -121,6 +121,7 @@ private:
   std::string outputText(const Output &O) const;
   void printSignature();
 
+  const Module &M;
   const Graph &G;
   std::vector<std::string> Names;
   llvm::raw_ostream &OS;
@@ -227,8 +228,16 @@ std::string Printer::outputText(const Output &O) const {
   return Layout.empty() ? Text : "layout(" + Text + Layout + ")";
 }
 
+static void appendSizes(ArrayRef<Argument> Arguments, Shape &Sizes) {
+  for (const Argument &A : Arguments) {
+    Sizes.append({A.Number, A.Holds.Value});
+    appendSizes(A.Items, Sizes);
+  }
+}
+
 /// The symbols that no input mentions.
-static std::set<StringRef> looseSymbols(const Graph &G) {
+static std::set<StringRef> looseSymbols(const Module &M) {
+  const Graph &G = M.Function;
   std::set<StringRef> Loose;
   auto Visit = [&](ArrayRef<Expr> Sizes, bool Keep) {
     for (const Expr &E : Sizes)
@@ -250,6 +259,11 @@ static std::set<StringRef> looseSymbols(const Graph &G) {
   for (const Output &O : G.Outputs)
     if (O.Strides)
       Visit(*O.Strides, true);
+  Shape Scheduled;
+  if (M.Schedule)
+    for (const Command &C : *M.Schedule)
+      appendSizes(C.Arguments, Scheduled);
+  Visit(Scheduled, true);
   for (const Input &I : G.Inputs) {
     Visit(G[I.Value].Extents, false);
     if (I.Strides)
@@ -272,7 +286,7 @@ void Printer::printSignature() {
       Text += " align " + std::to_string(I.Alignment);
     Parameters.push_back(Text + (I.OnHost ? " host" : ""));
   }
-  for (StringRef Symbol : looseSymbols(G))
+  for (StringRef Symbol : looseSymbols(M))
     Parameters.push_back(Symbol.str() + ": size");
   std::string Head = "func " + G.Name + "(",
               List = llvm::join(Parameters, ", ");
@@ -338,7 +352,7 @@ static std::string argumentText(const Argument &A) {
 std::string weft::printModule(const Module &M) {
   std::string Text;
   llvm::raw_string_ostream OS(Text);
-  Printer(M.Function, OS).printFunction();
+  Printer(M, OS).printFunction();
   if (!M.Schedule)
     return Text;
   OS << "schedule {\n";

@@ -75,7 +75,7 @@ private:
   Shape shape();
   AxisList permutation(int64_t Rank);
   string axes(int64_t Rank);
-  Shape strides(ArrayRef<Expr> Extents, bool MayOverlap);
+  Shape strides(ArrayRef<Expr> Extents, bool MayReverse, bool MayOverlap);
   Value input(DType Type, ArrayRef<Expr> Extents);
   Value value();
   string partner(const Value &X, DType Type, bool Literal = true);
@@ -172,8 +172,9 @@ string Generator::axes(int64_t Rank) {
   return list(Some);
 }
 
-/// Strides in any order, with gaps and negative ones.
-Shape Generator::strides(ArrayRef<Expr> Extents, bool MayOverlap) {
+/// Strides in any order and with gaps.
+Shape Generator::strides(ArrayRef<Expr> Extents, bool MayReverse,
+                         bool MayOverlap) {
   Shape Strides(Extents.size());
   Expr Step = pick({1, 1, 1, 2});
   AxisList Order = chance(50)
@@ -182,7 +183,7 @@ Shape Generator::strides(ArrayRef<Expr> Extents, bool MayOverlap) {
   for (int64_t D : llvm::reverse(Order)) {
     if (MayOverlap && chance(30))
       continue;
-    Strides[D] = chance(15) ? -Step : Step;
+    Strides[D] = chance(15) && MayReverse ? -Step : Step;
     Step = Step * Extents[D] + pick({0, 0, 1, 8});
   }
   return Strides;
@@ -200,7 +201,7 @@ Value Generator::input(DType Type, ArrayRef<Expr> Extents) {
     if (chance(40)) {
       Text += " order " + list(permutation(X.rank()));
     } else if (chance(40)) {
-      Text += " strides " + list(strides(Extents, Overlaps));
+      Text += " strides " + list(strides(Extents, true, Overlaps));
       if (Overlaps)
         ReadOnly.push_back(X.Name);
     }
@@ -584,7 +585,7 @@ void Generator::addResults() {
       Text = chance(70) ? fill("layout({}, order={})",
                                {X.Name, list(permutation(X.rank()))})
                         : fill("layout({}, strides={}, align={})",
-                               {X.Name, list(strides(X.Extents, false)),
+                               {X.Name, list(strides(X.Extents, false, false)),
                                 text(sizeOf(X.Type))});
     P.Results.push_back(Text);
   }

@@ -56,6 +56,11 @@ TEST(LanguageTest, EveryDeclarationReadsBack) {
   EXPECT_EQ(Commands.at(3).Arguments[0].Kind, Argument::Word);
 }
 
+TEST(LanguageTest, DeclaresSizesThatOnlyTheScheduleMentions) {
+  expectReadsBack(
+      parse("func f(B: size) { return 1 } schedule { assume(B <= 0) }"));
+}
+
 TEST(LanguageTest, NodesThatOnlyRewritesMakeReadBack) {
   Module M = parse("func f(x: f32[4, N], i: i8[3]) { return x }");
   Graph &G = M.Function;

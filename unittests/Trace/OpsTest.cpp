@@ -298,6 +298,7 @@ TEST(OpsTest, MistakesNameTheCause) {
       {"slice(v, 2, 1, 3)", "the slice leaves axis 0"},
       {"update(exp(v), v)", "only an input can be updated"},
       {"update(v, v), update(v, 1)", "'v' is updated twice"},
+      {"layout(v, strides=-1)", "negative stride -1"},
       {"layout(m, strides=[0, 1])", "several results at one address"}};
   for (auto [Expression, Message] : Cases)
     EXPECT_THAT(refusal(function(Parameters, "return " + Expression.str())),
