@@ -42,8 +42,7 @@ static void spread(Trace &T, const IdModel &Ids, ValueId V,
 }
 
 static AxisList orderOf(const Trace &T, ArrayRef<int64_t> RootAxes) {
-  AxisList RowMajor = axisRange(0, RootAxes.size()), Moved,
-      Order = RowMajor;
+  AxisList RowMajor = axisRange(0, RootAxes.size()), Moved, Order = RowMajor;
   llvm::copy_if(RowMajor, std::back_inserter(Moved),
                 [&](int64_t D) { return RootAxes[D] >= 0; });
   auto Strides = [&](int64_t D) { return ArrayRef(T.Strides[RootAxes[D]]); };
