@@ -27,7 +27,7 @@ for file in lib/libWeft.so "${programs[@]/#/bin/}"; do
 done
 # Debian has Google Benchmark only as a shared library.
 ldd build/bin/weft-bench | awk '/libbenchmark/ { print $3 }' | xargs -r cp -t "$stage/build/lib"
-[[ ! -d build/python ]] || cp -r build/python "$stage/build"
+[[ ! -d build/python/weft ]] || cp -r --parents build/python/weft "$stage"
 git ls-files -z bench examples docs notices tests python/tests pyproject.toml 'unittests/*.weft' |
   xargs -0 cp --parents -t "$stage"
 

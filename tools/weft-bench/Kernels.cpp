@@ -343,10 +343,13 @@ bool KernelSuite::run(const std::vector<Workload> &Workloads) {
     summarize();
   if (!S.SaveDirectory.empty())
     saveWinners();
-  return llvm::all_of(Entries, [](const Entry &E) {
+  bool Good = llvm::all_of(Entries, [](const Entry &E) {
     return llvm::none_of(E.Candidates,
                          [](const Candidate &C) { return bool(C.Failure); });
   });
+  if (Good && S.Check && Compiled && !S.OwnFormat)
+    llvm::outs() << "all match the interpreter\n";
+  return Good;
 }
 
 bool tool::timeKernels(const Settings &S,

@@ -415,6 +415,8 @@ inline Expected<double> Function::time(const Call &C, L2 Cache) const {
   int64_t Bytes = 1;
   for (size_t I = 0; I < C.NumInputs; ++I)
     Bytes += Array(C.Inputs[I]).bytes();
+  for (size_t I = 0; I < Ready->Outputs.size(); ++I)
+    Bytes += Ready->Aliases[I] < 0 ? Ready->Outputs[I].bytes() : 0;
   int64_t Evicting = 2 * int64_t(Owner.describe(Device)->L2Bytes) / Bytes + 1;
   bool IsGPU = Device.device_type == kDLCUDA;
   size_t Copies =
