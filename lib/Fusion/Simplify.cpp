@@ -280,7 +280,7 @@ std::optional<ValueId> Rewriter::foldScatter(const Node &N) {
   if (isEmpty(Updates))
     return N.Operands[0];
   Op Target = G[N.Operands[0]].Opcode;
-  if (Target == Op::Input || Target == Op::Scatter)
+  if (Target == Op::Input || Target == Op::Scatter || Target == Op::Copy)
     return std::nullopt;
   AxisList Axes;
   for (auto [D, Extent] : llvm::enumerate(Updates.Extents)) {

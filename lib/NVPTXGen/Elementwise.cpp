@@ -333,6 +333,17 @@ Value *ElementwiseEmitter::emit(Op Opcode, DType From, DType To,
   case Op::Copy:
     return Operands[0];
   case Op::Select:
+    // Roundings that meet in a store are done in pairs, which a select between
+    // rounded values would prevent.
+    if (computeType(To) != To && sizeOf(To) == 2 &&
+        any_of(Operands, IsaPred<FPTruncInst>)) {
+      auto Wide = [&](Value *V) {
+        auto *Rounded = dyn_cast<FPTruncInst>(V);
+        return Rounded ? Rounded->getOperand(0) : widen(V, To);
+      };
+      Value *Then = Wide(Operands[1]);
+      return narrow(B.CreateSelect(Operands[0], Then, Wide(Operands[2])), To);
+    }
     return B.CreateSelect(Operands[0], Operands[1], Operands[2]);
   case Op::Bitcast:
     if (To == DType::Bool)

@@ -255,7 +255,10 @@ Value *KernelEmitter::emitValue(StepId Id) {
     return Word;
   }
   case Step::Choose:
-    return B.CreateSelect(Index.emit(S.When), In[0], In[1]);
+    if (In[0] == B.getTrue() && In[1] == B.getFalse())
+      return Index.emit(S.When);
+    return Math.emit(Op::Select, S.Type, S.Type,
+                     {Index.emit(S.When), In[0], In[1]});
   case Step::Load: {
     if (!Vectors.contains(Id))
       emitLoads(RunOf[Id]);

@@ -532,10 +532,11 @@ void CommandRunner::rfactor() {
     if (!Chosen[Axis])
       Final->Loops.push_back(Loop);
   }
+  if (First.Offsets.empty()) {
+    First.Offsets.push_back(1);
+    PartialAxes.emplace_back();
+  }
   int64_t Extras = First.Offsets.size();
-  if (!check(Extras > 0,
-             "rfactor must leave " + quoted() + " an axis to reduce"))
-    return;
   llvm::append_range(PartialAxes, Domain.axes());
   llvm::append_range(
       First.Extents,
@@ -653,10 +654,15 @@ Error CommandRunner::run() {
       {"set_allocation_order", "t order", Tensor,
        &CommandRunner::setAllocationOrder},
       {"min_blocks", "count", InKernel, &CommandRunner::minBlocks}};
-  const auto *Found = llvm::find_if(Table, [&](const auto &E) { return E.Name == C.Name; });
-  const auto &Entry = Found != std::end(Table) ? *Found : *llvm::min_element(Table, [&](const auto &A, const auto &B) {
-    return A.Name.edit_distance_insensitive(C.Name) < B.Name.edit_distance_insensitive(C.Name);
-  });
+  const auto *Found =
+      llvm::find_if(Table, [&](const auto &E) { return E.Name == C.Name; });
+  const auto &Entry =
+      Found != std::end(Table)
+          ? *Found
+          : *llvm::min_element(Table, [&](const auto &A, const auto &B) {
+              return A.Name.edit_distance_insensitive(C.Name) <
+                     B.Name.edit_distance_insensitive(C.Name);
+            });
   if (check(Entry.Name == C.Name, "unknown command '" + C.Name +
                                       "'; did you mean '" + Entry.Name + "'?"))
     bindArguments(Entry.Signature);

@@ -35,7 +35,11 @@ Planner::State Planner::combine(ValueId V, ArrayRef<State> States,
       (States.size() == 1 && !LaneMask && F[V].Join != Combiner::MaxSumExp &&
        F[V].Join != Combiner::Moments))
     return States.empty() ? identity(V) : States[0];
-  Step S{.Kind = Step::Combine, .Index = F[V].Operands.size(), .Bits = LaneMask, .Buffer = Running, .Join = F[V].Join};
+  Step S{.Kind = Step::Combine,
+         .Index = F[V].Operands.size(),
+         .Bits = LaneMask,
+         .Buffer = Running,
+         .Join = F[V].Join};
   for (const State &One : States)
     S.Operands.append(One);
   StepId Tuple = add(std::move(S));
@@ -66,8 +70,9 @@ SmallVector<SmallVector<Planner::PointId>> Planner::groupPoints(ValueId V) {
   return llvm::to_vector(llvm::make_second_range(Groups));
 }
 
-/// The state that \p At adds, which is the identity if the point is idle.
-std::optional<Planner::State> Planner::contribution(ValueId V, PointId At) {
+/// The state that \p At adds, and where the point is not idle.
+std::optional<std::pair<Planner::State, Predicate>>
+Planner::contribution(ValueId V, PointId At) {
   IndexId Root = ownIndex(V, /*Kept=*/false);
   const Element &E = element(Root, At);
   std::optional<Predicate> Real =
@@ -81,7 +86,7 @@ std::optional<Planner::State> Planner::contribution(ValueId V, PointId At) {
   State S;
   for (unsigned C = 0; C < F[V].Operands.size(); ++C)
     S.push_back(cast(operand(V, C, Root, At), stateType(F, V, C)));
-  return select(Real, S, identity(V));
+  return std::pair(S, *Real);
 }
 
 /// Whether \p V's state starts just outside its real loop number \p Depth, or
@@ -174,9 +179,19 @@ void Planner::accumulate(ValueId V) {
     SmallVector<State> Batch;
     if (Running)
       Batch.push_back(carried(V, Group, nullptr));
+    // The points of a vector are idle together, so one mask serves their join.
+    SmallVector<std::pair<SmallVector<State, 1>, Predicate>> Masked;
     for (PointId At : Members)
-      if (std::optional<State> S = contribution(V, At))
-        Batch.push_back(*S);
+      if (auto Own = contribution(V, At); Own && Own->second.empty())
+        Batch.push_back(Own->first);
+      else if (Own && !Masked.empty() && Masked.back().second == Own->second)
+        Masked.back().first.push_back(Own->first);
+      else if (Own)
+        Masked.push_back({{Own->first}, Own->second});
+    for (auto &[States, Real] : Masked)
+      Batch.push_back(
+          select(Real, States.size() == 1 ? States[0] : combine(V, States),
+                 identity(V)));
     A.States.push_back(combine(V, Batch, 0, Running));
     if (Running)
       carried(V, Group, &A.States.back());
@@ -442,7 +457,9 @@ void Planner::scan(ValueId V) {
       ArrayRef<PointId> Own = ArrayRef(Members).slice(First, Run);
       SmallVector<State> Prefix;
       for (PointId At : Own) {
-        State Next = contribution(V, At).value_or(identity(V));
+        // Idle points come last, so they need no mask.
+        auto Added = contribution(V, At);
+        State Next = Added ? Added->first : identity(V);
         Prefix.push_back(Prefix.empty() ? Next
                                         : combine(V, {Prefix.back(), Next}));
       }

@@ -129,7 +129,8 @@ Expr Planner::Point::evaluate(const Expr &E) const {
 
 Condition Planner::Point::evaluate(const Condition &C) const {
   Expr Value = evaluate(C.Value);
-  return C.Kind == Condition::NonNegative ? Condition::lessEqual(0, Value) : Condition{C.Kind, Value};
+  return C.Kind == Condition::NonNegative ? Condition::lessEqual(0, Value)
+                                          : Condition{C.Kind, Value};
 }
 
 const Planner::Element &Planner::element(IndexId Index, PointId At) {
@@ -299,7 +300,8 @@ StepId Planner::value(ValueId V, IndexId Index, PointId At) {
     return *Have;
   std::optional<StepId> Result = OnDemand ? std::nullopt : read(V, Root, At);
   if (!Result && !OnDemand &&
-      (isCollective(N) || !Asked.Propagated || Asked.Place == Memory::Register)) {
+      (isCollective(N) || !Asked.Propagated ||
+       Asked.Place == Memory::Register)) {
     fail(V,
          Asked.Place == Memory::Register
              ? "is in registers, but '" + P.Tensors[Now.Current].Name +
@@ -328,6 +330,48 @@ Step Planner::globalAccess(Step::KindTy Kind, ValueId V, ArrayRef<Expr> Index,
       K.Buffers[K.BufferOf[Origin]].Place == Buffer::Input)
     Now.Loads.push_back({S.Buffer, S.Index, Now.Stretch, V});
   return S;
+}
+
+/// Keeps arithmetic on iotas in index expressions, where it takes 32 bits and
+/// the lanes of a vector share it.
+std::optional<StepId> Planner::foldIndices(const Step &S) {
+  constexpr int64_t Small = NarrowIndexLimit;
+  if (S.Operands.size() != 2 ||
+      Now.Plan.Steps[S.Operands[0]].Type != DType::I64)
+    return std::nullopt;
+  auto AsIndex = [&](StepId Id) -> std::optional<Expr> {
+    const Step &From = Now.Plan.Steps[Id];
+    Expr E = From.Kind == Step::Constant ? Expr(From.Bits) : From.Index;
+    bool Known = From.Kind == Step::Constant || From.Kind == Step::Number;
+    return Known && E.min() > -Small && E.max() < Small ? std::optional(E)
+                                                        : std::nullopt;
+  };
+  std::optional<Expr> A = AsIndex(S.Operands[0]), B = AsIndex(S.Operands[1]);
+  bool Equality = S.Opcode == Op::Equal || S.Opcode == Op::NotEqual;
+  if (const std::optional<Expr> &Own = A ? A : B;
+      Equality && !A != !B && !Own->isUniform() && Own->min() >= 0) {
+    Expr Extent = Small;
+    StepId Position =
+        add({Step::Position, DType::I64, {S.Operands[A.has_value()]}, Extent});
+    (A ? B : A) =
+        Expr::variable(Step::FirstPosition + Position, Extent + 1) - 1;
+  }
+  if (!A || !B)
+    return std::nullopt;
+  if (S.Opcode == Op::Add || S.Opcode == Op::Sub)
+    return add({Step::Number,
+                DType::I64,
+                {},
+                S.Opcode == Op::Add ? *A + *B : *A - *B});
+  if (!Equality && S.Opcode != Op::Less && S.Opcode != Op::LessEqual)
+    return std::nullopt;
+  std::optional<Predicate> Holds = Predicate();
+  require(Holds, Equality
+                     ? Condition::equal(*A, *B)
+                     : Condition::lessEqual(*A + (S.Opcode == Op::Less), *B));
+  return choose(
+      Holds, [&] { return constant(DType::Bool, S.Opcode != Op::NotEqual); },
+      [&] { return constant(DType::Bool, S.Opcode == Op::NotEqual); });
 }
 
 StepId Planner::compute(ValueId V, IndexId Root, PointId At) {
@@ -407,14 +451,19 @@ StepId Planner::compute(ValueId V, IndexId Root, PointId At) {
          .Opcode = N.Opcode};
   for (unsigned I = 0; I < N.Operands.size(); ++I)
     S.Operands.push_back(Operand(I));
+  if (std::optional<StepId> Folded = foldIndices(S))
+    return *Folded;
   if (N.Opcode == Op::Cast && P.Tensors[V].Recomputed)
     S.Bits = Now.Exchanges % 2;
   if (N.Opcode == Op::WrapIndex) {
     // An index that is garbage, at a point that is not real, is no error.
     Inside = E.Exists;
     if (E.Proviso)
-      for (auto [Base, Value] : llvm::zip_equal(Points[At].Of->Bases, Points[At].Bases))
-        if (llvm::any_of(Indices[Root].Index, [&](const Expr &I) { return I.mentions(Base.variable()); }))
+      for (auto [Base, Value] :
+           llvm::zip_equal(Points[At].Of->Bases, Points[At].Bases))
+        if (llvm::any_of(Indices[Root].Index, [&](const Expr &I) {
+              return I.mentions(Base.variable());
+            }))
           requireBelow(Inside, Value, Base.Extent);
     S.Kind = Step::Wrap;
     S.Index = N.Offsets[0];

@@ -70,7 +70,7 @@ private:
     Expr Start, Size;
     size_t Depth = 0;
     unsigned Scope = 0; ///< The loop body in which it is valid.
-    int64_t Stage = 0; ///< From one iteration's elements to the next's.
+    int64_t Stage = 0;  ///< From one iteration's elements to the next's.
     bool Copying = false, Written = false, InUse = false;
   };
   /// What earlier attempts found out. Each attempt that adds to it starts over.
@@ -111,7 +111,9 @@ private:
     int64_t Slots = 1, Pitch = 1;
 
     int64_t outputs() const { return States.size() * Threads.Groups; }
-    Expr output(size_t State) const { return Threads.Group + int64_t(State) * Threads.Groups; }
+    Expr output(size_t State) const {
+      return Threads.Group + int64_t(State) * Threads.Groups;
+    }
   };
   struct Access {
     unsigned Buffer;
@@ -170,6 +172,7 @@ private:
   bool isLazy(ValueId V) const;
   StepId value(ValueId V, IndexId Index, PointId At);
   StepId operand(ValueId V, unsigned Operand, IndexId Root, PointId At);
+  std::optional<StepId> foldIndices(const Step &S);
   StepId compute(ValueId V, IndexId Root, PointId At);
   Step globalAccess(Step::KindTy Kind, ValueId V, ArrayRef<Expr> Index,
                     const Predicate &When);
@@ -181,7 +184,8 @@ private:
   void publish(ValueId V, PointId At, StepId Value);
   void store(ValueId V, PointId At, StepId Value);
   /// Excludes the threads or blocks that \p V has no loop point for.
-  void requireNoSurplus(std::optional<Predicate> &When, ValueId V, LoopKind Kind);
+  void requireNoSurplus(std::optional<Predicate> &When, ValueId V,
+                        LoopKind Kind);
   void checkUpdates();
   void describePlacements();
 
@@ -204,17 +208,22 @@ private:
   State combine(ValueId V, ArrayRef<State> States, uint64_t LaneMask = 0,
                 bool Running = false);
   SmallVector<SmallVector<PointId>> groupPoints(ValueId V);
-  std::optional<State> contribution(ValueId V, PointId At);
+  std::optional<std::pair<State, Predicate>> contribution(ValueId V,
+                                                          PointId At);
   bool carries(ValueId V, std::optional<size_t> Depth = {}) const;
-  State select(const std::optional<Predicate> &When, const State &Then, const State &Else);
+  State select(const std::optional<Predicate> &When, const State &Then,
+               const State &Else);
   State carried(ValueId V, unsigned Group, const State *New);
   Spread spreadOf(ValueId V);
   void accumulate(ValueId V);
   void allocateArrays(Accumulation &A, int64_t Slots);
-  void put(const Accumulation &A, const State &S, const Expr &Slot, const Expr &Output, const std::optional<Predicate> &When, Step Template = {Step::Store});
+  void put(const Accumulation &A, const State &S, const Expr &Slot,
+           const Expr &Output, const std::optional<Predicate> &When,
+           Step Template = {Step::Store});
   State take(const Accumulation &A, const Expr &Slot, const Expr &Output);
   void gather(ArrayRef<Accumulation *> All);
-  void exchangeInCluster(ArrayRef<Accumulation *> All, ArrayRef<Accumulation *> Joined);
+  void exchangeInCluster(ArrayRef<Accumulation *> All,
+                         ArrayRef<Accumulation *> Joined);
   void exchange(ArrayRef<ValueId> Reductions);
   void scan(ValueId V);
   State scanThreads(Accumulation &A, State Total, State *Carry);

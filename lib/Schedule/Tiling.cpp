@@ -77,12 +77,16 @@ private:
 } // namespace
 
 bool Enumerator::add(Tiling &C) {
-  // What is far behind the best so far is of no interest, even to a sweep.
+  // An axis that does not exist has no threads.
+  if ((C.Outer.empty() && C.OuterThreads * C.OuterUnroll > 1) ||
+      (C.Inner.empty() && C.InnerThreads > 1))
+    return false;
   int64_t Elements =
       C.Vector * C.OuterUnroll * C.InnerUnroll * Model.extent(C.Pieces);
   if (C.block() > Target::MaxBlock || Elements > MaxElements ||
       !Model.estimate(C))
     return false;
+  // What is far behind the best so far is of no interest, even to a sweep.
   if (C.Micros <= 1.5 * (Best = std::min(Best, C.Micros)))
     Found.push_back(C);
   return true;
@@ -147,7 +151,7 @@ void Enumerator::pointwise(Tiling C) {
     for (int64_t Threads : {128, 256, 64})
       for (int64_t Unroll : powersOfTwo(1, 16)) {
         C.Vector = Vector;
-        C.OuterThreads = Threads;
+        C.OuterThreads = C.Outer.empty() ? 1 : Threads;
         C.OuterUnroll = Unroll;
         C.Reuse.reset();
         add(C);
@@ -288,7 +292,8 @@ void Enumerator::streamed(Tiling C) {
 
 /// A block or a cluster holds the inner axis.
 void Enumerator::kept(Tiling C) {
-  int64_t Length = C.Bound ? C.Bound : Model.extent(C.Inner) + (C.Pitch ? C.Vector - 1 : 0);
+  int64_t Length =
+      C.Bound ? C.Bound : Model.extent(C.Inner) + (C.Pitch ? C.Vector - 1 : 0);
   int64_t Vectors = divideCeil(Length, C.AlongInner ? C.Vector : 1);
   std::vector<bool> Kept = findKeptTensors(F, Loops);
   SmallVector<ValueId> Cached;
@@ -359,7 +364,10 @@ void Enumerator::reductions(Tiling C) {
     if (Holds) {
       Shaped.Bound = Length.isConstant()
                          ? 0
-                         : std::max<int64_t>(roundUp(Sizes.hint(Length) + (Shaped.Pitch ? Shaped.Vector - 1 : 0)), 8);
+                         : std::max<int64_t>(
+                               roundUp(Sizes.hint(Length) +
+                                       (Shaped.Pitch ? Shaped.Vector - 1 : 0)),
+                               8);
       kept(Shaped);
     }
     // Reading a row twice would see what an update in place has written.
@@ -428,7 +436,8 @@ void Enumerator::reductions(Tiling C) {
         }
       continue;
     }
-    int64_t Along = divideCeil(Inner + (C.Pitch && Length.isConstant() ? Vector - 1 : 0), Vector);
+    int64_t Along = divideCeil(
+        Inner + (C.Pitch && Length.isConstant() ? Vector - 1 : 0), Vector);
     SmallVector<int64_t> Lanes = powersOfTwo(
         Along > 1024 ? 64 : std::max<int64_t>(roundUp(Along) / 32, 1),
         std::min<int64_t>(roundUp(Along), Loops.LateReductions ? 1024 : 512));
@@ -444,7 +453,8 @@ void Enumerator::reductions(Tiling C) {
       for (int64_t Block : {128, 256}) {
         C.InnerThreads = Threads;
         C.OuterThreads = std::clamp<int64_t>(
-            Block / Threads, 1, std::max(roundUp(Outer), 32 / Threads));
+            Block / Threads, 1,
+            C.Outer.empty() ? 1 : std::max(roundUp(Outer), 32 / Threads));
         if (Block > 128 &&
             C.block() == std::max<int64_t>(128 / Threads, 1) * Threads)
           continue;
@@ -469,7 +479,8 @@ void Enumerator::shortRows(Tiling C) {
   Expr Length = Loops.extent(C.Inner);
   if (!C.AlongInner || !C.Pieces.empty() || !Length.isConstant() ||
       Length.constant() > 512 || Length.constant() % Vectors[0] == 0 ||
-      Loops.References.size() > 1 || Loops.Scans || Model.Bytes < (1 << 20))
+      C.Outer.empty() || Loops.References.size() > 1 || Loops.Scans ||
+      Model.Bytes < (1 << 20))
     return;
   FactorList All = C.Outer;
   All.append(C.Inner);
