@@ -18,6 +18,10 @@ from weft._torch.sizes import Size, dense_order, floor_div, plain, product, stri
 # Normalisation
 
 
+def _share(like: Value, count: Size) -> Value:
+    return like.like(1 / max(count, 1)) if isinstance(count, int) else 1 / like.like(count)
+
+
 def _normalized_backward(grad: Value, normalized: Value, rstd: Value, axes: Sequence[int]) -> Value:
     return (grad - grad.reduce("mean", axes) - normalized * (grad * normalized).reduce("mean", axes)) * rstd
 
@@ -57,7 +61,7 @@ def group_norm_backward(
     total, weighted = grad.sum([3]), (grad * normalized).sum([3])
     scale = grad.like(1) if weight is None else grad.like(weight).reshape((*shape[1:3], 1))
     shift = (total * scale).sum([2]) + normalized * (weighted * scale).sum([2])
-    result = (grad * scale - shift * (1 / grad.like(shape[2] * area))) * rstd
+    result = (grad * scale - shift * _share(grad, shape[2] * area)) * rstd
     return [result.reshape(x.shape), weighted.sum([0]), total.sum([0])]
 
 
@@ -82,7 +86,7 @@ def batch_norm_backward(
     centered = grad.like(x) - mean
     total, weighted = grad.sum(axes), (grad * centered).sum(axes) * rstd
     if train:
-        share = 1 / grad.like(product([x.shape[axis] for axis in axes]))
+        share = _share(grad, product([x.shape[axis] for axis in axes]))
         grad = grad - total * share - centered * (weighted * rstd * share)
     return [grad * (rstd if weight is None else rstd * weight.along(1, x.rank)), weighted, total]
 

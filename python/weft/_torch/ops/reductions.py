@@ -66,10 +66,12 @@ def all_(op: Op, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
 def var_mean(op: Op, x: Value, dim: Dims = None, *, correction: Operand = None, keepdim: bool = False) -> list[Value]:
     x, axes = over(x.widen(), dim)
     result = [1 if axis in axes else extent for axis, extent in enumerate(x.shape)], x.dtype
-    variance, mean = op.program.emit_several("var_mean", [result, result], x, axis=axes, keepdims=True)
-    if correction != 0:
+    correction = 1 if correction is None else correction
+    ddof = int(correction) if correction in (0, 1) else 0
+    variance, mean = op.program.emit_several("var_mean", [result, result], x, axis=axes, keepdims=True, ddof=ddof)
+    if correction != ddof:
         count = x.like(product([x.shape[axis] for axis in axes]))
-        variance = variance * (count / (count - (1 if correction is None else correction)).apply("maximum", 0))
+        variance = variance * (count / (count - correction).apply("maximum", 0))
     return [variance, mean]
 
 
