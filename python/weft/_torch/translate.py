@@ -1,5 +1,6 @@
 """Writes ATen nodes as .weft text."""
 
+import re
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,7 @@ from weft._torch.program import Program, Value
 from weft._torch.sizes import Hints, may_overlap, plain, shape_of, strides_of
 
 UPDATE = torch.ops.aten.copy_.default
+_LIBRARY = re.compile(r"mm\.|convolution|attention")
 
 
 @dataclass
@@ -66,7 +68,7 @@ def operands_read(node: Node, hints: Hints) -> list[Node]:
     operands = [item for item in node.all_input_nodes if not is_number(item)]
     translation = translation_of(node.target)
     if not (translation or node.target is UPDATE) or not tensors_of(node) or not all(map(tensors_of, operands)):
-        raise Unsupported("Weft has no such op")
+        raise Unsupported("a library call" if _LIBRARY.search(str(node.target)) else "Weft has no such op")
     for tensor in (tensor for item in (node, *operands) for tensor in tensors_of(item)):
         if reason := obstacle(tensor):
             raise Unsupported(reason)
