@@ -147,7 +147,7 @@ Error plugin::call(WeftFunctionRef Function, const WeftCall *Call) {
     return Call->Allocate(Call->User, Bytes);
   };
   auto Free = [&](void *Memory) { Call->Free(Call->User, Memory); };
-  auto Intercept = [&](const Kernel &K, const Dispatch &D) -> Error {
+  auto Intercept = [&](const LoadedKernel &K, const Dispatch &D) -> Error {
     WeftLaunch Launch = {
         sizeof(WeftLaunch), K.Info.Name.c_str(), K.Handle,
         uint32_t(D.Grid),   K.Info.Block,        K.Info.Cluster,

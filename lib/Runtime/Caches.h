@@ -73,7 +73,7 @@ private:
 struct SharedKernel {
   std::mutex Filling;
   std::string Binary;
-  std::unique_ptr<Kernel> Loaded;
+  std::unique_ptr<LoadedKernel> Loaded;
 };
 
 /// The specialisations of one module for one set of layouts, which differ in

@@ -284,7 +284,7 @@ Error Call::step(int32_t Index, uint32_t NumArguments,
                      Options.Queue);
   }
 
-  const Kernel &K = *S.Kernels[Index]->Loaded;
+  const LoadedKernel &K = *S.Kernels[Index]->Loaded;
   if (Frame[0] > INT32_MAX)
     return makeError(ErrorCode::LimitExceeded,
                      "kernel '" + K.Info.Name + "' needs " + Twine(Frame[0]) +

@@ -106,8 +106,8 @@ public:
 
   Expected<std::string> compile(llvm::Module &M,
                                 const KernelInfo &Info) override;
-  Expected<std::unique_ptr<Kernel>> load(StringRef Binary,
-                                         const KernelInfo &Info) override;
+  Expected<std::unique_ptr<LoadedKernel>> load(StringRef Binary,
+                                               const KernelInfo &Info) override;
   Error enter(bool NeedsFlag,
               llvm::function_ref<Error(void *)> Launches) override;
 
@@ -136,13 +136,13 @@ private:
   std::unique_ptr<blas::Library> Blas;
 };
 
-class LoadedKernel final : public Kernel {
+class GPUKernel final : public LoadedKernel {
 public:
   const GPU &On;
   cuda::Handle Module = nullptr;
 
-  explicit LoadedKernel(const GPU &On) : On(On) {}
-  ~LoadedKernel() override {
+  explicit GPUKernel(const GPU &On) : On(On) {}
+  ~GPUKernel() override {
     if (GPU::Setup Scope(On); Module)
       On.cuModuleUnload(Module);
   }
@@ -353,10 +353,10 @@ Expected<std::string> GPU::compile(llvm::Module &M, const KernelInfo &Info) {
   return std::string(static_cast<char *>(Cubin), Bytes);
 }
 
-Expected<std::unique_ptr<Kernel>> GPU::load(StringRef Binary,
-                                            const KernelInfo &Info) {
+Expected<std::unique_ptr<LoadedKernel>> GPU::load(StringRef Binary,
+                                                  const KernelInfo &Info) {
   Setup Scope(*this);
-  auto K = std::make_unique<LoadedKernel>(*this);
+  auto K = std::make_unique<GPUKernel>(*this);
   K->Info = Info;
   cuda::Result Status = cuModuleLoadData(&K->Module, Binary.data());
   auto Try = [&](auto *Function, auto... Arguments) {

@@ -47,8 +47,8 @@ public:
                                      unsigned Replays) override;
 
   Expected<std::string> compile(llvm::Module &M, const KernelInfo &) override;
-  Expected<std::unique_ptr<Kernel>> load(StringRef Binary,
-                                         const KernelInfo &Info) override;
+  Expected<std::unique_ptr<LoadedKernel>> load(StringRef Binary,
+                                               const KernelInfo &Info) override;
   Error enter(bool, llvm::function_ref<Error(void *)> Launches) override {
     int32_t Flag = 0;
     if (Error Err = Launches(&Flag))
@@ -73,7 +73,7 @@ private:
   std::array<Seat, 64> Seats;
 };
 
-class SimulatedKernel final : public Kernel {
+class SimulatedKernel final : public LoadedKernel {
 public:
   Simulator *Owner = nullptr;
   std::unique_ptr<HostCode> Code;
@@ -126,8 +126,8 @@ Expected<std::string> Simulator::compile(llvm::Module &M, const KernelInfo &) {
                               sizeof(uint64_t));
 }
 
-Expected<std::unique_ptr<Kernel>> Simulator::load(StringRef Binary,
-                                                  const KernelInfo &Info) {
+Expected<std::unique_ptr<LoadedKernel>>
+Simulator::load(StringRef Binary, const KernelInfo &Info) {
   if (Info.Block - 1 >= Target::MaxBlock ||
       Info.Cluster - 1 >= Description.MaxCluster ||
       Info.SharedBytes > Description.sharedPerBlock())

@@ -208,7 +208,7 @@ static void logKernels(ContextState &State, const Request &R,
   for (const auto &[Symbol, Value] : R.Bound.Sizes)
     Text += formatv(", {} = {}", Symbol, Value);
   for (const std::shared_ptr<SharedKernel> &Shared : S.Kernels) {
-    const Kernel &K = *Shared->Loaded;
+    const LoadedKernel &K = *Shared->Loaded;
     Text +=
         formatv("\n  {}: block {}, cluster {}, {} shared bytes", K.Info.Name,
                 K.Info.Block, K.Info.Cluster, K.Info.SharedBytes);

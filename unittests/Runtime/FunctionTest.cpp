@@ -350,7 +350,7 @@ TEST_F(FunctionTest, TheWorkspaceIsTheHostsWhereItOffersOne) {
 TEST_F(FunctionTest, HandsOverItsLaunches) {
   Function F = make(Double);
   unsigned Launches = 0;
-  auto Take = [&](const Kernel &K, const Dispatch &D) {
+  auto Take = [&](const LoadedKernel &K, const Dispatch &D) {
     ++Launches;
     EXPECT_THAT(D.Arguments, testing::IsSupersetOf({uint64_t(X), uint64_t(Y)}));
     EXPECT_EQ(Y[1], 0) << "nothing has run";

@@ -163,7 +163,7 @@ TEST_F(FakeDriverTest, LaunchesAsTheKernelAsksAndRestoresTheContext) {
   std::unique_ptr<Device> On = cantFail(Driver.openDevice(0));
   for (bool Large : {false, true}) {
     KernelInfo Info = {"k", 256, Large ? 16U : 8U, 48U * 1024 + Large, Large};
-    std::unique_ptr<Kernel> K = cantFail(On->load("", Info));
+    std::unique_ptr<LoadedKernel> K = cantFail(On->load("", Info));
     EXPECT_EQ(Seen->Attributes[cuda::LargeClusters], Large);
     EXPECT_EQ(Seen->Attributes[cuda::MaxShared], Large ? 48 * 1024 + 1 : 0);
     EXPECT_TRUE(succeeds(On->enter(
@@ -220,7 +220,8 @@ TEST_F(GPUTest, DescribesTheCardAndItsKernels) {
   EXPECT_GE(On->l2Bytes(), 1U << 20);
   Function F = make(Centre);
   Work W(F, *On, 1);
-  for (const Kernel *K : cantFail(F.prepare(*On, W.arguments())).Kernels) {
+  for (const LoadedKernel *K :
+       cantFail(F.prepare(*On, W.arguments())).Kernels) {
     EXPECT_NE(K->Handle, nullptr);
     EXPECT_GT(K->Registers, 0U);
   }

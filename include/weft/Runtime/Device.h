@@ -39,14 +39,14 @@ struct Dispatch {
 };
 
 /// A kernel that is loaded on a device, which must outlive it.
-class Kernel {
+class LoadedKernel {
 public:
   KernelInfo Info;
   /// The CUfunction, and what each of its threads takes. Zero when simulated.
   void *Handle = nullptr;
   unsigned Registers = 0, SpillBytes = 0;
 
-  virtual ~Kernel() = default;
+  virtual ~LoadedKernel() = default;
   /// The device must be entered.
   virtual Error launch(const Dispatch &D) const = 0;
 };
@@ -109,8 +109,8 @@ public:
   /// Turns finished kernel IR, which this changes, into what load() takes.
   virtual Expected<std::string> compile(llvm::Module &M,
                                         const KernelInfo &Info) = 0;
-  virtual Expected<std::unique_ptr<Kernel>> load(StringRef Binary,
-                                                 const KernelInfo &Info) = 0;
+  virtual Expected<std::unique_ptr<LoadedKernel>>
+  load(StringRef Binary, const KernelInfo &Info) = 0;
   /// Runs \p Launches with the device entered. If \p NeedsFlag, they get the
   /// address for LaunchArgument::ErrorFlag. A GPU reports a raised flag instead
   /// of running the next launches, and the simulator at once.

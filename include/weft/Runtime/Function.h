@@ -58,7 +58,7 @@ struct CallOptions {
   llvm::function_ref<void(void *Memory)> Free;
   /// Gets each launch, and nothing runs. Needs a given Workspace, if any is
   /// used. A library matmul is ErrorCode::Unsupported.
-  llvm::function_ref<Error(const Kernel &, const Dispatch &)> Intercept;
+  llvm::function_ref<Error(const LoadedKernel &, const Dispatch &)> Intercept;
   /// Is added to.
   Counters *Count = nullptr;
 };
@@ -67,7 +67,7 @@ struct CallOptions {
 struct Prepared {
   std::vector<OutputLayout> Outputs;
   size_t WorkspaceBytes = 0;
-  std::vector<const Kernel *> Kernels;
+  std::vector<const LoadedKernel *> Kernels;
   /// Holds the outputs' extents and strides.
   std::unique_ptr<int64_t[]> Storage;
 };
