@@ -21,7 +21,7 @@ set(WEFT_NOTICES ${PROJECT_SOURCE_DIR}/notices)
 
 # A wheel, or a project that includes this one, needs only the library.
 set(standalone OFF)
-set(python ${SKBUILD})
+set(python OFF)
 if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
   set(standalone ON)
   if(EXISTS ${WEFT_PREFIXES}/python/bin/python)
