@@ -64,25 +64,20 @@ Value *KernelEmitter::address(unsigned Buffer, const Expr &At, DType Type) {
 }
 
 bool KernelEmitter::isUniform(const Run &R) const {
+  auto Open = [&](StepId Id) {
+    return llvm::make_filter_range(Steps[Id].When, [&](const Condition &C) {
+      return !Index.isAssumed(C);
+    });
+  };
   return llvm::all_of(
-      R, [&](StepId Id) { return Steps[Id].When == Steps[R[0]].When; });
+      R, [&](StepId Id) { return llvm::equal(Open(Id), Open(R[0])); });
 }
 
-/// Of conditions that differ only by a constant, the strictest decides.
 Value *KernelEmitter::allLanes(const Run &R) {
   Predicate All;
   for (StepId Id : R)
-    for (const Condition &C : Steps[Id].When) {
-      auto *Like = llvm::find_if(All, [&](const Condition &Have) {
-        return Have == C ||
-               (C.Kind == Condition::NonNegative && Have.Kind == C.Kind &&
-                (Have.Value - C.Value).isConstant());
-      });
-      if (Like == All.end())
-        All.push_back(C);
-      else if (C.Value.constant() < Like->Value.constant())
-        *Like = C;
-    }
+    for (const Condition &C : Steps[Id].When)
+      tighten(All, C);
   return Index.emit(All);
 }
 

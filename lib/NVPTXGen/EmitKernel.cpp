@@ -347,6 +347,109 @@ void KernelEmitter::emitStretch(StepId First, StepId End) {
     });
 }
 
+/// The bounds that hold for whole blocks or iterations away from a tensor's
+/// edges, if there are enough of them to be worth a version of the code
+/// without.
+Predicate KernelEmitter::interiorOf(StepId First, StepId End) const {
+  constexpr size_t MinConditions = 8, MaxSteps = 2000;
+  auto IsThread = [](const Atom &A) {
+    return A.Kind == Atom::Variable && A.Id == Step::ThreadId;
+  };
+  auto IsOuter = [&](const Atom &A) {
+    return A.Kind == Atom::Variable && !IsThread(A);
+  };
+  auto HoldsInside = [&](const Condition &C) {
+    bool Sized = false;
+    Expr Middle = C.Value.substitute([&](const Atom &A) -> std::optional<Expr> {
+      Sized |= A.Kind == Atom::Symbol ||
+               (A.Kind == Atom::Variable && !A.Operands[0].isConstant());
+      return IsOuter(A)
+                 ? std::optional(Expr(A.Highest / 7 * 3 + A.Highest % 7 / 2))
+                 : std::nullopt;
+    });
+    return C.Kind == Condition::NonNegative && C.Value.mentions(IsOuter) &&
+           (Sized || Middle.min() >= 0) &&
+           llvm::none_of(C.Value.terms(), [&](const Term &T) {
+             Expr E = Expr::of(T);
+             return E.mentions(IsOuter) && E.mentions([&](const Atom &A) {
+               return IsThread(A) || A.Id >= Step::FirstPosition;
+             });
+           });
+  };
+  Predicate Interior;
+  llvm::DenseMap<uint64_t, bool> Seen;
+  for (StepId Id = First; Id < End; ++Id) {
+    const Step &S = Steps[Id];
+    // Lanes exchange only where all of them are, and a join costs a phi.
+    bool Exchanges = S.Kind == Step::ShuffleUp || S.Kind == Step::Send ||
+                     (S.Kind == Step::Combine && S.Bits);
+    bool Escapes =
+        LastUse[Id] > End && (S.Kind == Step::Position ||
+                              S.Kind == Step::Combine || S.Kind == Step::Load);
+    if (Live[Id] && (Exchanges || Escapes))
+      return {};
+    for (const Condition &C : Live[Id] ? S.When : Predicate())
+      if (auto [Entry, New] =
+              Seen.try_emplace(mixHash(C.Kind, C.Value.hash()) >> 1);
+          New && (Entry->second = HoldsInside(C)))
+        tighten(Interior, C);
+  }
+  return End - First <= MaxSteps &&
+                 size_t(llvm::count(llvm::make_second_range(Seen), true)) >=
+                     MinConditions
+             ? Interior
+             : Predicate();
+}
+
+/// Emits a stretch once without the checks that the interior passes, and once
+/// with them.
+void KernelEmitter::emitVersions(StepId First, StepId End) {
+  Predicate Interior = interiorOf(First, End);
+  if (Interior.empty())
+    return emitStretch(First, End);
+  Value *Inside = Index.emit(Interior);
+  llvm::Function *Kernel = B.GetInsertBlock()->getParent();
+  BasicBlock *Edge = BasicBlock::Create(B.getContext(), "edge"),
+             *After = BasicBlock::Create(B.getContext(), "after");
+  BasicBlock *Fast = BasicBlock::Create(B.getContext(), "interior");
+  B.CreateCondBr(Inside, Fast, Edge);
+  std::map<uint64_t, Value *> Before = Variables;
+  SmallVector<llvm::PHINode *> Joined;
+  for (BasicBlock *Version : {Fast, Edge}) {
+    Version->insertInto(Kernel);
+    B.SetInsertPoint(Version);
+    Index.enterScope();
+    for (const Condition &C : Version == Fast ? Interior : Predicate())
+      Index.assume(C);
+    Variables = Before;
+    for (StepId Id = First; Id < End; ++Id)
+      Values[Id] = nullptr, Vectors.erase(Id);
+    emitStretch(First, End);
+    Index.leaveScope();
+    RandomBlocks.clear();
+
+    SmallVector<Value **> Results;
+    for (StepId Id = First; Id < End; ++Id)
+      if (LastUse[Id] > End && Steps[Id].Kind != Step::Constant)
+        Results.push_back(&Values[Id]);
+    for (auto &[Name, V] : Variables)
+      if (llvm::any_of(Steps.slice(First, End - First), [&](const Step &S) {
+            return S.Kind == Step::Set && S.Bits == Name;
+          }))
+        Results.push_back(&V);
+    for (auto [I, Result] : llvm::enumerate(Results)) {
+      if (Version == Fast)
+        Joined.push_back(
+            llvm::PHINode::Create((*Result)->getType(), 2, "", After));
+      Joined[I]->addIncoming(std::exchange(*Result, Joined[I]),
+                             B.GetInsertBlock());
+    }
+    B.CreateBr(After);
+  }
+  After->insertInto(Kernel);
+  B.SetInsertPoint(After);
+}
+
 void KernelEmitter::beginLoop(StepId Id) {
   std::map<uint64_t, Value *> Changed;
   for (StepId Inner = Id + 1, Depth = 1; Depth; ++Inner) {
@@ -430,8 +533,10 @@ void KernelEmitter::emitBoundary(StepId Id) {
 void KernelEmitter::run() {
   for (StepId Id = Steps.size(); Id--;) {
     Live[Id] = Live[Id] || Steps[Id].Kind >= Step::Set;
-    for (StepId Needed : Live[Id] ? dependencies(Id) : SmallVector<StepId>())
+    for (StepId Needed : Live[Id] ? dependencies(Id) : SmallVector<StepId>()) {
       Live[Needed] = true;
+      LastUse[Needed] = std::max(LastUse[Needed], Id);
+    }
   }
   if (Code.SharedBytes)
     Shared = gpu::sharedMemory(B);
@@ -447,7 +552,7 @@ void KernelEmitter::run() {
   for (StepId First = 0, Id = 0; Id <= Steps.size(); ++Id) {
     if (Id < Steps.size() && Steps[Id].Kind < Step::Await)
       continue;
-    emitStretch(std::exchange(First, Id + 1), Id);
+    emitVersions(std::exchange(First, Id + 1), Id);
     if (Id < Steps.size())
       emitBoundary(Id);
   }

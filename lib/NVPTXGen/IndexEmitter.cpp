@@ -102,7 +102,31 @@ Value *IndexEmitter::emit(const Expr &E) {
   });
 }
 
+void weft::tighten(Predicate &All, const Condition &C) {
+  auto *Like = llvm::find_if(All, [&](const Condition &Have) {
+    return Have == C ||
+           (C.Kind == Condition::NonNegative && Have.Kind == C.Kind &&
+            termsOf(Have.Value) == termsOf(C.Value));
+  });
+  if (Like == All.end())
+    All.push_back(C);
+  else if (C.Value.constant() < Like->Value.constant())
+    *Like = C;
+}
+
+bool IndexEmitter::isAssumed(const Condition &C) const {
+  return C.Kind == Condition::NonNegative &&
+         llvm::any_of(Scopes, [&](const Scope &Open) {
+           return llvm::any_of(Open.Assumed, [&](const Condition &Given) {
+             return Given.Value.constant() <= C.Value.constant() &&
+                    termsOf(Given.Value) == termsOf(C.Value);
+           });
+         });
+}
+
 Value *IndexEmitter::emit(const Condition &C) {
+  if (isAssumed(C))
+    return B.getTrue();
   return cached(mixHash(C.Kind, C.Value.hash()), [&] {
     bool Flip = !C.Value.isConstant() && C.Value.terms()[0].Coefficient < 0;
     Value *Left = emit(termsOf(Flip ? -C.Value : C.Value));
@@ -115,12 +139,13 @@ Value *IndexEmitter::emit(const Condition &C) {
 }
 
 Value *IndexEmitter::emit(const Predicate &When) {
-  Value *All = When.empty() ? B.getTrue() : emit(When[0]);
-  for (const Condition &C : ArrayRef(When).drop_front(!When.empty())) {
-    Value *Next = emit(C);
-    All = cached(mixHash(uintptr_t(All), uintptr_t(Next)),
-                 [&] { return B.CreateAnd(All, Next); });
-  }
+  Value *All = B.getTrue();
+  for (const Condition &C : When)
+    if (Value *Next = emit(C); All == B.getTrue() || Next == B.getTrue())
+      All = All == B.getTrue() ? Next : All;
+    else
+      All = cached(mixHash(uintptr_t(All), uintptr_t(Next)),
+                   [&] { return B.CreateAnd(All, Next); });
   return All;
 }
 

@@ -18,6 +18,9 @@ public:
   void bind(const Expr &Variable, Value *V);
   void enterScope() { Scopes.emplace_back(); }
   void leaveScope() { Scopes.pop_back(); }
+  /// Until the scope ends, \p C and what is weaker count as true.
+  void assume(const Condition &C) { Scopes.back().Assumed.push_back(C); }
+  bool isAssumed(const Condition &C) const;
   Value *emit(const Expr &E);
   Value *emit(const Condition &C);
   Value *emit(const Predicate &When);
@@ -32,6 +35,7 @@ private:
   struct Scope {
     llvm::DenseMap<uint64_t, Value *> Values;
     llvm::DenseMap<uint64_t, Division> Divisions;
+    Predicate Assumed;
   };
   llvm::IRBuilder<> &B;
   std::vector<Scope> Scopes{1};
@@ -53,7 +57,8 @@ public:
                 bool Invariant)
       : B(B), Index(std::move(Index)), Math(Math), Code(Code), Part(Part),
         Steps(Part.Steps), CustomOps(CustomOps), Invariant(Invariant),
-        Values(Steps.size()), Live(Steps.size()), RunOf(Steps.size()) {}
+        Values(Steps.size()), Live(Steps.size()), LastUse(Steps.size()),
+        RunOf(Steps.size()) {}
   void run();
 
 private:
@@ -77,6 +82,7 @@ private:
 
   std::vector<Value *> Values;
   std::vector<bool> Live;
+  std::vector<StepId> LastUse;
   std::vector<Run> Runs;
   std::vector<unsigned> RunOf;
   /// For a load, the vector that it is a lane of.
@@ -103,6 +109,8 @@ private:
   Value *isFirstThread();
   void ensure(StepId Id);
   void emitStretch(StepId First, StepId End);
+  Predicate interiorOf(StepId First, StepId End) const;
+  void emitVersions(StepId First, StepId End);
   Value *emitValue(StepId Id);
   Value *emitCompute(const Step &S, ArrayRef<Value *> Operands);
   SmallVector<Value *, 3> emitCombine(const Step &S,
@@ -127,6 +135,9 @@ private:
   void emitAtomic(const Step &S, Value *Address);
   void emitCopies(ArrayRef<unsigned> Which);
 };
+
+/// Adds \p C to \p All, where of bounds on one sum only the strictest stays.
+void tighten(Predicate &All, const Condition &C);
 
 /// The elementwise op with which \p Join joins single values of \p Type.
 Op joinOp(Combiner Join, DType Type);

@@ -10,12 +10,13 @@ using namespace weft;
 using llvm::divideCeil;
 
 // For one multiprocessor, in a microsecond.
-constexpr double DRAMBytes = 32300, CacheBytes = 48000, Wavefronts = 1500,
-                 WarpInstructions = 6000;
+constexpr double DRAMBytes = 32300, CacheBytes = 62700, Wavefronts = 1000,
+                 WarpInstructions = 8760;
 // In microseconds.
-constexpr double LaunchTime = 1.5, BlockTime = 0.0006, MemoryLatency = 0.8,
+constexpr double LaunchTime = 0.9, SecondKernelTime = 1.5, BlockTime = 0.0011,
+                 MemoryLatency = 0.55, StagingLatency = 0.86,
                  BarrierLatency = 0.1, ClusterLatency = 0.6,
-                 ShuffleLatency = 0.015, InstructionLatency = 0.0012;
+                 ShuffleLatency = 0.015, InstructionLatency = 0.0024;
 
 static double smoothMax(double Power, std::initializer_list<double> Times) {
   double Sum = 0;
@@ -71,7 +72,7 @@ double weft::microsWhenCut(const Frame &Loops, const Target &T) {
   for (auto [Key, Moved] : Bytes)
     Total += Moved;
   return 1.05 * Total / (DRAMBytes * T.Multiprocessors) +
-         3 * (LaunchTime + 2 * MemoryLatency);
+         3 * (LaunchTime + SecondKernelTime);
 }
 
 CostModel::CostModel(const Fragment &F, const Frame &Loops, const Target &T,
@@ -88,6 +89,10 @@ CostModel::CostModel(const Fragment &F, const Frame &Loops, const Target &T,
   }
   for (auto [Key, Sum] : Moved)
     Bytes += Sum;
+
+  for (const Frame::Access &A : Loops.Accesses)
+    if (isLarge(A))
+      Widest = std::max<int64_t>(Widest, Target::VectorBytes / A.ElementBytes);
 
   std::vector<bool> Kept = findKeptTensors(F, Loops, &LiveBytes);
   std::vector<unsigned> Phase = findPhases(F);
@@ -172,7 +177,9 @@ int64_t CostModel::width(const Frame::Access &A, const FactorList &Factors,
 }
 
 CostModel::Traffic CostModel::trafficOf(const Tiling &C) {
-  FactorList Along = !C.Head.empty() ? C.Head : C.AlongInner ? C.Inner : C.Outer;
+  FactorList Along = !C.Head.empty() ? C.Head
+                     : C.AlongInner  ? C.Inner
+                                     : C.Outer;
   // What lies beyond the shared factor does not follow on in memory.
   if (C.Reuse && !C.AlongInner)
     Along.erase(Along.begin(), llvm::find(Along, *C.Reuse) + 1);
@@ -274,9 +281,10 @@ CostModel::Traffic CostModel::trafficOf(const Tiling &C) {
     Sum.CacheBytes += A.IsStore             ? Moved / Filled
                       : A.Bytes < 64 * 1024 ? Moved / 8
                                             : Moved * std::min(Gap, 32 / Size);
-    if (isLarge(A) && !Whole)
+    if (double Length = Strip * Size; isLarge(A) && !Whole)
       Sum.WastedBytes +=
-          Moved * std::pow((C.Transposes ? 40 : 20) / (Strip * Size), 2);
+          Moved * (std::pow((C.Transposes ? 40 : 20) / Length, 2) +
+                   (std::fmod(Length, 32) ? 16 / Length : 0));
   }
   return Sum;
 }
@@ -287,7 +295,8 @@ bool CostModel::estimate(Tiling &C) {
           Pieces = extent(C.Pieces);
   int64_t InnerVector = C.AlongInner && C.Head.empty() ? C.Vector : 1,
           OuterVector = C.AlongInner || !C.Head.empty() ? 1 : C.Vector;
-  int64_t Inner = C.Bound ? C.Bound : extent(C.Inner) + (C.Pitch ? C.Vector - 1 : 0),
+  int64_t Inner = C.Bound ? C.Bound
+                          : extent(C.Inner) + (C.Pitch ? C.Vector - 1 : 0),
           Outer = extent(C.Outer);
   double Elements = C.Vector * C.OuterUnroll * C.InnerUnroll * Pieces;
   double Tiles,
@@ -308,15 +317,18 @@ bool CostModel::estimate(Tiling &C) {
   // What a thread holds.
   double Rows = OuterVector * C.OuterUnroll,
          Columns = LateStates * Elements / C.OuterUnroll;
-  double Held = Moves.HeldBytes / 4;
-  if (Loops.Persistent && C.Keep == Tiling::Computed)
-    Held = std::max(Held, LiveBytes * Elements / 4 + Held / 4);
-  if (C.Keep == Tiling::Shared)
-    Held += Moves.SharedBytes / 4;
-  double Registers = 20 + Held + Columns +
-                     Rows * States * (Steps > 1 || Loops.Persistent ? 1.5 : 1) +
-                     std::min(Elements, 8.0) * (Work > 12 ? 1.5 : 0.5);
-  C.Registers = llvm::alignTo(std::max(Registers, 32.0), 8);
+  double Live = Loops.Persistent && C.Keep < Tiling::Shared
+                    ? LiveBytes * Elements / 4
+                    : 0;
+  double Registers = 14 + 0.18 * Moves.HeldBytes +
+                     0.16 * Moves.SharedBytes * !C.Transposes + 2 * Columns +
+                     1.5 * Rows * States +
+                     Live * (C.Keep == Tiling::Loaded ? 0.53 : 0.23) +
+                     (C.Pitch ? 0.77 * std::min(Elements, 32.0) : 0) +
+                     0.073 * std::min(Elements, 16.0) * std::min(Work, 16.0);
+  Registers = std::max(
+      Registers, 24 + Columns + (C.Keep == Tiling::Computed ? Live * 0.7 : 0));
+  C.Registers = llvm::alignTo(Registers, 8);
   double Shared = Moves.SharedBytes * Block *
                   (C.Keep == Tiling::Shared ? Steps : 1) * (C.Resident ? 2 : 1);
   int64_t Across = C.InnerThreads * C.HeadThreads,
@@ -370,44 +382,50 @@ bool CostModel::estimate(Tiling &C) {
       Exchanges * (Shuffles * ShuffleLatency +
                    (Across > InWarp ? BarrierLatency * (1 + Warps / 8.0) : 0) +
                    (C.Cluster > 1 ? ClusterLatency : 0));
-  double Loads = C.Resident ? 0.3
+  double Loads = C.Resident ? 0.12
                  : C.Keep == Tiling::Shared
-                     ? 1
+                     ? 2.9
                      : Steps * (C.Keep == Tiling::Nowhere ? 1 + Passes : 1);
   double Latency =
       Rounds * (Loads * MemoryLatency +
-                Waits * (Loops.Scans ? Steps * C.InnerUnroll : 1)) +
+                0.6 * Waits * (Loops.Scans ? Steps * C.InnerUnroll : 1)) +
       Instructions * InstructionLatency +
-      (C.Staged.empty() ? 0 : 2 * BarrierLatency);
+      (C.Staged.empty() ? 0 : StagingLatency);
 
-  double Threads = std::ceil(Blocks / Multiprocessors) * Block * Rounds *
-                   Steps; // On the busiest multiprocessor.
+  double Busiest = std::ceil(Blocks / Multiprocessors),
+         Iterations = Block * Rounds * Steps;
   double Partials = C.Splits > 1
                         ? 8.0 * States * Outer * C.Splits
                         : 8.0 * LateStates * C.Resident * Inner * Pieces;
   double Moved =
       Bytes + Partials +
-      (Moves.WastedBytes +
+      (1.7 * Moves.WastedBytes +
        (C.Keep == Tiling::Nowhere ? Moves.LoadedBytes * Passes : 0)) *
-          Blocks * Block * Rounds * Steps;
-  double Memory = smoothMax(2.5, {Moved / (DRAMBytes * T.Multiprocessors),
-                                  std::ceil(Blocks / Slots) * Latency});
-  C.Micros = smoothMax(6, {Memory, Blocks * BlockTime,
-                           Threads * Moves.CacheBytes / CacheBytes / 1.5,
-                           Threads / 32 * Moves.Wavefronts / Wavefronts,
-                           std::ceil(Blocks / Multiprocessors) * Warps *
-                               Instructions / WarpInstructions});
-  // The last blocks end one by one, while memory idles.
-  C.Micros += 0.15 *
-                  std::min(Latency, C.Micros / std::max(Blocks / Slots, 1.0)) *
-                  (Blocks > Slots) +
-              LaunchTime;
-  C.Micros += Partials ? LaunchTime + 2 * MemoryLatency +
-                             0.002 * (C.Splits + C.Resident)
-                       : 0;
-  // Large tiles and narrow vectors spread a warp's requests over more of DRAM.
-  C.Micros *= 1 + 0.0002 * Moves.LoadedBytes + 0.02 / C.Vector;
+          Blocks * Iterations;
+  // A last wave that is not full has more bandwidth for each block.
+  double Waves = std::max(Blocks / Slots, 1.0),
+         Waiting = (Waves + 0.27 * (std::ceil(Waves) - Waves)) * Latency;
+  C.Micros = smoothMax(
+      9,
+      {smoothMax(2.3, {Moved / (DRAMBytes * T.Multiprocessors), Waiting}),
+       Blocks * BlockTime, Busiest * Iterations * Moves.CacheBytes / CacheBytes,
+       Busiest * Iterations / 32 * Moves.Wavefronts / Wavefronts,
+       Busiest * Warps * Instructions / WarpInstructions});
+  // What the sweeps show beyond that: large tiles, narrow vectors and blocks
+  // that wait for one another all cost a little.
+  C.Micros *=
+      1 + 0.03 * (Waves > 1) / Waves + 0.0006 * Moves.LoadedBytes +
+      0.039 * std::log2(std::max<double>(double(Widest) / C.Vector, 1)) +
+      0.06 * (C.Cluster > 1) + 0.01 * (C.Keep != Tiling::Computed) +
+      0.017 * (Loops.Persistent && !C.Resident) / C.BlocksPerSM +
+      0.004 * Block / 1024 + 0.015 * C.Pitch.has_value() +
+      0.08 * (C.Resident ? std::log2(std::max(Blocks / T.Multiprocessors, 1.0))
+                         : 0) +
+      0.01 * (Steps > 1);
+  C.Micros +=
+      LaunchTime +
+      (Partials ? SecondKernelTime + 0.002 * (C.Splits + C.Resident) : 0);
   // Of equals, the one that compiles faster.
-  C.Micros += 1e-5 * PerStep * (1 + 0.02 * C.Micros);
+  C.Micros += 1e-5 * PerStep;
   return true;
 }

@@ -23,7 +23,8 @@ public:
   /// Whether \p A is among the accesses that decide the time.
   bool isLarge(const Frame::Access &A) const { return A.Bytes * 8 >= Largest; }
 
-  double Bytes = 0; ///< That must pass through DRAM.
+  double Bytes = 0;   ///< That must pass through DRAM.
+  int64_t Widest = 1; ///< The most elements in a large access's vector.
 
 private:
   const Fragment &F;

@@ -168,8 +168,11 @@ bool LoopDomain::resizeBase(unsigned Axis, const Expr &Before,
     return !M.Bases.empty() && product(extentsOf(M)) == Old.Extent &&
            Index[&M - Axes.begin()] == Old.Coordinate * M.Step + M.Offset;
   });
-  auto IsOwn = [&](const Nest::Base &B) { return llvm::is_contained(Map->Bases, B.Id); };
-  if (Map == Axes.end() || llvm::any_of(Shared->Bases, [&](const Nest::Base &B) {
+  auto IsOwn = [&](const Nest::Base &B) {
+    return llvm::is_contained(Map->Bases, B.Id);
+  };
+  if (Map == Axes.end() ||
+      llvm::any_of(Shared->Bases, [&](const Nest::Base &B) {
         return IsOwn(B) ? B.Redundant : B.Value.mentions(Old.variable());
       }))
     return false;
@@ -225,11 +228,18 @@ ReducedLoops weft::findReducedLoops(const LoopDomain &Domain,
     Expr Position = IsReduced ? 0 : Domain.inLoops(I);
     for (auto [At, L] : llvm::enumerate(Domain.loops())) {
       Kept[At] |= Position.mentions(L.variable());
-      Result.IsReduced[At] |= IsReduced && L.Coordinate.mentions([&](const Atom &A) {
-        return A.Kind == Atom::Variable && llvm::is_contained(Domain.axes()[Axis].Bases, A.Id);
-      });
+      Result.IsReduced[At] |=
+          IsReduced && L.Coordinate.mentions([&](const Atom &A) {
+            return A.Kind == Atom::Variable &&
+                   llvm::is_contained(Domain.axes()[Axis].Bases, A.Id);
+          });
     }
   }
+  // What rfactor left over is idle where the whole reduction's loops were.
+  for (const Nest::Base &B : Domain.nest().Bases)
+    for (auto [At, L] : llvm::enumerate(Domain.loops()))
+      Result.IsReduced[At] |=
+          B.Redundant && L.Coordinate.mentions(B.variable());
   auto Mark = [&](const Expr &E) {
     for (auto [At, L] : llvm::enumerate(Domain.loops()))
       Result.IsReduced[At] |= !Kept[At] && E.mentions(L.variable());

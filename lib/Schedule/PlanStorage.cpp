@@ -66,6 +66,20 @@ Planner::Storage &Planner::storage(ValueId V) {
   for (unsigned At : Held.Loops)
     Held.Extents.push_back(P.domain(V).loops()[At].Extent);
   Held.Size = product(Held.Extents);
+  // In a given order, rows lie end to end, without the overhang of their loops.
+  Expr Row;
+  for (size_t I = Held.Loops.size(), Length = 1;
+       I-- && !P.Tensors[V].Order.empty() && Held.Size.isConstant();) {
+    Row = Row + P.domain(V).loops()[Held.Loops[I]].variable() * Length;
+    Length *= Held.Extents[I].constant();
+    for (const Condition &Limit : P.domain(V).nest().Limits)
+      if (Expr Last = Limit.Value + Row;
+          Last.isConstant() && Held.RowLoops == 0) {
+        Held.RowLoops = Held.Loops.size() - I;
+        Held.RowLength = Last + 1;
+        Held.Size = Held.Size / Length * Held.RowLength;
+      }
+  }
   Held.Depth = llvm::count_if(
       ArrayRef(T.Classes).take_front(T.Position),
       [&](unsigned Id) { return Loops.Classes[Id].Mode == Class::Looped; });
@@ -96,6 +110,20 @@ Planner::Storage &Planner::storage(ValueId V) {
   return Held;
 }
 
+Expr Planner::Storage::slot(ArrayRef<Expr> Coordinates,
+                            std::optional<Predicate> &When) const {
+  Shape Own =
+      llvm::map_to_vector<4>(Loops, [&](unsigned I) { return Coordinates[I]; });
+  size_t Outer = Own.size() - RowLoops;
+  Expr InRow = flatten(ArrayRef(Own).drop_front(Outer),
+                       ArrayRef(Extents).drop_front(Outer));
+  requireBelow(When, InRow, RowLength);
+  return flatten({flatten(ArrayRef(Own).take_front(Outer),
+                          ArrayRef(Extents).take_front(Outer)),
+                  InRow},
+                 {1, RowLength});
+}
+
 Expr Planner::address(ValueId V, const Expr &Slot) {
   auto [Every, Free] = storage(V).Buffer == Step::Shared
                            ? Known.Padding.lookup(V)
@@ -116,12 +144,9 @@ std::optional<Step> Planner::slotWrite(ValueId V, PointId At) {
       require(When, Condition::equal(Points[At].Loops[I], 0));
   if (Now.Scopes.size() > Held.Depth)
     Held.Scope = Now.Scopes[Held.Depth].Id;
+  Expr Slot = Held.slot(Points[At].Loops, When);
   if (!When)
     return std::nullopt;
-  Expr Slot =
-      flatten(llvm::map_to_vector(
-                  Held.Loops, [&](unsigned I) { return Points[At].Loops[I]; }),
-              Held.Extents);
   return Step{.Kind = Step::Store,
               .Type = F[V].Type,
               .Index = address(V, Slot),
@@ -248,8 +273,13 @@ std::optional<StepId> Planner::read(ValueId V, IndexId Root, PointId At) {
   SmallVector<unsigned> Stored = storageLoops(V);
   bool SameThread = extentOf(Domain, LoopKind::Thread) == K.Kernel.Block;
   for (auto [I, L] : llvm::enumerate(Domain.loops())) {
-    Expr &Coordinate = (*Wanted)[I] =
-        T.Varies[I] ? Points[At].evaluate((*Wanted)[I]) : 0;
+    // A loop that the reader has too needs no arithmetic, which an overhang of
+    // the reader's inner loops would blur.
+    Expr &Coordinate = (*Wanted)[I];
+    for (const Nest::Loop &Shared : Points[At].Of->Loops)
+      if (Shared.Id == L.Id && Shared.Coordinate == Coordinate)
+        Coordinate = Shared.variable();
+    Coordinate = T.Varies[I] ? Points[At].evaluate(Coordinate) : 0;
     bool Same = Coordinate == Points[*Own.begin()].Loops[I];
     SameThread &= Same || L.Kind != LoopKind::Thread;
     if (Same || !T.Varies[I] || llvm::is_contained(Stored, I))
@@ -271,9 +301,8 @@ std::optional<StepId> Planner::read(ValueId V, IndexId Root, PointId At) {
     return std::nullopt;
 
   Storage &Held = Found->second;
-  Expr Slot = flatten(
-      llvm::map_to_vector(Stored, [&](unsigned I) { return (*Wanted)[I]; }),
-      Held.Extents);
+  std::optional<Predicate> When = element(Root, At).Exists;
+  Expr Slot = Held.slot(*Wanted, When);
   if (!SameThread && Known.Padding.try_emplace(V).second &&
       !Slot.mentions([](const Atom &A) { return A.Kind == Atom::Symbol; })) {
     // Lanes that step by a multiple of the banks' width are moved apart.
@@ -291,7 +320,6 @@ std::optional<StepId> Planner::read(ValueId V, IndexId Root, PointId At) {
   }
   settle(V);
   Held.InUse |= !SameThread;
-  std::optional<Predicate> When = element(Root, At).Exists;
   requireBelow(When, Slot, Held.Size);
   if (!When)
     return constant(F[V].Type, 0);

@@ -202,7 +202,7 @@ auto Planner::points(ValueId V) -> llvm::iota_range<PointId> {
     fail(V, "has " + llvm::Twine(Count) + " unrolled points; the limit is " +
                 llvm::Twine(LoopGraph::MaxPoints));
   PointId Begin = Points.size();
-  for (int64_t I = 0; I < (Failure ? 0 : Count); ++I) {
+  for (int64_t I = 0; I < std::min(Count, LoopGraph::MaxPoints); ++I) {
     Point &Next = Points.emplace_back(First);
     for (auto [Value, Digit] :
          llvm::zip_equal(Next.Loops, unflatten(I, Unrolled)))
@@ -210,8 +210,7 @@ auto Planner::points(ValueId V) -> llvm::iota_range<PointId> {
     for (const Nest::Base &B : Domain.nest().Bases)
       Next.Bases.push_back(Next.evaluate(B.Value));
   }
-  if (!Failure)
-    Entry->second = {Begin, Points.size()};
+  Entry->second = {Begin, Points.size()};
   return llvm::seq<PointId>(Begin, Points.size());
 }
 

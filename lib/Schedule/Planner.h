@@ -66,12 +66,17 @@ private:
   struct Storage {
     SmallVector<unsigned> Loops; ///< Outermost in memory first.
     Shape Extents;
+    /// The last so many loops have only this many slots.
+    size_t RowLoops = 0;
+    Expr RowLength = 1;
     unsigned Buffer = Step::Shared;
     Expr Start, Size;
     size_t Depth = 0;
     unsigned Scope = 0; ///< The loop body in which it is valid.
     int64_t Stage = 0;  ///< From one iteration's elements to the next's.
     bool Copying = false, Written = false, InUse = false;
+
+    Expr slot(ArrayRef<Expr> Coordinates, std::optional<Predicate> &When) const;
   };
   /// What earlier attempts found out. Each attempt that adds to it starts over.
   struct Findings {

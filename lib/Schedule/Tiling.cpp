@@ -147,6 +147,15 @@ SmallVector<Factor> Enumerator::sharingFactors(const Tiling &C) {
 
 void Enumerator::pointwise(Tiling C) {
   SmallVector<Factor> Sharing = sharingFactors(C);
+  // Taking a factor out must not leave rows that start off a vector.
+  llvm::erase_if(Sharing, [&](Factor X) {
+    return Loops
+               .extent(ArrayRef(C.Outer)
+                           .drop_until([&](Factor Y) { return Y == X; })
+                           .drop_front())
+               .divisor() %
+           Model.Widest;
+  });
   for (int64_t Vector : Vectors)
     for (int64_t Threads : {128, 256, 64})
       for (int64_t Unroll : powersOfTwo(1, 16)) {
@@ -506,14 +515,10 @@ void Enumerator::shortRows(Tiling C) {
 
 std::vector<Tiling> Enumerator::run() {
   constexpr size_t MaxCandidates = 32, MaxOfFamily = 8;
-  int64_t Widest = 1;
-  for (const Frame::Access &A : Loops.Accesses) {
-    if (Model.isLarge(A))
-      Widest = std::max<int64_t>(Widest, Target::VectorBytes / A.ElementBytes);
+  for (const Frame::Access &A : Loops.Accesses)
     InPlace |=
         Options.IsInPlace(F.Origin[A.Tensor]) && Loops.Roles[A.Tensor].HasInner;
-  }
-  for (int64_t Vector = Widest; Vector; Vector /= 2)
+  for (int64_t Vector = Model.Widest; Vector; Vector /= 2)
     Vectors.push_back(Vector);
   Tiling Plain = groupFactors();
   MaxElements = std::clamp<int64_t>(2560 / (Loops.Work + 1),

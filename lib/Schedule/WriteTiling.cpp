@@ -50,7 +50,8 @@ public:
 
   /// Takes a loop \p Low of \p Size out of \p From, unless one part would be
   /// all.
-  void split(unsigned From, const Expr &Size, unsigned Low, bool KeepOuter = false) {
+  void split(unsigned From, const Expr &Size, unsigned Low,
+             bool KeepOuter = false) {
     if (!has(From) || Size == 1)
       return;
     int64_t At = find(From);
@@ -184,20 +185,31 @@ void TilingWriter::divideAmongBlocks(LoopWriter &W, bool IsFirst) {
       Out.run("align", W.Name, At, C.Vector, *C.Pitch);
       Extent = Extent + C.Vector - 1;
     }
-    if (C.Bound && !Extent.isConstant() && Out.S.sizes().implies(Condition::lessEqual(Extent, C.Bound)))
-      Out.run("resize", W.Name, At, Expr(0), C.Bound - std::exchange(Extent, C.Bound));
+    if (C.Bound && !Extent.isConstant() &&
+        Out.S.sizes().implies(Condition::lessEqual(Extent, C.Bound)))
+      Out.run("resize", W.Name, At, Expr(0),
+              C.Bound - std::exchange(Extent, C.Bound));
   }
-  auto Divide = [&](Slot Axis, int64_t Size, Slot Rest, int64_t Ways, Slot Among) {
-    if (!W.has(Axis) || (Ways == 1 && W.Loops[W.find(Axis)].second.isConstant() && W.Loops[W.find(Axis)].second.constant() <= Size))
+  auto Divide = [&](Slot Axis, int64_t Size, Slot Rest, int64_t Ways,
+                    Slot Among) {
+    if (!W.has(Axis) ||
+        (Ways == 1 && W.Loops[W.find(Axis)].second.isConstant() &&
+         W.Loops[W.find(Axis)].second.constant() <= Size))
       return;
     W.rename(Axis, Rest);
     W.split(Rest, Size, Axis, /*KeepOuter=*/Ways > 1);
     W.split(Rest, Ways, Among);
   };
-  int64_t OuterTile = vectorOf(false) * C.OuterThreads * (C.Reuse ? 1 : C.OuterUnroll);
-  Divide(Outer, C.Transposes ? C.OuterTile : OuterTile, C.Resident ? OuterSerial : OuterGrid, std::max<int64_t>(C.Resident, 1), OuterGrid);
-  Divide(Inner, C.Transposes ? C.InnerTile : vectorOf(true) * C.InnerThreads * C.InnerUnroll, C.Transposes ? InnerGrid : InnerSerial,
-         C.Cluster * C.Splits, C.Splits > 1 ? InnerGrid : InnerCluster);
+  int64_t OuterTile =
+      vectorOf(false) * C.OuterThreads * (C.Reuse ? 1 : C.OuterUnroll);
+  Divide(Outer, C.Transposes ? C.OuterTile : OuterTile,
+         C.Resident ? OuterSerial : OuterGrid, std::max<int64_t>(C.Resident, 1),
+         OuterGrid);
+  Divide(Inner,
+         C.Transposes ? C.InnerTile
+                      : vectorOf(true) * C.InnerThreads * C.InnerUnroll,
+         C.Transposes ? InnerGrid : InnerSerial, C.Cluster * C.Splits,
+         C.Splits > 1 ? InnerGrid : InnerCluster);
   if (Backwards && W.has(OuterGrid) && !C.Resident)
     Out.run("reverse", W.Name, W.find(OuterGrid));
 }
@@ -209,8 +221,10 @@ void TilingWriter::divideAmongThreads(LoopWriter &W) {
   W.rename(Head, HeadThreads);
   for (bool OnInner : {false, true}) {
     Slot Axis = OnInner ? Inner : Outer;
-    W.split(Axis, vectorOf(OnInner), Vector, /*KeepOuter=*/(OnInner ? C.InnerThreads : C.OuterThreads) > 1);
-    W.split(Axis, OnInner ? C.InnerThreads : C.OuterThreads, OnInner == C.AlongInner ? LowThreads : HighThreads);
+    W.split(Axis, vectorOf(OnInner), Vector,
+            /*KeepOuter=*/(OnInner ? C.InnerThreads : C.OuterThreads) > 1);
+    W.split(Axis, OnInner ? C.InnerThreads : C.OuterThreads,
+            OnInner == C.AlongInner ? LowThreads : HighThreads);
     W.rename(Axis, OnInner ? InnerUnroll : OuterUnroll);
   }
 }
@@ -220,17 +234,22 @@ void TilingWriter::defer(const LoopWriter &W) {
   auto IsInner = [&](unsigned L) {
     if (L == HighThreads || L == LowThreads)
       return (L == LowThreads) == C.AlongInner;
-    return L == Vector ? C.AlongInner || !C.Head.empty() : L == InnerCluster || L == InnerSerial || L == InnerPieces || L == InnerUnroll || L == HeadThreads;
+    return L == Vector
+               ? C.AlongInner || !C.Head.empty()
+               : L == InnerCluster || L == InnerSerial || L == InnerPieces ||
+                     L == InnerUnroll || L == HeadThreads;
   };
   SmallVector<ValueId> Deferred;
   for (ValueId V = 0; V < F.size(); ++V) {
     bool Late = Loops.Roles[V].Late;
     if (F[V].Opcode != Op::Reduce || (!Late && C.Splits == 1) ||
-        llvm::any_of(ArrayRef(F.Nodes).take_front(V), [&](const Node &N) { return areSiblings(N, F[V]); }))
+        llvm::any_of(ArrayRef(F.Nodes).take_front(V),
+                     [&](const Node &N) { return areSiblings(N, F[V]); }))
       continue;
     AxisList InBlock;
     for (auto [At, L] : llvm::enumerate(W.Loops))
-      if (L.first != OuterGrid && L.first != InnerGrid && L.first != Unit && IsInner(L.first) != Late)
+      if (L.first != OuterGrid && L.first != InnerGrid && L.first != Unit &&
+          IsInner(L.first) != Late)
         InBlock.push_back(At);
     Out.make("rfactor", name(V), "_partial", InBlock);
     Deferred.push_back(V);
@@ -247,28 +266,48 @@ void TilingWriter::run() {
   for (auto [A, Width] : C.Staged) {
     bool IsView = !A->IsStore && F[A->Holder].Opcode != Op::Input;
     IsStaged[A->Holder] = !A->IsStore;
-    Staged.push_back({IsView ? name(A->Holder) : Out.make(A->IsStore ? "cache_fork" : "cache_after", name(A->Holder), "_tile"), Width});
+    Staged.push_back({IsView
+                          ? name(A->Holder)
+                          : Out.make(A->IsStore ? "cache_fork" : "cache_after",
+                                     name(A->Holder), "_tile"),
+                      Width});
     if (!A->IsStore)
       Out.run("set_memory", Staged.back().first, "shared");
+    if (!A->IsStore || C.Transposes)
+      continue;
+    AxisList Order = axisRange(0, F[A->Tensor].rank());
+    std::stable_partition(Order.begin(), Order.end(), [&](int64_t Axis) {
+      return llvm::any_of(Loops.Ids.factors(A->Tensor, Axis),
+                          [&](Factor X) { return Loops.isOuter(X); });
+    });
+    Out.run("set_allocation_order", name(A->Tensor), Order);
   }
   for (ValueId V = 0; V < F.size(); ++V) {
     const Frame::Role &Role = Loops.Roles[V];
     if (F[V].Opcode == Op::Input) {
       bool Shared = llvm::is_contained(C.Cached, V);
-      bool Scalar = C.Resident && !C.Cached.empty() && !Role.Recomputed && !Role.HasInner && Role.Follows == 0 && !Loops.Ids.factors(V).empty();
+      bool Scalar = C.Resident && !C.Cached.empty() && !Role.Recomputed &&
+                    !Role.HasInner && Role.Follows == 0 &&
+                    !Loops.Ids.factors(V).empty();
       if (Shared || Scalar)
-        Followers[0].push_back((Shared ? Caches : Ahead).emplace_back(Out.make("cache_after", name(V), "_row")));
+        Followers[0].push_back(
+            (Shared ? Caches : Ahead)
+                .emplace_back(Out.make("cache_after", name(V), "_row")));
       continue;
     }
     if (IsStaged[V])
       continue;
     bool Unbounded = Role.Follows > 0 && Kept[V];
-    bool Again = Role.Recomputed || (Kept[V] && C.Keep != Tiling::Computed) || Unbounded;
+    bool Again =
+        Role.Recomputed || (Kept[V] && C.Keep != Tiling::Computed) || Unbounded;
     // Temporary views and constants are never held anywhere.
-    bool Free = name(V).starts_with('_') && (isView(F[V].Opcode) || F[V].Operands.empty()) && !F.IsResult[V];
+    bool Free = name(V).starts_with('_') &&
+                (isView(F[V].Opcode) || F[V].Operands.empty()) &&
+                !F.IsResult[V];
     if (Again && !Free)
       Recomputed.push_back(name(V));
-    if (Role.Follows >= 0 && !Free && (!Again || F.IsResult[V]) && V != Loops.References[Role.Follows].Tensor)
+    if (Role.Follows >= 0 && !Free && (!Again || F.IsResult[V]) &&
+        V != Loops.References[Role.Follows].Tensor)
       Followers[Role.Follows].push_back(name(V));
   }
 
@@ -304,6 +343,7 @@ void TilingWriter::run() {
   Out.run("inline_most");
 }
 
-void weft::writeTiling(CommandWriter &Out, const Fragment &F, const Frame &Loops, const Tiling &C, bool Backwards) {
+void weft::writeTiling(CommandWriter &Out, const Fragment &F,
+                       const Frame &Loops, const Tiling &C, bool Backwards) {
   TilingWriter{Out, F, Loops, C, Backwards}.run();
 }
