@@ -177,8 +177,9 @@ Error Signature::checkTypes(const Arguments &Args) const {
   return Error::success();
 }
 
+namespace weft {
 /// The state of one Signature::bind().
-class weft::Binder {
+class Binder {
 public:
   Binder(const Signature &S, const Arguments &Args, bool Generalize)
       : S(S), Args(Args), Generalize(Generalize) {}
@@ -202,6 +203,7 @@ private:
   bool Generalize;
   Binding B;
 };
+} // namespace weft
 
 int64_t Binder::valueOf(const Expr &E) const {
   Expr Value = E.substitute([&](const Atom &A) { return B.Sizes.at(A.Name); });

@@ -8,9 +8,10 @@
 using namespace weft;
 using llvm::Twine;
 
+namespace weft {
 /// Runs one command. The first failure is kept, and makes the accessors give
 /// harmless values, so a command reads all its arguments before it checks.
-class weft::CommandRunner {
+class CommandRunner {
 public:
   CommandRunner(Schedule &S, const Command &C) : S(S), C(C) {}
   Error run();
@@ -76,6 +77,7 @@ private:
           "assume takes a comparison of sizes");
   }
 };
+} // namespace weft
 
 void CommandRunner::bindArguments(StringRef Signature) {
   Signature.split(Parameters, ' ', -1, /*KeepEmpty=*/false);

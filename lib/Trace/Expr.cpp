@@ -45,7 +45,8 @@ static std::pair<int64_t, int64_t> multiplyRanges(Wide Lo, Wide Hi,
 
 static bool isLeaf(const Atom &A) { return A.Kind <= Atom::Variable; }
 
-struct weft::ExprBuilder {
+namespace weft {
+struct ExprBuilder {
   static Expr overflow() {
     Expr E;
     E.Terms = std::make_shared<Expr::Sum>();
@@ -104,6 +105,7 @@ struct weft::ExprBuilder {
     return atom({Kind, 0, {}, SmallVector<Expr, 2>(Operands), Lowest, Highest});
   }
 };
+} // namespace weft
 
 Expr Expr::symbol(StringRef Name, int64_t Min, int64_t Max) {
   return ExprBuilder::atom({Atom::Symbol, 0, Name.str(), {}, Min, Max});
