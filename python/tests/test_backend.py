@@ -13,8 +13,14 @@ import torch.nn.functional as F
 import weft
 from harness import Context, same
 from torch import Tensor
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from weft._torch import runtime
+from weft._torch.regions import Plan
+from weft._torch.translate import Region, translate
 from weft.torch import explain
+
+aten = torch.ops.aten
 
 
 def test_explain_lists_kernels_and_fallbacks(ctx: Context, tmp_path: Path) -> None:
@@ -123,11 +129,50 @@ def test_changing_numbers_are_passed_by_value(ctx: Context) -> None:
         ctx.agrees(fn, x, -7.5, -4)
 
 
+def test_arithmetic_on_host_scalars_joins_the_gpu_kernel(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.delenv("WEFT_SIMULATE", raising=False)
+    with FakeTensorMode():
+        x, rate = torch.empty(8, device="cuda"), torch.empty((), dtype=torch.float64)
+        module = make_fx(lambda x, rate: (aten.mul(x, (1 - rate).sqrt()), rate * 2))(x, rate)
+    plan = Plan(module.graph, inference=True)
+    (region,) = [step for step in plan.steps if isinstance(step, Region)]
+    assert [node.name for node in region.nodes] == ["rsub", "sqrt", "mul"]
+    assert "f64[] host" in translate(region, {}, ()).source()
+    assert [node.name for node in plan.reasons] == ["mul_1"]
+
+
+def test_control_flow(ctx: Context) -> None:
+    fn = ctx.compile(lambda x: torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (x * 2,)) + 1)
+    for x in ctx.tensor([1.0, 2.0]), ctx.tensor([1.0, -2.0]):
+        same(fn(x), (x * 2).sin() + 1 if x.sum() > 0 else (x * 2).cos() + 1)
+
+
+def test_unknown_op_that_writes_its_argument(ctx: Context) -> None:
+    @torch.library.custom_op("weft_tests::double_", mutates_args=["x"])
+    def double_(x: Tensor) -> None:
+        x.mul_(2)
+
+    def fn(x: Tensor) -> Tensor:
+        old = x.sin()
+        double_(x)
+        return old + x
+
+    ours = ctx.randn(9)
+    theirs = ours.clone()
+    same((ctx.compile(fn)(ours), ours), (fn(theirs), theirs))
+
+
 def test_sizes_that_no_input_shows(ctx: Context) -> None:
     fn = ctx.compile(
         lambda x, n: (x[n:, : x.shape[1] // 2] * 2, torch.arange(n, device=x.device) / x.numel()), dynamic=True
     )
     for shape, n in ((9, 7), 3), ((12, 20), 5):
+        ctx.agrees(fn, ctx.randn(*shape), n)
+
+
+def test_symbolic_positions_from_the_end(ctx: Context) -> None:
+    fn = ctx.compile(lambda x, n: (x[:, n:].sin(), x[n].cos(), x[-2:] * 2, F.pad(x, (n, 1))), dynamic=True)
+    for shape, n in ((9, 7), -3), ((12, 20), -5), ((6, 8), 4):
         ctx.agrees(fn, ctx.randn(*shape), n)
 
 

@@ -104,6 +104,17 @@ def test_gradient_of_loss_overwrites_the_logits(ctx: Context) -> None:
     ctx.agrees(loss, *inputs, grad=ctx.tensor(1.0), allow=["mm"], tolerance=2e-3)
 
 
+@pytest.mark.parametrize("differentiable_write", [False, True])
+def test_gradient_sees_an_input_from_before_its_write(ctx: Context, differentiable_write: bool) -> None:
+    def fn(x: Tensor, state: Tensor) -> Tensor:
+        y = (state.t().sin() * x).cos()
+        state.add_(x if differentiable_write else 1)
+        return y
+
+    x, state = ctx.randn(5, 5).requires_grad_(), ctx.randn(5, 5)
+    same(*(torch.autograd.grad(f(x, state.clone()).sum(), x) for f in (ctx.compile(fn), fn)))
+
+
 def test_backward_twice(ctx: Context) -> None:
     x, w = ctx.randn(64, 8).requires_grad_(), ctx.randn(8, 4096)
     loss = ctx.compile(lambda x: (x @ w).sin().mean())(x)

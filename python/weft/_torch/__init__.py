@@ -2,6 +2,7 @@
 
 backend         hands PyTorch's tracer the decompositions and the partitioner
 rewrites        reshapes the traced graph around library calls and saved tensors, with `layouts`
+partition       chooses what the forward pass saves
 regions         decides which nodes form each program, and which values are stored
 reuse           lets results overwrite dead tensors
 translate, ops  write a region as .weft text, with the builder in `program`

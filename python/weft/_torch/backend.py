@@ -1,28 +1,21 @@
 """The function that `torch.compile` calls."""
 
-import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch import partitioners
-from torch._functorch.compile_utils import get_aten_target
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from weft._torch.decompositions import decompositions
 from weft._torch.nodes import runs_on
-from weft._torch.ops.table import translation_of
+from weft._torch.partition import partition
 from weft._torch.regions import Plan
 from weft._torch.reuse import reuse_memory
 from weft._torch.rewrites import Rewriter
 from weft._torch.wrapper import Wrapper, specialize
-
-aten = torch.ops.aten
 
 Observer = Callable[[str, Plan, Wrapper], None]
 
@@ -60,7 +53,7 @@ def compile_module(
         inference_compiler=functools.partial(compile_pass, "inference"),
         fw_compiler=functools.partial(compile_pass, "forward"),
         bw_compiler=functools.partial(compile_pass, "backward"),
-        partition_fn=_partition,
+        partition_fn=partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )(module, inputs)
@@ -72,21 +65,3 @@ def _donated_inputs(backward: GraphModule) -> list[Node]:
     positions = context.fw_metadata.bw_donated_idxs if context and context.fw_metadata else None
     inputs = backward.graph.find_nodes(op="placeholder")
     return [inputs[position] for position in positions or ()]
-
-
-def _partition(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphModule, GraphModule]:
-    """PyTorch's min-cut partitioner, told which further ops fuse and which are worth recomputing."""
-    Rewriter(joint.graph).run(training=True)
-    ours = {get_aten_target(node): found for node in joint.graph.nodes if (found := translation_of(node.target))}
-    stock = partitioners.get_default_op_list()
-    ours = {op: found for op, found in ours.items() if op not in stock.compute_intensive_ops}
-    views = [op for op, found in ours.items() if found.view and op is not operator.getitem]
-    cheap = [op for op, found in ours.items() if found.cheap] + [aten._softmax, aten._safe_softmax]
-    op_types = dataclasses.replace(
-        stock,
-        fusible_ops=stock.fusible_ops.union(ours),
-        view_ops=stock.view_ops.union(views),
-        recomputable_ops=stock.recomputable_ops.union(cheap),
-    )
-    with mock.patch.object(partitioners, "get_default_op_list", lambda: op_types):
-        return partitioners.min_cut_rematerialization_partition(joint, inputs, **keywords)

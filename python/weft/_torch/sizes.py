@@ -49,11 +49,11 @@ def floor_div(a: Size, b: Size) -> Size:
 
 
 def maximum(a: Size, b: Size) -> Size:
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else plain(Max(a, b))
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else plain(Max(*sympy.sympify((a, b))))
 
 
 def minimum(a: Size, b: Size) -> Size:
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else plain(Min(a, b))
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else plain(Min(*sympy.sympify((a, b))))
 
 
 def estimate(size: Size, hints: Hints) -> int:

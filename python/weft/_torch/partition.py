@@ -1,0 +1,66 @@
+"""Splits a training graph into its forward and its backward pass."""
+
+import dataclasses
+import operator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._functorch import partitioners
+from torch._functorch.compile_utils import get_aten_target
+from torch.fx import Graph, GraphModule
+
+from weft._torch.editing import insert
+from weft._torch.nodes import storage_of, tensors_of, traced, written_by
+from weft._torch.ops.table import translation_of
+from weft._torch.rewrites import Rewriter
+
+aten = torch.ops.aten
+
+
+def partition(
+    joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **keywords: Any
+) -> tuple[GraphModule, GraphModule]:
+    """PyTorch's min-cut partitioner, told which further ops fuse and which are worth recomputing."""
+    Rewriter(joint.graph).run(training=True)
+    ours = {get_aten_target(node): found for node in joint.graph.nodes if (found := translation_of(node.target))}
+    stock = partitioners.get_default_op_list()
+    ours = {op: found for op, found in ours.items() if op not in stock.compute_intensive_ops}
+    views = [op for op, found in ours.items() if found.view and op is not operator.getitem]
+    cheap = [op for op, found in ours.items() if found.cheap] + [aten._softmax, aten._safe_softmax]
+    op_types = dataclasses.replace(
+        stock,
+        fusible_ops=stock.fusible_ops.union(ours),
+        view_ops=stock.view_ops.union(views),
+        recomputable_ops=stock.recomputable_ops.union(cheap),
+    )
+    with mock.patch.object(partitioners, "get_default_op_list", lambda: op_types):
+        forward, backward = partitioners.min_cut_rematerialization_partition(
+            joint, inputs, num_fwd_outputs=num_fwd_outputs, **keywords
+        )
+    _save_old_contents(forward.graph, num_fwd_outputs, _mutated_storages(joint.graph))
+    return forward, backward
+
+
+def _mutated_storages(joint: Graph) -> set[int | None]:
+    """Of the inputs that the graph writes, and those that PyTorch writes for it afterwards."""
+    later = [getattr(result, "mutated_input", None) for result in joint.output_node().meta.get("desc", ())]
+    nodes = [node for node in joint.find_nodes(op="placeholder") if node.meta.get("desc", node) in later]
+    nodes += [target for node in joint.nodes for target in written_by(node)]
+    return {storage_of(tensor) for node in nodes for tensor in tensors_of(node)} - {None}
+
+
+def _save_old_contents(forward: Graph, results: int, mutated: set[int | None]) -> None:
+    """The partitioner may recompute from an input that the forward pass overwrites, so that must be saved as a copy."""
+    values: Any = forward.output_node().args[0]
+    values = list(values)
+    for position in range(results, len(values)):
+        saved = values[position]
+        tensor = traced(saved)
+        if isinstance(tensor, torch.Tensor) and storage_of(tensor) in mutated and not any(written_by(saved)):
+            values[position] = insert(saved, aten.clone.default, saved)
+            place = saved.next
+            while place.op == "placeholder":
+                place = place.next
+            place.prepend(values[position])
+    forward.output_node().args = (tuple(values),)
