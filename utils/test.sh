@@ -27,7 +27,7 @@ ctest --preset default -j "$(nproc)" || status=1
 grep -hE '^\[  SKIPPED \] [0-9]+ test' build/Testing/Temporary/LastTest.log |
   awk '{ n += $4 } END { if (n) print "SKIPPED: " n " tests, listed in build/Testing/Temporary/LastTest.log" }' || true
 if [[ $python == ON ]]; then
-  PYTHONPATH=$root/build/python "$prefixes/python/bin/python" -m pytest -q -rs || status=1
+  PYTHONPATH=$root/build/python "$prefixes/python/bin/python" -m pytest -q -rsfE || status=1
 else
   skip "the tests of the tools, the packages, the manual and the PyTorch backend, which need Python"
 fi
