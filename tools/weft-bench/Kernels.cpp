@@ -173,15 +173,39 @@ Error KernelSuite::measure(const Workload &W, Candidate &C) {
   return Seconds.error();
 }
 
-/// Bytes a second, read plus written: the better of the driver's copy and a
-/// kernel's.
+/// A copy whose schedule is fixed, so that the scheduler cannot lower the bar.
+static std::string copyKernel(int64_t Elements, int VectorsPerThread) {
+  return formatv(R"(func copy(x: f32[{0}]) {{
+  y = -x
+  return y
+}
+schedule {{
+  split(y, 0, 4)
+  split(y, 0, 128)
+  split(y, 0, {1})
+  parallelize(y, 0, grid)
+  parallelize(y, 1, unroll)
+  parallelize(y, 2, thread)
+  parallelize(y, 3, vector)
+})",
+                 Elements, VectorsPerThread);
+}
+
+/// Bytes a second, read plus written: the best of the driver's copy and of two
+/// kernels.
 double KernelSuite::copyBandwidth() {
   int64_t Elements = S.onGPU() ? 1 << 28 : 1 << 16;
-  Function Negate = exitOnError(Function::parse(
-      S.Owner, formatv("func copy(x: f32[{0}]) {{ return -x }", Elements).str(),
-      S.Compile(0)));
-  Array From = exitOnError(Negate.createInputs(Call().on(S.Device)))[0];
-  double ByKernel = exitOnError(Negate.time(Call({From})));
+  std::vector<Array> Random;
+  double ByKernel = INFINITY;
+  for (int Vectors : {1, 2}) {
+    Function Negate = exitOnError(
+        Function::parse(S.Owner, copyKernel(Elements, Vectors), S.Compile(0)));
+    Random = exitOnError(Negate.createInputs(Call().on(S.Device)));
+    rest();
+    ByKernel =
+        std::min(ByKernel, exitOnError(Negate.time(Call(views(Random)))));
+  }
+  const Array &From = Random[0];
   if (!S.onGPU())
     return 2 * From.bytes() / ByKernel;
 
