@@ -197,6 +197,8 @@ std::optional<Window> weft::asMatrix(const Graph &G, ValueId V) {
 }
 
 bool weft::isMatrixLayout(ArrayRef<Expr> Extents, ArrayRef<Expr> Strides) {
+  if (Strides == ArrayRef(denseStrides(Extents)))
+    return true;
   size_t Rank = Extents.size();
   auto HasLines = [&](size_t Along, size_t Across) {
     return Strides[Along] == 1 &&

@@ -227,6 +227,8 @@ Error Segmenter::checkUpdates(const Fragment &F, const Frame &Loops) const {
       Depends[V] = V == X || llvm::any_of(F[V].Operands, [&](ValueId O) {
                      return Depends[O];
                    });
+      // An idle thread would report an index that is being overwritten.
+      Safe &= !(Depends[V] && F[V].Opcode == Op::WrapIndex);
       Safe &= !(Depends[V] && Repeated && V != U &&
                 (F.IsResult[V] || isCollective(F[V])));
     }

@@ -181,6 +181,14 @@ Value *KernelEmitter::emitCompute(const Step &S, ArrayRef<Value *> Operands) {
   if (S.Opcode == Op::Custom)
     return Math.call(CustomOps[S.Bits], Operands);
   DType From = Steps[S.Operands.back()].Type;
+  // Taking a truth value off is one predicated instruction.
+  if (auto *Flag = llvm::dyn_cast<llvm::UIToFPInst>(Operands.back());
+      S.Opcode == Op::Sub && S.Type == DType::F32 && Flag &&
+      Flag->getSrcTy()->isIntegerTy(1))
+    return B.CreateSelect(
+        Flag->getOperand(0),
+        B.CreateFSub(Operands[0], llvm::ConstantFP::get(Flag->getType(), 1)),
+        Operands[0]);
   if (S.Opcode != Op::Cast)
     return Math.emit(S.Opcode, From, S.Type, Operands);
   // ptxas would merge two equal widenings, and keep the wide value in between.
@@ -351,7 +359,7 @@ void KernelEmitter::emitStretch(StepId First, StepId End) {
 /// edges, if there are enough of them to be worth a version of the code
 /// without.
 Predicate KernelEmitter::interiorOf(StepId First, StepId End) const {
-  constexpr size_t MinConditions = 8, MaxSteps = 2000;
+  constexpr size_t MinSaved = 16, MaxSteps = 2000;
   auto IsThread = [](const Atom &A) {
     return A.Kind == Atom::Variable && A.Id == Step::ThreadId;
   };
@@ -378,6 +386,7 @@ Predicate KernelEmitter::interiorOf(StepId First, StepId End) const {
   };
   Predicate Interior;
   llvm::DenseMap<uint64_t, bool> Seen;
+  size_t Saved = 0;
   for (StepId Id = First; Id < End; ++Id) {
     const Step &S = Steps[Id];
     // Lanes exchange only where all of them are, and a join costs a phi.
@@ -388,17 +397,15 @@ Predicate KernelEmitter::interiorOf(StepId First, StepId End) const {
                               S.Kind == Step::Combine || S.Kind == Step::Load);
     if (Live[Id] && (Exchanges || Escapes))
       return {};
-    for (const Condition &C : Live[Id] ? S.When : Predicate())
-      if (auto [Entry, New] =
-              Seen.try_emplace(mixHash(C.Kind, C.Value.hash()) >> 1);
-          New && (Entry->second = HoldsInside(C)))
+    for (const Condition &C : Live[Id] ? S.When : Predicate()) {
+      auto [Entry, New] =
+          Seen.try_emplace(mixHash(C.Kind, C.Value.hash()) >> 1);
+      if (New && (Entry->second = HoldsInside(C)))
         tighten(Interior, C);
+      Saved += Entry->second * (2 * New + (S.Kind == Step::Choose));
+    }
   }
-  return End - First <= MaxSteps &&
-                 size_t(llvm::count(llvm::make_second_range(Seen), true)) >=
-                     MinConditions
-             ? Interior
-             : Predicate();
+  return End - First <= MaxSteps && Saved >= MinSaved ? Interior : Predicate();
 }
 
 /// Emits a stretch once without the checks that the interior passes, and once

@@ -38,16 +38,22 @@ static Error readScheduleBlock(const Module &M, Guards &Sizes,
 Expected<Compilation> Compilation::create(const Module &M, SymbolValues Values,
                                           const Target &T,
                                           const CompileOptions &Options) {
-  Guards Sizes(std::move(Values));
+  return compile(M, Guards(std::move(Values)), T, Options);
+}
+
+Expected<Compilation> Compilation::compile(const Module &M, Guards Sizes,
+                                           const Target &T,
+                                           const CompileOptions &Options) {
+  auto Fold = [](const Graph &G, const Guards &Known) {
+    return G.mapExprs([&](const Expr &E) { return Known.fold(E); });
+  };
   SimplifyOptions Rewrites{Options.Strict, Options.LibraryMatmul};
   if (Error Err = readScheduleBlock(M, Sizes, Rewrites))
     return Err;
   if (Error Err = assumeExtents(M.Function, Sizes))
     return Err;
   // Rewrites remove the empty tensors, so they must see which are.
-  Graph G = simplify(
-      M.Function.mapExprs([&](const Expr &E) { return Sizes.fold(E); }),
-      Rewrites, Sizes);
+  Graph G = simplify(Fold(M.Function, Sizes), Rewrites, Sizes);
   if (Error Err = assumeExtents(G, Sizes))
     return Err;
 
@@ -57,6 +63,11 @@ Expected<Compilation> Compilation::create(const Module &M, SymbolValues Values,
                                          Options.Candidate);
   if (!Scheduled)
     return Scheduled.takeError();
+  // A size that the schedule fixes opens further rewrites.
+  if (const Guards &Now = Scheduled->Result.sizes();
+      Fold(G, Now).nodes() != G.nodes())
+    return compile(M, Now, T, Options);
+
   Expected<Plan> Planned = makePlan(Scheduled->Result, T);
   if (!Planned)
     return M.Schedule ? Planned.takeError()

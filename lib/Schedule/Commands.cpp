@@ -65,6 +65,7 @@ private:
   void cacheBefore();
   void cacheFork();
   void rfactor();
+  void storePartials(std::vector<bool> &Later);
   void defer();
   void setAllocationOrder();
   void setMemory() { part().Tensors[T].Place = word(1, Memory::Global); }
@@ -566,7 +567,8 @@ void CommandRunner::rfactor() {
     }
 }
 
-void CommandRunner::defer() {
+/// Stores the partial results of T, and has later kernels start from them.
+void CommandRunner::storePartials(std::vector<bool> &Later) {
   Fragment &F = values();
   Node N = F[T];
   auto IsPartial = [&](ValueId V) {
@@ -597,19 +599,33 @@ void CommandRunner::defer() {
                                  {Op::Input, F[V].Type, F[V].Extents}, Order));
     F.IsResult[V] = true;
   }
+  for (ValueId V = 0; V < F.size(); ++V) {
+    if (!areSiblings(F[V], N))
+      continue;
+    Later[V] = true;
+    if (F.Origin[V] != NoValue) {
+      S.Nodes[F.Origin[V]].Operands = Stored;
+      S.Nodes[F.Origin[V]].Axes = N.Axes;
+    }
+  }
+}
+
+void CommandRunner::defer() {
+  Fragment &F = values();
   std::vector<bool> Later(F.size());
+  for (const Argument &A : items(0))
+    if (T = local(A); Failure.empty() && !Later[T])
+      storePartials(Later);
+  if (!Failure.empty())
+    return;
   SmallVector<ValueId> Results;
   for (ValueId V = 0; V < F.size(); ++V) {
-    Later[V] = areSiblings(F[V], N) ||
+    Later[V] = Later[V] ||
                llvm::any_of(F[V].Operands, [&](ValueId O) { return Later[O]; });
     if (Later[V] && F.IsResult[V])
       S.StoredBy[F.Origin[V]] = -1;
     else if (F.IsResult[V])
       Results.push_back(V);
-    if (areSiblings(F[V], N) && F.Origin[V] != NoValue) {
-      S.Nodes[F.Origin[V]].Operands = Stored;
-      S.Nodes[F.Origin[V]].Axes = N.Axes;
-    }
   }
   Fragment Kept =
       extractFragment(F.Nodes, Results, [](ValueId) { return false; });
@@ -649,7 +665,7 @@ Error CommandRunner::run() {
       {"cache_before", "t", Creates, &CommandRunner::cacheBefore},
       {"cache_fork", "t", Creates, &CommandRunner::cacheFork},
       {"rfactor", "t axes", Creates, &CommandRunner::rfactor},
-      {"defer", "t", Tensor, &CommandRunner::defer},
+      {"defer", "tensors", InKernel, &CommandRunner::defer},
       {"recompute", "tensors", InKernel, &CommandRunner::recompute},
       {"prefetch", "t", Tensor, &CommandRunner::prefetch},
       {"set_memory", "t memory", Tensor, &CommandRunner::setMemory},

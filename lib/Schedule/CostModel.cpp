@@ -10,13 +10,13 @@ using namespace weft;
 using llvm::divideCeil;
 
 // For one multiprocessor, in a microsecond.
-constexpr double DRAMBytes = 32300, CacheBytes = 62700, Wavefronts = 1000,
-                 WarpInstructions = 8760;
+constexpr double DRAMBytes = 32300, CacheBytes = 69000, Wavefronts = 1060,
+                 WarpInstructions = 6600;
 // In microseconds.
-constexpr double LaunchTime = 0.9, SecondKernelTime = 1.5, BlockTime = 0.0011,
-                 MemoryLatency = 0.55, StagingLatency = 0.86,
-                 BarrierLatency = 0.1, ClusterLatency = 0.6,
-                 ShuffleLatency = 0.015, InstructionLatency = 0.0024;
+constexpr double LaunchTime = 0.9, SecondKernelTime = 1, BlockTime = 0.0009,
+                 MemoryLatency = 0.49, StagingLatency = 0.94,
+                 BarrierLatency = 0.032, ClusterLatency = 0.19,
+                 ShuffleLatency = 0.005, InstructionLatency = 0.0017;
 
 static double smoothMax(double Power, std::initializer_list<double> Times) {
   double Sum = 0;
@@ -320,10 +320,10 @@ bool CostModel::estimate(Tiling &C) {
   double Live = Loops.Persistent && C.Keep < Tiling::Shared
                     ? LiveBytes * Elements / 4
                     : 0;
-  double Registers = 14 + 0.18 * Moves.HeldBytes +
-                     0.16 * Moves.SharedBytes * !C.Transposes + 2 * Columns +
+  double Registers = 13 + 0.195 * Moves.HeldBytes +
+                     0.2 * Moves.SharedBytes * !C.Transposes + 2 * Columns +
                      1.5 * Rows * States +
-                     Live * (C.Keep == Tiling::Loaded ? 0.53 : 0.23) +
+                     Live * (C.Keep == Tiling::Loaded ? 0.58 : 0.17) +
                      (C.Pitch ? 0.77 * std::min(Elements, 32.0) : 0) +
                      0.073 * std::min(Elements, 16.0) * std::min(Work, 16.0);
   Registers = std::max(
@@ -382,13 +382,13 @@ bool CostModel::estimate(Tiling &C) {
       Exchanges * (Shuffles * ShuffleLatency +
                    (Across > InWarp ? BarrierLatency * (1 + Warps / 8.0) : 0) +
                    (C.Cluster > 1 ? ClusterLatency : 0));
-  double Loads = C.Resident ? 0.12
+  double Loads = C.Resident ? 0.26
                  : C.Keep == Tiling::Shared
-                     ? 2.9
+                     ? 1.1
                      : Steps * (C.Keep == Tiling::Nowhere ? 1 + Passes : 1);
   double Latency =
       Rounds * (Loads * MemoryLatency +
-                0.6 * Waits * (Loops.Scans ? Steps * C.InnerUnroll : 1)) +
+                Waits * (Loops.Scans ? Steps * C.InnerUnroll : 1)) +
       Instructions * InstructionLatency +
       (C.Staged.empty() ? 0 : StagingLatency);
 
@@ -398,15 +398,15 @@ bool CostModel::estimate(Tiling &C) {
                         ? 8.0 * States * Outer * C.Splits
                         : 8.0 * LateStates * C.Resident * Inner * Pieces;
   double Moved =
-      Bytes + Partials +
-      (1.7 * Moves.WastedBytes +
+      Bytes + Partials / 2 +
+      (1.85 * Moves.WastedBytes +
        (C.Keep == Tiling::Nowhere ? Moves.LoadedBytes * Passes : 0)) *
           Blocks * Iterations;
   // A last wave that is not full has more bandwidth for each block.
   double Waves = std::max(Blocks / Slots, 1.0),
-         Waiting = (Waves + 0.27 * (std::ceil(Waves) - Waves)) * Latency;
+         Waiting = (Waves + 0.21 * (std::ceil(Waves) - Waves)) * Latency;
   C.Micros = smoothMax(
-      9,
+      5.3,
       {smoothMax(2.3, {Moved / (DRAMBytes * T.Multiprocessors), Waiting}),
        Blocks * BlockTime, Busiest * Iterations * Moves.CacheBytes / CacheBytes,
        Busiest * Iterations / 32 * Moves.Wavefronts / Wavefronts,
@@ -414,14 +414,15 @@ bool CostModel::estimate(Tiling &C) {
   // What the sweeps show beyond that: large tiles, narrow vectors and blocks
   // that wait for one another all cost a little.
   C.Micros *=
-      1 + 0.03 * (Waves > 1) / Waves + 0.0006 * Moves.LoadedBytes +
+      1 + 0.02 * (Waves > 1) / Waves + 0.0005 * Moves.LoadedBytes +
       0.039 * std::log2(std::max<double>(double(Widest) / C.Vector, 1)) +
-      0.06 * (C.Cluster > 1) + 0.01 * (C.Keep != Tiling::Computed) +
-      0.017 * (Loops.Persistent && !C.Resident) / C.BlocksPerSM +
-      0.004 * Block / 1024 + 0.015 * C.Pitch.has_value() +
-      0.08 * (C.Resident ? std::log2(std::max(Blocks / T.Multiprocessors, 1.0))
+      0.035 * (C.Cluster > 1) + 0.007 * C.Keep +
+      (C.Keep == Tiling::Shared && !C.Resident ? 0.013 * Work / Elements : 0) +
+      0.097 * (Loops.Persistent && !C.Resident) / C.BlocksPerSM +
+      0.07 * (C.Resident && Block > 512) + 0.015 * C.Pitch.has_value() +
+      0.05 * (C.Resident ? std::log2(std::max(Blocks / T.Multiprocessors, 1.0))
                          : 0) +
-      0.01 * (Steps > 1);
+      0.006 * (Steps > 1);
   C.Micros +=
       LaunchTime +
       (Partials ? SecondKernelTime + 0.002 * (C.Splits + C.Resident) : 0);

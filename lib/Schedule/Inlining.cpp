@@ -75,7 +75,12 @@ Error Inliner::classifyLoops(ValueId V) {
       if ((Reduces && !Kept) || !Position.mentions(L.variable()))
         continue;
       T.Varies[At] = true;
-      if (Kept && T.Reduced.IsReduced[At] && Axis >= N.Offsets.size())
+      bool Leftover =
+          Axis < N.Offsets.size() && !L.Coordinate.mentions([&](const Atom &A) {
+            return A.Kind == Atom::Variable &&
+                   !Domain.nest().findBase(A.Id)->Redundant;
+          });
+      if (Kept && T.Reduced.IsReduced[At] && !Leftover)
         return refuseTensor(
             P, V, "mixes reduced and kept axes in its axis " + Twine(At));
       T.Reduced.IsReduced[At] &= !Kept;
@@ -136,7 +141,7 @@ Error Inliner::findReads(ValueId V) {
               : operandIndex(F.Nodes, At, I, Root, [](unsigned, const Expr &) {
                   return Expr::unknown(~0u);
                 });
-      uint64_t Key = Operand;
+      uint64_t Key = mixHash(0, Operand);
       int Budget = 4096;
       for (const Expr &E : Index) {
         Key = mixHash(Key, E.hash());

@@ -172,8 +172,18 @@ bool LoopDomain::resizeBase(unsigned Axis, const Expr &Before,
     return llvm::is_contained(Map->Bases, B.Id);
   };
   if (Map == Axes.end() ||
-      llvm::any_of(Shared->Bases, [&](const Nest::Base &B) {
-        return IsOwn(B) ? B.Redundant : B.Value.mentions(Old.variable());
+      llvm::any_of(Shared->Bases,
+                   [&](const Nest::Base &B) {
+                     auto Needs = [&](const Nest::Loop &L) {
+                       return L.Id != Old.Id &&
+                              L.Coordinate.mentions(B.variable());
+                     };
+                     return IsOwn(B)
+                                ? B.Redundant || llvm::any_of(loops(), Needs)
+                                : B.Value.mentions(Old.variable());
+                   }) ||
+      llvm::any_of(Shared->Limits, [&](const Condition &C) {
+        return C.Value.mentions(Old.variable());
       }))
     return false;
   Nest &N = edit();

@@ -180,10 +180,15 @@ void Planner::accumulate(ValueId V) {
     if (Running)
       Batch.push_back(carried(V, Group, nullptr));
     // The points of a vector are idle together, so one mask serves their join.
+    // For exponentials that is dearer than to mask each maximum.
     SmallVector<std::pair<SmallVector<State, 1>, Predicate>> Masked;
     for (PointId At : Members)
       if (auto Own = contribution(V, At); Own && Own->second.empty())
         Batch.push_back(Own->first);
+      else if (Own && F[V].Join == Combiner::MaxSumExp &&
+               Now.Plan.Steps[Own->first[1]].Kind == Step::Constant)
+        Batch.push_back(
+            {select(Own->second, Own->first, identity(V))[0], Own->first[1]});
       else if (Own && !Masked.empty() && Masked.back().second == Own->second)
         Masked.back().first.push_back(Own->first);
       else if (Own)

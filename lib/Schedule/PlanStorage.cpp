@@ -273,11 +273,12 @@ std::optional<StepId> Planner::read(ValueId V, IndexId Root, PointId At) {
   SmallVector<unsigned> Stored = storageLoops(V);
   bool SameThread = extentOf(Domain, LoopKind::Thread) == K.Kernel.Block;
   for (auto [I, L] : llvm::enumerate(Domain.loops())) {
-    // A loop that the reader has too needs no arithmetic, which an overhang of
-    // the reader's inner loops would blur.
+    // An outer loop that the reader has too needs no arithmetic, which an
+    // overhang of the reader's inner loops would blur.
     Expr &Coordinate = (*Wanted)[I];
     for (const Nest::Loop &Shared : Points[At].Of->Loops)
-      if (Shared.Id == L.Id && Shared.Coordinate == Coordinate)
+      if (!llvm::is_contained(Stored, I) && Shared.Id == L.Id &&
+          Shared.Coordinate == Coordinate)
         Coordinate = Shared.variable();
     Coordinate = T.Varies[I] ? Points[At].evaluate(Coordinate) : 0;
     bool Same = Coordinate == Points[*Own.begin()].Loops[I];

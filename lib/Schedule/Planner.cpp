@@ -98,6 +98,9 @@ void Planner::emitStatement(ValueId V) {
   IndexId Own = ownIndex(V);
   for (PointId At : points(V)) {
     const Element &E = element(Own, At);
+    // Idle points of a reader may read the slots of idle points.
+    if (!E.Exists && hasStorage(V))
+      write(V, At, constant(F[V].Type, 0));
     if (!E.Exists)
       continue;
     std::optional<StepId> Value = recall(V, E);
@@ -226,12 +229,32 @@ void Planner::emitLevel(ArrayRef<const Item *> Items, size_t Depth) {
 /// An input is overwritten safely if only the thread that stores an element has
 /// a use for the old one, and has loaded it by then.
 void Planner::checkUpdates() {
+  if (Now.Updates.empty())
+    return;
+  ArrayRef<Step> Steps = Now.Plan.Steps;
+  std::vector<bool> Used(Steps.size());
+  llvm::DenseSet<uint64_t> Unused;
+  auto Key = [](unsigned Buffer, const Expr &Address) {
+    return mixHash(Buffer, Address.hash()) >> 1;
+  };
+  for (StepId Id = Steps.size(); Id--;)
+    if (Used[Id] || Steps[Id].Kind >= Step::Set ||
+        Steps[Id].Kind == Step::Position)
+      for (StepId Operand : Steps[Id].Operands)
+        Used[Operand] = true;
+  for (bool IsUsed : {false, true})
+    for (auto [Id, S] : llvm::enumerate(Steps))
+      if (S.Kind == Step::Load && Used[Id] == IsUsed)
+        IsUsed ? void(Unused.erase(Key(S.Buffer, S.Index)))
+               : void(Unused.insert(Key(S.Buffer, S.Index)));
+
   for (const Access &Load : Now.Loads) {
     auto Same = [&](const Access &Store) {
       return Store.Buffer == Load.Buffer;
     };
     auto First = llvm::find_if(Now.Updates, Same);
-    if (First == Now.Updates.end())
+    if (First == Now.Updates.end() ||
+        Unused.contains(Key(Load.Buffer, Load.Address)))
       continue;
     bool Repeated = llvm::any_of(Now.Updates, [&](const Access &Store) {
       return Same(Store) && Store.Repeated;
@@ -241,12 +264,14 @@ void Planner::checkUpdates() {
              Load.Stretch <= Store.Stretch;
     });
     std::vector<bool> Depends(F.size());
-    for (ValueId V = Load.V; Repeated && V < F.size(); ++V) {
+    for (ValueId V = Load.V; V < F.size(); ++V) {
       Depends[V] = V == Load.V || llvm::any_of(F[V].Operands, [&](ValueId O) {
                      return Depends[O];
                    });
-      Safe &= !Depends[V] || (!isCollective(F[V]) && !hasStorage(V) &&
-                              (!F.IsResult[V] || V == First->V));
+      bool Escapes = isCollective(F[V]) || Known.CrossThread.contains(V) ||
+                     (F.IsResult[V] && V != First->V);
+      Safe &= !Depends[V] ||
+              (F[V].Opcode != Op::WrapIndex && !(Repeated && Escapes));
     }
     if (!Safe)
       return fail(First->V, "overwrites '" + P.Tensors[Load.V].Name +

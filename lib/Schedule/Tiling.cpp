@@ -337,9 +337,10 @@ void Enumerator::kept(Tiling C) {
       add(C);
     C.Keep = Tiling::Shared;
     C.Cached = Cached;
-    for (int64_t Unroll : {2, 4})
+    for (int64_t Unroll : {2, 4, 8})
       if (C.InnerUnroll = Unroll * (C.Vector > 2 ? 1 : 4);
-          !Cached.empty() && Each >= 2 * C.InnerUnroll && C.OuterUnroll == 1)
+          !Cached.empty() && Each >= 2 * C.InnerUnroll &&
+          C.InnerUnroll * C.Vector <= 32 && C.OuterUnroll == 1)
         add(C);
   }
 }

@@ -239,7 +239,7 @@ void TilingWriter::defer(const LoopWriter &W) {
                : L == InnerCluster || L == InnerSerial || L == InnerPieces ||
                      L == InnerUnroll || L == HeadThreads;
   };
-  SmallVector<ValueId> Deferred;
+  SmallVector<std::string> Deferred;
   for (ValueId V = 0; V < F.size(); ++V) {
     bool Late = Loops.Roles[V].Late;
     if (F[V].Opcode != Op::Reduce || (!Late && C.Splits == 1) ||
@@ -252,10 +252,10 @@ void TilingWriter::defer(const LoopWriter &W) {
           IsInner(L.first) != Late)
         InBlock.push_back(At);
     Out.make("rfactor", name(V), "_partial", InBlock);
-    Deferred.push_back(V);
+    Deferred.push_back(name(V));
   }
-  for (ValueId V : Deferred)
-    Out.run("defer", name(V));
+  if (!Deferred.empty())
+    Out.run("defer", Deferred);
 }
 
 void TilingWriter::run() {

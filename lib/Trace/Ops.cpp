@@ -97,7 +97,7 @@ static double greaterOf(double A, double B) {
 
 static double floorRemainder(double A, double B) {
   double Rest = std::fmod(A, B);
-  return Rest != 0 && (Rest < 0) != (B < 0) ? Rest + B : Rest;
+  return std::copysign(Rest != 0 && (Rest < 0) != (B < 0) ? Rest + B : Rest, B);
 }
 
 static double floorDivide(double A, double B) {
