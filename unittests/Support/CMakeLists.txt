@@ -16,7 +16,7 @@ foreach(header cuda cublasLt)
   endif()
 endforeach()
 
-add_library(WeftRunProgram STATIC RunProgram.cpp)
+add_library(WeftRunProgram STATIC Compiled.cpp RunProgram.cpp)
 target_link_libraries(WeftRunProgram PUBLIC WeftTesting WeftRuntime)
 
 add_library(WeftRandomProgram STATIC RandomProgram.cpp)

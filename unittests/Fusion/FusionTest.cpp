@@ -1,0 +1,334 @@
+//===- FusionTest.cpp - Rewrites, IdModel and the segmenter ---------------===//
+#include "Support/Compiled.h"
+#include "weft/Fusion/IdModel.h"
+#include "weft/Fusion/Simplify.h"
+#include "gmock/gmock.h"
+
+using namespace weft;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+static size_t count(const Graph &G, Op Opcode) {
+  return llvm::count_if(G.nodes(),
+                        [&](const Node &N) { return N.Opcode == Opcode; });
+}
+
+/// The rewritten graph, which must be final and compute the same.
+static Graph simplified(StringRef Inputs, StringRef Body,
+                        const SimplifyOptions &Options = {}) {
+  std::string Text = program(Inputs, Body);
+  Graph G = simplify(parsed(Text).Function, Options, Guards());
+  EXPECT_EQ(printModule({simplify(G, Options, Guards())}), printModule({G}));
+  checkProgram(Text, {.Compile = {.Strict = Options.Strict}});
+  return G;
+}
+
+TEST(SimplifyTest, DropsDeadAndEmptyWork) {
+  Graph G =
+      simplified("x: f32[4], e: f32[0]",
+                 "dead = exp(x); return concatenate([tanh(e), x]) + sum(e)");
+  for (Op Gone : {Op::Exp, Op::Tanh, Op::Concatenate, Op::Reduce})
+    EXPECT_EQ(count(G, Gone), 0u) << nameOf(Gone).str();
+}
+
+TEST(SimplifyTest, FoldsChainsOfViews) {
+  EXPECT_EQ(
+      count(simplified("x: f32[3, 4]", "return exp(transpose(transpose(x)))"),
+            Op::Permute),
+      0u);
+  EXPECT_EQ(count(simplified("x: f32[40]", "return exp(x[2:][::-3][1:7:2])"),
+                  Op::Slice),
+            1u);
+  EXPECT_EQ(count(simplified("x: f32[24]",
+                             "return exp(reshape(reshape(x, [4, 6]), [8, 3]))"),
+                  Op::Reshape),
+            1u);
+}
+
+TEST(SimplifyTest, KeepsEveryCastThatRounds) {
+  EXPECT_EQ(
+      count(simplified("x: bf16[8]", "return astype(astype(x, f32), bf16)"),
+            Op::Cast),
+      0u);
+  EXPECT_EQ(
+      count(simplified("x: f32[8]", "return astype(astype(x, bf16), f32)"),
+            Op::Cast),
+      2u);
+  EXPECT_EQ(count(simplified("x: i8[8]", "return astype(astype(x, u16), i32)"),
+                  Op::Cast),
+            2u);
+}
+
+TEST(SimplifyTest, ComputesBeforeItBroadcasts) {
+  Graph G = simplified("x: f32[5, 1]", "return exp(broadcast_to(x, [5, 64]))");
+  ASSERT_EQ(count(G, Op::Exp), 1u);
+  for (const Node &N : G.nodes())
+    EXPECT_TRUE(N.Opcode != Op::Exp || product(N.Extents) == 5);
+}
+
+TEST(SimplifyTest, ContractsOnlyUnnamedProductsWithOneUse) {
+  auto Fused = [](StringRef Body, const SimplifyOptions &Options = {}) {
+    return count(simplified("a: f32[8], b: f32[8], c: f32[8]", Body, Options),
+                 Op::Fma);
+  };
+  EXPECT_EQ(Fused("return a * b + c"), 1u);
+  EXPECT_EQ(Fused("return a * b - c, c - a * c"), 2u);
+  EXPECT_EQ(Fused("_p = a * b; return _p + c"), 1u);
+  EXPECT_EQ(Fused("p = a * b; return p + c"), 0u);
+  EXPECT_EQ(Fused("return a * b + c, a * b"), 0u);
+  EXPECT_EQ(Fused("return astype(a, bf16) * astype(b, bf16) + astype(c, bf16)"),
+            0u);
+  EXPECT_EQ(Fused("return a * b + c", {.Strict = true}), 0u);
+  EXPECT_EQ(Fused("_p = a * b; return _p + c",
+                  {.Scheduled = llvm::StringSet<>{"_p"}}),
+            0u);
+}
+
+TEST(SimplifyTest, LongSoftmaxNeedsOneReduction) {
+  Graph G = simplified("x: f32[2, 20000]", "return softmax(x)");
+  ASSERT_EQ(count(G, Op::Reduce), 2u);
+  for (const Node &N : G.nodes())
+    EXPECT_TRUE(N.Opcode != Op::Reduce || N.Join == Combiner::MaxSumExp);
+}
+
+TEST(SimplifyTest, LongScanIsCutIntoChunks) {
+  EXPECT_EQ(count(simplified("x: i32[40001]", "return cumsum(x, 0)"), Op::Scan),
+            2u);
+}
+
+TEST(SimplifyTest, NamedTensorsSurviveUnderASchedule) {
+  EXPECT_EQ(count(simplified("x: f32[3, 4]",
+                             "t = transpose(x); return exp(transpose(t))",
+                             {.Scheduled = llvm::StringSet<>()}),
+                  Op::Permute),
+            2u);
+}
+
+TEST(SimplifyTest, MatmulWithoutTheLibraryIsASum) {
+  StringRef Inputs = "a: f32[2, 5, 7], b: f32[7, 3]";
+  EXPECT_EQ(count(simplified(Inputs, "return a @ b"), Op::Matmul), 0u);
+  EXPECT_EQ(count(simplified(Inputs, "return a @ b", {.LibraryMatmul = true}),
+                  Op::Matmul),
+            1u);
+}
+
+TEST(SimplifyTest, EachOutputGetsItsOwnValue) {
+  Graph G = simplified("x: f32[4]", "return x, exp(x), exp(x)");
+  EXPECT_NE(G.Outputs[0].Value, G.Inputs[0].Value);
+  EXPECT_NE(G.Outputs[1].Value, G.Outputs[2].Value);
+}
+
+namespace {
+/// The model of a program, by its tensors' names.
+struct Model {
+  Graph G;
+  IdModel Ids;
+
+  Model(StringRef Inputs, StringRef Body, bool MaySelfMap = false)
+      : G(parsed(program(Inputs, Body)).Function), Ids(G.nodes(), MaySelfMap) {}
+  FactorList operator()(const char *Name, int64_t Axis) const {
+    return Ids.factors(G.Names.at(Name), Axis);
+  }
+  FactorList operator()(const char *Name) const {
+    return Ids.factors(G.Names.at(Name));
+  }
+  std::vector<std::string> extents(const FactorList &Factors) const {
+    std::vector<std::string> Extents;
+    for (Factor F : Factors)
+      Extents.push_back(Ids.extent(F).str());
+    return Extents;
+  }
+};
+} // namespace
+
+TEST(IdModelTest, AxesMapByUseAndNotByExtent) {
+  Model M("x: f32[8, 8], w: f32[8, 1], other: f32[8]",
+          "t = transpose(x); y = t * w; s = sum(y, 1); return s, exp(other)");
+  EXPECT_EQ(M("x", 0), M("y", 1));
+  EXPECT_EQ(M("x", 1), M("w", 0));
+  EXPECT_NE(M("x", 0), M("x", 1));
+  EXPECT_THAT(M("w", 1), IsEmpty());
+  EXPECT_EQ(M("s"), M("y"));
+  EXPECT_FALSE(llvm::is_contained(M("x"), M("other")[0]));
+}
+
+TEST(IdModelTest, ReshapesRefineAxesIntoCommonFactors) {
+  Model M(
+      "x: f32[B, 24]",
+      "a = reshape(x, [B, 2, 12]); b = reshape(x, [B * 6, 4]); return a, b");
+  EXPECT_THAT(M.extents(M("x", 1)), ElementsAre("2", "3", "4"));
+  EXPECT_THAT(M.extents(M("b", 0)), ElementsAre("B", "2", "3"));
+  EXPECT_EQ(M("a"), M("x"));
+  EXPECT_EQ(M("b"), M("x"));
+}
+
+TEST(IdModelTest, ReshapeWithoutCommonFactorsIsUnrelated) {
+  Model M("x: f32[5, 3, 4]", "y = reshape(x, [5, 4, 3]); return y");
+  EXPECT_EQ(M("x", 0), M("y", 0));
+  for (Factor F : {M("y", 1)[0], M("y", 2)[0]})
+    EXPECT_FALSE(llvm::is_contained(M("x"), F));
+}
+
+TEST(IdModelTest, SliceIsAResizeWithOffsetAndStep) {
+  Model M("x: f32[6, 50]", "y = x[:, 5:40:3]; return y");
+  EXPECT_EQ(M("x", 0), M("y", 0));
+  const IdModel::Link &L = M.Ids.links(M.G.Names.at("y")).back();
+  EXPECT_EQ(L.Kind, IdModel::Link::Resize);
+  EXPECT_EQ(L.Offset.str(), "5");
+  EXPECT_EQ(L.Step, 3);
+}
+
+TEST(IdModelTest, EqualPiecesBecomeAFactor) {
+  Model Halves("x: f32[128]", "return x[:64] * x[64:]");
+  ASSERT_THAT(Halves.extents(Halves("x")), ElementsAre("2", "64"));
+  EXPECT_TRUE(Halves.Ids.selectsPiece(Halves("x")[0]));
+  EXPECT_FALSE(Halves.Ids.selectsPiece(Halves("x")[1]));
+  Model Pairs("x: f32[128]", "return x[0::2] * x[1::2]");
+  ASSERT_THAT(Pairs.extents(Pairs("x")), ElementsAre("64", "2"));
+  EXPECT_TRUE(Pairs.Ids.selectsPiece(Pairs("x")[1]));
+}
+
+TEST(IdModelTest, SelfMappingIsOnlyOnRequest) {
+  StringRef Body = "y = x + transpose(x); return y";
+  Model Apart("x: f32[8, 8]", Body), Joined("x: f32[8, 8]", Body, true);
+  EXPECT_NE(Apart("x", 0), Apart("x", 1));
+  EXPECT_NE(Apart("y", 0), Apart("y", 1));
+  EXPECT_EQ(Joined("y", 0), Joined("y", 1));
+}
+
+TEST(SegmenterTest, FusesIntoOneKernel) {
+  std::pair<StringRef, StringRef> Cases[] = {
+      {"x: f32[9, 300]", "return softmax(x), var(x, 1), argmax(x, 1)"},
+      {"x: f32[40, 40]", "t = exp(x); return t + transpose(t)"},
+      {"x: f32[7, 50]", "return concatenate([exp(x[:, 30:]), pad(x, [[0, 0], "
+                        "[2, -9]])], 1)[:, ::-2]"},
+      {"t: f32[50, 64], i: i64[9]",
+       "e = take(exp(t), i, 0); return e / sum(e, 1, true)"},
+      {"x: f32[6, 200]", "return tanh(cumsum(x * x, 1))"},
+      {"a: f32[300], b: f32[17, 5], c: i32[40]",
+       "return exp(a), tanh(b), c + 1"},
+      {"q: u8[16, 64], scale: f16[16, 4, 1]",
+       "w = stack([q & 15, q >> 4], -1); return reshape((astype(reshape(w, "
+       "[16, 4, 32]), f16) - 8) * scale, [16, 128])"},
+      {"q: i32[16, 16], scale: f16[16, 1]",
+       "b = view(q, u8); return astype(reshape(stack([b & 15, b >> 4], -1), "
+       "[16, 128]), f16) * scale"}};
+  for (auto [Inputs, Body] : Cases)
+    EXPECT_EQ(checkRoundTrip(program(Inputs, Body)).Launches, 1u) << Body.str();
+}
+
+TEST(SegmenterTest, EachCutHasItsReason) {
+  struct {
+    StringRef Inputs, Body, Cut;
+    size_t Launches;
+  } Cases[] = {
+      {"x: f32[4, 6, 8]", "s = sum(x, 1, true); return max(x * s, 2)",
+       "cut at s: the reductions run over different axes", 2},
+      {"x: f32[32, 8]", "s = sum(x, 1); return s[1:] - s[:-1]",
+       "cut at s: a reduction is read at positions other than its own", 2},
+      {"x: f32[8, 64]", "s = cumsum(x, 1); return max(s, 1)",
+       "cut at s: a scan cannot share its loops with a reduction", 2},
+      {"i: i64[6], v: f32[6]",
+       "s = index_put(zeros([23]), [i], v, add); return exp(s)",
+       "cut at s: any block may write any element of a scatter", 3},
+      {"a: f32[8, 16], b: f32[16, 8]", "s = a @ b; return exp(s)",
+       "cut at s: a matmul is a library call", 2},
+      {"x: f32[5000]", "s = flip(x); return update(x, s)",
+       "cut at s: other threads still read the input that it overwrites", 2}};
+  for (auto [Inputs, Body, Cut, Launches] : Cases) {
+    Compiled C(program(Inputs, Body));
+    EXPECT_THAT(C.emit("segments"), HasSubstr(Cut.str()));
+    EXPECT_EQ(C.launches(), Launches) << Body.str();
+    checkRoundTrip(program(Inputs, Body));
+  }
+}
+
+TEST(SegmenterTest, LargeReductionsTakeTwoLaunches) {
+  EXPECT_THAT(Compiled(program("x: f32[100000000]", "s = sum(x); return s"))
+                  .emit("segments"),
+              HasSubstr("cut at s: it is reduced across the grid"));
+  // Rows and columns together: only the partial sums are left for the second.
+  Compiled Both(
+      program("x: f32[16384, 4096]", "return x / sum(x, 1, true), sum(x, 0)"));
+  EXPECT_EQ(Both.launches(), 2u);
+  EXPECT_LT(Both.plan().WorkspaceBytes.constant(), 16384 * 4096 / 2);
+}
+
+TEST(SegmenterTest, ViewsCostNoKernel) {
+  std::string Text =
+      program("x: f32[6, 8]", "return transpose(x)[::2], reshape(x, [48])");
+  EXPECT_EQ(checkProgram(Text, {.Compile = {.AliasViews = true}}).Launches, 0u);
+  EXPECT_EQ(Compiled(program("a: f16[64, 32], b: f16[48, 64]",
+                             "return transpose(a) @ transpose(b)"))
+                .plan()
+                .Kernels.size(),
+            0u);
+}
+
+TEST(SegmenterTest, IdenticalKernelsCompileOnceAndShareTheWorkspace) {
+  auto Layers = [](int Count) {
+    std::string Body = "h = x; ";
+    for (int I = 0; I < Count; ++I)
+      Body += "h = softmax(h @ w); ";
+    return program("x: f32[64, 64], w: f32[64, 64]", Body + "return h");
+  };
+  Compiled C(Layers(12));
+  EXPECT_EQ(C.launches(), 24u);
+  EXPECT_EQ(C.plan().Kernels.size(), 1u);
+  EXPECT_EQ(C.plan().WorkspaceBytes.str(), std::to_string(2 * 64 * 64 * 4));
+  checkProgram(Layers(4));
+}
+
+TEST(SegmenterTest, LongChainsStayLinear) {
+  // Recomputing everything would double the code with each step.
+  for (StringRef Step :
+       {"h = concatenate([h[1:], h[:1]]) + h; ", "h = (h ^ (h >> 3)) + h; "}) {
+    auto Chain = [&](int Count) {
+      std::string Body = "h = x; ";
+      for (int I = 0; I < Count; ++I)
+        Body += Step;
+      return program("x: i32[100]", Body + "return h");
+    };
+    EXPECT_LE(Compiled(Chain(200)).launches(), 100u);
+    checkProgram(Chain(24));
+  }
+}
+
+TEST(TrafficTest, CacheUpdateTouchesOnlyItsRows) {
+  HostTensor Cache(DType::F32, {4, 256, 64}),
+      New(DType::F32, {4, 2, 64}, std::vector<double>(512, 3));
+  for (StringRef Rows : {"at", "arange(40, 42)"}) {
+    std::string Text =
+        program("cache: f32[4, 256, 64], new: f32[4, 2, 64], at: i64[2]",
+                "return update(cache, index_put(cache, [none, " + Rows.str() +
+                    "], new, unique=true))");
+    Counters C = checkProgram(
+        Text, {.Inputs = {Cache, New, HostTensor(DType::I64, {2}, {40, 41})}});
+    EXPECT_EQ(C.Launches, 1u) << Text;
+    EXPECT_EQ(C.BytesWritten, New.Bytes.size()) << Text;
+    EXPECT_LT(C.SectorsRead * 32, 2 * New.Bytes.size()) << Text;
+  }
+}
+
+TEST(TrafficTest, CrossEntropyGradientHasNoOneHotTensor) {
+  for (StringRef OneHot :
+       {"astype(arange(1000) == target, f32)",
+        "put_along_axis(zeros([8, 1000]), target, ones([8, 1]), 1, add)"}) {
+    Counters C = checkProgram(program(
+        "x: f32[8, 1000], target: i64[8, 1]",
+        "p = log_softmax(x); return take_along_axis(p, target, 1), exp(p) - " +
+            OneHot.str()));
+    EXPECT_EQ(C.Launches, 1u) << OneHot.str();
+    EXPECT_EQ(C.BytesWritten, (8 * 1000 + 8) * 4u) << OneHot.str();
+  }
+}
+
+TEST(TrafficTest, RotationAfterANormReadsOnce) {
+  Counters C = checkProgram(program(
+      "x: f32[512, 128]", "n = x * rsqrt(mean(x * x, -1, true)); return n + "
+                          "concatenate([-n[:, 64:], n[:, :64]], -1)"));
+  EXPECT_EQ(C.Launches, 1u);
+  EXPECT_EQ(C.BytesRead, 512 * 128 * 4u);
+  EXPECT_EQ(C.BytesWritten, C.BytesRead);
+}

@@ -1,0 +1,146 @@
+//===- KernelTest.cpp - The instructions of whole kernels -----------------===//
+#include "Support/Compiled.h"
+#include "Support/Testing.h"
+
+using namespace weft;
+
+/// Checks a kernel's values and its IR, and that ptxas takes it.
+static Counters checkKernel(StringRef Inputs, StringRef Body,
+                            StringRef Commands, StringRef Patterns,
+                            const RunOptions &Options = {}) {
+  std::string Text =
+      scheduled(program(Inputs, Body), Commands.str() + "; inline_most()");
+  Compiled C(Text, Options);
+  EXPECT_TRUE(matchesFileCheck(C.emit("llvm"), Patterns));
+  if (hasPtxas())
+    EXPECT_TRUE(ptxasAccepts(C.emit("ptx"), Options.Architecture));
+  return checkProgram(Text, Options);
+}
+
+constexpr const char *Vectors =
+    "split(y, 0, 8); split(y, 0, 32); parallelize(y, 0, grid); parallelize(y, "
+    "1, thread); parallelize(y, 2, vector); propagate(y)";
+constexpr const char *Normalize = "s = sum(x, 1, true); y = x * s; return y";
+
+TEST(KernelTest, ChainMovesSixteenBytesAtOnce) {
+  checkKernel("x: bf16[1024]", "y = -(x * x); return y", Vectors, R"(
+    CHECK-NOT: br
+    CHECK:     load <8 x bfloat>, ptr addrspace(1) {{.*}} align 16
+    CHECK-NOT: {{ load | store | br }}
+    CHECK:     store <8 x bfloat> {{.*}} align 16
+    CHECK-NEXT: ret void)");
+}
+
+TEST(KernelTest, AlignmentLimitsOnlyItsOwnAccess) {
+  checkKernel("x: bf16[1024] align 4", "y = -x; return y", Vectors, R"(
+    CHECK-COUNT-4: load <2 x bfloat>, {{.*}} align 4
+    CHECK:         store <8 x bfloat> {{.*}} align 16)");
+}
+
+TEST(KernelTest, RaggedEndKeepsTheVectors) {
+  Counters C = checkKernel("x: bf16[1003]", "y = -x; return y", Vectors, R"(
+    CHECK: load <8 x bfloat>, {{.*}} align 16
+    CHECK: store <8 x bfloat> {{.*}} align 16)");
+  EXPECT_EQ(C.BytesWritten, 1003 * 2u);
+}
+
+TEST(KernelTest, InteriorTilesHaveNoBoundsChecks) {
+  checkKernel("x: f32[4611]", "y = -x; return y",
+              "split(y, 0, 32); split(y, 0, 16); parallelize(y, 0, grid); "
+              "parallelize(y, 1, unroll); parallelize(y, 2, thread)",
+              R"(
+    CHECK:     {{^}}interior:
+    CHECK-NOT: br i1
+    CHECK:     {{^}}edge:
+    CHECK:     br i1)");
+}
+
+TEST(KernelTest, AlignGivesOddRowsVectors) {
+  Counters C = checkKernel(
+      "x: f32[5, 253]", Normalize,
+      "align(y, 1, 4); split(y, 1, 4); parallelize(y, 0, grid); parallelize(y, "
+      "1, thread); parallelize(y, 2, vector); propagate(y)",
+      R"(
+    CHECK: load <4 x float>, ptr addrspace(1) {{.*}} align 16
+    CHECK: store <4 x float> {{.*}} align 16)");
+  EXPECT_EQ(C.BytesWritten, 5 * 253 * 4u);
+}
+
+TEST(KernelTest, WarpKeepsItsRowInRegisters) {
+  checkKernel("x: f32[3, 256]", Normalize,
+              "split(y, 1, 4); split(y, 1, 32); parallelize(y, 0, grid); "
+              "parallelize(y, 1, unroll); parallelize(y, 2, thread); "
+              "parallelize(y, 3, vector); propagate(y)",
+              R"(
+    CHECK-LABEL:   define ptx_kernel
+    CHECK-NOT:     alloca
+    CHECK-COUNT-2: load <4 x float>
+    CHECK-COUNT-5: call {{.*}} @llvm.nvvm.shfl.sync.bfly
+    CHECK-NOT:     {{ load |addrspace\(3\)|barrier|shfl}}
+    CHECK:         ret void)");
+}
+
+TEST(KernelTest, ReductionsShareABarrier) {
+  checkKernel(
+      "x: f32[3, 256]", "y = sum(x, 1); return y, max(x, 1)",
+      "parallelize(y, 0, grid); parallelize(y, 1, thread); propagate(y)", R"(
+    CHECK-COUNT-10: call {{.*}} @llvm.nvvm.shfl.sync.bfly
+    CHECK:          call void @llvm.nvvm.barrier.cta.sync
+    CHECK-NOT:      call void @llvm.nvvm.barrier
+    CHECK:          ret void)");
+}
+
+TEST(KernelTest, ScanShufflesUp) {
+  checkKernel("x: f32[32]", "y = cumsum(x, 0); return y",
+              "parallelize(y, 0, thread)", R"(
+    CHECK-COUNT-5: call {{.*}} @llvm.nvvm.shfl.sync.up
+    CHECK-NOT:     barrier
+    CHECK:         ret void)");
+}
+
+TEST(KernelTest, PrefetchCopiesTheNextRowWhileItWaitsForThisOne) {
+  checkKernel("x: f32[7, 128]", Normalize,
+              "row = cache_after(x); split(y, 1, 4); parallelize(y, 1, "
+              "thread); parallelize(y, 2, vector); propagate(y); "
+              "set_memory(row, shared); inline_at(row, 1); prefetch(row)",
+              R"(
+    CHECK:     call void @llvm.nvvm.cp.async.cg.shared.global.16
+    CHECK:     phi i32
+    CHECK:     call void @llvm.nvvm.cp.async.cg.shared.global.16
+    CHECK:     call void @llvm.nvvm.cp.async.wait.group(i32 1)
+    CHECK-NOT: barrier
+    CHECK:     load <4 x float>, ptr addrspace(3))",
+              {.Architecture = "sm_80"});
+}
+
+TEST(KernelTest, ClusterExchangesByMessages) {
+  checkKernel("x: f32[3, 128]", Normalize,
+              "split(y, 1, 32); parallelize(y, 0, grid); parallelize(y, 1, "
+              "cluster); parallelize(y, 2, thread); propagate(y)",
+              R"(
+    CHECK:     mbarrier.init
+    CHECK:     call void @llvm.nvvm.barrier.cluster.wait
+    CHECK:     st.async
+    CHECK-NOT: barrier.cluster
+    CHECK:     mbarrier.try_wait
+    CHECK:     store float {{.*}} addrspace(1))");
+}
+
+TEST(KernelTest, MergedContiguousAxesNeedNoDivision) {
+  checkKernel("x: f32[7, 11, 12]", "y = -x; return y",
+              "merge(y, 0); merge(y, 0); parallelize(y, 0, thread)", R"(
+    CHECK-LABEL: define ptx_kernel
+    CHECK-NOT:   {{div |rem |mul |shr }}
+    CHECK:       ret void)");
+}
+
+TEST(KernelTest, IndicesWidenOnlyForHugeTensors) {
+  auto Code = [](StringRef Inputs) {
+    return Compiled(scheduled(program(Inputs, "y = ~x; return y"), Vectors))
+        .emit("llvm");
+  };
+  EXPECT_TRUE(matchesFileCheck(Code("x: u8[1048576]"),
+                               "CHECK-NOT: {{(mul|shl).* i64}}"));
+  EXPECT_TRUE(matchesFileCheck(Code("x: u8[8589934592]"),
+                               "CHECK-NOT: {{(mul|shl).* i32}}"));
+}

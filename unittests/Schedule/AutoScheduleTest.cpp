@@ -1,0 +1,215 @@
+//===- AutoScheduleTest.cpp - Schedules that Weft writes ------------------===//
+#include "Support/Compiled.h"
+#include "Support/Testing.h"
+#include "weft/Trace/Interpreter.h"
+#include "llvm/ADT/Sequence.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/MemoryBuffer.h"
+
+using namespace weft;
+
+/// How often \p Text compiles while \p Symbol goes through \p Values.
+static size_t countCompilations(StringRef Text, const char *Symbol,
+                                auto Values) {
+  std::vector<std::vector<Condition>> Plans;
+  for (int64_t Value : Values) {
+    Guards Sizes({{Symbol, Value}});
+    auto Admits = [&](ArrayRef<Condition> Plan) {
+      return llvm::all_of(Plan,
+                          [&](const Condition &C) { return Sizes.hint(C); });
+    };
+    if (llvm::any_of(Plans, Admits))
+      continue;
+    Plans.push_back(Compiled(Text, {.Sizes = {{Symbol, Value}}}).plan().Guards);
+    EXPECT_TRUE(Admits(Plans.back())) << Symbol << " = " << Value;
+  }
+  return Plans.size();
+}
+
+static unsigned countCandidates(StringRef Text, StringRef Architecture) {
+  return std::atoi(Compiled(Text, {.Architecture = Architecture})
+                       .report("candidates")
+                       .c_str());
+}
+
+static void expectLegalCandidates(StringRef Text) {
+  for (unsigned I = 0, Count = countCandidates(Text, "sm_90"); I < Count; ++I)
+    EXPECT_TRUE(
+        succeeds(tryCompile(Text, {.Compile = {.Candidate = I}}).takeError()))
+        << "candidate " << I;
+}
+
+static std::string rowNorm(const std::string &Type, const std::string &Rows,
+                           const std::string &Length) {
+  return program("x: " + Type + "[" + Rows + ", " + Length + "], w: " + Type +
+                     "[" + Length + "]",
+                 "v = astype(x, f32); return astype(v * rsqrt(mean(v * v, -1, "
+                 "true) + 1e-6) * w, " +
+                     Type + ")");
+}
+
+TEST(SymbolicSizesTest, RowNormCompilesRarely) {
+  auto Sizes = llvm::seq_inclusive<int64_t>(1, 4096);
+  for (const char *Type : {"bf16", "f32"}) {
+    EXPECT_LE(countCompilations(rowNorm(Type, "B", "4096"), "B", Sizes), 4u)
+        << Type;
+    EXPECT_LE(countCompilations(rowNorm(Type, "B", "4096"), "B",
+                                llvm::reverse(Sizes)),
+              4u)
+        << Type;
+    for (const char *Rows : {"8", "8192"}) {
+      EXPECT_LE(countCompilations(rowNorm(Type, Rows, "N"), "N", Sizes), 32u)
+          << Type << Rows;
+      EXPECT_LE(countCompilations(rowNorm(Type, Rows, "N"), "N",
+                                  llvm::reverse(Sizes)),
+                32u)
+          << Type << Rows;
+    }
+  }
+}
+
+TEST(SymbolicSizesTest, KernelsAreRightAtOtherSizesThanTheirFirst) {
+  for (StringRef Body : {"return softmax(x)", "return sum(x, 0), x + 1",
+                         "return cumsum(x, 1)"}) {
+    Module M = parsed(program("x: f32[B, N]", Body));
+    Function F(testContext(), M);
+    Device &Simulator = cantFail(testContext()->simulator("sm_90"));
+    std::pair<int64_t, int64_t> Shapes[] = {{20, 200}, {1, 136},  {32, 256},
+                                            {7, 201},  {32, 131}, {3, 255},
+                                            {0, 9},    {9, 0}};
+    for (auto [B, N] : Shapes) {
+      auto Inputs = cantFail(randomInputs(M.Function, {{"B", B}, {"N", N}}, 1));
+      std::vector<HostTensor> Outputs;
+      ASSERT_TRUE(
+          succeeds(runFunction(F, Simulator, Inputs).moveInto(Outputs)));
+      EXPECT_EQ(cantFail(compareWithInterpreter(M.Function, Inputs, Outputs))
+                    .Mismatch,
+                "")
+          << Body.str() << " at " << B << " by " << N;
+    }
+    EXPECT_LT(F.numSpecializations(), std::size(Shapes));
+  }
+}
+
+TEST(AutoScheduleTest, RandomNumbersDoNotDependOnTheSchedule) {
+  // Integers must equal the interpreter's, which has no schedule.
+  std::string Function = program(
+      "seed: i64[]", "y = random_bits(seed, [13, 37], stream=5); return y");
+  checkProgram(Function);
+  for (StringRef Commands :
+       {"parallelize(y, 0, thread)",
+        "merge(y, 0); split(y, 0, 4); parallelize(y, 0, thread); "
+        "parallelize(y, 1, vector)",
+        "split(y, 1, 3); parallelize(y, 1, grid); parallelize(y, 2, unroll); "
+        "set_allocation_order(y, [1, 0])"})
+    checkProgram(scheduled(Function, Commands));
+}
+
+TEST(AutoScheduleTest, AwkwardCombinationsCompileAndReadBack) {
+  std::pair<StringRef, StringRef> Cases[] = {
+      // Reductions in two directions that are too small to need the grid.
+      {"x: f32[2, 2]", "return sum(x, -1, true), log_softmax(x, 0)"},
+      {"x: f32[4, 6, 8]", "return sum(x, [0, 2]), sum(x, 1)"},
+      {"x: f32[4, 6, 8]", "return cos(sum(x, [0, 2])), cos(var(x, 1))"},
+      {"x: f32[4, 2]", "e = sum(x, 1, true); return sum(e * x, 0), sum(e, 0)"},
+      {"x: f32[2, 2, 2]", "return mean(x + mean(x, [2, 0], true), 1, true)"},
+      {"x: f32[2, 2], t: f32[2]", "return t @ x, var(x, 1, true)"},
+      // A scan beside a part that wants another block.
+      {"x: i32[65], t: f32[64]", "return cumsum(t, 0), mean(x, 0, true)"},
+      {"x: f32[1], t: bf16[15]",
+       "return update(x, min(3 * t, -1, true)), cumprod(t, 0)"},
+      // An input that is both updated and returned.
+      {"x: f32[], t: f32[], u: f32[2]", "return update(x, t * x), u, x"},
+      {"x: f32[], u: f32[2]", "return update(x, x), u, x"},
+      // Scatters into a copy, and resizes of their results.
+      {"x: f32[2], i: i64[1], v: f32[1]",
+       "return index_put(x, [i], v * 2, set)"},
+      {"x: f32[2, 1, 1, 2], i: i16[1], j: i16[1], v: f32[2, 1, 1]",
+       "return index_put(x, [none, none, i, j], v, multiply)"},
+      {"i: i64[6], v: f32[6]",
+       "return index_put(zeros([23]), [i], v, add)[:22]"},
+      // Factors that only allocation inference relates.
+      {"x: f32[64]", "return reshape(reshape(repeat(concatenate([-x[32:], "
+                     "x[:32]]), 4, 0), [32, 8]), [8, 2, 16])"}};
+  for (auto [Inputs, Body] : Cases)
+    checkRoundTrip(program(Inputs, Body), {.Compile = {}});
+  checkRoundTrip(program("t: f32[B, 0]", "return t"), {.Sizes = {{"B", 0}}});
+}
+
+TEST(AutoScheduleTest, EveryCandidateOfSeveralTransposesIsLegal) {
+  std::string Text = program("x: i64[12, 31, 4] order [1, 2, 0], a: f32[12, "
+                             "31, 4, 1, 1], b: f32[12, 31, 4, 1, 1]",
+                             "return concatenate([b, a, b, a], 2), reshape(x, "
+                             "[2, 186, 4, 1]), x + arange(1, dtype=f32)");
+  expectLegalCandidates(Text);
+}
+
+namespace {
+/// The parameter is the name of a program in bench/.
+struct WorkloadTest : testing::TestWithParam<std::string> {
+  std::string Text = cantFail(errorOrToExpected(llvm::MemoryBuffer::getFile(
+                                  "bench/" + GetParam() + ".weft")))
+                         ->getBuffer()
+                         .str();
+};
+} // namespace
+
+static std::vector<std::string> workloads() {
+  std::vector<std::string> Names;
+  std::error_code Failed;
+  for (llvm::sys::fs::directory_iterator At("bench", Failed), End;
+       At != End && !Failed; At.increment(Failed))
+    if (StringRef Name = At->path(); Name.consume_back(".weft"))
+      Names.push_back(Name.split('/').second.str());
+  llvm::sort(Names);
+  return Names;
+}
+
+INSTANTIATE_TEST_SUITE_P(, WorkloadTest, testing::ValuesIn(workloads()),
+                         [](const auto &Info) { return Info.param; });
+
+TEST_P(WorkloadTest, PtxasAcceptsIt) {
+  WEFT_REQUIRE_TOOL(hasPtxas(), "ptxas");
+  for (StringRef Architecture : {"sm_80", "sm_90", "sm_120"}) {
+    // Each kernel is a module of its own.
+    std::string PTX =
+        Compiled(Text, {.Architecture = Architecture}).emit("ptx");
+    auto Modules = llvm::to_vector(llvm::split(PTX, "\n.version"));
+    ASSERT_GT(Modules.size(), 1u);
+    for (StringRef One : llvm::drop_begin(Modules))
+      EXPECT_TRUE(ptxasAccepts(".version" + One.str(), Architecture))
+          << Architecture.str();
+  }
+}
+
+TEST_P(WorkloadTest, CandidatesAreRightAtSmallSizes) {
+  // In this order, and so that extents that depend on each other still agree.
+  std::pair<StringRef, StringRef> Smaller[] = {
+      {"134217728", "70000"}, {"33554432", "5000"}, {"131072]", "9000]"},
+      {"131072,", "19,"},     {"128256", "8200"},   {"65536,", "70,"},
+      {"50257", "1031"},      {"32768", "21"},      {"28672", "528"},
+      {"14336", "264"},       {"16384,", "7,"},     {"12289", "131"},
+      {"8192", "136"},        {"8191", "33"},       {"4096]", "520]"},
+      {"4096,", "3,"},        {"3136", "36"},       {" 56, 56", " 6, 6"},
+      {"2048,", "3,"},        {"[1024,", "[2,"},    {"256, 1024,", "3, 90,"},
+      {"512", "24"},          {"64, 64]", "4, 4]"}, {"[128, ", "[3, "},
+      {"[64, ", "[2, "},      {"[32, ", "[2, "}};
+  for (auto [From, To] : Smaller)
+    Text = llvm::join(llvm::to_vector(llvm::split(Text, From)), To);
+  Module M = parsed(Text);
+  for (const Input &I : M.Function.Inputs)
+    ASSERT_LE(product(M.Function[I.Value].Extents).constant(), 100000)
+        << I.Name << " is not made small";
+  // Alternate candidates go to each architecture, which keeps this quick.
+  for (auto [First, Architecture] : {std::pair(0u, "sm_90"), {1u, "sm_80"}}) {
+    unsigned Count = countCandidates(Text, Architecture);
+    for (unsigned I = First; I < std::max(Count, 2u); I += 2) {
+      SCOPED_TRACE(testing::Message() << Architecture << ", candidate " << I);
+      checkProgram(M,
+                   {.Architecture = Architecture, .Compile = {.Candidate = I}});
+    }
+  }
+}
+
+TEST_P(WorkloadTest, EveryCandidateIsLegal) { expectLegalCandidates(Text); }
