@@ -16,6 +16,8 @@ import json
 import re
 import statistics
 import time
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from suite import WORKLOADS, Workload
@@ -26,7 +28,7 @@ CALLS = 10
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 8e-3, torch.float16: 1e-3}  # else 0.01
 
 
-def replay_us(call) -> float:
+def replay_us(call: Callable) -> float:
     graph, alive = torch.cuda.CUDAGraph(), {}
     with torch.cuda.graph(graph):
         for i in range(CALLS):
@@ -44,7 +46,7 @@ def replay_us(call) -> float:
     return statistics.median(times)
 
 
-def kernel_durations(call, wait) -> list[float]:
+def kernel_durations(call: Callable, wait: Callable) -> list[float]:
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         for i in range(CALLS):
             results = call(i % 2)
@@ -59,7 +61,7 @@ def verify(results: list[torch.Tensor], expected: list[torch.Tensor]) -> None:
         assert error <= TOLERANCE.get(want.dtype, 0.01), f"output {index} is off by {error:.1e}"
 
 
-def compiled(function, backend: str):
+def compiled(function: Callable, backend: str) -> Callable:
     if backend == "eager":
         return function
     if backend == "tuned":
@@ -69,7 +71,7 @@ def compiled(function, backend: str):
     return torch.compile(function, backend=backend, dynamic=False, fullgraph=True)
 
 
-def measure_torch(work: Workload, backend: str, sets, expected) -> dict:
+def measure_torch(work: Workload, backend: str, sets: list[list[torch.Tensor]], expected: list[torch.Tensor]) -> dict:
     torch.compiler.reset()
     function = compiled(work.function, backend)
     began = time.perf_counter()
@@ -78,14 +80,14 @@ def measure_torch(work: Workload, backend: str, sets, expected) -> dict:
     first_call = time.perf_counter() - began
     verify(results, expected)
 
-    def call(i):
+    def call(i: int) -> Any:
         return function(*sets[i])
 
     kernels = len(kernel_durations(call, lambda _: torch.cuda.synchronize())) / CALLS
     return {"us": replay_us(call), "kernels": kernels, "first_call_s": first_call}
 
 
-def measure_xla(work: Workload, sets, expected) -> dict:
+def measure_xla(work: Workload, sets: list[list[torch.Tensor]], expected: list[torch.Tensor]) -> dict:
     from xla_peer import jax, to_jax, to_torch, translate
 
     function = translate(work.function, sets[0], expected)
