@@ -206,6 +206,19 @@ def test_strict_option_gives_ieee_division(ctx: Context) -> None:
     )
 
 
+def test_deterministic_mode_orders_scatters(ctx: Context) -> None:
+    def fn(x: Tensor, index: Tensor, values: Tensor) -> Any:
+        return x.index_put((index,), values), x.index_add(0, index, values)
+
+    inputs = ctx.tensor([0.0, 0.0]), torch.arange(999, device=ctx.device) % 2, ctx.randn(999)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert [fallback.op for fallback in explain(fn)(*inputs).fallbacks] == ["aten.index_add.default"]
+        same(ctx.compile(fn)(*inputs)[0], inputs[2][-2:].flip(0), exact=True)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def test_unknown_option_is_refused(ctx: Context) -> None:
     with pytest.raises(RuntimeError, match="no option 'stric'"):
         torch.compile(lambda x: x + 1, backend="weft", options={"stric": True})(ctx.randn(3))

@@ -36,10 +36,18 @@ def _selection(x: Value, indices: Indices) -> tuple[Shape, list[int], int]:
     return (*extents[:before], *common, *extents[before:]), kept, before
 
 
+def _collisions(x: Value, combine: str) -> dict[str, Any]:
+    """PyTorch leaves open the order of updates to one element, unless it has been asked not to."""
+    ordered = torch.are_deterministic_algorithms_enabled()
+    if ordered and combine in ("add", "multiply") and x.dtype.is_floating_point:
+        raise Unsupported("deterministic algorithms are on")
+    return {"op": combine, "unique": combine == "set" and not ordered}
+
+
 def put(x: Value, indices: Indices, values: Value, combine: str = "set", wrap: bool = False) -> Value:
     shape, kept, before = _selection(x, indices)
     values = values.to(x.dtype).fit(shape)
-    result = x.derive("index_put", indices, values, op=combine, unique=combine == "set", wrap=wrap)
+    result = x.derive("index_put", indices, values, wrap=wrap, **_collisions(x, combine))
 
     def update() -> tuple[Value, list[Value], Value]:
         after = len(kept) - before
@@ -146,7 +154,7 @@ def _scatter(x: Value, dim: int, index: Value, update: Operand, combine: str) ->
         return result
     if replaced(index.shape, axis, 1) == replaced(x.shape, axis, 1):
         values = source.broadcast(index.shape)
-        return x.derive("put_along_axis", index, values, axis, op=combine, unique=combine == "set", wrap=False)
+        return x.derive("put_along_axis", index, values, axis, wrap=False, **_collisions(x, combine))
     indices = [index if d == axis else x.program.iota(extent, d, x.rank) for d, extent in enumerate(index.shape)]
     return put(x, indices, source, combine)
 
