@@ -89,6 +89,19 @@ Shape weft::resultIndex(ArrayRef<Node> Nodes, ValueId V, ArrayRef<Expr> Root) {
   return Index;
 }
 
+std::pair<size_t, size_t> weft::firstRegrouping(ArrayRef<Expr> To,
+                                                ArrayRef<Expr> From) {
+  if (!To.empty() && To[0] == 1)
+    return {1, 0};
+  if (!From.empty() && From[0] == 1)
+    return {0, 1};
+  for (size_t I = 1; I <= To.size(); ++I)
+    for (size_t J = 1; J <= From.size(); ++J)
+      if (product(To.take_front(I)) == product(From.take_front(J)))
+        return {I, J};
+  return {To.size(), From.size()};
+}
+
 Shape weft::operandIndex(
     ArrayRef<Node> Nodes, ValueId V, unsigned Operand, ArrayRef<Expr> Root,
     llvm::function_ref<Expr(unsigned, const Expr &)> Position) {
@@ -101,27 +114,18 @@ Shape weft::operandIndex(
       Index[Axis] = Root[D];
     break;
   case Op::Reshape: {
-    // Axes that the reshape leaves alone keep their own index, and so their
-    // own bounds check.
-    ArrayRef<Expr> To = N.Extents, From = Extents;
-    Index.assign(From.size(), 0);
-    while (!To.empty() && !From.empty()) {
-      if (To.back() == From.back())
-        Index[From.size() - 1] = Root[To.size() - 1];
-      else if (To.back() != 1 && From.back() != 1)
-        break;
-      bool Same = To.back() == From.back(), DropTo = To.back() == 1;
-      To = To.drop_back(Same || DropTo);
-      From = From.drop_back(Same || !DropTo);
+    // Axes that the reshape leaves alone keep their own index, and so their own
+    // bounds check.
+    Index.clear();
+    for (ArrayRef<Expr> To = N.Extents, From = Extents;
+         !To.empty() || !From.empty();) {
+      auto [Own, Other] = firstRegrouping(To, From);
+      Index.append(unflatten(flatten(Root.take_front(Own), To.take_front(Own)),
+                             From.take_front(Other)));
+      Root = Root.drop_front(Own);
+      To = To.drop_front(Own);
+      From = From.drop_front(Other);
     }
-    size_t Lead = 0;
-    for (; Lead < To.size() && Lead < From.size() && To[Lead] == From[Lead];
-         ++Lead)
-      Index[Lead] = Root[Lead];
-    llvm::copy(unflatten(flatten(Root.slice(Lead, To.size() - Lead),
-                                 To.drop_front(Lead)),
-                         From.drop_front(Lead)),
-               Index.begin() + Lead);
     break;
   }
   case Op::Slice:

@@ -7,28 +7,15 @@
 using namespace weft;
 using Link = IdModel::Link;
 
-/// Pairs the shortest runs of axes that hold equally many elements.
 static void linkReshape(const Node &N, ArrayRef<Expr> From,
                         SmallVector<Link, 0> &Links) {
   ArrayRef<Expr> To = N.Extents;
   for (size_t I = 0, J = 0; I < To.size() || J < From.size();) {
-    auto FindEnds = [&]() -> std::pair<size_t, size_t> {
-      if (I < To.size() && To[I] == 1)
-        return {I + 1, J};
-      if (J < From.size() && From[J] == 1)
-        return {I, J + 1};
-      for (size_t EndI = I + 1; EndI <= To.size(); ++EndI)
-        for (size_t EndJ = J + 1; EndJ <= From.size(); ++EndJ)
-          if (product(To.slice(I, EndI - I)) ==
-              product(From.slice(J, EndJ - J)))
-            return {EndI, EndJ};
-      return {To.size(), From.size()};
-    };
-    auto [EndI, EndJ] = FindEnds();
-    Links.push_back({Link::Exact, 0, axisRange(I, EndI),
-                     axisRange(J, EndJ)});
-    I = EndI;
-    J = EndJ;
+    auto [Own, Other] = firstRegrouping(To.drop_front(I), From.drop_front(J));
+    Links.push_back(
+        {Link::Exact, 0, axisRange(I, I + Own), axisRange(J, J + Other)});
+    I += Own;
+    J += Other;
   }
 }
 

@@ -52,7 +52,8 @@ Graph weft::separateBuffers(const Graph &Old) {
       ValueId Was = std::exchange(Operand, Map[Operand]);
       Op Kind = Old[Was].Opcode;
       bool HasLayout = Kind == Op::Input || Kind == Op::Matmul;
-      if (N.Opcode == Op::Scatter && I == 0 && !InPlace.contains(Was))
+      if (N.Opcode == Op::Scatter && I == 0 &&
+          !(Kind == Op::Input && InPlace.contains(Was)))
         Operand = Claim(Operand, Overwritten,
                         Kind == Op::Copy || (Uses[Was] == 1 && !HasLayout));
       else if (N.Opcode == Op::Matmul && !asMatrix(G, Operand))

@@ -66,6 +66,7 @@ private:
   std::optional<ValueId> foldScatter(const Node &N);
   ValueId expandMatmul(const Node &N);
   std::optional<ValueId> contract(ValueId V);
+  std::optional<ValueId> overwriteSlice(const Output &O);
 };
 } // namespace
 
@@ -365,6 +366,57 @@ std::optional<ValueId> Rewriter::contract(ValueId V) {
   return std::nullopt;
 }
 
+/// An update that keeps an input outside one short slice becomes a scatter,
+/// which touches only that slice.
+std::optional<ValueId> Rewriter::overwriteSlice(const Output &O) {
+  Node N = G[Map[O.Value]];
+  ValueId Kept = Old.Inputs[*O.Updates].Value;
+  if (Options.Scheduled || N.Opcode != Op::Select ||
+      N.Operands[2] != Map[Kept] || Uses[Kept] > 1 ||
+      G[N.Operands[1]].Opcode != Op::Pad)
+    return std::nullopt;
+  Node Placed = G[N.Operands[1]], New = G[Placed.Operands[0]];
+  int64_t Axis =
+      llvm::mismatch(New.Extents, N.Extents).first - New.Extents.begin();
+  if (Axis == N.rank() ||
+      4 * Sizes.hint(New.Extents[Axis]) > Sizes.hint(N.Extents[Axis]))
+    return std::nullopt;
+  Expr Start = std::exchange(Placed.Offsets[Axis], 0),
+       Count = Placed.Extents[Axis] = New.Extents[Axis];
+  ValueId Mask = N.Operands[0];
+  if (G[Mask].Opcode == Op::Broadcast)
+    Mask = G[Mask].Operands[0];
+  bool OnAxis = G[Mask].Extents[Axis] == product(G[Mask].Extents);
+  if (G[Mask].Opcode == Op::Reshape)
+    Mask = G[Mask].Operands[0];
+  Node Marks = G[Mask];
+  auto IsFull = [&](ValueId V, bool Bit) {
+    return G[V].Opcode == Op::Constant && G[V].Bits == Bit;
+  };
+  if (!OnAxis || Marks.Opcode != Op::Pad ||
+      Marks.Extents != Shape{N.Extents[Axis]} || Marks.Offsets[0] != Start ||
+      G[Marks.Operands[0]].Extents[0] != Count ||
+      !IsFull(Marks.Operands[0], true) || !IsFull(Marks.Operands[1], false) ||
+      Placed.Extents != New.Extents ||
+      llvm::count(Placed.Offsets, 0) < N.rank())
+    return std::nullopt;
+  ValueId First =
+      spread(G.add({Op::Size, DType::I64, {}, {}, {}, {Start}}), {}, {Count});
+  ValueId Rows =
+      map(Op::Add, DType::I64, {G.add({Op::Iota, DType::I64, {Count}}), First});
+  AxisList Axes = axisRange(0, N.rank());
+  Axes[Axis] = -1;
+  return G.add(
+      {Op::Scatter,
+       N.Type,
+       N.Extents,
+       {Map[Kept], Placed.Operands[0], spread(Rows, Axis, New.Extents)},
+       Axes,
+       {},
+       0,
+       Combiner::Replace});
+}
+
 Graph Rewriter::run(bool Contract) {
   std::vector<bool> Keep(Old.size());
   for (const auto &[Name, V] : Old.Names) {
@@ -397,6 +449,10 @@ Graph Rewriter::run(bool Contract) {
     std::optional<ValueId> Fused =
         Contract && !isEmpty(N) ? contract(V) : std::nullopt;
     Map[V] = Fused ? *Fused : make(std::move(N));
+    for (const Output &O : Old[V].Opcode == Op::Select ? ArrayRef(Old.Outputs)
+                                                       : ArrayRef<Output>())
+      if (O.Value == V && O.Updates)
+        Map[V] = overwriteSlice(O).value_or(Map[V]);
     if (Keep[V])
       Pinned.insert(Map[V]);
   }

@@ -6,13 +6,56 @@
 using namespace weft;
 using llvm::Align;
 using llvm::Value;
-using ValueList = SmallVector<Value *>;
 
 unsigned KernelEmitter::alignment(unsigned Buffer, const Expr &At,
                                   DType Type) const {
   unsigned Base = Buffer == Step::Shared ? Target::VectorBytes
                                          : Code.Parameters[Buffer].Alignment;
   return llvm::MinAlign(Base, uint64_t(At.divisor()) * sizeOf(Type));
+}
+
+/// That reads twice the bytes from L1, and pays only in a kernel that is long.
+bool KernelEmitter::canShift(const Step &S) const {
+  constexpr int64_t ManyElements = 1 << 19;
+  if (S.Buffer == Step::Shared || sizeOf(S.Type) > 2)
+    return false;
+  const Parameter &From = Code.Parameters[S.Buffer];
+  return !From.Written && From.Size.max() >= 256 &&
+         From.Alignment >= sizeOf(S.Type) &&
+         llvm::any_of(Code.Parameters, [](const Parameter &P) {
+           return P.Kind == LaunchArgument::Address &&
+                  P.Size.max() >= ManyElements;
+         });
+}
+
+bool KernelEmitter::isShifted(const Run &R) const {
+  const Step &S = Steps[R[0]];
+  return S.Kind == Step::Load && R.size() > 1 &&
+         alignment(S.Buffer, S.Index, S.Type) < R.size() * sizeOf(S.Type);
+}
+
+/// The 16 bytes at \p Address, out of the two aligned vectors around them.
+Value *KernelEmitter::cutOut(Value *Address, Value *Low, Value *High,
+                             llvm::Type *Type) {
+  Value *Offset = B.CreatePtrToInt(Address, B.getInt32Ty());
+  ValueList Words;
+  for (Value *Half : {Low, High})
+    for (unsigned I = 0; I < 4; ++I)
+      Words.push_back(B.CreateExtractElement(Half, I));
+  for (unsigned Step : {2, 1}) {
+    Value *Moves = B.CreateIsNotNull(B.CreateAnd(Offset, 4 * Step));
+    for (unsigned I = 0; I < 4 + Step; ++I)
+      Words[I] = B.CreateSelect(Moves, Words[I + Step], Words[I]);
+  }
+  Value *Bits = B.CreateShl(Offset, 3),
+        *Result = llvm::PoisonValue::get(Low->getType());
+  for (unsigned I = 0; I < 4; ++I)
+    Result = B.CreateInsertElement(
+        Result,
+        B.CreateIntrinsic(B.getInt32Ty(), llvm::Intrinsic::fshr,
+                          {Words[I + 1], Words[I], Bits}),
+        I);
+  return B.CreateBitCast(Result, Type);
 }
 
 void KernelEmitter::findRuns(StepId First, StepId End) {
@@ -41,6 +84,15 @@ void KernelEmitter::findRuns(StepId First, StepId End) {
                                  S.Index, S.Type);
       if (S.Kind == Step::Copy)
         Bytes = std::min(Bytes, alignment(S.Buffer, S.Other, S.Type));
+      // A whole vector off its alignment can still be cut from two that are on
+      // it.
+      int64_t Whole = Target::VectorBytes / sizeOf(S.Type);
+      if (S.Kind == Step::Load && Bytes <= 4 && canShift(S) &&
+          llvm::all_of(
+              llvm::seq(Whole),
+              [&](int64_t Lane) { return Left.contains(Start + Lane); }) &&
+          alignment(S.Buffer, S.Index - Start, S.Type) < Target::VectorBytes)
+        Bytes = Target::VectorBytes;
       int64_t Lanes = 1;
       while (Lanes < Bytes / sizeOf(S.Type) && Left.contains(Start + Lanes))
         ++Lanes;
@@ -119,7 +171,8 @@ Value *KernelEmitter::loadLanes(const Run &R, Value *Address,
 /// elements of the next, so that only the ends of a buffer go lane by lane.
 Value *KernelEmitter::movesWhole(const Run &R, ValueList &Holds) {
   const Step &S = Steps[R[0]];
-  if (isUniform(R))
+  int64_t Margin = isShifted(R) ? R.size() : 0;
+  if (isUniform(R) && !Margin)
     return Index.emit(S.When);
   Holds = llvm::map_to_vector(
       R, [&](StepId Id) { return Index.emit(Steps[Id].When); });
@@ -129,16 +182,16 @@ Value *KernelEmitter::movesWhole(const Run &R, ValueList &Holds) {
              &Size = Code.Parameters[S.Buffer].Size;
   if (Size == 0)
     return allLanes(R);
-  Value *Inside =
-      Index.emit(Predicate{Condition::lessEqual(0, At),
-                           Condition::lessEqual(At + int64_t(R.size()), Size)});
+  Value *Inside = Index.emit(
+      Predicate{Condition::lessEqual(Margin, At),
+                Condition::lessEqual(At + Margin + int64_t(R.size()), Size)});
   return B.CreateAnd(B.CreateOr(Holds), Inside);
 }
 
 void KernelEmitter::emitLoads(ArrayRef<unsigned> Which) {
   struct Pending {
     const Run *R;
-    Value *Address, *Whole, *Loaded;
+    Value *Address, *Whole, *Loaded, *High;
     ValueList Holds;
   };
   llvm::MapVector<Value *, SmallVector<Pending, 1>> ByPredicate;
@@ -148,23 +201,47 @@ void KernelEmitter::emitLoads(ArrayRef<unsigned> Which) {
     Next.Whole = movesWhole(Runs[Id], Next.Holds);
     ByPredicate[Next.Whole].push_back(std::move(Next));
   }
+  auto TypeOf = [&](const Pending &L) {
+    return memoryType(Steps[L.R->front()].Type, L.R->size());
+  };
+  llvm::Type *Words = llvm::FixedVectorType::get(B.getInt32Ty(), 4);
   for (auto &[Whole, Loads] : ByPredicate) {
-    auto Zeros = llvm::map_to_vector(Loads, [&](const Pending &L) -> Value * {
-      return llvm::Constant::getNullValue(
-          memoryType(Steps[L.R->front()].Type, L.R->size()));
-    });
+    ValueList Zeros;
+    for (const Pending &L : Loads)
+      Zeros.append(
+          1 + isShifted(*L.R),
+          llvm::Constant::getNullValue(isShifted(*L.R) ? Words : TypeOf(L)));
     ValueList Loaded = when(
         Whole,
         [&] {
-          return llvm::map_to_vector(Loads, [&](const Pending &L) {
+          ValueList Results;
+          for (const Pending &L : Loads) {
             const Step &S = Steps[L.R->front()];
-            return load(S.Buffer, S.Index, S.Type, L.R->size(), L.Address);
-          });
+            if (!isShifted(*L.R)) {
+              Results.push_back(
+                  load(S.Buffer, S.Index, S.Type, L.R->size(), L.Address));
+              continue;
+            }
+            Value *Back = B.CreateNeg(
+                B.CreateAnd(B.CreatePtrToInt(L.Address, B.getInt64Ty()),
+                            Target::VectorBytes - 1));
+            Value *Low = B.CreatePtrAdd(L.Address, Back);
+            for (Value *Half : {Low, B.CreateConstGEP1_32(Words, Low, 1)})
+              Results.push_back(
+                  B.CreateAlignedLoad(Words, Half, Align(Target::VectorBytes)));
+          }
+          return Results;
         },
         Zeros);
-    for (auto [L, V] : llvm::zip_equal(Loads, Loaded))
-      L.Loaded = V;
+    for (Value **Next = Loaded.begin(); Pending &L : Loads) {
+      L.Loaded = *Next++;
+      L.High = isShifted(*L.R) ? *Next++ : nullptr;
+    }
   }
+  for (auto &[Whole, Loads] : ByPredicate)
+    for (Pending &L : Loads)
+      if (L.High)
+        L.Loaded = cutOut(L.Address, L.Loaded, L.High, TypeOf(L));
   // Single lanes wait for their data, so they come after all whole vectors.
   for (auto &[Whole, Loads] : ByPredicate)
     for (Pending &L : Loads)

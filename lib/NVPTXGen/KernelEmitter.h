@@ -7,6 +7,8 @@
 #include "weft/Schedule/Plan.h"
 
 namespace weft {
+using ValueList = SmallVector<llvm::Value *>;
+
 /// Emits index expressions, each once for the loop body that it is used in.
 class IndexEmitter {
 public:
@@ -103,30 +105,34 @@ private:
   SmallVector<StepId> dependencies(StepId Id) const;
   /// Runs \p Body where \p Holds, and gives its values there, else \p
   /// Otherwise.
-  SmallVector<Value *> when(Value *Holds,
-                            llvm::function_ref<SmallVector<Value *>()> Body,
-                            ArrayRef<Value *> Otherwise = {});
+  ValueList when(Value *Holds, llvm::function_ref<ValueList()> Body,
+                 ArrayRef<Value *> Otherwise = {});
   Value *isFirstThread();
   void ensure(StepId Id);
   void emitStretch(StepId First, StepId End);
   Predicate interiorOf(StepId First, StepId End) const;
   void emitVersions(StepId First, StepId End);
+  void emitBoundary(StepId Id);
+  void beginLoop(StepId Id);
+  void endLoop();
+
+  // EmitValues.cpp
   Value *emitValue(StepId Id);
   Value *emitCompute(const Step &S, ArrayRef<Value *> Operands);
   SmallVector<Value *, 3> emitCombine(const Step &S,
                                       ArrayRef<Value *> Operands);
-  void emitBoundary(StepId Id);
-  void beginLoop(StepId Id);
-  void endLoop();
 
   // EmitAccesses.cpp
   void findRuns(StepId First, StepId End);
   unsigned alignment(unsigned Buffer, const Expr &At, DType Type) const;
   llvm::Type *memoryType(DType Type, size_t Lanes);
   Value *address(unsigned Buffer, const Expr &At, DType Type);
+  bool canShift(const Step &S) const;
+  bool isShifted(const Run &R) const;
+  Value *cutOut(Value *Address, Value *Low, Value *High, llvm::Type *Type);
   bool isUniform(const Run &R) const;
   Value *allLanes(const Run &R);
-  Value *movesWhole(const Run &R, SmallVector<Value *> &Holds);
+  Value *movesWhole(const Run &R, ValueList &Holds);
   Value *load(unsigned Buffer, const Expr &At, DType Type, size_t Lanes,
               Value *Address);
   Value *loadLanes(const Run &R, Value *Address, ArrayRef<Value *> Holds);

@@ -5,6 +5,8 @@
 #include "weft/NVPTXGen/EmitKernel.h"
 #include "llvm/IR/LLVMContext.h"
 #include "llvm/IR/Module.h"
+#include "llvm/Support/ScopedPrinter.h"
+#include "llvm/Support/ThreadPool.h"
 
 using namespace weft;
 
@@ -35,38 +37,33 @@ static Error readScheduleBlock(const Module &M, Guards &Sizes,
   return Error::success();
 }
 
-Expected<Compilation> Compilation::create(const Module &M, SymbolValues Values,
-                                          const Target &T,
-                                          const CompileOptions &Options) {
-  return compile(M, Guards(std::move(Values)), T, Options);
+static Graph foldSizes(const Graph &G, const Guards &Sizes) {
+  return G.mapExprs([&](const Expr &E) { return Sizes.fold(E); });
 }
 
-Expected<Compilation> Compilation::compile(const Module &M, Guards Sizes,
-                                           const Target &T,
-                                           const CompileOptions &Options) {
-  auto Fold = [](const Graph &G, const Guards &Known) {
-    return G.mapExprs([&](const Expr &E) { return Known.fold(E); });
-  };
+Expected<Compilation::Stages>
+Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
+                         const CompileOptions &Options, StringRef Unfused) {
   SimplifyOptions Rewrites{Options.Strict, Options.LibraryMatmul};
   if (Error Err = readScheduleBlock(M, Sizes, Rewrites))
     return Err;
   if (Error Err = assumeExtents(M.Function, Sizes))
     return Err;
   // Rewrites remove the empty tensors, so they must see which are.
-  Graph G = simplify(Fold(M.Function, Sizes), Rewrites, Sizes);
+  Graph G = simplify(foldSizes(M.Function, Sizes), Rewrites, Sizes);
   if (Error Err = assumeExtents(G, Sizes))
     return Err;
 
   Expected<AutoSchedule> Scheduled =
       M.Schedule ? applySchedule(G, *M.Schedule, Sizes, Options.AliasViews)
                  : scheduleAutomatically(G, Sizes, T, Options.AliasViews,
-                                         Options.Candidate);
+                                         Options.Candidate, Unfused);
   if (!Scheduled)
     return Scheduled.takeError();
   // A size that the schedule fixes opens further rewrites.
   if (const Guards &Now = Scheduled->Result.sizes();
-      Fold(G, Now).nodes() != G.nodes())
-    return compile(M, Now, T, Options);
+      foldSizes(G, Now).nodes() != G.nodes())
+    return run(M, Now, T, Options, Unfused);
 
   Expected<Plan> Planned = makePlan(Scheduled->Result, T);
   if (!Planned)
@@ -74,10 +71,29 @@ Expected<Compilation> Compilation::compile(const Module &M, Guards Sizes,
                       : makeError(ErrorCode::Internal,
                                   "the automatic schedule is refused: " +
                                       llvm::toString(Planned.takeError()));
+  return Stages{
+      T, Options, M, std::move(G), std::move(*Scheduled), std::move(*Planned)};
+}
 
+Expected<Compilation> Compilation::create(const Module &M, SymbolValues Values,
+                                          const Target &T,
+                                          const CompileOptions &Options) {
+  Guards Sizes(std::move(Values));
+  std::string Failure;
+  // Every valid graph compiles, if need be one anchor to a kernel. The report
+  // then gives the failure as the reason for its cuts.
+  Expected<Stages> Ran = llvm::handleExpected(
+      Stages::run(M, Sizes, T, Options, ""),
+      [&] { return Stages::run(M, Sizes, T, Options, Failure); },
+      [&](std::unique_ptr<Diagnostic> D) {
+        Failure = D->Message;
+        return D->Code == ErrorCode::Internal ? Error::success()
+                                              : Error(std::move(D));
+      });
+  if (!Ran)
+    return Ran.takeError();
   Compilation Result;
-  Result.Done = std::make_shared<Stages>(
-      T, Options, M, std::move(G), std::move(*Scheduled), std::move(*Planned));
+  Result.Done = std::make_shared<Stages>(std::move(*Ran));
   return Result;
 }
 
@@ -117,20 +133,26 @@ Expected<std::string> Compilation::emit(StringRef Stage) const {
                          "'; there are graph, idmodel, segments, schedule, "
                          "llvm, ptx, dot and report");
   } else {
-    for (unsigned Kernel = 0; Kernel < launchPlan().Kernels.size(); ++Kernel) {
+    std::vector<std::optional<Expected<std::string>>> Texts(
+        launchPlan().Kernels.size());
+    auto Print = [&](size_t Kernel) -> Expected<std::string> {
       llvm::LLVMContext Context;
       Context.setDiscardValueNames(Stage == "ptx");
       Expected<std::unique_ptr<llvm::Module>> M = buildKernel(Kernel, Context);
       if (!M)
         return M.takeError();
-      if (Stage == "llvm") {
-        OS << **M;
-        continue;
-      }
-      Expected<std::string> PTX = emitPTX(**M, Done->T);
-      if (!PTX)
-        return PTX.takeError();
-      OS << *PTX;
+      return Stage == "ptx" ? emitPTX(**M, Done->T) : llvm::to_string(**M);
+    };
+    llvm::DefaultThreadPool Pool;
+    for (size_t Kernel = 1; Kernel < Texts.size(); ++Kernel)
+      Pool.async([&, Kernel] { Texts[Kernel] = Print(Kernel); });
+    if (!Texts.empty())
+      Texts[0] = Print(0);
+    Pool.wait();
+    for (std::optional<Expected<std::string>> &One : Texts) {
+      if (!*One)
+        return One->takeError();
+      OS << **One;
     }
   }
   return Text;

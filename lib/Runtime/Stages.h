@@ -15,6 +15,10 @@ struct Compilation::Stages {
   AutoSchedule Scheduled;
   Plan Planned;
 
+  /// The pipeline, from a traced function to a plan.
+  static Expected<Stages> run(const Module &M, Guards Sizes, const Target &T,
+                              const CompileOptions &Options, StringRef Unfused);
+
   void printIdModel(llvm::raw_ostream &OS) const;
   void printSegments(llvm::raw_ostream &OS) const;
   void printDot(llvm::raw_ostream &OS) const;

@@ -41,8 +41,9 @@ Error weft::assumeExtents(const Graph &G, Guards &Sizes) {
 }
 
 Expected<AutoSchedule> weft::applySchedule(const Graph &G,
-                                       ArrayRef<Command> Commands,
-                                       const Guards &Sizes, bool AliasViews) {
+                                           ArrayRef<Command> Commands,
+                                           const Guards &Sizes,
+                                           bool AliasViews) {
   Schedule S(G, Sizes, AliasViews);
   for (const Command &C : Commands)
     if (Error Err = S.apply(C))
@@ -63,7 +64,7 @@ static void classifySizes(const Graph &G, Guards &Sizes) {
              High *= High < 512 ? 16 : 32)
           Low = High;
         if (Low)
- Sizes.assume(Condition::less(Low, Symbol));
+          Sizes.assume(Condition::less(Low, Symbol));
         Sizes.test(Condition::lessEqual(Symbol, High));
       });
   }
@@ -104,7 +105,7 @@ public:
                 unsigned Candidate)
       : Done(Done), S(Done.Result), Out(S), Sizes(Sizes), T(T),
         Candidate(Candidate) {}
-  Error run();
+  Error run(StringRef Unfused);
 
 private:
   AutoSchedule &Done;
@@ -248,7 +249,7 @@ void AutoScheduler::writeLevel(std::deque<Job> &Jobs) {
     write(Parts);
 }
 
-Error AutoScheduler::run() {
+Error AutoScheduler::run(StringRef Unfused) {
   const Graph &G = S.graph();
   for (const Input &I : G.Inputs)
     Alignments[I.Value] = I.Alignment;
@@ -262,6 +263,8 @@ Error AutoScheduler::run() {
       G, [&](ValueId V) { return S.strides(V); },
       [&](ValueId V) { return S.isWindow(V); }, S.sizes(),
       [&](const Fragment &F, const Frame &Loops) -> Error {
+        if (!Unfused.empty())
+          return makeError(ErrorCode::Internal, Unfused);
         if (!Loops.LateReductions && (Loops.canSplit() || !Loops.Reductions))
           return Error::success();
         std::vector<Tiling> Tilings = tile(F, Loops, true);
@@ -294,9 +297,9 @@ Error AutoScheduler::run() {
       llvm::erase_if(J.Results, [&](ValueId V) { return S.isStored(V); });
       if (J.Results.empty())
         continue;
-      Done.Cuts.push_back(
-          {J.Results[0], "it is reduced across the grid, and a second kernel "
-                         "joins the blocks' results"});
+      Done.Cuts.push_back({J.Results[0],
+                           "it is reduced across the grid, and a second kernel "
+                           "joins the blocks' results"});
       if (!llvm::errorToBool(
               prepare(Finishes.emplace_back(), J.Results, false)))
         continue;
@@ -313,7 +316,8 @@ Error AutoScheduler::run() {
 Expected<AutoSchedule> weft::scheduleAutomatically(const Graph &G, Guards Sizes,
                                                    const Target &T,
                                                    bool AliasViews,
-                                                   unsigned Candidate) {
+                                                   unsigned Candidate,
+                                                   StringRef Unfused) {
   classifySizes(G, Sizes);
   // A new assumption can simplify the graph, so the schedule starts over with
   // it.
@@ -323,7 +327,7 @@ Expected<AutoSchedule> weft::scheduleAutomatically(const Graph &G, Guards Sizes,
     for (const Condition &C : Sizes.conditions())
       Done.Result.Commands.push_back(
           {"assume", {{.Kind = Argument::Test, .Holds = C}}});
-    Error Err = AutoScheduler(Done, Sizes, T, Candidate).run();
+    Error Err = AutoScheduler(Done, Sizes, T, Candidate).run(Unfused);
     if (Sizes.conditions().size() == Assumed)
       return Err ? Expected<AutoSchedule>(std::move(Err)) : std::move(Done);
     llvm::consumeError(std::move(Err));

@@ -245,6 +245,19 @@ CostModel::Traffic CostModel::trafficOf(const Tiling &C) {
                         : width(A, Along, Most);
     if (C.Pitch && !Moves(C.Outer) && Width)
       Width = 1;
+    // The emitter cuts a vector that is off its alignment out of two.
+    bool Shifted = Width && Width * Size <= 4 && Size <= 2 &&
+                   C.Vector * Size == Target::VectorBytes && !A.IsStore &&
+                   Bytes > (1 << 21) && !C.Transposes && !Along.empty() &&
+                   A.stride(Along.back()) == 1 &&
+                   !llvm::is_contained(C.Cached, A.Tensor) &&
+                   (Along.size() == 1 || extent(Along.back()) % C.Vector == 0);
+    if (Shifted) {
+      Width = Most;
+      Sum.Instructions += 22 * Vectors;
+      Sum.Wavefronts += 6 * Vectors;
+      Sum.HeldBytes += Target::VectorBytes * Vectors;
+    }
     if (C.Transposes && C.OuterTile % Most)
       Width = isLarge(A) ? Most : 1;
     if (!Moves(Along) || !Width) {
@@ -416,7 +429,9 @@ bool CostModel::estimate(Tiling &C) {
   C.Micros *=
       1 + 0.02 * (Waves > 1) / Waves + 0.0005 * Moves.LoadedBytes +
       0.039 * std::log2(std::max<double>(double(Widest) / C.Vector, 1)) +
-      0.035 * (C.Cluster > 1) + 0.007 * C.Keep +
+      (C.Cluster > 1 ? 0.025 + 400 / (Moves.LoadedBytes * Iterations + 2048)
+                     : 0) +
+      0.007 * int(C.Keep) +
       (C.Keep == Tiling::Shared && !C.Resident ? 0.013 * Work / Elements : 0) +
       0.097 * (Loops.Persistent && !C.Resident) / C.BlocksPerSM +
       0.07 * (C.Resident && Block > 512) + 0.015 * C.Pitch.has_value() +

@@ -147,9 +147,8 @@ void LoopDomain::setKind(unsigned Axis, LoopKind Kind, Location Where) {
   edit().Loops[Axis].Where = Where;
 }
 
-void LoopDomain::widen(unsigned Axis, const Expr &Before, const Expr &Extent,
-                       unsigned &NextId) {
-  Expr Shift = inLoops(Before);
+void LoopDomain::widen(unsigned Axis, const Expr &Shift, const Expr &Before,
+                       const Expr &Extent, unsigned &NextId) {
   Nest &N = edit();
   Nest::Loop Old = N.Loops[Axis];
   N.Loops[Axis] = {NextId++, Extent, Old.Coordinate + Before, Old.Kind,

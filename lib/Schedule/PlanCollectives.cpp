@@ -438,9 +438,21 @@ void Planner::scan(ValueId V) {
     return fail(V,
                 "must scan with all threads of the block, on one thread axis");
 
-  auto Position = [&](PointId At) {
-    return element(ownIndex(V), At).Index[F[V].Axes[0]];
-  };
+  // Loops that stand in order of significance give the position without the
+  // divisions that lead to the axis's factors.
+  const LoopDomain &Domain = P.domain(V);
+  Shape Coordinates, Variables, Extents;
+  for (auto [L, IsScanned] :
+       llvm::zip_equal(Domain.loops(), T.Reduced.IsReduced))
+    if (IsScanned) {
+      Coordinates.push_back(L.Coordinate);
+      Variables.push_back(L.variable());
+      Extents.push_back(L.Extent);
+    }
+  Expr Along = Domain.index()[F[V].Axes[0]];
+  if (flatten(Coordinates, Extents) == Along)
+    Along = flatten(Variables, Extents);
+  auto Position = [&](PointId At) { return Points[At].evaluate(Along); };
   for (auto [Group, Members] : llvm::enumerate(groupPoints(V))) {
     // A thread has runs of neighbouring elements, with the others' in between.
     llvm::stable_sort(Members, [&](PointId X, PointId Y) {

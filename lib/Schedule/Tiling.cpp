@@ -261,6 +261,17 @@ void Enumerator::transposes(Tiling C) {
             C.Vector = std::min(C.Vector, Width);
           }
         }
+        // A line of 128 bytes lets padding of one vector put all lanes in
+        // different banks. The copies must not be wider than that padding.
+        int64_t Size = Lead->ElementBytes,
+                Lanes = std::clamp<int64_t>(128 / (C.Vector * Size), 8,
+                                            Target::WarpSize);
+        C.Line = OuterTile % (Lanes * C.Vector) ? OuterTile : Lanes * C.Vector;
+        for (auto &[A, Width] : C.Staged)
+          if (!A->IsStore && C.Line == Lanes * C.Vector &&
+              InnerTile * A->ElementBytes * C.Vector % 64 == 0)
+            Width =
+                std::clamp<int64_t>(128 / Lanes / A->ElementBytes, 1, Width);
         C.OuterUnroll = divideCeil(Elements, Threads * C.Vector);
         add(C);
       }
@@ -396,6 +407,11 @@ void Enumerator::reductions(Tiling C) {
                                                 : roundUp(Sizes.hint(Length));
   const Frame::Access &Lead = *llvm::max_element(
       Loops.Accesses, [](auto &A, auto &B) { return A.Bytes < B.Bytes; });
+  // Loads can be cut out of aligned vectors, but stores cannot.
+  bool ReadsOnly = Lead.ElementBytes <= 2 &&
+                   llvm::none_of(Loops.Accesses, [&](const Frame::Access &A) {
+                     return A.IsStore && Model.isLarge(A);
+                   });
   for (int64_t Vector : Vectors) {
     C.Vector = Vector;
     C.Pitch.reset();
@@ -405,8 +421,10 @@ void Enumerator::reductions(Tiling C) {
       C.HeadThreads = Model.extent(C.Head) / Vector;
     } else if (int64_t Most = std::min<int64_t>(Vector, Target::VectorBytes /
                                                             Lead.ElementBytes);
-               Vector > 1 && Model.width(Lead, C.AlongInner ? C.Inner : C.Outer,
-                                         Most) < Most) {
+               Vector > 1 &&
+               !(ReadsOnly && !C.AlongInner && Vector == Vectors[0]) &&
+               Model.width(Lead, C.AlongInner ? C.Inner : C.Outer, Most) <
+                   Most) {
       // Rows that start anywhere get vectors from a shift. Column totals need
       // each column in the same thread for every row.
       if (!C.AlongInner || C.Outer.empty() || !C.Pieces.empty() ||

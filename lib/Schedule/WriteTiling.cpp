@@ -88,13 +88,12 @@ public:
     }
   }
 
-  /// Deals the block's tile to its threads as one axis, \p First outermost.
-  void flattenTile(Slot First, int64_t Width, int64_t Threads) {
-    arrange([&](unsigned L) {
-      return L < Outer ? L : L == First ? Outer : Inner;
-    });
-    rename(Outer, Tile);
-    rename(Inner, Tile);
+  /// Deals the block's tile to its threads as one axis: Outer, Inner, then
+  /// Head.
+  void flattenTile(int64_t Width, int64_t Threads) {
+    arrange([](unsigned L) { return L; });
+    for (Slot Part : {Outer, Inner, Head})
+      rename(Part, Tile);
     mergeEquals();
     split(Tile, Width, Vector);
     split(Tile, Threads, LowThreads);
@@ -210,13 +209,23 @@ void TilingWriter::divideAmongBlocks(LoopWriter &W, bool IsFirst) {
                       : vectorOf(true) * C.InnerThreads * C.InnerUnroll,
          C.Transposes ? InnerGrid : InnerSerial, C.Cluster * C.Splits,
          C.Splits > 1 ? InnerGrid : InnerCluster);
+  // With the side that has fewer tiles fastest, neighbours along both sides run
+  // close in time, and L2 joins the sectors that they share.
+  if (C.Transposes && W.has(OuterGrid) && W.has(InnerGrid) &&
+      Out.S.sizes().hint(W.Loops[W.find(OuterGrid)].second -
+                         W.Loops[W.find(InnerGrid)].second) < 0)
+    std::swap(W.Loops[W.find(OuterGrid)].first,
+              W.Loops[W.find(InnerGrid)].first);
   if (Backwards && W.has(OuterGrid) && !C.Resident)
     Out.run("reverse", W.Name, W.find(OuterGrid));
 }
 
 void TilingWriter::divideAmongThreads(LoopWriter &W) {
-  if (C.Transposes)
-    return W.flattenTile(Inner, C.Vector, C.block());
+  if (C.Transposes) {
+    Expr Side = W.Loops[W.find(Outer)].second;
+    W.split(Outer, exactDiv(Side, C.Line) ? C.Line : Side, Head);
+    return W.flattenTile(C.Vector, C.block());
+  }
   W.split(Head, C.Vector, Vector);
   W.rename(Head, HeadThreads);
   for (bool OnInner : {false, true}) {
@@ -319,7 +328,7 @@ void TilingWriter::run() {
     for (auto &[Name, Width] : Staged) {
       LoopWriter Own = W;
       Out.run("set_loop_domain", Own.Name = Name, Out.named("like", W.Name));
-      Own.flattenTile(Outer, Width, C.block());
+      Own.flattenTile(Width, C.block());
       Own.parallelize();
     }
     divideAmongThreads(W);

@@ -78,9 +78,14 @@ static Error checkCompilation(const Module &M, const Case &C) {
   if (!First)
     return First.takeError();
   std::string PTX, Printed, Again;
-  for (StringRef Stage : {"idmodel", "segments", "dot", "report", "schedule"})
+  for (StringRef Stage : {"idmodel", "segments", "dot", "report", "schedule"}) {
     if (Error Err = First->emit(Stage).moveInto(Printed))
       return Err;
+    // The pipeline gets round such a failure, but it is one.
+    if (size_t At = Printed.find("the automatic schedule is refused");
+        At != std::string::npos)
+      return wrong(StringRef(Printed).substr(At).split('\n').first);
+  }
   if (Error Err = First->emit("ptx").moveInto(PTX))
     return Err;
   auto ReadBack = [&]() -> Expected<std::string> {

@@ -295,6 +295,14 @@ TEST(SegmenterTest, LongChainsStayLinear) {
   }
 }
 
+TEST(TrafficTest, OverwrittenSliceIsAllThatMoves) {
+  Counters C = checkProgram(
+      program("cache: f32[4, 256, 64], new: f32[4, 2, 64]",
+              "return update(cache, slice_scatter(cache, new, 1, 40, 42))"));
+  EXPECT_EQ(C.BytesRead, 2048u);
+  EXPECT_EQ(C.BytesWritten, 2048u);
+}
+
 TEST(TrafficTest, CacheUpdateTouchesOnlyItsRows) {
   HostTensor Cache(DType::F32, {4, 256, 64}),
       New(DType::F32, {4, 2, 64}, std::vector<double>(512, 3));

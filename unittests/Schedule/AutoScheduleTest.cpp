@@ -129,12 +129,57 @@ TEST(AutoScheduleTest, AwkwardCombinationsCompileAndReadBack) {
        "return index_put(x, [none, none, i, j], v, multiply)"},
       {"i: i64[6], v: f32[6]",
        "return index_put(zeros([23]), [i], v, add)[:22]"},
+      // Two reductions across the grid with one reader.
+      {"x: f32[2, 2]",
+       "return expand_dims(argmax(softmax(x, 0), -1), 1) + all(x, -1, true)"},
+      // Several operands of rank 0.
+      {"x: f32[2], s: f32[]",
+       "t = argmin(x, 0); return t, where(s >= -1.5, t, s)"},
+      // Updates with idle threads, and of a tensor of indices.
+      {"x: f32[2, 257], y: f32[2, 257], t: f32[2, 1, 257]",
+       "return t * x, update(y, x - prod(x, -1, true) - y)"},
+      {"x: f32[15], i: i16[2]", "return update(i, take(x, i, 0))"},
+      // A scatter in place that another starts from.
+      {"x: f32[4], i: i64[2], v: f32[2]",
+       "t = index_put(x, [i], v, add); return update(x, t), index_put(t, [i], "
+       "v, max)"},
+      // A scanned axis of several factors.
+      {"x: f32[97, 64]",
+       "return cummin(reshape(concatenate([x, x, x]), [192 * 97]), 0)"},
       // Factors that only allocation inference relates.
       {"x: f32[64]", "return reshape(reshape(repeat(concatenate([-x[32:], "
                      "x[:32]]), 4, 0), [32, 8]), [8, 2, 16])"}};
-  for (auto [Inputs, Body] : Cases)
+  for (auto [Inputs, Body] : Cases) {
     checkRoundTrip(program(Inputs, Body), {.Compile = {}});
+    EXPECT_FALSE(StringRef(Compiled(program(Inputs, Body)).emit("segments"))
+                     .contains("refused"))
+        << Body.str();
+  }
+  checkRoundTrip(
+      program("x: f32[N, N]", "return broadcast_to(softmax(x, -1), [8, N, N])"),
+      {.Sizes = {{"N", 1}}});
+  checkRoundTrip(
+      program("x: f32[N, N]",
+              "return reshape(x - sum(x, -1, true), [N / 2, 2, N / 3, 3])"),
+      {.Sizes = {{"N", 12}}});
   checkRoundTrip(program("t: f32[B, 0]", "return t"), {.Sizes = {{"B", 0}}});
+}
+
+/// Shifted vectors, aligned rows and staged rows are for large tensors only.
+TEST(AutoScheduleTest, LargeTensorsWithOddRowsAreRight) {
+  std::pair<StringRef, StringRef> Cases[] = {
+      {"x: bf16[131, 4099], w: bf16[4099]",
+       "return x * rsqrt(mean(x * x, -1, true)) * w"},
+      {"x: bf16[11, 50257]", "return softmax(astype(x, f32), -1)"},
+      {"x: bf16[31001, 17]", "return softmax(x, -1)"},
+      {"x: bf16[2051, 1025]", "return max(x, 0)"},
+      {"x: u8[1031, 1025]", "return x[:, 3:] + x[:, :-3]"},
+      {"x: f16[523, 1025] align 2",
+       "return layout(transpose(x), order=[0, 1])"}};
+  for (auto [Inputs, Body] : Cases)
+    for (unsigned Candidate : {0, 5})
+      checkProgram(program(Inputs, Body),
+                   {.Compile = {.Candidate = Candidate}});
 }
 
 TEST(AutoScheduleTest, EveryCandidateOfSeveralTransposesIsLegal) {

@@ -278,6 +278,32 @@ TEST(PlacementTest, TiledTransposeIsCoalescedWithoutBankConflicts) {
   }
 }
 
+TEST(PlacementTest, AutomaticTransposeHasNoBankConflicts) {
+  for (auto [Type, Bytes] : {std::pair("f32", 4u), {"bf16", 2u}}) {
+    Counters C =
+        checkProgram(program(std::string("x: ") + Type + "[1024, 1024]",
+                             "return layout(transpose(x), order=[0, 1])"));
+    EXPECT_EQ(C.BankConflicts, 0u) << Type;
+    EXPECT_EQ(C.SectorsRead * 32, 1024 * 1024 * Bytes) << Type;
+    EXPECT_EQ(C.SectorsWritten, C.SectorsRead) << Type;
+  }
+}
+
+TEST(PlacementTest, IdlePointsDoNotDisturbRealOnes) {
+  checked(
+      program("x: f32[3, 2]",
+              "t = reshape(x, [3, 1, 2, 1]); y = tile(t, [2, 1]); return y"),
+      "parallelize(x, 1, thread); split(x, 0, 2); split(x, 1, 8); "
+      "propagate(x); split(t, 2, 4)");
+  checked(program("x: f32[4]", "t = tile(x, 2); y = t[::2]; return y"),
+          "split(y, 0, 3); split(y, 1, 2); propagate(y); align(y, 0, 4); "
+          "parallelize(y, 1, thread)");
+  checked(program("x: f32[13]", "y = exp(x); return y"),
+          "split(y, 0, outer=4); split(y, 1, 3); align(y, 1, 4)");
+  checked(program("x: f32[3, 1]", "y = exp(x); return y"),
+          "align(y, 1, 4); resize(y, 0, 1, 1)");
+}
+
 TEST(PlacementTest, PrefetchedRowsAreReadOnce) {
   for (StringRef Memory : {"register", "shared"})
     for (StringRef Architecture : {"sm_80", "sm_90"})

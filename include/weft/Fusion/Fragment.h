@@ -57,6 +57,11 @@ AxisList rootAxes(ArrayRef<Node> Nodes, ValueId V);
 /// The element of \p V that its loops produce at \p Root.
 Shape resultIndex(ArrayRef<Node> Nodes, ValueId V, ArrayRef<Expr> Root);
 
+/// The lengths of the shortest leading runs of axes that a reshape turns into
+/// each other.
+std::pair<size_t, size_t> firstRegrouping(ArrayRef<Expr> To,
+                                          ArrayRef<Expr> From);
+
 /// The element of operand \p Operand that \p V uses at \p Root. \p Position
 /// gives the value of an index operand of a gather or scatter.
 Shape operandIndex(

@@ -44,10 +44,6 @@ public:
 private:
   struct Stages;
   std::shared_ptr<const Stages> Done;
-
-  static Expected<Compilation> compile(const Module &M, Guards Sizes,
-                                       const Target &T,
-                                       const CompileOptions &Options);
 };
 } // namespace weft
 

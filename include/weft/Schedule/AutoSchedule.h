@@ -19,14 +19,16 @@ struct AutoSchedule {
 
 /// Replays a schedule block. \p Sizes has its assumptions already.
 Expected<AutoSchedule> applySchedule(const Graph &G, ArrayRef<Command> Commands,
-                                 const Guards &Sizes, bool AliasViews);
+                                     const Guards &Sizes, bool AliasViews);
 
 /// Cuts \p G into kernels and writes the commands that a person could have,
 /// starting with what they assume of the sizes. Each kernel takes its
-/// \p Candidate-th best tiling, or its last.
+/// \p Candidate-th best tiling, or its last. Given \p Unfused, nothing is
+/// merged, for that reason.
 Expected<AutoSchedule> scheduleAutomatically(const Graph &G, Guards Sizes,
                                              const Target &T, bool AliasViews,
-                                             unsigned Candidate);
+                                             unsigned Candidate,
+                                             StringRef Unfused = {});
 } // namespace weft
 
 #endif // WEFT_SCHEDULE_AUTOSCHEDULE_H

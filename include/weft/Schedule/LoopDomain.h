@@ -75,12 +75,14 @@ public:
   void reorder(ArrayRef<int64_t> Order);
   void reverse(unsigned Axis);
   void setKind(unsigned Axis, LoopKind Kind, Location Where);
-  /// Adds idle iterations. \p Before, in terms of the bases, may differ from
-  /// row to row; the loop then has \p Extent.
-  void widen(unsigned Axis, const Expr &Before, const Expr &Extent,
-             unsigned &NextId);
-  /// Moves the ends of a loop that is a whole axis, and with them the positions that
-  /// the domain reaches. False for any other loop.
+  /// Adds idle iterations, until the loop has \p Extent. The number in front
+  /// may differ from row to row: it is \p Shift in terms of the other loops,
+  /// and
+  /// \p Before in terms of the bases.
+  void widen(unsigned Axis, const Expr &Shift, const Expr &Before,
+             const Expr &Extent, unsigned &NextId);
+  /// Moves the ends of a loop that is a whole axis, and with them the positions
+  /// that the domain reaches. False for any other loop.
   bool resizeBase(unsigned Axis, const Expr &Before, const Expr &After,
                   unsigned &NextId);
   /// Appends a serial loop for root axis \p Axis.

@@ -41,6 +41,9 @@ struct Tiling {
   int64_t Bound = 0;
   /// A transpose's tile, whose elements are dealt to the threads as one axis.
   int64_t OuterTile = 1, InnerTile = 1;
+  /// The lanes of a warp cover this much of the tile's outer side, then move on
+  /// along the inner one.
+  int64_t Line = 1;
   std::optional<Expr>
       Pitch; ///< Vectors start at aligned addresses in such rows.
   KeepTy Keep = Computed;
