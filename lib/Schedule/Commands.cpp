@@ -8,7 +8,6 @@
 using namespace weft;
 using llvm::Twine;
 
-namespace weft {
 void CommandRunner::bindArguments(StringRef Signature) {
   Signature.split(Parameters, ' ', -1, /*KeepEmpty=*/false);
   Arguments.resize(Parameters.size());
