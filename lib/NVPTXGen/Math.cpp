@@ -197,8 +197,11 @@ static std::optional<Real> emitShortForm(Op Opcode, Real X, Real Y) {
     return fastExpm1(X);
   case Op::Log:
     return fastLog(X, 1);
-  case Op::Log2:
-    return fastLog(X, ln2);
+  case Op::Log2: {
+    // The hardware's logarithm is not exact on every power of two.
+    Real Rough = fastLog(X, ln2), Whole = Rough.apply(Intrinsic::rint);
+    return choose(abs(ex2(Whole) - X) < 0x1p-149, Whole, Rough);
+  }
   case Op::Log10:
     return fastLog(X, std::numbers::ln10);
   case Op::Log1p:

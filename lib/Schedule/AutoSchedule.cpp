@@ -265,7 +265,16 @@ Error AutoScheduler::run(StringRef Unfused) {
       [&](const Fragment &F, const Frame &Loops) -> Error {
         if (!Unfused.empty())
           return makeError(ErrorCode::Internal, Unfused);
-        if (!Loops.LateReductions && (Loops.canSplit() || !Loops.Reductions))
+        // A short row along memory fits on any chip.
+        constexpr int64_t ShortRow = 4096;
+        bool IsShort =
+            Loops.References.size() == 1 && !Loops.Order.empty() &&
+            !Loops.isOuter(Loops.Order.back()) &&
+            Loops.References[0].Inner.size() == 1 &&
+            Loops.extent(Loops.References[0].Inner).max() <= ShortRow &&
+            Loops.Work <= 128 && InPlace.empty();
+        if (!Loops.LateReductions &&
+            (Loops.canSplit() || !Loops.Reductions || IsShort))
           return Error::success();
         std::vector<Tiling> Tilings = tile(F, Loops, true);
         if (Tilings.empty() || Tilings[0].Micros > microsWhenCut(Loops, T))

@@ -5,18 +5,19 @@
 #include "llvm/ADT/bit.h"
 #include "llvm/Support/MathExtras.h"
 #include <cmath>
+#include <numeric>
 
 using namespace weft;
 using llvm::divideCeil;
 
 // For one multiprocessor, in a microsecond.
-constexpr double DRAMBytes = 32300, CacheBytes = 69000, Wavefronts = 1060,
+constexpr double DRAMBytes = 32300, CacheBytes = 69000, Wavefronts = 1700,
                  WarpInstructions = 6600;
 // In microseconds.
 constexpr double LaunchTime = 0.9, SecondKernelTime = 1, BlockTime = 0.0009,
                  MemoryLatency = 0.49, StagingLatency = 0.94,
                  BarrierLatency = 0.032, ClusterLatency = 0.19,
-                 ShuffleLatency = 0.005, InstructionLatency = 0.0017;
+                 ShuffleLatency = 0.005, InstructionLatency = 0.0014;
 
 static double smoothMax(double Power, std::initializer_list<double> Times) {
   double Sum = 0;
@@ -412,32 +413,39 @@ bool CostModel::estimate(Tiling &C) {
                         : 8.0 * LateStates * C.Resident * Inner * Pieces;
   double Moved =
       Bytes + Partials / 2 +
-      (1.85 * Moves.WastedBytes +
+      (2.2 * Moves.WastedBytes +
        (C.Keep == Tiling::Nowhere ? Moves.LoadedBytes * Passes : 0)) *
           Blocks * Iterations;
   // A last wave that is not full has more bandwidth for each block.
   double Waves = std::max(Blocks / Slots, 1.0),
          Waiting = (Waves + 0.21 * (std::ceil(Waves) - Waves)) * Latency;
   C.Micros = smoothMax(
-      5.3,
+      4.8,
       {smoothMax(2.3, {Moved / (DRAMBytes * T.Multiprocessors), Waiting}),
        Blocks * BlockTime, Busiest * Iterations * Moves.CacheBytes / CacheBytes,
        Busiest * Iterations / 32 * Moves.Wavefronts / Wavefronts,
        Busiest * Warps * Instructions / WarpInstructions});
-  // What the sweeps show beyond that: large tiles, narrow vectors and blocks
-  // that wait for one another all cost a little.
-  C.Micros *=
-      1 + 0.02 * (Waves > 1) / Waves + 0.0005 * Moves.LoadedBytes +
-      0.039 * std::log2(std::max<double>(double(Widest) / C.Vector, 1)) +
-      (C.Cluster > 1 ? 0.025 + 400 / (Moves.LoadedBytes * Iterations + 2048)
-                     : 0) +
-      0.007 * int(C.Keep) +
-      (C.Keep == Tiling::Shared && !C.Resident ? 0.013 * Work / Elements : 0) +
-      0.097 * (Loops.Persistent && !C.Resident) / C.BlocksPerSM +
-      0.07 * (C.Resident && Block > 512) + 0.015 * C.Pitch.has_value() +
-      0.05 * (C.Resident ? std::log2(std::max(Blocks / T.Multiprocessors, 1.0))
-                         : 0) +
-      0.006 * (Steps > 1);
+  // What sweeps show beyond that, as shares of the time.
+  bool Holds = Loops.Persistent && !C.Resident,
+       StagesRows = !C.Staged.empty() && !C.Transposes;
+  double Extra[] = {
+      // Large tiles and narrow vectors spread a warp's requests.
+      0.0005 * Moves.LoadedBytes + 0.025 * C.Transposes * Elements / 16,
+      0.04 * std::log2(std::max<double>(double(Widest) / C.Vector, 1)),
+      0.015 * C.Pitch.has_value() + 0.006 * (Steps > 1),
+      // Memory idles while the last wave ends, or a lone block exchanges.
+      0.02 * (Waves > 1) / Waves + 0.15 * Holds / C.BlocksPerSM,
+      C.Cluster > 1 ? 0.025 + 400 / (Moves.LoadedBytes * Iterations + 2048) : 0,
+      // A second pass repeats work.
+      0.01 * int(C.Keep) +
+          0.04 * (Holds && C.Keep == Tiling::Shared) * Work / Elements,
+      StagesRows ? 0.06 * (std::log2(C.InnerThreads) + C.InnerUnroll / 32.0)
+                 : 0,
+      // Resident blocks drift apart, and the largest are short of registers.
+      C.Resident ? 0.04 * std::log2(std::max(Blocks / T.Multiprocessors, 1.0)) +
+                       0.05 * (Block > 512)
+                 : 0};
+  C.Micros *= std::accumulate(std::begin(Extra), std::end(Extra), 1.0);
   C.Micros +=
       LaunchTime +
       (Partials ? SecondKernelTime + 0.002 * (C.Splits + C.Resident) : 0);

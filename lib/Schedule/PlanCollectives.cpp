@@ -275,8 +275,9 @@ void Planner::gather(ArrayRef<Accumulation *> All) {
   // With many states a thread, the block divides the outputs among its threads.
   bool Divided = false;
   for (Accumulation *A : All) {
-    if (A->Slots == 1 ||
-        A->States.size() * divideCeil(A->Slots, A->Threads.Lanes) <= MaxLoads)
+    if (A->Slots == 1 || A->States.size() * A->Arrays.size() *
+                                 divideCeil(A->Slots, A->Threads.Lanes) <=
+                             MaxLoads)
       continue;
     int64_t Block = K.Kernel.Block, Lanes = 1;
     while (Block % Target::WarpSize == 0 && A->Slots > FewSlots &&

@@ -303,7 +303,14 @@ void Enumerator::streamed(Tiling C) {
              Tiles * 2 <= Slots ? std::min<int64_t>(T.MaxCluster, Steps) : 1))
       C.Cluster = Cluster, add(C);
     C.Cluster = 1;
-    for (int64_t Blocks : {Slots / 2, Slots, 4 * Slots})
+    // One wave must fit even if ptxas takes half as many registers again.
+    int64_t Wave =
+        std::clamp<int64_t>(Target::RegistersPerSM /
+                                (C.Registers * 3 / 2 *
+                                 llvm::alignTo(C.block(), Target::WarpSize)),
+                            1, Slots / T.Multiprocessors) *
+        T.Multiprocessors;
+    for (int64_t Blocks : {Wave / 2, Wave, 4 * Slots})
       if (C.Splits = std::min(Blocks / Tiles, Steps);
           Options.MaySplit && Loops.canSplit() && C.Splits > Last)
         Last = C.Splits, add(C);
@@ -318,6 +325,7 @@ void Enumerator::kept(Tiling C) {
   std::vector<bool> Kept = findKeptTensors(F, Loops);
   SmallVector<ValueId> Cached;
   bool Narrow = false;
+  int64_t RowBytes = 0;
   for (const Frame::Access &A : Loops.Accesses) {
     bool Whole = Loops.Ids.factors(A.Tensor).size() == Loops.Order.size() &&
                  llvm::all_of(Loops.Ids.factors(A.Tensor), [&](Factor X) {
@@ -326,14 +334,24 @@ void Enumerator::kept(Tiling C) {
     if (!A.IsStore && Whole &&
         (Loops.LateReductions ? !Loops.Roles[A.Tensor].Recomputed
                               : Kept[A.Tensor]) &&
-        !llvm::is_contained(Cached, A.Tensor))
+        !llvm::is_contained(Cached, A.Tensor)) {
       Cached.push_back(A.Tensor);
+      RowBytes += A.ElementBytes * Length * Model.extent(C.Head);
+    }
     Narrow |= !A.IsStore && Kept[A.Tensor] && F[A.Tensor].Type == DType::BF16;
   }
   for (int64_t Cluster : powersOfTwo(1, C.block() >= 128 ? T.MaxCluster : 1)) {
     int64_t Each = divideCeil(Vectors, C.InnerThreads * Cluster);
     C.Cluster = divideCeil(Vectors, C.InnerThreads * Each);
-    if (C.Cluster < Cluster)
+    // With rows for every multiprocessor, a cluster is only for what does not
+    // fit.
+    constexpr int64_t MinShare = 24 * 1024;
+    int64_t Rows =
+        C.AlongInner ? 1 : C.OuterThreads * (C.Head.empty() ? C.Vector : 1);
+    if (C.Cluster < Cluster ||
+        (Cluster > 1 && !Loops.LateReductions && RowBytes &&
+         RowBytes * Rows < MinShare * Cluster &&
+         Model.extent(C.Outer) >= Rows * T.Multiprocessors))
       continue;
     C.InnerUnroll = Each;
     C.Cached.clear();

@@ -1,0 +1,32 @@
+"""Reductions across blocks give the same bits however the blocks are timed."""
+
+import pytest
+import torch
+import weft.torch  # noqa: F401 (registers the backend)
+
+ACROSS_BLOCKS = {
+    "whole": ((1 << 22,), lambda x: x.sum()),
+    "columns": ((8192, 768), lambda x: x.sum(0)),
+    "moments": ((1 << 16, 64), lambda x: x.var(0)),
+    "cluster": ((8, 131072), lambda x: x.softmax(-1)[:, ::4096].contiguous()),
+    "rows_and_columns": ((4096, 1024), lambda x: (x - x.mean(1, keepdim=True)).square().sum(0)),
+    "scan": ((1 << 20,), lambda x: x.cumsum(0)[::4096].contiguous()),
+}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", ACROSS_BLOCKS)
+def test_same_bits_on_two_busy_cuda_streams(name):
+    shape, function = ACROSS_BLOCKS[name]
+    torch.compiler.reset()
+    compiled, x = torch.compile(function, backend="weft"), torch.randn(shape, device="cuda")
+    first, streams, results = compiled(x), [torch.cuda.Stream() for _ in range(2)], []
+    torch.testing.assert_close(first, function(x), rtol=1e-3, atol=1e-2)
+    torch.cuda.synchronize()
+    for turn in range(2000):
+        with torch.cuda.stream(streams[turn % 2]):
+            if turn % 200 < 2:
+                torch.cuda._sleep(20_000_000)  # lets the queues fill, so that the streams overlap
+            results.append(compiled(x))
+    torch.cuda.synchronize()
+    assert all(torch.equal(result, first) for result in results)
