@@ -182,8 +182,13 @@ Error Analysis::findReferences() {
     R.Roles[V].Follows = Found - R.References.begin();
     // A smaller result is computed many times over, which only its readers or a
     // reduction that it follows make worthwhile.
-    bool Aside = Found != R.References.end() && Factors[V].size() < Factors[Found->Tensor].size() && !R.Roles[V].AfterReduction && !Exactly &&
-                 llvm::none_of(F.Nodes, [&](const Node &N) { return llvm::is_contained(N.Operands, V); });
+    bool Aside =
+        Found != R.References.end() &&
+        Factors[V].size() < Factors[Found->Tensor].size() &&
+        !R.Roles[V].AfterReduction && !Exactly &&
+        llvm::none_of(
+            F.Nodes,
+            [&](const Node &N) { return llvm::is_contained(N.Operands, V); });
     if (Found != R.References.end() && !Aside)
       continue;
     if (Aside || !isSubset(R.Outer, Factors[V]) ||

@@ -16,15 +16,21 @@ static Expr span(ArrayRef<Expr> Extents, ArrayRef<Expr> Strides) {
 }
 
 unsigned KernelContext::parameter(LaunchArgument Argument, bool Written) {
-  size_t I = llvm::find_if(Arguments, [&](const LaunchArgument &A) {
-    return A.Kind == Argument.Kind && A.Index == Argument.Index && A.Value == Argument.Value;
-  }) - Arguments.begin();
+  size_t I = llvm::find_if(Arguments,
+                           [&](const LaunchArgument &A) {
+                             return A.Kind == Argument.Kind &&
+                                    A.Index == Argument.Index &&
+                                    A.Value == Argument.Value;
+                           }) -
+             Arguments.begin();
   if (I == Arguments.size()) {
     Parameter New{Argument.Kind, Target::VectorBytes, false, Argument.Value};
     if (Argument.Kind == LaunchArgument::Address) {
       const Buffer &B = Buffers[Argument.Index];
       if (B.Place != Buffer::Workspace)
-        New.Alignment = B.Place == Buffer::Input ? S.graph().Inputs[B.Index].Alignment : S.graph().Outputs[B.Index].Alignment;
+        New.Alignment = B.Place == Buffer::Input
+                            ? S.graph().Inputs[B.Index].Alignment
+                            : S.graph().Outputs[B.Index].Alignment;
       if (llvm::all_of(B.Strides, std::mem_fn(&Expr::isNonNegative)))
         New.Size = span(B.Extents, B.Strides);
     }

@@ -1,8 +1,8 @@
 //===- Schedule.cpp - Kernels, parts and buffers --------------------------===//
 #include "weft/Schedule/Schedule.h"
 #include "weft/Schedule/AllocationOrder.h"
-#include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/ADT/Sequence.h"
+#include "llvm/ADT/SmallVectorExtras.h"
 
 using namespace weft;
 
@@ -30,7 +30,10 @@ LoopDomain &Part::domain(ValueId V) {
 LoopDomain Part::plainDomain(ValueId V) {
   LoopDomain Domain(rootShape(Values.Nodes, V), NextId);
   for (unsigned Axis = 0; Axis < Domain.axes().size(); ++Axis)
-    Domain.refine(Axis, llvm::map_to_vector(ids().factors(V, Axis), [&](Factor F) { return Ids->extent(F); }), NextId);
+    Domain.refine(Axis,
+                  llvm::map_to_vector(ids().factors(V, Axis),
+                                      [&](Factor F) { return Ids->extent(F); }),
+                  NextId);
   return Domain;
 }
 

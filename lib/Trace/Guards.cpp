@@ -14,7 +14,9 @@ int64_t Guards::hint(const Expr &E) const {
       return Found->second;
     auto Found = Known.find(A.Name);
     Facts F = Found == Known.end() ? Facts() : Found->second;
-    return std::min<int64_t>(llvm::alignTo(std::max(DefaultHint, F.Min), F.Multiple), F.Max / F.Multiple * F.Multiple);
+    return std::min<int64_t>(
+        llvm::alignTo(std::max(DefaultHint, F.Min), F.Multiple),
+        F.Max / F.Multiple * F.Multiple);
   });
   return Value.overflowed() ? Expr::Infinity : Value.constant();
 }
@@ -36,8 +38,9 @@ bool Guards::implies(const Condition &C) const {
   Expr Value = refine(C.Value);
   return Condition{C.Kind, Value}.decide().value_or(false) ||
          llvm::any_of(Conditions, [&](const Condition &Given) {
-           return Given == C || (C.Kind == Condition::NonNegative && Given.Kind == C.Kind &&
-                                 (Value - refine(Given.Value)).min() >= 0);
+           return Given == C ||
+                  (C.Kind == Condition::NonNegative && Given.Kind == C.Kind &&
+                   (Value - refine(Given.Value)).min() >= 0);
          });
 }
 

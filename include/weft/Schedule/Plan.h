@@ -35,7 +35,8 @@ struct Step {
     Random,   ///< Element Index of stream Bits.
     Choose,   ///< The first operand When, else the second.
     Load,     ///< Element Index of Buffer When, else anything.
-    Combine,  ///< Joins the states, of Index components each, that the operands list, then over the lanes
+    Combine,  ///< Joins the states, of Index components each, that the operands
+              ///< list, then over the lanes
               ///< that differ in the mask Bits. Buffer is 1 if the first is a
               ///< loop's running state.
     Component, ///< Number Bits of a Combine.
