@@ -95,7 +95,7 @@ struct Job {
   SmallVector<ValueId> Results;
   Fragment F;
   std::optional<Frame> Loops;
-  std::vector<Tiling> Tilings;
+  ArrayRef<Tiling> Tilings;
   const Tiling *Chosen = nullptr;
 };
 
@@ -119,8 +119,11 @@ private:
   llvm::DenseSet<ValueId> InPlace, StillInCache;
   llvm::DenseMap<ValueId, unsigned> Alignments;
 
-  std::vector<Tiling> tile(const Fragment &F, const Frame &Loops,
-                           bool MaySplit);
+  /// Layers repeat, so tilings are kept by all that they depend on.
+  std::unordered_map<uint64_t, std::vector<Tiling>> Tiled;
+
+  const std::vector<Tiling> &tile(const Fragment &F, const Frame &Loops,
+                                  bool MaySplit);
   Error prepare(Job &J, ArrayRef<ValueId> Results, bool MaySplit);
   void assumeFor(const Job &J);
   void write(ArrayRef<Job *> Parts);
@@ -128,14 +131,27 @@ private:
 };
 } // namespace
 
-std::vector<Tiling> AutoScheduler::tile(const Fragment &F, const Frame &Loops,
-                                        bool MaySplit) {
+const std::vector<Tiling> &
+AutoScheduler::tile(const Fragment &F, const Frame &Loops, bool MaySplit) {
   auto IsInPlace = [&](ValueId V) { return InPlace.contains(V); };
   auto AlignmentOf = [&](ValueId V) {
     return Alignments.lookup_or(V, Target::VectorBytes);
   };
-  return enumerateTilings(F, Loops, T, S.sizes(),
-                          {MaySplit, IsInPlace, AlignmentOf});
+  uint64_t Key = MaySplit;
+  for (auto [V, Origin] : llvm::enumerate(F.Origin)) {
+    Node N = F[V];
+    N.Bits = N.Opcode == Op::Constant ? 0 : N.Bits;
+    Key = mixHash(mixHash(Key, N.hash()), AlignmentOf(Origin) << 2 |
+                                              IsInPlace(Origin) << 1 |
+                                              F.IsResult[V]);
+  }
+  for (const Frame::Access &A : Loops.Accesses)
+    Key = mixHash(Key, A.Address.hash());
+  auto [Entry, New] = Tiled.try_emplace(Key);
+  if (New)
+    Entry->second = enumerateTilings(F, Loops, T, S.sizes(),
+                                     {MaySplit, IsInPlace, AlignmentOf});
+  return Entry->second;
 }
 
 Error AutoScheduler::prepare(Job &J, ArrayRef<ValueId> Results, bool MaySplit) {
@@ -265,18 +281,10 @@ Error AutoScheduler::run(StringRef Unfused) {
       [&](const Fragment &F, const Frame &Loops) -> Error {
         if (!Unfused.empty())
           return makeError(ErrorCode::Internal, Unfused);
-        // A short row along memory fits on any chip.
-        constexpr int64_t ShortRow = 4096;
-        bool IsShort =
-            Loops.References.size() == 1 && !Loops.Order.empty() &&
-            !Loops.isOuter(Loops.Order.back()) &&
-            Loops.References[0].Inner.size() == 1 &&
-            Loops.extent(Loops.References[0].Inner).max() <= ShortRow &&
-            Loops.Work <= 128 && InPlace.empty();
-        if (!Loops.LateReductions &&
-            (Loops.canSplit() || !Loops.Reductions || IsShort))
+
+        if (!Loops.LateReductions && (Loops.canSplit() || !Loops.Reductions))
           return Error::success();
-        std::vector<Tiling> Tilings = tile(F, Loops, true);
+        ArrayRef<Tiling> Tilings = tile(F, Loops, true);
         if (Tilings.empty() || Tilings[0].Micros > microsWhenCut(Loops, T))
           return makeError(ErrorCode::InvalidSchedule,
                            "what a reduction runs over does not stay on chip "

@@ -204,7 +204,8 @@ CostModel::Traffic CostModel::trafficOf(const Tiling &C) {
     };
     double Size = A.ElementBytes;
     if (auto *Stage = llvm::find_if(
-            C.Staged, [&](auto &Entry) { return Entry.first == &A; });
+            C.Staged,
+            [&](auto &Entry) { return &Loops.Accesses[Entry.first] == &A; });
         Stage != C.Staged.end()) {
       Sum.Instructions += Elements * (2.0 + 3.0 / Stage->second);
       Sum.Wavefronts += Elements * (1 + Size / 2 + 1.0 / Stage->second);
@@ -351,8 +352,8 @@ bool CostModel::estimate(Tiling &C) {
                        : 1;
   if (Across > InWarp || C.Cluster > 1)
     Shared += 4.0 * States * Rows *
-              (Block / InWarp + (C.OuterThreads + 8) * (C.Cluster + 2) *
-                                    (InWarp > 1 ? Warps : 1)) *
+              (double(Block) / InWarp + (C.OuterThreads + 8) * (C.Cluster + 2) *
+                                            (InWarp > 1 ? Warps : 1)) *
               (C.Resident ? 2 : 1);
   Shared += C.OuterThreads > 1 ? 5.0 * Columns * Block : 0;
   if (Registers > 232 || C.Registers * Warps * 32 > Target::RegistersPerSM ||
@@ -377,7 +378,7 @@ bool CostModel::estimate(Tiling &C) {
                     (Across > 4 * InWarp ? std::log2(Across / InWarp) : 0);
   double Exchange = States * Rows *
                     (3 * Shuffles + (Across > InWarp ? 8 : 0) +
-                     (C.Cluster > 1 ? 16 + 2 * C.Cluster / InWarp : 0));
+                     (C.Cluster > 1 ? 16 + 2.0 * C.Cluster / InWarp : 0));
   double Passes = C.Keep == Tiling::Computed ? 0 : Exchanges;
   bool Ragged =
       !C.Inner.empty() && !C.Transposes &&

@@ -66,6 +66,7 @@ private:
   Tiling groupFactors();
   SmallVector<Factor> sharingFactors(const Tiling &C);
   bool canStage(const Frame::Access &A) const;
+  void stage(Tiling &C, const Frame::Access &A, int64_t Width) const;
   void pointwise(Tiling C);
   void transposes(Tiling C);
   void streamed(Tiling C);
@@ -178,6 +179,13 @@ bool Enumerator::canStage(const Frame::Access &A) const {
          (A.IsStore || !F.IsResult[A.Holder]);
 }
 
+void Enumerator::stage(Tiling &C, const Frame::Access &A, int64_t Width) const {
+  if (llvm::none_of(C.Staged, [&](auto &Entry) {
+        return Loops.Accesses[Entry.first].Holder == A.Holder;
+      }))
+    C.Staged.push_back({&A - Loops.Accesses.data(), Width});
+}
+
 void Enumerator::transposes(Tiling C) {
   Factor Innermost = Loops.Order.back();
   auto Conflicts = [&](const Frame::Access &A) {
@@ -241,17 +249,14 @@ void Enumerator::transposes(Tiling C) {
         for (const Frame::Access &A : Loops.Accesses) {
           int64_t Most = Target::VectorBytes / A.ElementBytes;
           if (Conflicts(A) && A.Strides.back().first == C.Inner.back()) {
-            if (llvm::none_of(C.Staged, [&](auto &Entry) {
-                  return Entry.first->Holder == A.Holder;
-                }))
-              C.Staged.push_back(
-                  {&A, std::max<int64_t>(
-                           Model.width(A,
-                                       InnerTile == Model.extent(C.Inner)
-                                           ? Both(C.Outer, C.Inner)
-                                           : C.Inner,
-                                       Most),
-                           1)});
+            stage(
+                C, A,
+                std::max<int64_t>(Model.width(A,
+                                              InnerTile == Model.extent(C.Inner)
+                                                  ? Both(C.Outer, C.Inner)
+                                                  : C.Inner,
+                                              Most),
+                                  1));
           } else if (int64_t Width = Model.width(A,
                                                  OuterTile == Model.extent(Run)
                                                      ? Both(C.Inner, Run)
@@ -267,8 +272,9 @@ void Enumerator::transposes(Tiling C) {
                 Lanes = std::clamp<int64_t>(128 / (C.Vector * Size), 8,
                                             Target::WarpSize);
         C.Line = OuterTile % (Lanes * C.Vector) ? OuterTile : Lanes * C.Vector;
-        for (auto &[A, Width] : C.Staged)
-          if (!A->IsStore && C.Line == Lanes * C.Vector &&
+        for (auto &[Which, Width] : C.Staged)
+          if (const Frame::Access *A = &Loops.Accesses[Which];
+              !A->IsStore && C.Line == Lanes * C.Vector &&
               InnerTile * A->ElementBytes * C.Vector % 64 == 0)
             Width =
                 std::clamp<int64_t>(128 / Lanes / A->ElementBytes, 1, Width);
@@ -533,11 +539,8 @@ void Enumerator::shortRows(Tiling C) {
   for (const Frame::Access &A : Loops.Accesses)
     if (int64_t Most = Target::VectorBytes / A.ElementBytes;
         canStage(A) && A.Strides.size() == All.size() &&
-        Model.width(A, All, Most) == Most &&
-        llvm::none_of(C.Staged, [&](auto &Entry) {
-          return Entry.first->Holder == A.Holder;
-        }))
-      C.Staged.push_back({&A, Most});
+        Model.width(A, All, Most) == Most)
+      stage(C, A, Most);
   for (int64_t Threads : powersOfTwo(1, C.Staged.empty() ? 0 : 16))
     for (int64_t Block : {128, 256})
       for (int64_t Unroll : powersOfTwo(1, 8)) {

@@ -272,7 +272,8 @@ void TilingWriter::run() {
   SmallVector<std::string> Recomputed, Caches, Ahead;
   std::vector<bool> Kept = findKeptTensors(F, Loops), IsStaged(F.size());
   SmallVector<std::pair<std::string, int64_t>> Staged;
-  for (auto [A, Width] : C.Staged) {
+  for (auto [Which, Width] : C.Staged) {
+    const Frame::Access *A = &Loops.Accesses[Which];
     bool IsView = !A->IsStore && F[A->Holder].Opcode != Op::Input;
     IsStaged[A->Holder] = !A->IsStore;
     Staged.push_back({IsView

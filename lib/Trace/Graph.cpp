@@ -4,19 +4,20 @@
 
 using namespace weft;
 
-static uint64_t hashOf(const Node &N) {
-  uint64_t Hash = mixHash(unsigned(N.Opcode) << 8 | unsigned(N.Type), N.Bits);
-  for (const Expr &E : llvm::concat<const Expr>(N.Extents, N.Offsets))
+uint64_t Node::hash() const {
+  uint64_t Hash = mixHash(
+      unsigned(Join) << 16 | unsigned(Opcode) << 8 | unsigned(Type), Bits);
+  for (const Expr &E : llvm::concat<const Expr>(Extents, Offsets))
     Hash = mixHash(Hash, E.hash());
-  for (ValueId V : N.Operands)
+  for (ValueId V : Operands)
     Hash = mixHash(Hash, V);
-  for (int64_t Axis : N.Axes)
+  for (int64_t Axis : Axes)
     Hash = mixHash(Hash, Axis);
   return Hash;
 }
 
 ValueId Graph::add(Node N) {
-  uint64_t Hash = hashOf(N);
+  uint64_t Hash = N.hash();
   for (auto [Same, V] : llvm::make_range(Numbering.equal_range(Hash)))
     if (Nodes[V] == N)
       return V;
@@ -76,7 +77,7 @@ Graph Graph::mapExprs(llvm::function_ref<Expr(const Expr &)> Map) const {
   for (auto [V, N] : llvm::enumerate(New.Nodes)) {
     MapAll(N.Extents);
     MapAll(N.Offsets);
-    New.Numbering.emplace(hashOf(N), V);
+    New.Numbering.emplace(N.hash(), V);
   }
   for (Input &I : New.Inputs)
     if (I.Strides)

@@ -49,9 +49,9 @@ struct Tiling {
   KeepTy Keep = Computed;
   /// Inputs whose part of the row is held in shared memory.
   SmallVector<ValueId> Cached;
-  /// Accesses that pass through shared memory in their own order, with the
-  /// width of their vectors.
-  SmallVector<std::pair<const Frame::Access *, int64_t>> Staged;
+  /// Which of the frame's accesses pass through shared memory in their own
+  /// order, with the width of their vectors.
+  SmallVector<std::pair<size_t, int64_t>> Staged;
 
   unsigned Registers = 0, SharedBytes = 0, BlocksPerSM = 1;
   double Micros = 0;

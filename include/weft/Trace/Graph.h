@@ -61,6 +61,7 @@ struct Node {
 
   unsigned rank() const { return Extents.size(); }
   bool operator==(const Node &) const = default;
+  uint64_t hash() const;
 };
 
 inline bool isEmpty(const Node &N) { return llvm::is_contained(N.Extents, 0); }
