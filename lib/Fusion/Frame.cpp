@@ -54,7 +54,7 @@ struct Analysis {
   Error findReferences();
   void assignRoles();
   void findAccesses(llvm::function_ref<Shape(ValueId)> StridesOf);
-  void orderFactors();
+  void orderFactors(const FactorList *Among = nullptr);
 };
 } // namespace
 
@@ -290,15 +290,20 @@ void Analysis::findAccesses(llvm::function_ref<Shape(ValueId)> StridesOf) {
   }
 }
 
-/// Follows the access that has the most bytes behind its innermost factor.
-void Analysis::orderFactors() {
+/// Follows the access that has the most bytes behind its innermost factor, of
+/// those that move along no factors but \p Among, if that is given.
+void Analysis::orderFactors(const FactorList *Among) {
+  R.Order.clear();
   auto Weight = [&](const Frame::Access &A) {
     double Agreeing = 0;
     for (const Frame::Access &B : R.Accesses)
       if (!A.Strides.empty() && !B.Strides.empty() &&
           A.Strides.back().first == B.Strides.back().first)
         Agreeing += B.Bytes * (B.IsStore ? 2.5 : 1);
-    return std::tuple(Agreeing, A.Strides.size(), A.IsStore, A.Bytes);
+    bool Belongs = !Among || llvm::all_of(A.Strides, [&](auto &Step) {
+      return llvm::is_contained(*Among, Step.first);
+    });
+    return std::tuple(Belongs, Agreeing, A.Strides.size(), A.IsStore, A.Bytes);
   };
   SmallVector<std::pair<decltype(Weight(R.Accesses[0])), const Frame::Access *>>
       Ranked;
@@ -329,6 +334,9 @@ Expected<Frame> Frame::analyse(const Fragment &F,
     return Err;
   A.assignRoles();
 
+  // With several references, each has inner factors of its own in memory.
+  if (R.References.size() > 1)
+    A.orderFactors(&A.Factors[R.References[0].Tensor]);
   auto Sort = [&](FactorList &List) {
     auto Depth = [&](Factor X) {
       return llvm::find(llvm::reverse(R.Order), X) - R.Order.rbegin();

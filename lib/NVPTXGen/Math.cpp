@@ -40,6 +40,7 @@ struct Real {
   Real operator-(double C) const { return *this - number(C); }
   Real operator*(double C) const { return *this * number(C); }
   /// False for NaN.
+  Value *operator==(Real Other) const { return B->CreateFCmpOEQ(V, Other.V); }
   Value *operator<(double C) const { return B->CreateFCmpOLT(V, number(C).V); }
   Value *operator>(double C) const { return B->CreateFCmpOGT(V, number(C).V); }
   Value *isZero() const { return B->CreateFCmpOEQ(V, number(0).V); }
@@ -102,7 +103,7 @@ static Real fastLog(Real F, Real Log2, double LnBase) {
   for (float &C : Series)
     C = float(C / LnBase);
   Real Near = S * polynomial(S * S, Series);
-  Real Far = Log2 * (ln2 / LnBase);
+  Real Far = LnBase == ln2 ? Log2 : Log2 * (ln2 / LnBase);
   return choose(abs(Log2) < 1, Near, Far);
 }
 
@@ -200,7 +201,7 @@ static std::optional<Real> emitShortForm(Op Opcode, Real X, Real Y) {
   case Op::Log2: {
     // The hardware's logarithm is not exact on every power of two.
     Real Rough = fastLog(X, ln2), Whole = Rough.apply(Intrinsic::rint);
-    return choose(abs(ex2(Whole) - X) < 0x1p-149, Whole, Rough);
+    return choose(ex2(Whole) == X, Whole, Rough);
   }
   case Op::Log10:
     return fastLog(X, std::numbers::ln10);

@@ -199,8 +199,10 @@ Error GPU::open(unsigned Ordinal) {
                  .SharedPerSM = Attribute(cuda::SharedPerSM),
                  .EarlyLaunch = SM >= 90};
 
-  if (int Owner; !cuCtxGetDevice(&Owner) && Owner == Id)
-    return check(cuCtxGetCurrent(&Context), "find the current context");
+  if (Error Err = check(cuCtxGetCurrent(&Context), "find the current context"))
+    return Err;
+  if (int Owner; Context && !cuCtxGetDevice(&Owner) && Owner == Id)
+    return Error::success();
   cuda::Result Status = cuDevicePrimaryCtxRetain(&Context, Id);
   Retained = Status == cuda::Success;
   return check(Status, "open the " + Name);

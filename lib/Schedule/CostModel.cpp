@@ -224,6 +224,20 @@ CostModel::Traffic CostModel::trafficOf(const Tiling &C) {
           !Loops.References[0].Inner.empty())))
       continue;
 
+    // Another reference has vectors and lanes like the first's.
+    if (llvm::any_of(A.Strides, [&](auto &Step) {
+          return !llvm::is_contained(Loops.Order, Step.first);
+        })) {
+      double Requests =
+          Elements / std::min<double>(C.Vector, Target::VectorBytes / Size);
+      Sum.Instructions += 1.5 * Requests;
+      Sum.Wavefronts += A.IsStore ? Requests * std::max(1.0, 32.0 / Lanes) : 0;
+      Sum.CacheBytes +=
+          A.IsStore
+              ? Elements * Size * std::max(1.0, 32 / (Lanes * C.Vector * Size))
+              : 0;
+      continue;
+    }
     // The vectors of one thread, less those that it shares with other reads.
     double Vectors = 0;
     int64_t Shift = C.Reuse ? A.stride(*C.Reuse) : 0,

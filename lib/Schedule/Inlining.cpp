@@ -42,6 +42,7 @@ struct Inliner {
   Error findReads(ValueId V);
   unsigned matchDepth(ValueId Reader, const LoopGraph::Read &R);
   bool wouldCycle(ValueId V, unsigned Level);
+  bool resolveBroadcasts();
   Error inlineAll();
   void chooseModes();
 };
@@ -243,6 +244,36 @@ bool Inliner::wouldCycle(ValueId V, unsigned Level) {
   return false;
 }
 
+/// A broadcast axis is one loop with the axis that resolves it. So a tensor
+/// that is to be inlined, and has its reader's loops but for that, takes those.
+bool Inliner::resolveBroadcasts() {
+  bool Changed = false;
+  for (ValueId V : llvm::reverse(Order)) {
+    ScheduledTensor &Asked = P.Tensors[V];
+    if (!Asked.History || !Asked.Position.value_or(P.InlineMost) ||
+        G.Tensors[V].Readers.empty() || F.IsResult[V] || isCollective(F[V]))
+      continue;
+    ValueId Reader = G.Tensors[V].Readers[0];
+    auto Alike = [](const Nest::Loop &Own, const Nest::Loop &Other) {
+      return Own.Kind == Other.Kind || Own.Extent == 1;
+    };
+    if (!llvm::equal(loops(V), loops(Reader), Alike) ||
+        P.domain(V).axes().size() != P.domain(Reader).axes().size())
+      continue;
+    std::optional<LoopDomain> Like =
+        Propagator(F, P.ids(), Reader, P.domain(Reader), P.NextId).domainFor(V);
+    if (!Like || Like->loops().size() != loops(V).size() ||
+        llvm::none_of(Like->uniqueness(), [](const Condition &C) {
+          return C.Kind == Condition::Zero;
+        }))
+      continue;
+    Asked.Domain = Like;
+    Asked.History.reset();
+    Changed = true;
+  }
+  return Changed;
+}
+
 Error Inliner::inlineAll() {
   std::vector<unsigned> Depth(F.size(), Schedule::MaxLoops);
   std::vector<ValueId> Mismatch(F.size());
@@ -276,8 +307,9 @@ Error Inliner::inlineAll() {
         Obstacle = "is not the same loop in its reader '" +
                    P.Tensors[Mismatch[V]].Name + "'";
       else if (wouldCycle(V, Level))
-        Obstacle = "must stay live, as one reader waits for another to finish "
-                   "that loop";
+        Obstacle =
+            "must stay live, as one reader waits for another to finish that "
+            "loop; inline the tensors between them as far, if they can be";
       if (!Obstacle.empty() && Goal > 0)
         return refuseTensor(P, V,
                             "cannot be inlined at " + Twine(Goal) + ": " +
@@ -400,6 +432,8 @@ Expected<LoopGraph> LoopGraph::build(Part &P) {
     if (Error Err = I.findReads(V))
       return Err;
   }
+  if (I.resolveBroadcasts())
+    return build(P);
   I.FirstLoop.push_back(Loops);
   I.Same.grow(Loops);
   if (Error Err = I.inlineAll())

@@ -88,7 +88,7 @@ bool Enumerator::add(Tiling &C) {
       !Model.estimate(C))
     return false;
   // What is far behind the best so far is of no interest, even to a sweep.
-  if (C.Micros <= 1.5 * (Best = std::min(Best, C.Micros)))
+  if (C.Micros <= (C.Transposes ? 3 : 1.5) * (Best = std::min(Best, C.Micros)))
     Found.push_back(C);
   return true;
 }
@@ -429,8 +429,12 @@ void Enumerator::reductions(Tiling C) {
   int64_t Outer = Model.extent(C.Outer),
           Inner = Length.isConstant() || !Holds ? Sizes.hint(Length)
                                                 : roundUp(Sizes.hint(Length));
+  auto Weight = [&](const Frame::Access &A) {
+    return std::pair(!Loops.Order.empty() && A.stride(Loops.Order.back()),
+                     A.Bytes);
+  };
   const Frame::Access &Lead = *llvm::max_element(
-      Loops.Accesses, [](auto &A, auto &B) { return A.Bytes < B.Bytes; });
+      Loops.Accesses, [&](auto &A, auto &B) { return Weight(A) < Weight(B); });
   // Loads can be cut out of aligned vectors, but stores cannot.
   bool ReadsOnly = Lead.ElementBytes <= 2 &&
                    llvm::none_of(Loops.Accesses, [&](const Frame::Access &A) {
@@ -572,6 +576,13 @@ std::vector<Tiling> Enumerator::run() {
       transposes(Plain);
   }
 
+  // A short kernel hardly shows a conflict of layouts in the model, but wastes
+  // most of each sector all the same.
+  constexpr int64_t OneTile = 4096;
+  if (Model.extent(Loops.Order) >= OneTile &&
+      llvm::any_of(Found, std::mem_fn(&Tiling::Transposes)))
+    for (Tiling &C : Found)
+      C.Micros *= C.Transposes ? 1 : 2;
   llvm::stable_sort(Found, [](const Tiling &A, const Tiling &B) {
     return A.Micros < B.Micros;
   });

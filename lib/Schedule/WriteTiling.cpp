@@ -164,7 +164,21 @@ void TilingWriter::groupFactors(LoopWriter &W, const Frame::Reference &Ref,
     for (Factor X : C.Pieces)
       if (Loops.isOuter(X) == IsOuter && (IsOuter || IsFirst))
         Add(X, IsOuter ? OuterPieces : InnerPieces);
-  Add(IsFirst ? C.Inner : Ref.Inner, Inner);
+  // Another reference unrolls a like factor, so that its threads want the
+  // elements that they have loaded for the first.
+  FactorList Own = IsFirst ? C.Inner : Ref.Inner;
+  for (Factor X : IsFirst ? FactorList() : C.Pieces)
+    if (auto *Like = llvm::find_if(Own,
+                                   [&](Factor Y) {
+                                     return Loops.Ids.selectsPiece(Y) &&
+                                            Loops.Ids.extent(Y) ==
+                                                Loops.Ids.extent(X);
+                                   });
+        !Loops.isOuter(X) && Like != Own.end() && *Like != Own.back()) {
+      Add(*Like, InnerPieces);
+      Own.erase(Like);
+    }
+  Add(Own, Inner);
   Add(C.Head, Head);
   auto Rank = [&](unsigned L) -> size_t {
     return llvm::find_if(Order, [&](auto &Entry) { return Entry.first == L; }) -

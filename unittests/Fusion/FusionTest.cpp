@@ -295,6 +295,20 @@ TEST(SegmenterTest, LongChainsStayLinear) {
   }
 }
 
+TEST(TrafficTest, RotationAfterANormReadsOnceInEverySpelling) {
+  for (StringRef Rotation :
+       {"a = n[:, :64]; b = n[:, 64:]; return concatenate([a - b, a + b], -1)",
+        "a = n[:, ::2]; b = n[:, 1::2]; return reshape(stack([a - b, a + b], "
+        "-1), [512, 128])"}) {
+    Counters C = checkProgram(
+        program("q: f32[512, 128]",
+                "n = q * rsqrt(mean(q * q, -1, true)); " + Rotation.str()));
+    EXPECT_EQ(C.Launches, 1u) << Rotation.str();
+    EXPECT_EQ(C.BytesRead, 512 * 128 * 4u) << Rotation.str();
+    EXPECT_EQ(C.SectorsWritten * 32, C.BytesWritten) << Rotation.str();
+  }
+}
+
 TEST(TrafficTest, OverwrittenSliceIsAllThatMoves) {
   Counters C = checkProgram(
       program("cache: f32[4, 256, 64], new: f32[4, 2, 64]",

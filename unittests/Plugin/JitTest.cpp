@@ -205,6 +205,34 @@ TEST(JitTest, EveryScheduleCallSpellsItsCommand) {
             WeftErrorInvalidSchedule);
 }
 
+TEST(JitTest, ScheduleSpreadsAReductionOverKernels) {
+  Graph G;
+  Tensor X = G.input("x", DType::F32, {8, 9});
+  Tensor T = exp(X).named("t"), Y = sum(T, 0).named("y"), Z = (-X).named("z");
+  G.output(Y);
+  G.output(Z);
+  Schedule S(Y);
+  S.kernel({Y});
+  S.split(Y, 0, 4);
+  S.parallelize(Y, 0, Loop::Grid);
+  S.recompute({T});
+  S.rfactor(Y, {1});
+  S.defer({Y});
+  S.kernel({Y});
+  S.part({Z});
+  S.align(Z, 1, 4);
+  S.reverse(Z, 0);
+  Tensor Row = S.cacheAfter(X);
+  S.setLoopDomain(Row, Z);
+  S.inlineAt(Row, 2);
+  S.prefetch(Row);
+  S.minBlocks(2);
+  Function F = exitOnError(G.compile(uncached().Owner));
+  std::vector<Array> Inputs = exitOnError(F.createInputs({}));
+  EXPECT_EQ(F.check(Call(views(Inputs))).error().message(), "");
+  EXPECT_THAT(exitOnError(F.emit("segments")), HasSubstr("kernel 1"));
+}
+
 TEST(JitTest, TimingLeavesTheInputsAlone) {
   Jit F = jit([](Tensor X) { return update(X, X + 1); }, uncached());
   Array X =

@@ -231,6 +231,13 @@ TEST(InliningTest, BroadcastOperandSharesAMergedLoop) {
   EXPECT_EQ(C.report("kernels/0/shared_bytes"), "0");
 }
 
+TEST(InliningTest, BroadcastAxisInlinesAgainstTheOneThatResolvesIt) {
+  std::string Function = program("x: f32[8, 1, 6], b: f32[8, 5, 6]",
+                                 "t = exp(x); y = t + b; return y");
+  EXPECT_EQ(checked(Function, "inline_at(t, 2)").storage("t"), "6 in register");
+  EXPECT_EQ(checked(Function, "inline_most()").storage("t"), "1 in register");
+}
+
 TEST(PlacementTest, BarriersAreOnlyWhereThreadsExchange) {
   auto Barriers = [](StringRef Result, StringRef More) {
     return checked(program("x: f32[4, 64]",

@@ -293,7 +293,8 @@ enum class Loop { Grid, Cluster, Thread, Serial, Unroll, Vector };
 enum class Memory { Register, Shared, Global };
 
 /// The commands of docs/scheduling.md, for the graph of a traced tensor. They
-/// are checked when it is compiled. Graph::command() has the others.
+/// are checked when it is compiled. Graph::command() takes their optional
+/// arguments too.
 class Schedule {
 public:
   explicit Schedule(const Tensor &Of) : G(Of) {}
@@ -341,6 +342,24 @@ public:
   void setAllocationOrder(const Tensor &T, const std::vector<int> &Axes) {
     G.command("set_allocation_order", {T, Axes});
   }
+  void kernel(const std::vector<Tensor> &Results) {
+    G.command("kernel", {Results});
+  }
+  void part(const std::vector<Tensor> &Results) {
+    G.command("part", {Results});
+  }
+  void defer(const std::vector<Tensor> &Reductions) {
+    G.command("defer", {Reductions});
+  }
+  void recompute(const std::vector<Tensor> &Tensors) {
+    G.command("recompute", {Tensors});
+  }
+  void reverse(const Tensor &T, int Axis) { G.command("reverse", {T, Axis}); }
+  void align(const Tensor &T, int Axis, int To) {
+    G.command("align", {T, Axis, To});
+  }
+  void prefetch(const Tensor &T) { G.command("prefetch", {T}); }
+  void minBlocks(int Count) { G.command("min_blocks", {Count}); }
 
 private:
   Graph G;
