@@ -272,7 +272,7 @@ CostModel::Traffic CostModel::trafficOf(const Tiling &C) {
       Width = Most;
       Sum.Instructions += 22 * Vectors;
       Sum.Wavefronts += 6 * Vectors;
-      Sum.HeldBytes += Target::VectorBytes * Vectors;
+      Sum.HeldBytes += 3.5 * Target::VectorBytes * Vectors;
     }
     if (C.Transposes && C.OuterTile % Most)
       Width = isLarge(A) ? Most : 1;
@@ -357,6 +357,8 @@ bool CostModel::estimate(Tiling &C) {
                      0.073 * std::min(Elements, 16.0) * std::min(Work, 16.0);
   Registers = std::max(
       Registers, 24 + Columns + (C.Keep == Tiling::Computed ? Live * 0.7 : 0));
+  if (C.Pitch && Live)
+    Registers = std::max(Registers, 22 + 1.85 * Elements);
   C.Registers = llvm::alignTo(Registers, 8);
   double Shared = Moves.SharedBytes * Block *
                   (C.Keep == Tiling::Shared ? Steps : 1) * (C.Resident ? 2 : 1);
@@ -411,9 +413,10 @@ bool CostModel::estimate(Tiling &C) {
       Exchanges * (Shuffles * ShuffleLatency +
                    (Across > InWarp ? BarrierLatency * (1 + Warps / 8.0) : 0) +
                    (C.Cluster > 1 ? ClusterLatency : 0));
-  double Loads = C.Resident ? 0.26
+  // Waits for memory in a round. Operands beside a shared row come from L2.
+  double Loads = C.Resident ? (C.Cached.empty() ? 2 : 0.26)
                  : C.Keep == Tiling::Shared
-                     ? 1.1
+                     ? 1.1 + 0.4 * Steps * (Moves.HeldBytes > 0)
                      : Steps * (C.Keep == Tiling::Nowhere ? 1 + Passes : 1);
   double Latency =
       Rounds * (Loads * MemoryLatency +
@@ -447,7 +450,10 @@ bool CostModel::estimate(Tiling &C) {
       // Large tiles and narrow vectors spread a warp's requests.
       0.0005 * Moves.LoadedBytes + 0.025 * C.Transposes * Elements / 16,
       0.04 * std::log2(std::max<double>(double(Widest) / C.Vector, 1)),
-      0.015 * C.Pitch.has_value() + 0.006 * (Steps > 1),
+      0.006 * (Steps > 1),
+      // A warp that has the end of a row goes lane by lane.
+      C.Pitch ? 0.015 + (C.Keep == Tiling::Shared ? 4.0 / C.InnerThreads : 0)
+              : 0,
       // Memory idles while the last wave ends, or a lone block exchanges.
       0.02 * (Waves > 1) / Waves + 0.15 * Holds / C.BlocksPerSM,
       C.Cluster > 1 ? 0.025 + 400 / (Moves.LoadedBytes * Iterations + 2048) : 0,
