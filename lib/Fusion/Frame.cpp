@@ -64,6 +64,7 @@ Error Analysis::findLooseTensors() {
   // The distinct positions at which a tensor is wanted, as hashes that add up
   // the way offsets do.
   std::vector<SmallVector<uint64_t, 1>> Positions(F.size());
+  std::vector<unsigned> Nested(F.size());
   Loose.resize(F.size());
   for (ValueId V = F.size(); V--;) {
     const Node &N = F[V];
@@ -78,6 +79,7 @@ Error Analysis::findLooseTensors() {
                                    : std::max(costOf(N.Opcode), 1u));
 
     SmallVector<uint64_t> Moves(N.Operands.size());
+    bool Tangles = false;
     for (const Link &L : R.Ids.links(V)) {
       ValueId Operand = N.Operands[L.Operand];
       for (Factor X : R.Ids.factors(Operand, L.OperandAxes))
@@ -92,10 +94,15 @@ Error Analysis::findLooseTensors() {
             (L.Step - 1) * mixHash(V, 0);
       else if (L.Kind == Link::Unrelated)
         Moves[L.Operand] += mixHash(V, L.OperandAxes.size());
-      // Each such reshape uses its index twice, so their nest is exponential.
-      if (L.Kind == Link::Unrelated && N.Opcode == Op::Reshape)
-        R.Work += 48;
+      Tangles |=
+          L.Kind == Link::Unrelated && L.Axes.size() + L.OperandAxes.size() > 2;
     }
+    R.Work += 16 * Tangles;
+    if (Nested[V] + Tangles > Frame::MaxTangles + 1)
+      return refuse(
+          "too many reshapes without common factors follow one another");
+    for (ValueId Operand : N.Operands)
+      Nested[Operand] = std::max(Nested[Operand], Nested[V] + Tangles);
     for (auto [Operand, Move] : llvm::zip_equal(N.Operands, Moves))
       for (uint64_t At : Positions[V])
         if (Positions[Operand].size() < MaxPositions &&

@@ -62,8 +62,15 @@ private:
 };
 } // namespace
 
+/// Whether a reshape does more than add and drop axes of one element.
+static bool regroups(Shape To, Shape From) {
+  llvm::erase(To, 1);
+  llvm::erase(From, 1);
+  return To != From;
+}
+
 void Segmenter::chooseAnchors(llvm::function_ref<bool(ValueId)> IsWindow) {
-  std::vector<unsigned> Uses = countUses(G), Cone(G.size());
+  std::vector<unsigned> Uses = countUses(G), Cone(G.size()), Tangles(G.size());
   std::vector<SmallVector<ValueId, 2>> Leaves(G.size());
   std::vector<bool> Reduced(G.size()), Overwritten(G.size()),
       Expanded(G.size());
@@ -128,6 +135,12 @@ void Segmenter::chooseAnchors(llvm::function_ref<bool(ValueId)> IsWindow) {
                             ? 2
                             : Cone[Operand];
     }
+    for (ValueId Operand : N.Operands)
+      if (!Values[Operand].IsRead)
+        Tangles[V] = std::max(Tangles[V], Tangles[Operand]);
+    Tangles[V] += N.Opcode == Op::Reshape &&
+                  regroups(N.Extents, G[N.Operands[0]].Extents);
+    Info.IsRead |= Tangles[V] >= Frame::MaxTangles && !Overwritten[V];
     for (ValueId Operand : N.Operands) {
       Reduced[V] = Reduced[V] || Reduced[Operand];
       for (ValueId Leaf : Values[Operand].IsRead ? ArrayRef(Operand)

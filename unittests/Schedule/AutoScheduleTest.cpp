@@ -182,6 +182,13 @@ TEST(AutoScheduleTest, LargeTensorsWithOddRowsAreRight) {
                    {.Compile = {.Candidate = Candidate}});
 }
 
+TEST(AutoScheduleTest, LongChainOfTangledReshapesCompiles) {
+  std::string Body;
+  for (unsigned I = 0; I < 100; ++I)
+    Body += "x = reshape(transpose(x), [6, 4]) + 1; ";
+  checkProgram(program("x: f32[6, 4]", Body + "return x"));
+}
+
 TEST(AutoScheduleTest, EveryCandidateOfSeveralTransposesIsLegal) {
   std::string Text = program("x: i64[12, 31, 4] order [1, 2, 0], a: f32[12, "
                              "31, 4, 1, 1], b: f32[12, 31, 4, 1, 1]",

@@ -12,6 +12,10 @@ namespace weft {
 /// The outer factors are those that no reduction or scan runs over. Each tensor
 /// is constant along the rest, or has the inner factors of one reference.
 struct Frame {
+  /// A reshape without common factors uses its index twice, so a nest of them
+  /// is exponential. This many may follow one another.
+  static constexpr unsigned MaxTangles = 6;
+
   struct Reference {
     ValueId Tensor;
     FactorList Inner;
