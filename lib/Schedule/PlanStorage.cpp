@@ -267,7 +267,12 @@ std::optional<StepId> Planner::read(ValueId V, IndexId Root, PointId At) {
       coordinatesOf(Domain, F[V].Opcode == Op::Reduce ? F[V].Axes : AxisList(),
                     Indices[Root].Index, Indices[Root].Extents, *Points[At].Of);
   auto Own = points(V);
-  if (!Wanted || Own.empty() || P.Tensors[V].Place == Memory::Register)
+  Now.Obstacle.clear();
+  for (auto [Axis, Map] : llvm::enumerate(Domain.axes()))
+    if (!Wanted && !Domain.covers(Map, Indices[Root].Extents[Axis]))
+      Now.Obstacle = " (its loops cover only part of its axis " +
+                     std::to_string(Axis) + ")";
+  if (!Wanted || Own.empty())
     return std::nullopt;
 
   SmallVector<unsigned> Stored = storageLoops(V);
@@ -283,6 +288,10 @@ std::optional<StepId> Planner::read(ValueId V, IndexId Root, PointId At) {
     Coordinate = T.Varies[I] ? Points[At].evaluate(Coordinate) : 0;
     bool Same = Coordinate == Points[*Own.begin()].Loops[I];
     SameThread &= Same || L.Kind != LoopKind::Thread;
+    if (!Same && T.Varies[I] &&
+        (L.Kind == LoopKind::Thread || !llvm::is_contained(Stored, I)))
+      Now.Obstacle = " (along its " + nameOf(L.Kind).str() + " axis " +
+                     std::to_string(I) + ")";
     if (Same || !T.Varies[I] || llvm::is_contained(Stored, I))
       continue;
     // Surplus threads may be all that reaches into the next block's elements.
@@ -291,6 +300,8 @@ std::optional<StepId> Planner::read(ValueId V, IndexId Root, PointId At) {
     Again |= Threads < K.Kernel.Block && Known.Wrapped.insert(Threads).second;
     return std::nullopt;
   }
+  if (P.Tensors[V].Place == Memory::Register)
+    return std::nullopt;
   Again |= !SameThread && Known.CrossThread.insert(V).second;
   if (!hasStorage(V))
     Again |= Known.Copied.insert(V).second;

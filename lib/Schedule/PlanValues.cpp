@@ -301,13 +301,16 @@ StepId Planner::value(ValueId V, IndexId Index, PointId At) {
   if (!Result && !OnDemand &&
       (isCollective(N) || !Asked.Propagated ||
        Asked.Place == Memory::Register)) {
-    fail(V,
-         Asked.Place == Memory::Register
-             ? "is in registers, but '" + P.Tensors[Now.Current].Name +
-                   "' reads elements that its thread does not hold"
-             : "is read by '" + P.Tensors[Now.Current].Name +
-                   "' at elements that its block does not compute at that "
-                   "point; recompute it, or store it from a kernel of its own");
+    const std::string &Reader = P.Tensors[Now.Current].Name;
+    fail(V, Asked.Place == Memory::Register
+                ? "is in registers, but '" + Reader +
+                      "' reads elements that its thread does not hold" +
+                      Now.Obstacle
+                : "is read by '" + Reader +
+                      "' at elements that its block does not compute at that "
+                      "point" +
+                      Now.Obstacle +
+                      "; recompute it, or store it from a kernel of its own");
     return constant(N.Type, 0);
   }
   // Where one propagated domain cannot serve two readers, each gets a twin.

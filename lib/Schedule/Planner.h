@@ -154,6 +154,8 @@ private:
     unsigned NextScope = 1, Exchanges = 0;
     size_t Stretch = 0;
     ValueId Current = 0;
+    /// What kept the last read from its element, naming an axis.
+    std::string Obstacle;
   } Now;
 
   // Indices and values: PlanValues.cpp.

@@ -172,7 +172,7 @@ TEST(CommandsTest, RefusalsNameTheLineAndTheCause) {
        "'y' cannot join its axis 1 across blocks"},
       {Scan, "reverse(y, 1)", "must run along its scanned axis in order"},
       {Shift, "parallelize(y, 0, grid); parallelize(a, 0, grid)",
-       "at elements that its block does not compute"},
+       "its block does not compute at that point (along its grid axis 0)"},
       {Shift,
        "parallelize(y, 0, thread); parallelize(a, 0, thread); set_memory(a, "
        "register)",
