@@ -20,6 +20,10 @@ Planner::Planner(KernelContext &K, Part &P, const LoopGraph &Loops)
 
 void Planner::requireNoSurplus(std::optional<Predicate> &When, ValueId V,
                                LoopKind Kind) {
+  // A symbolic grid's range may not show that it has a block at all.
+  if (Kind == LoopKind::Grid &&
+      extentOf(P.domain(V), Kind) == Now.Plan.Clusters)
+    return;
   requireBelow(When,
                Kind == LoopKind::Thread ? Thread
                : Kind == LoopKind::Grid ? Cluster

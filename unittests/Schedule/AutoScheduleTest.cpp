@@ -162,6 +162,11 @@ TEST(AutoScheduleTest, AwkwardCombinationsCompileAndReadBack) {
       program("x: f32[N, N]",
               "return reshape(x - sum(x, -1, true), [N / 2, 2, N / 3, 3])"),
       {.Sizes = {{"N", 12}}});
+  EXPECT_EQ(
+      Compiled(program("x: f32[M / 2], m: f32[M]", "return update(x, x), x"),
+               {.Sizes = {{"M", 2}}})
+          .launches(),
+      1u);
   checkRoundTrip(program("t: f32[B, 0]", "return t"), {.Sizes = {{"B", 0}}});
 }
 
