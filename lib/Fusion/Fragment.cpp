@@ -8,6 +8,14 @@
 
 using namespace weft;
 
+ValueId Fragment::leader(ValueId V) const {
+  if (isCollective(Nodes[V]))
+    for (ValueId Other = 0; Other < V; ++Other)
+      if (areSiblings(Nodes[Other], Nodes[V]))
+        return Other;
+  return V;
+}
+
 Fragment weft::extractFragment(ArrayRef<Node> Nodes, ArrayRef<ValueId> Results,
                                llvm::function_ref<bool(ValueId)> InMemory) {
   Fragment F;

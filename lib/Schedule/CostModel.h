@@ -7,7 +7,8 @@
 
 namespace weft {
 /// Estimates a kernel's time as the smooth maximum of what DRAM, the caches,
-/// the instruction issue and the latency of its waves each allow.
+/// the instruction issue and the latency of its waves each allow. The constants
+/// are fitted to sweeps on an H200.
 class CostModel {
 public:
   CostModel(const Fragment &F, const Frame &Loops, const Target &T,
@@ -22,20 +23,56 @@ public:
   int64_t extent(ArrayRef<Factor> Factors) const;
   /// Whether \p A is among the accesses that decide the time.
   bool isLarge(const Frame::Access &A) const { return A.Bytes * 8 >= Largest; }
+  /// How many multiprocessors \p C's clusters can occupy.
+  double multiprocessors(const Tiling &C) const;
 
   double Bytes = 0;   ///< That must pass through DRAM.
   int64_t Widest = 1; ///< The most elements in a large access's vector.
 
 private:
+  /// How a tiling divides the work.
+  struct Geometry {
+    /// The extents of the two axes, and of the unrolled pieces.
+    int64_t Outer, Inner, Pieces;
+    int64_t Warps;
+    /// The threads that share a row, and how many of them a warp has.
+    int64_t Across, InWarp;
+    /// What a thread has in one iteration: elements, the rows that they are in,
+    /// and words of column totals.
+    double Elements, Rows, Columns;
+    /// Iterations along the inner axis, and along the outer one.
+    double Steps, Rounds;
+    double Blocks;
+  };
+  /// For one thread and one iteration of its serial loops.
+  struct Traffic {
+    double Instructions = 0;
+    double Wavefronts = 0;  ///< Passes of a warp through L1 or shared memory.
+    double CacheBytes = 0;  ///< To and from L2.
+    double WastedBytes = 0; ///< Of DRAM, for strips that are narrow.
+    double LoadedBytes = 0;
+    /// What the loads occupy in registers, and in shared memory.
+    double HeldBytes = 0, SharedBytes = 0;
+  };
+  /// For one thread.
+  struct Effort {
+    double Passes; ///< Over a row, after the first.
+    double InStep, Instructions;
+    double Latency; ///< Of its block alone, in microseconds.
+  };
+  struct Trial;
+  class TrafficCounter;
+
   const Fragment &F;
   const Frame &Loops;
   const Target &T;
   const Guards &Sizes;
   const TilingOptions &Options;
   double Largest = 0;
-  /// For one element of a row: its instructions, those that a second pass
-  /// repeats, and the bytes that wait for a reduction.
+  /// Instructions: for one element, those of them that a second pass repeats,
+  /// and for one row.
   double Work = 0, Rework = 0, RowWork = 0;
+  /// Of one element, that wait for a reduction.
   unsigned LiveBytes = 0;
   /// Of the reductions along each axis: 32-bit words of state, and how many
   /// must follow one another.
@@ -44,12 +81,10 @@ private:
       Widths;
   mutable std::map<Factor, int64_t> Extents;
 
-  struct Traffic {
-    double Instructions = 0, Wavefronts = 0, CacheBytes = 0, WastedBytes = 0;
-    double LoadedBytes = 0, HeldBytes = 0, SharedBytes = 0;
-  };
-  /// For one thread and one iteration of its serial loops.
-  Traffic trafficOf(const Tiling &C);
+  void countBytes();
+  void countWork();
+  Geometry geometryOf(const Tiling &C) const;
+  Traffic trafficOf(const Tiling &C, const Geometry &G);
 };
 } // namespace weft
 

@@ -11,15 +11,6 @@ StringRef weft::nameOf(Memory Place) {
   return Names[unsigned(Place)];
 }
 
-ValueId Part::leader(ValueId V) const {
-  if (!isCollective(Values[V]))
-    return V;
-  for (ValueId Other = 0; Other < V; ++Other)
-    if (areSiblings(Values[Other], Values[V]))
-      return Other;
-  return V;
-}
-
 LoopDomain &Part::domain(ValueId V) {
   std::optional<LoopDomain> &Domain = Tensors[leader(V)].Domain;
   if (!Domain)

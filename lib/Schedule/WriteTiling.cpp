@@ -128,7 +128,7 @@ struct TilingWriter {
 
   const std::string &name(ValueId V) const { return Out.S.name(F.Origin[V]); }
   int64_t vectorOf(bool OnInner) const {
-    return C.Head.empty() && C.AlongInner == OnInner ? C.Vector : 1;
+    return OnInner ? C.innerVector() : C.outerVector();
   }
   void groupFactors(LoopWriter &W, const Frame::Reference &Ref, bool IsFirst);
   void divideAmongBlocks(LoopWriter &W, bool IsFirst);
@@ -196,7 +196,7 @@ void TilingWriter::divideAmongBlocks(LoopWriter &W, bool IsFirst) {
     Expr &Extent = W.Loops[At].second;
     if (IsFirst && C.Pitch) {
       Out.run("align", W.Name, At, C.Vector, *C.Pitch);
-      Extent = Extent + C.Vector - 1;
+      Extent = Extent + C.slack();
     }
     if (C.Bound && !Extent.isConstant() &&
         Out.S.sizes().implies(Condition::lessEqual(Extent, C.Bound)))
@@ -218,9 +218,7 @@ void TilingWriter::divideAmongBlocks(LoopWriter &W, bool IsFirst) {
   Divide(Outer, C.Transposes ? C.OuterTile : OuterTile,
          C.Resident ? OuterSerial : OuterGrid, std::max<int64_t>(C.Resident, 1),
          OuterGrid);
-  Divide(Inner,
-         C.Transposes ? C.InnerTile
-                      : vectorOf(true) * C.InnerThreads * C.InnerUnroll,
+  Divide(Inner, C.Transposes ? C.InnerTile : C.innerStep(),
          C.Transposes ? InnerGrid : InnerSerial, C.Cluster * C.Splits,
          C.Splits > 1 ? InnerGrid : InnerCluster);
   // With the side that has fewer tiles fastest, neighbours along both sides run
@@ -266,8 +264,7 @@ void TilingWriter::defer(const LoopWriter &W) {
   for (ValueId V = 0; V < F.size(); ++V) {
     bool Late = Loops.Roles[V].Late;
     if (F[V].Opcode != Op::Reduce || (!Late && C.Splits == 1) ||
-        llvm::any_of(ArrayRef(F.Nodes).take_front(V),
-                     [&](const Node &N) { return areSiblings(N, F[V]); }))
+        F.leader(V) != V)
       continue;
     AxisList InBlock;
     for (auto [At, L] : llvm::enumerate(W.Loops))

@@ -15,6 +15,8 @@ struct Fragment {
 
   ValueId size() const { return Nodes.size(); }
   const Node &operator[](ValueId V) const { return Nodes[V]; }
+  /// The first component of \p V's tuple, or \p V.
+  ValueId leader(ValueId V) const;
 };
 
 /// \p Results and all they need, back to the inputs and the values for which

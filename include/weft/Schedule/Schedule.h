@@ -42,8 +42,8 @@ struct Part {
   unsigned NextId = 0;
   Location Where;
 
-  /// The first component of \p V's tuple, whose loops serve them all.
-  ValueId leader(ValueId V) const;
+  /// The loops of a tuple's first component serve them all.
+  ValueId leader(ValueId V) const { return Values.leader(V); }
   LoopDomain &domain(ValueId V);
   /// One serial loop for each root axis, over that axis's factors.
   LoopDomain plainDomain(ValueId V);

@@ -16,6 +16,11 @@ struct Tiling {
     Shared,   ///< In shared memory.
     Nowhere   ///< It is read again.
   };
+  /// An access that passes through shared memory, in its own order.
+  struct Stage {
+    size_t Access; ///< Which of the frame's.
+    int64_t Width; ///< Of its vectors.
+  };
 
   /// The factors of the two axes; for a transpose, Inner is the run that is
   /// contiguous in the staged tensors.
@@ -33,10 +38,10 @@ struct Tiling {
   int64_t OuterThreads = 1, OuterUnroll = 1;
   int64_t InnerThreads = 1, InnerUnroll = 1;
   int64_t Cluster = 1;
-  int64_t Splits =
-      1; ///< Blocks on the inner axis, for a second kernel to join.
-  int64_t Resident =
-      0; ///< If not 0, so many clusters loop over the outer axis.
+  /// Blocks on the inner axis, for a second kernel to join.
+  int64_t Splits = 1;
+  /// If not 0, so many clusters loop over the outer axis.
+  int64_t Resident = 0;
   /// If not 0, the inner extent is symbolic and assumed to be at most this.
   int64_t Bound = 0;
   /// A transpose's tile, whose elements are dealt to the threads as one axis.
@@ -44,19 +49,28 @@ struct Tiling {
   /// The lanes of a warp cover this much of the tile's outer side, then move on
   /// along the inner one.
   int64_t Line = 1;
-  std::optional<Expr>
-      Pitch; ///< Vectors start at aligned addresses in such rows.
+  /// Vectors start at aligned addresses in rows that are so far apart.
+  std::optional<Expr> Pitch;
   KeepTy Keep = Computed;
   /// Inputs whose part of the row is held in shared memory.
   SmallVector<ValueId> Cached;
-  /// Which of the frame's accesses pass through shared memory in their own
-  /// order, with the width of their vectors.
-  SmallVector<std::pair<size_t, int64_t>> Staged;
+  SmallVector<Stage> Staged;
 
   unsigned Registers = 0, SharedBytes = 0, BlocksPerSM = 1;
   double Micros = 0;
 
   int64_t block() const { return HeadThreads * OuterThreads * InnerThreads; }
+  /// The vector's elements along each axis.
+  int64_t innerVector() const { return AlongInner ? Vector : 1; }
+  int64_t outerVector() const {
+    return AlongInner || !Head.empty() ? 1 : Vector;
+  }
+  /// What a block has of the inner axis in one iteration.
+  int64_t innerStep() const {
+    return innerVector() * InnerThreads * InnerUnroll;
+  }
+  /// The iterations that aligning adds to a row.
+  int64_t slack() const { return Pitch ? Vector - 1 : 0; }
   std::string str() const;
 };
 

@@ -1,0 +1,241 @@
+//===- CostOfAccesses.cpp - What a tiling's loads and stores take ---------===//
+#include "CostModel.h"
+#include "llvm/ADT/SmallSet.h"
+#include <cmath>
+
+using namespace weft;
+using Access = Frame::Access;
+
+constexpr double SectorBytes = 32, LineBytes = 128;
+
+int64_t CostModel::width(const Access &A, const FactorList &Factors,
+                         int64_t Most) {
+  auto [Entry, New] = Widths.try_emplace({&A, Factors, Most}, 1);
+  if (!New || Factors.empty())
+    return Entry->second;
+  Shape Digits;
+  for (Factor X : Factors)
+    Digits.push_back(Loops.Ids.extent(X));
+  // The same question that the lowering will ask of the same address.
+  auto At = [&](int64_t Width, int64_t Lane) {
+    Shape Index = unflatten(
+        Expr::variable(~0u, ceilDiv(product(Digits), Width) + 1) * Width + Lane,
+        Digits);
+    return A.Address.substitute([&](const Atom &Leaf) -> std::optional<Expr> {
+      auto *Found = llvm::find(Factors, Leaf.Id);
+      return Leaf.Kind == Atom::Variable && Found != Factors.end()
+                 ? std::optional(Index[Found - Factors.begin()])
+                 : std::nullopt;
+    });
+  };
+  int64_t Limit = std::max<int64_t>(
+      Options.AlignmentOf(F.Origin[A.Tensor]) / A.ElementBytes, 1);
+  for (int64_t Width = Most; Width > 1; Width /= 2) {
+    Expr First = At(Width, 0), Span = At(Width, Width - 1) - First;
+    if (Span == 0 && Width == Most)
+      return Entry->second = 0;
+    int64_t Step = Span.constant() / (Width - 1);
+    // Slices with a step of two fill each other's gaps.
+    if (Span != Step * (Width - 1) || !Step || std::abs(Step) > 2)
+      continue;
+    Expr Lowest = Step < 0 ? First + Span : First - First.constant() % Step;
+    if (Width <= Limit && Lowest.divisor() % Width == 0)
+      return Entry->second = Width;
+  }
+  return 1;
+}
+
+/// Adds up the accesses of one thread.
+class CostModel::TrafficCounter {
+public:
+  TrafficCounter(CostModel &Model, const Tiling &C, const Geometry &G);
+  void add(const Access &A);
+  Traffic Sum;
+
+private:
+  CostModel &Model;
+  const Frame &Loops;
+  const Tiling &C;
+  const Geometry &G;
+  /// The factors that a vector runs along.
+  FactorList Along;
+  /// The block's threads along them, and the neighbouring elements that it has.
+  int64_t Lanes;
+  double Strip;
+  /// Whether such a strip continues into the block's next.
+  bool Whole;
+  llvm::SmallSet<std::tuple<ValueId, uint64_t, int64_t>, 16> Seen;
+
+  bool isCached(const Access &A) const {
+    return !A.IsStore && llvm::is_contained(C.Cached, A.Tensor);
+  }
+  double countVectors(const Access &A);
+  bool isCutOut(const Access &A, int64_t Width) const;
+  void addStaged(const Access &A, int64_t Width);
+  void addForeign(const Access &A);
+  void addDirect(const Access &A);
+  void addVectors(const Access &A, double Vectors, int64_t Width);
+};
+
+static bool movesAlong(const Access &A, ArrayRef<Factor> Factors) {
+  return llvm::any_of(Factors, [&](Factor X) { return A.stride(X); });
+}
+
+CostModel::TrafficCounter::TrafficCounter(CostModel &Model, const Tiling &C,
+                                          const Geometry &G)
+    : Model(Model), Loops(Model.Loops), C(C), G(G) {
+  const FactorList &Axis = C.AlongInner ? C.Inner : C.Outer;
+  Along = C.Head.empty() ? Axis : C.Head;
+  // What lies beyond the shared factor does not follow on in memory.
+  if (C.Reuse && !C.AlongInner)
+    Along.erase(Along.begin(), llvm::find(Along, *C.Reuse) + 1);
+  Lanes = C.HeadThreads * (C.AlongInner ? C.InnerThreads : C.OuterThreads);
+  Strip = C.Transposes ? C.OuterTile : Lanes * C.Vector;
+  if (!C.Transposes && C.Head.empty() && !C.Reuse)
+    Strip *= C.AlongInner ? C.InnerUnroll : C.OuterUnroll;
+  Whole = Strip >= Model.extent(Axis) * Model.extent(C.Head);
+}
+
+void CostModel::TrafficCounter::add(const Access &A) {
+  const Frame::Role &Role = Loops.Roles[A.Tensor];
+  for (const Tiling::Stage &S : C.Staged)
+    if (&Loops.Accesses[S.Access] == &A)
+      return addStaged(A, S.Width);
+  // What is stored once for a row or a column hardly counts.
+  if (A.IsStore && (Model.F[A.Tensor].Opcode == Op::Reduce || Role.Late ||
+                    (!Role.HasInner && !Loops.References[0].Inner.empty())))
+    return;
+  bool Own = llvm::all_of(A.Strides, [&](auto &Step) {
+    return llvm::is_contained(Loops.Order, Step.first);
+  });
+  Own ? addDirect(A) : addForeign(A);
+}
+
+void CostModel::TrafficCounter::addStaged(const Access &A, int64_t Width) {
+  double Size = A.ElementBytes, Moved = G.Elements * Size;
+  Sum.Instructions += G.Elements * (2.0 + 3.0 / Width);
+  Sum.Wavefronts += G.Elements * (1 + Size / 2 + 1.0 / Width);
+  Sum.SharedBytes += Moved;
+  Sum.LoadedBytes += A.IsStore ? 0 : Moved;
+  Sum.HeldBytes += Width * Size < 4 ? 4 * G.Elements : 0;
+  Sum.CacheBytes += Moved;
+  if (C.Transposes && C.InnerTile < G.Inner)
+    Sum.WastedBytes += Moved * std::pow(24 / (C.InnerTile * Size), 2);
+}
+
+/// Another reference has vectors and lanes like the first's.
+void CostModel::TrafficCounter::addForeign(const Access &A) {
+  double Size = A.ElementBytes;
+  double Requests =
+      G.Elements / std::min<double>(C.Vector, Target::VectorBytes / Size);
+  Sum.Instructions += 1.5 * Requests;
+  if (!A.IsStore)
+    return;
+  Sum.Wavefronts += Requests * std::max(1.0, double(Target::WarpSize) / Lanes);
+  Sum.CacheBytes += G.Elements * Size *
+                    std::max(1.0, SectorBytes / (Lanes * C.Vector * Size));
+}
+
+/// The vectors of one thread, less those that it shares with earlier accesses.
+double CostModel::TrafficCounter::countVectors(const Access &A) {
+  int64_t Constant = A.Address.constant();
+  double Vectors = 0;
+  for (int64_t I = 0; I < C.OuterUnroll; ++I) {
+    int64_t Position =
+        C.Reuse ? Constant + I * A.stride(*C.Reuse)
+                : Constant * C.OuterUnroll + (movesAlong(A, C.Outer) ? I : 0);
+    Vectors += Seen.insert({A.Tensor * 2 + A.IsStore,
+                            (A.Address - Constant).hash(), Position})
+                   .second;
+  }
+  if (movesAlong(A, C.Inner))
+    Vectors *= C.InnerUnroll;
+  if (movesAlong(A, C.Pieces) &&
+      (A.IsStore || !Loops.Roles[A.Tensor].Recomputed))
+    Vectors *= G.Pieces;
+  return Vectors;
+}
+
+/// Whether the emitter will cut \p A's vectors, which are aligned only to
+/// \p Width, out of two aligned ones.
+bool CostModel::TrafficCounter::isCutOut(const Access &A, int64_t Width) const {
+  int64_t Size = A.ElementBytes;
+  return !A.IsStore && !isCached(A) && !C.Transposes && Size <= 2 && Width &&
+         Width * Size <= 4 && C.Vector * Size == Target::VectorBytes &&
+         Model.Bytes > (1 << 21) && !Along.empty() &&
+         A.stride(Along.back()) == 1 &&
+         (Along.size() == 1 || Model.extent(Along.back()) % C.Vector == 0);
+}
+
+void CostModel::TrafficCounter::addDirect(const Access &A) {
+  double Vectors = countVectors(A);
+  int64_t Most =
+      std::min<int64_t>(C.Vector, Target::VectorBytes / A.ElementBytes);
+  int64_t Width = Model.width(A, Along, Most);
+  // Aligning the rows of the large tensors shifts what all rows share.
+  if (C.Pitch && movesAlong(A, C.Inner))
+    Width = movesAlong(A, C.Outer) ? Most : std::min<int64_t>(Width, 1);
+  if (isCutOut(A, Width)) {
+    Width = Most;
+    Sum.Instructions += 22 * Vectors;
+    Sum.Wavefronts += 6 * Vectors;
+    Sum.HeldBytes += 3.5 * Target::VectorBytes * Vectors;
+  }
+  if (C.Transposes && C.OuterTile % Most)
+    Width = Model.isLarge(A) ? Most : 1;
+  if (Width && movesAlong(A, Along))
+    return addVectors(A, Vectors, Width);
+  // One element serves a whole vector.
+  Sum.Instructions += 2 * Vectors;
+  Sum.Wavefronts += Vectors;
+  Sum.HeldBytes += A.IsStore ? 0 : 4 * Vectors;
+}
+
+/// So many of the tiling's \p Vectors, each in requests of \p Width elements.
+void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
+                                           int64_t Width) {
+  constexpr double Warp = Target::WarpSize, BytesInL1 = 64 * 1024;
+  double Size = A.ElementBytes, Requests = Vectors * C.Vector / Width,
+         Moved = Vectors * C.Vector * Size;
+  double Gap = std::max<int64_t>(A.stride(Along.back()), 1);
+  // From one lane's request to the next's, and from one strip to the next.
+  double Apart = std::min(Gap * C.Vector * Size, LineBytes);
+  double Pitch = LineBytes;
+  if (Whole)
+    Pitch = Model.extent(Along) * Size * (C.Head.empty() ? 1 : G.Outer);
+  // Lanes beyond a strip start on lines of their own.
+  double Lines = std::max(
+      {1.0, Warp * Apart / LineBytes,
+       Lanes < Warp ? Warp / Lanes * std::min(Pitch / LineBytes, 1.0) : 0});
+  Sum.Instructions +=
+      Requests + Vectors * (Width * Size < 4 && C.Vector > 1 ? 4 : 1.5);
+  Sum.Wavefronts += Requests * Lines;
+  if (double Length = Strip * Size; Model.isLarge(A) && !Whole)
+    Sum.WastedBytes +=
+        Moved * (std::pow((C.Transposes ? 40 : 20) / Length, 2) +
+                 (std::fmod(Length, SectorBytes) ? 16 / Length : 0));
+
+  if (A.IsStore) {
+    // A store reaches L2 as it is, in whole sectors.
+    double InLine = std::min<double>(Lanes, Warp) * C.Vector * Size;
+    Sum.CacheBytes +=
+        Moved / std::min({1.0, Width * Size / std::min(Apart, SectorBytes),
+                          Pitch > InLine ? InLine / SectorBytes : 1});
+    return;
+  }
+  Sum.LoadedBytes += Moved;
+  if (isCached(A))
+    Sum.SharedBytes += Moved;
+  else
+    Sum.HeldBytes += Requests * std::max(Width * Size, 4.0);
+  Sum.CacheBytes += A.Bytes < BytesInL1
+                        ? Moved / 8
+                        : Moved * std::min(Gap, SectorBytes / Size);
+}
+
+CostModel::Traffic CostModel::trafficOf(const Tiling &C, const Geometry &G) {
+  TrafficCounter Counter(*this, C, G);
+  for (const Access &A : Loops.Accesses)
+    Counter.add(A);
+  return Counter.Sum;
+}

@@ -1,0 +1,325 @@
+//===- TileReductions.cpp - Tilings for reductions and scans --------------===//
+// A row is what one result is reduced over. The choices come in this order: the
+// vector, the threads, where the row waits, and the blocks.
+#include "Enumerator.h"
+#include "llvm/Support/MathExtras.h"
+
+using namespace weft;
+using llvm::divideCeil;
+
+/// The length to tile for. A symbolic row that stays on chip gets a bound.
+int64_t Enumerator::rowLength(const Tiling &C) const {
+  Expr Length = Loops.extent(C.Inner);
+  return Length.isConstant() || !holdsRows()
+             ? Sizes.hint(Length)
+             : nextPowerOfTwo(Sizes.hint(Length));
+}
+
+/// The largest access that moves along the innermost factor.
+const Frame::Access &Enumerator::leadingAccess() const {
+  auto Weight = [&](const Access &A) {
+    return std::pair(!Loops.Order.empty() && A.stride(Loops.Order.back()),
+                     A.Bytes);
+  };
+  return *llvm::max_element(
+      Loops.Accesses, [&](auto &A, auto &B) { return Weight(A) < Weight(B); });
+}
+
+/// Shifts each row's loop so that its vectors are aligned in \p Lead.
+bool Enumerator::alignRows(Tiling &C, const Access &Lead) const {
+  constexpr int64_t MinVectors = 32;
+  // Column totals need each column in the same thread for every row.
+  if (!C.AlongInner || C.Outer.empty() || !C.Pieces.empty() || Loops.Scans ||
+      Loops.LateReductions || C.Vector != Model.Widest ||
+      rowLength(C) < MinVectors * C.Vector || Model.Bytes < ManyBytes ||
+      Lead.stride(C.Inner.back()) != 1 ||
+      Options.AlignmentOf(F.Origin[Lead.Tensor]) < Target::VectorBytes)
+    return false;
+  Expr Row = Loops.Ids.variable(C.Outer.back());
+  C.Pitch = Lead.Address.substitute(Row, 1) - Lead.Address.substitute(Row, 0);
+  return C.Pitch->isUniform();
+}
+
+/// False if the leading access cannot have vectors of that width.
+bool Enumerator::chooseVector(Tiling &C, int64_t Vector) {
+  C.Vector = Vector;
+  C.Pitch.reset();
+  if (!C.Head.empty()) {
+    C.HeadThreads = Model.extent(C.Head) / Vector;
+    return Model.extent(C.Head) % Vector == 0;
+  }
+  const Access &Lead = leadingAccess();
+  int64_t Most =
+      std::min<int64_t>(Vector, Target::VectorBytes / Lead.ElementBytes);
+  if (Vector == 1 ||
+      Model.width(Lead, C.AlongInner ? C.Inner : C.Outer, Most) >= Most)
+    return true;
+  // Narrow loads can be cut out of aligned vectors, but stores cannot.
+  if (!C.AlongInner)
+    return Vector == Model.Widest && Lead.ElementBytes <= 2 &&
+           llvm::none_of(Loops.Accesses, [&](const Access &A) {
+             return A.IsStore && Model.isLarge(A);
+           });
+  return alignRows(C, Lead);
+}
+
+void Enumerator::reductions(Tiling C) {
+  for (int64_t Vector : vectors())
+    if (chooseVector(C, Vector))
+      C.AlongInner ? lanesAlongRows(C) : lanesAcrossRows(C);
+}
+
+void Enumerator::lanesAcrossRows(Tiling C) {
+  constexpr int64_t MaxLanes = 256;
+  int64_t Across = divideCeil(Model.extent(C.Outer), C.outerVector());
+  SmallVector<int64_t> Lanes =
+      powersOfTwo(1, std::min(nextPowerOfTwo(Across), MaxLanes));
+  // Exactly the innermost outer factor, so that a warp reads on into the next
+  // element of the rows.
+  int64_t Run =
+      divideCeil(Model.extent(ArrayRef(C.Outer).take_back(1)), C.outerVector());
+  if (Run < MaxLanes && !llvm::is_contained(Lanes, Run))
+    Lanes.push_back(Run);
+  for (int64_t Threads : Lanes)
+    for (int64_t Block : {128, 256, 512}) {
+      int64_t Wide = Threads * C.HeadThreads;
+      // The power of two that comes nearest to filling the block.
+      int64_t Deep = nextPowerOfTwo(divideCeil(Block, Wide) * 3 / 4 + 1);
+      C.OuterThreads = Threads;
+      C.InnerThreads = std::min<int64_t>(
+          {Deep, nextPowerOfTwo(rowLength(C)),
+           Loops.Scans ? Target::WarpSize : Target::MaxBlock});
+      if (C.block() * 3 > Block || Block == 128)
+        placeRows(C);
+    }
+}
+
+void Enumerator::lanesAlongRows(Tiling C) {
+  int64_t Rows = Model.extent(C.Outer);
+  int64_t Along = divideCeil(
+      rowLength(C) + (Loops.extent(C.Inner).isConstant() ? C.slack() : 0),
+      C.Vector);
+  SmallVector<int64_t> Lanes = powersOfTwo(
+      Along > 1024 ? 64 : std::max<int64_t>(nextPowerOfTwo(Along) / 32, 1),
+      std::min<int64_t>(nextPowerOfTwo(Along),
+                        Loops.LateReductions ? 1024 : 512));
+  // Whole warps that leave few lanes idle, in one block or a cluster.
+  for (int64_t Each : {2, 3, 4, 6, 8, 16})
+    for (int64_t Blocks : {1, 8}) {
+      int64_t Threads =
+          llvm::alignTo(divideCeil(Along, Each * Blocks), Target::WarpSize);
+      if (holdsRows() && Threads <= 640 && Threads > (Blocks > 1 ? 128 : 32) &&
+          !llvm::is_contained(Lanes, Threads))
+        Lanes.push_back(Threads);
+    }
+  SmallVector<Factor> Sharing;
+  if (Loops.Persistent && !Loops.LateReductions && !C.Pitch)
+    Sharing = sharingFactors(C);
+
+  for (int64_t Threads : Lanes)
+    for (int64_t Block : {128, 256}) {
+      int64_t MostRows = C.Outer.empty() ? 1
+                                         : std::max(nextPowerOfTwo(Rows),
+                                                    Target::WarpSize / Threads);
+      C.InnerThreads = Threads;
+      C.OuterThreads = std::clamp<int64_t>(Block / Threads, 1, MostRows);
+      if (Block > 128 && C.OuterThreads == std::max<int64_t>(128 / Threads, 1))
+        continue;
+      for (int64_t Unroll :
+           powersOfTwo(1, Along <= 2 * Threads && Rows > 1 ? 8 : 1)) {
+        C.OuterUnroll = Unroll;
+        C.Reuse.reset();
+        placeRows(C);
+        for (Factor X : Sharing)
+          if (Unroll > 1 && Unroll <= Model.extent(X) && X != C.Outer.front()) {
+            C.Reuse = X;
+            placeRows(C);
+          }
+      }
+    }
+}
+
+/// Rows too short or too odd for vectors of their own pass through shared
+/// memory, to and from vectors that run across them.
+void Enumerator::shortRows(Tiling C) {
+  constexpr int64_t MaxLength = 512;
+  Expr Length = Loops.extent(C.Inner);
+  if (!C.AlongInner || !C.Pieces.empty() || !Length.isConstant() ||
+      Length.constant() > MaxLength || Length.constant() % Model.Widest == 0 ||
+      C.Outer.empty() || Loops.References.size() > 1 || Loops.Scans ||
+      Model.Bytes < ManyBytes)
+    return;
+  FactorList All = C.Outer;
+  All.append(C.Inner);
+  for (const Access &A : Loops.Accesses) {
+    int64_t Most = Target::VectorBytes / A.ElementBytes;
+    if (canStage(A) && A.Strides.size() == All.size() &&
+        Model.width(A, All, Most) == Most)
+      stage(C, A, Most);
+  }
+  if (C.Staged.empty())
+    return;
+  for (int64_t Threads : powersOfTwo(1, 16))
+    for (int64_t Block : {128, 256})
+      for (int64_t Unroll : powersOfTwo(1, 8)) {
+        C.InnerThreads = Threads;
+        C.InnerUnroll = divideCeil(Length.constant(), Threads);
+        C.OuterThreads = Block / Threads;
+        C.OuterUnroll = Unroll;
+        if (C.OuterThreads * Unroll % Model.Widest)
+          continue;
+        if (Loops.LateReductions)
+          resident(C);
+        else
+          add(C);
+      }
+}
+
+void Enumerator::placeRows(Tiling C) {
+  if (!holdsRows())
+    return streamed(C);
+  kept(C);
+  // Reading a row twice would see what an update in place has written.
+  bool InPlace = llvm::any_of(Loops.Accesses, [&](const Access &A) {
+    return Options.IsInPlace(F.Origin[A.Tensor]) &&
+           Loops.Roles[A.Tensor].HasInner;
+  });
+  C.Keep = Tiling::Nowhere;
+  if (!Loops.LateReductions && !InPlace && C.OuterUnroll == 1 &&
+      (C.block() == 512 || Found.empty()))
+    streamed(C);
+}
+
+/// The inner axis goes by in a serial loop.
+void Enumerator::streamed(Tiling C) {
+  int64_t Vectors =
+      divideCeil(Model.extent(C.Inner), C.innerVector()) + C.Pitch.has_value();
+  int64_t Each = divideCeil(Vectors, C.InnerThreads);
+  int64_t Tiles = divideCeil(Model.extent(C.Outer),
+                             C.OuterThreads * C.OuterUnroll * C.outerVector());
+  for (int64_t Unroll : powersOfTwo(
+           1, std::min<int64_t>(nextPowerOfTwo(Each), C.Vector > 2 ? 8 : 16))) {
+    C.InnerUnroll = std::min(Unroll, Each);
+    if (add(C) && !Loops.Scans && (Unroll > 1 || Each <= 8))
+      spreadOverBlocks(C, Tiles, divideCeil(Each, C.InnerUnroll));
+  }
+}
+
+/// Where \p Tiles of the outer axis do not fill the GPU, several blocks divide
+/// the \p Steps of the serial loop among them.
+void Enumerator::spreadOverBlocks(Tiling C, int64_t Tiles, int64_t Steps) {
+  int64_t Slots = C.BlocksPerSM * T.Multiprocessors;
+  if (Tiles >= 4 * Slots)
+    return;
+  // One wave must fit even if ptxas takes half as many registers again.
+  int64_t Registers =
+      C.Registers * 3 / 2 * llvm::alignTo(C.block(), Target::WarpSize);
+  int64_t Wave = std::clamp<int64_t>(Target::RegistersPerSM / Registers, 1,
+                                     C.BlocksPerSM) *
+                 T.Multiprocessors;
+  // The blocks of a cluster need no second kernel.
+  if (Tiles * 2 <= Slots)
+    for (int64_t Cluster :
+         powersOfTwo(2, std::min<int64_t>(T.MaxCluster, Steps))) {
+      C.Cluster = Cluster;
+      add(C);
+    }
+  C.Cluster = 1;
+  if (!Options.MaySplit || !Loops.canSplit())
+    return;
+  for (int64_t Blocks : {Wave / 2, Wave, 4 * Slots})
+    if (int64_t Splits = std::min(Blocks / Tiles, Steps); Splits > C.Splits) {
+      C.Splits = Splits;
+      add(C);
+    }
+}
+
+/// The inputs that have all factors, and are worth a copy in shared memory:
+/// because they are \p Kept, or to be prefetched.
+SmallVector<ValueId>
+Enumerator::cacheableInputs(const std::vector<bool> &Kept) const {
+  SmallVector<ValueId> Inputs;
+  for (const Access &A : Loops.Accesses) {
+    FactorList Own = Loops.Ids.factors(A.Tensor);
+    bool Wanted = Loops.LateReductions ? !Loops.Roles[A.Tensor].Recomputed
+                                       : Kept[A.Tensor];
+    if (!A.IsStore && Wanted && !llvm::is_contained(Inputs, A.Tensor) &&
+        std::ranges::is_permutation(Own, Loops.Order))
+      Inputs.push_back(A.Tensor);
+  }
+  return Inputs;
+}
+
+/// A block or a cluster holds the inner axis.
+void Enumerator::kept(Tiling C) {
+  constexpr int64_t MinShare = 24 * 1024, MinPacked = 24, MaxInStep = 32;
+  int64_t Length = Model.extent(C.Inner) + C.slack();
+  if (!Loops.extent(C.Inner).isConstant())
+    Length = C.Bound = std::max<int64_t>(nextPowerOfTwo(Length), 8);
+  int64_t Vectors = divideCeil(Length, C.innerVector());
+  int64_t Rows = C.AlongInner ? 1 : C.OuterThreads * C.outerVector();
+
+  std::vector<bool> Kept = findKeptTensors(F, Loops);
+  SmallVector<ValueId> Cached = cacheableInputs(Kept);
+  int64_t TileBytes = 0;
+  for (ValueId V : Cached)
+    TileBytes += sizeOf(F[V].Type) * Length * Model.extent(C.Head) * Rows;
+  bool Narrow = llvm::any_of(Loops.Accesses, [&](const Access &A) {
+    return !A.IsStore && Kept[A.Tensor] && F[A.Tensor].Type == DType::BF16;
+  });
+  // With rows for every multiprocessor, a cluster is only for what does not
+  // fit.
+  bool FillsGPU = !Loops.LateReductions && TileBytes &&
+                  Model.extent(C.Outer) >= Rows * T.Multiprocessors;
+
+  for (int64_t Cluster : powersOfTwo(1, C.block() >= 128 ? T.MaxCluster : 1)) {
+    int64_t Each = divideCeil(Vectors, C.InnerThreads * Cluster);
+    bool LeavesBlockIdle = divideCeil(Vectors, C.InnerThreads * Each) < Cluster;
+    if (LeavesBlockIdle ||
+        (Cluster > 1 && FillsGPU && TileBytes < MinShare * Cluster))
+      continue;
+    Tiling Held = C;
+    Held.Cluster = Cluster;
+    Held.InnerUnroll = Each;
+    if (Loops.LateReductions) {
+      Held.Cached = Cached;
+      resident(Held);
+      continue;
+    }
+    add(Held);
+    Held.Keep = Tiling::Loaded;
+    if (Narrow && Each * C.Vector >= MinPacked)
+      add(Held);
+    Held.Keep = Tiling::Shared;
+    Held.Cached = Cached;
+    for (int64_t Unroll : {2, 4, 8}) {
+      Held.InnerUnroll = Unroll * (C.Vector > 2 ? 1 : 4);
+      if (!Cached.empty() && Each >= 2 * Held.InnerUnroll &&
+          Held.InnerUnroll * C.Vector <= MaxInStep && C.OuterUnroll == 1)
+        add(Held);
+    }
+  }
+}
+
+/// One wave of blocks loops over the rows, with the column totals in registers
+/// and the next row on its way.
+void Enumerator::resident(Tiling C) {
+  int64_t Tiles =
+      divideCeil(Model.extent(C.Outer), C.OuterThreads * C.OuterUnroll);
+  int64_t Usable = Model.multiprocessors(C);
+  for (Tiling::KeepTy Keep : {Tiling::Computed, Tiling::Shared}) {
+    C.Keep = Keep;
+    // The fewest blocks tell how many fit a multiprocessor.
+    C.Resident = 2;
+    if ((Keep == Tiling::Shared && !Loops.Persistent) || !add(C))
+      continue;
+    int64_t Most = C.BlocksPerSM;
+    for (int64_t Blocks :
+         {Usable / 4, Usable, Usable * (Most / 2), Usable * Most})
+      if (int64_t Clusters = std::min(Blocks / C.Cluster, Tiles);
+          Clusters > C.Resident) {
+        C.Resident = Clusters;
+        add(C);
+      }
+  }
+}
