@@ -7,6 +7,11 @@ using namespace weft;
 using llvm::Align;
 using llvm::Value;
 
+/// The element that a load or a copy reads.
+static const Expr &source(const Step &S) {
+  return S.Kind == Step::Copy ? S.Other : S.Index;
+}
+
 unsigned KernelEmitter::alignment(unsigned Buffer, const Expr &At,
                                   DType Type) const {
   unsigned Base = Buffer == Step::Shared ? Target::VectorBytes
@@ -110,6 +115,17 @@ llvm::Type *KernelEmitter::memoryType(DType Type, size_t Lanes) {
   return Lanes == 1 ? Element : llvm::FixedVectorType::get(Element, Lanes);
 }
 
+/// A vector of \p Lanes, or the only one.
+Value *KernelEmitter::join(ArrayRef<Value *> Lanes) {
+  if (Lanes.size() == 1)
+    return Lanes[0];
+  Value *Vector = llvm::PoisonValue::get(
+      llvm::FixedVectorType::get(Lanes[0]->getType(), Lanes.size()));
+  for (auto [Lane, V] : llvm::enumerate(Lanes))
+    Vector = B.CreateInsertElement(Vector, V, Lane);
+  return Vector;
+}
+
 Value *KernelEmitter::address(unsigned Buffer, const Expr &At, DType Type) {
   return Index.address(Buffer == Step::Shared ? Shared : argument(Buffer),
                        sizeOf(Type), At);
@@ -133,6 +149,24 @@ Value *KernelEmitter::allLanes(const Run &R) {
   return Index.emit(All);
 }
 
+/// Holds where a lane of \p R does, and seldom elsewhere: lanes that differ
+/// only in their bounds share the loosest.
+Value *KernelEmitter::someLane(const Run &R) {
+  Predicate Loosest = Steps[R[0]].When;
+  bool Alike = true;
+  for (StepId Id : R)
+    for (Condition &C : Loosest) {
+      const Condition *Own = findLike(Steps[Id].When, C);
+      Alike &= Own != nullptr;
+      if (Own && Own->Value.constant() > C.Value.constant())
+        C = *Own;
+    }
+  if (Alike)
+    return Index.emit(Loosest);
+  return B.CreateOr(llvm::map_to_vector(
+      R, [&](StepId Id) { return Index.emit(Steps[Id].When); }));
+}
+
 Value *KernelEmitter::load(unsigned Buffer, const Expr &At, DType Type,
                            size_t Lanes, Value *Address) {
   unsigned Bytes =
@@ -145,60 +179,58 @@ Value *KernelEmitter::load(unsigned Buffer, const Expr &At, DType Type,
   return Load;
 }
 
-/// The vector of \p R, with only the lanes loaded for which \p Holds.
-Value *KernelEmitter::loadLanes(const Run &R, Value *Address,
-                                ArrayRef<Value *> Holds) {
+/// The vector of \p R, with only the lanes loaded whose conditions hold.
+Value *KernelEmitter::loadLanes(const Run &R, Value *Address) {
   const Step &S = Steps[R[0]];
   llvm::Type *Element = memoryType(S.Type, 1);
+  auto Load = [&](unsigned Lane) {
+    return load(S.Buffer, source(Steps[R[Lane]]), S.Type, 1,
+                B.CreateConstGEP1_32(Element, Address, Lane));
+  };
+  if (R.size() == 1)
+    return Load(0);
   ValueList Lanes;
-  for (auto [Lane, Id] : llvm::enumerate(R))
+  Index.enterScope();
+  for (unsigned Lane = 0; Lane < R.size(); ++Lane)
     Lanes.append(when(
-        Holds[Lane],
-        [&] {
-          return ValueList{
-              load(S.Buffer,
-                   S.Kind == Step::Copy ? Steps[Id].Other : Steps[Id].Index,
-                   S.Type, 1, B.CreateConstGEP1_32(Element, Address, Lane))};
-        },
+        Index.emit(Steps[R[Lane]].When), [&] { return ValueList{Load(Lane)}; },
         llvm::Constant::getNullValue(Element)));
-  Value *Vector = llvm::PoisonValue::get(memoryType(S.Type, R.size()));
-  for (auto [Lane, V] : llvm::enumerate(Lanes))
-    Vector = R.size() == 1 ? V : B.CreateInsertElement(Vector, V, Lane);
-  return Vector;
+  Index.leaveScope();
+  return join(Lanes);
+}
+
+/// Whether \p R moves as one vector wherever a lane of it is wanted.
+bool KernelEmitter::isAlwaysWhole(const Run &R) const {
+  return isUniform(R) && !isShifted(R);
 }
 
 /// Whether \p R moves as one vector. At the end of a row that may take in
 /// elements of the next, so that only the ends of a buffer go lane by lane.
-Value *KernelEmitter::movesWhole(const Run &R, ValueList &Holds) {
+Value *KernelEmitter::movesWhole(const Run &R) {
   const Step &S = Steps[R[0]];
-  int64_t Margin = isShifted(R) ? R.size() : 0;
-  if (isUniform(R) && !Margin)
+  if (isAlwaysWhole(R))
     return Index.emit(S.When);
-  Holds = llvm::map_to_vector(
-      R, [&](StepId Id) { return Index.emit(Steps[Id].When); });
-  if (S.Buffer == Step::Shared || Code.Parameters[S.Buffer].Written)
+  if (S.Buffer == Step::Shared || Code.Parameters[S.Buffer].Written ||
+      Code.Parameters[S.Buffer].Size == 0)
     return allLanes(R);
-  const Expr &At = S.Kind == Step::Copy ? S.Other : S.Index,
-             &Size = Code.Parameters[S.Buffer].Size;
-  if (Size == 0)
-    return allLanes(R);
+  int64_t Lanes = R.size(), Margin = isShifted(R) ? Lanes : 0;
   Value *Inside = Index.emit(
-      Predicate{Condition::lessEqual(Margin, At),
-                Condition::lessEqual(At + Margin + int64_t(R.size()), Size)});
-  return B.CreateAnd(B.CreateOr(Holds), Inside);
+      Predicate{Condition::lessEqual(Margin, source(S)),
+                Condition::lessEqual(source(S) + Lanes + Margin,
+                                     Code.Parameters[S.Buffer].Size)});
+  return B.CreateAnd(someLane(R), Inside);
 }
 
 void KernelEmitter::emitLoads(ArrayRef<unsigned> Which) {
   struct Pending {
     const Run *R;
     Value *Address, *Whole, *Loaded, *High;
-    ValueList Holds;
   };
   llvm::MapVector<Value *, SmallVector<Pending, 1>> ByPredicate;
   for (unsigned Id : Which) {
     const Step &S = Steps[Runs[Id][0]];
     Pending Next{&Runs[Id], address(S.Buffer, S.Index, S.Type)};
-    Next.Whole = movesWhole(Runs[Id], Next.Holds);
+    Next.Whole = movesWhole(Runs[Id]);
     ByPredicate[Next.Whole].push_back(std::move(Next));
   }
   auto TypeOf = [&](const Pending &L) {
@@ -245,11 +277,10 @@ void KernelEmitter::emitLoads(ArrayRef<unsigned> Which) {
   // Single lanes wait for their data, so they come after all whole vectors.
   for (auto &[Whole, Loads] : ByPredicate)
     for (Pending &L : Loads)
-      if (!L.Holds.empty())
+      if (!isAlwaysWhole(*L.R))
         L.Loaded = when(
-            B.CreateAnd(B.CreateOr(L.Holds), B.CreateNot(Whole)),
-            [&] { return ValueList{loadLanes(*L.R, L.Address, L.Holds)}; },
-            L.Loaded)[0];
+            B.CreateAnd(someLane(*L.R), B.CreateNot(Whole)),
+            [&] { return ValueList{loadLanes(*L.R, L.Address)}; }, L.Loaded)[0];
   for (auto &[Whole, Loads] : ByPredicate)
     for (Pending &L : Loads)
       for (auto [Lane, Id] : llvm::enumerate(*L.R))
@@ -260,7 +291,6 @@ void KernelEmitter::emitCopies(ArrayRef<unsigned> Which) {
   struct Pending {
     const Run *R;
     Value *From, *To, *Needed, *Loaded;
-    ValueList Holds;
   };
   SmallVector<Pending> Plain;
   for (unsigned Id : Which) {
@@ -271,26 +301,19 @@ void KernelEmitter::emitCopies(ArrayRef<unsigned> Which) {
     unsigned Bytes = R.size() * sizeOf(S.Type);
     Value *Whole = B.getFalse();
     if (Bytes >= 4 && alignment(S.Buffer, S.Other, S.Type) >= Bytes) {
-      when(Whole = movesWhole(R, Next.Holds), [&] {
+      when(Whole = movesWhole(R), [&] {
         gpu::copyAsync(B, Next.To, Next.From, Bytes);
         return ValueList();
       });
-      if (Next.Holds.empty())
+      if (isAlwaysWhole(R))
         continue;
     }
-    Next.Holds = llvm::map_to_vector(
-        R, [&](StepId Lane) { return Index.emit(Steps[Lane].When); });
-    Next.Needed = B.CreateAnd(B.CreateOr(Next.Holds), B.CreateNot(Whole));
+    Next.Needed = B.CreateAnd(someLane(R), B.CreateNot(Whole));
     Plain.push_back(std::move(Next));
   }
   for (Pending &C : Plain)
     C.Loaded = when(
-        C.Needed,
-        [&] {
-          return ValueList{loadLanes(
-              *C.R, C.From,
-              ValueList(C.R->size() > 1 ? C.Holds : ValueList{B.getTrue()}))};
-        },
+        C.Needed, [&] { return ValueList{loadLanes(*C.R, C.From)}; },
         llvm::Constant::getNullValue(
             memoryType(Steps[C.R->front()].Type, C.R->size())))[0];
   for (Pending &C : Plain)
@@ -348,9 +371,7 @@ void KernelEmitter::emitStore(const Run &R) {
   auto Lanes = llvm::map_to_vector(R, [&](StepId Id) {
     return B.CreateZExtOrBitCast(Values[Steps[Id].Operands[0]], Element);
   });
-  Value *Vector = llvm::PoisonValue::get(memoryType(S.Type, R.size()));
-  for (auto [Lane, V] : llvm::enumerate(Lanes))
-    Vector = R.size() == 1 ? V : B.CreateInsertElement(Vector, V, Lane);
+  Value *Vector = join(Lanes);
   when(Whole, [&] {
     if (S.Join == Combiner::Replace)
       B.CreateAlignedStore(Vector, Address, Align(R.size() * sizeOf(S.Type)));
@@ -360,7 +381,7 @@ void KernelEmitter::emitStore(const Run &R) {
   });
   if (isUniform(R))
     return;
-  when(B.CreateNot(Whole), [&] {
+  when(B.CreateAnd(someLane(R), B.CreateNot(Whole)), [&] {
     Index.enterScope();
     for (auto [Lane, Id] : llvm::enumerate(R))
       when(Index.emit(Steps[Id].When), [&] {

@@ -102,16 +102,21 @@ Value *IndexEmitter::emit(const Expr &E) {
   });
 }
 
-void weft::tighten(Predicate &All, const Condition &C) {
-  auto *Like = llvm::find_if(All, [&](const Condition &Have) {
+const Condition *weft::findLike(ArrayRef<Condition> Among, const Condition &C) {
+  auto *Like = llvm::find_if(Among, [&](const Condition &Have) {
     return Have == C ||
            (C.Kind == Condition::NonNegative && Have.Kind == C.Kind &&
             termsOf(Have.Value) == termsOf(C.Value));
   });
-  if (Like == All.end())
+  return Like == Among.end() ? nullptr : Like;
+}
+
+void weft::tighten(Predicate &All, const Condition &C) {
+  const Condition *Like = findLike(All, C);
+  if (!Like)
     All.push_back(C);
   else if (C.Value.constant() < Like->Value.constant())
-    *Like = C;
+    All[Like - All.begin()] = C;
 }
 
 bool IndexEmitter::isAssumed(const Condition &C) const {

@@ -127,21 +127,26 @@ private:
   unsigned alignment(unsigned Buffer, const Expr &At, DType Type) const;
   llvm::Type *memoryType(DType Type, size_t Lanes);
   Value *address(unsigned Buffer, const Expr &At, DType Type);
+  Value *join(ArrayRef<Value *> Lanes);
   bool canShift(const Step &S) const;
   bool isShifted(const Run &R) const;
   Value *cutOut(Value *Address, Value *Low, Value *High, llvm::Type *Type);
   bool isUniform(const Run &R) const;
   Value *allLanes(const Run &R);
-  Value *movesWhole(const Run &R, ValueList &Holds);
+  Value *someLane(const Run &R);
+  bool isAlwaysWhole(const Run &R) const;
+  Value *movesWhole(const Run &R);
   Value *load(unsigned Buffer, const Expr &At, DType Type, size_t Lanes,
               Value *Address);
-  Value *loadLanes(const Run &R, Value *Address, ArrayRef<Value *> Holds);
+  Value *loadLanes(const Run &R, Value *Address);
   void emitLoads(ArrayRef<unsigned> Which);
   void emitStore(const Run &R);
   void emitAtomic(const Step &S, Value *Address);
   void emitCopies(ArrayRef<unsigned> Which);
 };
 
+/// \p C in \p Among, or a bound on the same sum; null if there is neither.
+const Condition *findLike(ArrayRef<Condition> Among, const Condition &C);
 /// Adds \p C to \p All, where of bounds on one sum only the strictest stays.
 void tighten(Predicate &All, const Condition &C);
 

@@ -179,7 +179,7 @@ void AutoScheduler::assumeFor(const Job &J) {
   for (const Expr &Size : indexedSizes(S, J.F))
     Sizes.test(Condition::lessEqual(Size, NarrowIndexLimit));
   if (const Tiling &C = *J.Chosen; C.Bound) {
-    Expr Length = J.Loops->extent(C.Inner) + C.slack();
+    Expr Length = J.Loops->extent(C.Inner) + C.innerSlack();
     Sizes.assume(Condition::lessEqual(Length, C.Bound));
     Sizes.test(Condition::less(C.Bound > 8 ? C.Bound / 2 : 0, Length));
   }

@@ -62,6 +62,7 @@ private:
   void cacheAfter();
   void cacheBefore();
   void cacheFork();
+  bool checkShifts(const ReducedLoops &Reduced, ArrayRef<bool> Chosen);
   void rfactor();
   void storePartials(std::vector<bool> &Later);
   void defer();

@@ -70,7 +70,7 @@ double weft::microsWhenCut(const Frame &Loops, const Target &T) {
   double Total = 0;
   for (auto [Key, Moved] : Bytes)
     Total += Moved;
-  return 1.05 * Total / (DRAMBytes * T.Multiprocessors) +
+  return 1.15 * Total / (DRAMBytes * T.Multiprocessors) +
          3 * (LaunchTime + SecondKernelTime);
 }
 
@@ -154,8 +154,8 @@ double CostModel::multiprocessors(const Tiling &C) const {
 
 CostModel::Geometry CostModel::geometryOf(const Tiling &C) const {
   Geometry G;
-  G.Outer = extent(C.Outer);
-  G.Inner = C.Bound ? C.Bound : extent(C.Inner) + C.slack();
+  G.Outer = extent(C.Outer) + C.outerSlack();
+  G.Inner = C.Bound ? C.Bound : extent(C.Inner) + C.innerSlack();
   G.Pieces = extent(C.Pieces);
   G.Warps = divideCeil(C.block(), Target::WarpSize);
   G.Across = C.InnerThreads * C.HeadThreads;
@@ -285,9 +285,10 @@ CostModel::Effort CostModel::Trial::effort() const {
   // Waits for memory in a round. Operands beside a shared row come from L2.
   double Loads = G.Steps * (C.Keep == Tiling::Nowhere ? 1 + E.Passes : 1);
   if (C.Resident)
-    Loads = C.Cached.empty() ? 2 : 0.26;
+    Loads = Moves.CopiesAhead ? 0.26 : 2;
   else if (C.Keep == Tiling::Shared)
-    Loads = 1.1 + 0.4 * G.Steps * (Moves.HeldBytes > 0);
+    Loads = (Moves.CopiesAhead ? 1.1 : G.Steps) +
+            0.4 * G.Steps * (Moves.HeldBytes > 0);
   E.Latency = G.Rounds * (Loads * MemoryLatency + Waits) +
               E.Instructions * InstructionLatency +
               (C.Staged.empty() ? 0 : StagingLatency);
@@ -313,7 +314,7 @@ double CostModel::Trial::surcharge() const {
   Share += 0.01 * int(C.Keep);
   if (Holds && C.Keep == Tiling::Shared)
     Share += 0.04 * Model.Work / G.Elements;
-  if (!C.Staged.empty() && !C.Transposes)
+  if (!C.Staged.empty() && !C.Transposes && !C.Resident)
     Share += 0.06 * (std::log2(C.InnerThreads) + C.InnerUnroll / 32.0);
   // Resident blocks drift apart, and the largest are short of registers.
   if (C.Resident)

@@ -53,6 +53,8 @@ private:
     double LoadedBytes = 0;
     /// What the loads occupy in registers, and in shared memory.
     double HeldBytes = 0, SharedBytes = 0;
+    /// Whether shared memory is filled by copies that no thread waits for.
+    bool CopiesAhead = false;
   };
   /// For one thread.
   struct Effort {

@@ -6,7 +6,7 @@
 using namespace weft;
 using Access = Frame::Access;
 
-constexpr double SectorBytes = 32, LineBytes = 128;
+constexpr double SectorBytes = 32, LineBytes = 128, MinCopyBytes = 4;
 
 int64_t CostModel::width(const Access &A, const FactorList &Factors,
                          int64_t Most) {
@@ -117,7 +117,8 @@ void CostModel::TrafficCounter::addStaged(const Access &A, int64_t Width) {
   Sum.Wavefronts += G.Elements * (1 + Size / 2 + 1.0 / Width);
   Sum.SharedBytes += Moved;
   Sum.LoadedBytes += A.IsStore ? 0 : Moved;
-  Sum.HeldBytes += Width * Size < 4 ? 4 * G.Elements : 0;
+  Sum.HeldBytes += Width * Size < MinCopyBytes ? 4 * G.Elements : 0;
+  Sum.CopiesAhead |= !A.IsStore && Width * Size >= MinCopyBytes;
   Sum.CacheBytes += Moved;
   if (C.Transposes && C.InnerTile < G.Inner)
     Sum.WastedBytes += Moved * std::pow(24 / (C.InnerTile * Size), 2);
@@ -173,8 +174,15 @@ void CostModel::TrafficCounter::addDirect(const Access &A) {
       std::min<int64_t>(C.Vector, Target::VectorBytes / A.ElementBytes);
   int64_t Width = Model.width(A, Along, Most);
   // Aligning the rows of the large tensors shifts what all rows share.
-  if (C.Pitch && movesAlong(A, C.Inner))
-    Width = movesAlong(A, C.Outer) ? Most : std::min<int64_t>(Width, 1);
+  if (C.Pitch && movesAlong(A, Along)) {
+    bool InEachRow = movesAlong(A, C.AlongInner ? C.Outer : C.Inner);
+    Width = InEachRow ? Most : std::min<int64_t>(Width, 1);
+    // With one shift for all rows, it is loaded once.
+    if (!InEachRow && C.Phases > 1) {
+      Sum.HeldBytes += 4 * Vectors * C.Vector;
+      return;
+    }
+  }
   if (isCutOut(A, Width)) {
     Width = Most;
     Sum.Instructions += 22 * Vectors;
@@ -224,10 +232,12 @@ void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
     return;
   }
   Sum.LoadedBytes += Moved;
-  if (isCached(A))
+  if (isCached(A)) {
     Sum.SharedBytes += Moved;
-  else
+    Sum.CopiesAhead |= Width * Size >= MinCopyBytes;
+  } else {
     Sum.HeldBytes += Requests * std::max(Width * Size, 4.0);
+  }
   Sum.CacheBytes += A.Bytes < BytesInL1
                         ? Moved / 8
                         : Moved * std::min(Gap, SectorBytes / Size);

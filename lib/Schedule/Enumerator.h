@@ -59,7 +59,8 @@ private:
   bool holdsRows() const { return Loops.Persistent || Loops.LateReductions; }
   int64_t rowLength(const Tiling &C) const;
   const Access &leadingAccess() const;
-  bool chooseVector(Tiling &C, int64_t Vector);
+  bool isDense(const Access &A, ArrayRef<Factor> Factors) const;
+  bool canCutOut(const Tiling &C, const Access &Lead) const;
   bool alignRows(Tiling &C, const Access &Lead) const;
   SmallVector<ValueId> cacheableInputs(const std::vector<bool> &Kept) const;
   void reductions(Tiling C);

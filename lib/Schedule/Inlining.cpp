@@ -39,6 +39,8 @@ struct Inliner {
 
   ArrayRef<Nest::Loop> loops(ValueId V) { return P.domain(V).loops(); }
   Error classifyLoops(ValueId V);
+  Error checkKinds(ValueId V);
+  Error makeRoomForAccumulators(ValueId V);
   Error findReads(ValueId V);
   unsigned matchDepth(ValueId Reader, const LoopGraph::Read &R);
   bool wouldCycle(ValueId V, unsigned Level);
@@ -48,10 +50,11 @@ struct Inliner {
 };
 } // namespace
 
+/// Finds the loops along which \p V varies, and those that it joins.
 Error Inliner::classifyLoops(ValueId V) {
   const Node &N = F[V];
   LoopGraph::Tensor &T = G.Tensors[V];
-  LoopDomain &Domain = P.domain(V);
+  const LoopDomain &Domain = P.domain(V);
   bool Reduces = N.Opcode == Op::Reduce,
        Joins = Reduces || N.Opcode == Op::Scan;
   AxisList Joined = Joins ? N.Axes : AxisList();
@@ -69,6 +72,7 @@ Error Inliner::classifyLoops(ValueId V) {
   T.Reduced = Joins ? findReducedLoops(Domain, Joined)
                     : ReducedLoops{SmallVector<bool, 8>(loops(V).size())};
   T.Varies.assign(loops(V).size(), false);
+  SmallVector<bool, 8> OfReducedAxes = T.Reduced.IsReduced;
   for (auto [Axis, I] : llvm::enumerate(Index)) {
     bool Kept = !llvm::is_contained(Joined, int64_t(Axis));
     Expr Position = Domain.inLoops(I);
@@ -76,22 +80,34 @@ Error Inliner::classifyLoops(ValueId V) {
       if ((Reduces && !Kept) || !Position.mentions(L.variable()))
         continue;
       T.Varies[At] = true;
-      bool Leftover =
-          Axis < N.Offsets.size() && !L.Coordinate.mentions([&](const Atom &A) {
-            return A.Kind == Atom::Variable &&
-                   !Domain.nest().findBase(A.Id)->Redundant;
-          });
-      if (Kept && T.Reduced.IsReduced[At] && !Leftover)
+      // rfactor has made such a loop an axis of the partial result.
+      bool IsLeftOver = !N.Offsets.empty() && !L.Coordinate.isConstant() &&
+                        !L.Coordinate.mentions([&](const Atom &A) {
+                          return A.Kind == Atom::Variable &&
+                                 !Domain.nest().findBase(A.Id)->Repeats;
+                        });
+      if (Kept && OfReducedAxes[At] && !IsLeftOver)
         return refuseTensor(
             P, V, "mixes reduced and kept axes in its axis " + Twine(At));
       T.Reduced.IsReduced[At] &= !Kept;
     }
   }
 
-  // Accumulators are registers, so the kept loops inside a reduced one unroll.
-  bool Inside = false;
-  Expr Accumulators = 1;
-  SmallVector<unsigned> Inner;
+  // Where align has shifted the kept loops, an element's index does not say
+  // which thread has it.
+  for (int64_t Axis : Joined)
+    for (auto [At, L] : llvm::enumerate(loops(V)))
+      if (Reduces && !Stored && T.Varies[At] &&
+          L.dependsOn(Domain.axes()[Axis].Bases))
+        return refuseTensor(P, V,
+                            "has its axis " + Twine(At) +
+                                " shifted by a reduced one, so only a later "
+                                "kernel can read it; rfactor and defer it");
+  return checkKinds(V);
+}
+
+Error Inliner::checkKinds(ValueId V) {
+  bool Reduces = F[V].Opcode == Op::Reduce;
   for (auto [At, L] : llvm::enumerate(loops(V))) {
     if (L.Kind >= LoopKind::Cluster && !L.Extent.isConstant())
       return refuseTensor(P, V,
@@ -99,7 +115,7 @@ Error Inliner::classifyLoops(ValueId V) {
                               nameOf(L.Kind) + " axis " + Twine(At) +
                               ", and no bound for it; add assume(... <= n)",
                           L.Where);
-    if (T.Reduced.IsReduced[At] &&
+    if (G.Tensors[V].Reduced.IsReduced[At] &&
         (L.Kind == LoopKind::Grid || (!Reduces && L.Kind == LoopKind::Cluster)))
       return refuseTensor(
           P, V,
@@ -108,20 +124,36 @@ Error Inliner::classifyLoops(ValueId V) {
                    ? "; rfactor the other axes and defer it to a second kernel"
                    : ""),
           L.Where);
-    if (L.Kind == LoopKind::Serial && T.Reduced.IsReduced[At])
-      Inside = true;
-    else if (L.Kind == LoopKind::Serial && Inside && L.Extent != 1)
-      Inner.push_back(At), Accumulators = Accumulators * L.Extent;
   }
-  if (Accumulators.isConstant() && Accumulators.constant() <= 32) {
+  return makeRoomForAccumulators(V);
+}
+
+/// Accumulators are registers, so the kept loops inside a reduced one unroll.
+/// If they are too long for that, they move outside.
+Error Inliner::makeRoomForAccumulators(ValueId V) {
+  constexpr int64_t MaxAccumulators = 32;
+  ArrayRef<bool> IsReduced = G.Tensors[V].Reduced.IsReduced;
+  bool Inside = false;
+  Expr Accumulators = 1;
+  SmallVector<unsigned> Inner;
+  for (auto [At, L] : llvm::enumerate(loops(V))) {
+    if (L.Kind != LoopKind::Serial)
+      continue;
+    Inside |= IsReduced[At];
+    if (Inside && !IsReduced[At] && L.Extent != 1) {
+      Inner.push_back(At);
+      Accumulators = Accumulators * L.Extent;
+    }
+  }
+  if (Accumulators.isConstant() && Accumulators.constant() <= MaxAccumulators) {
     for (unsigned At : Inner)
       ToUnroll.push_back({V, At});
     return Error::success();
   }
   AxisList Moved = axisRange(0, loops(V).size());
   std::stable_partition(Moved.begin(), Moved.end(),
-                        [&](int64_t At) { return !T.Reduced.IsReduced[At]; });
-  Domain.reorder(Moved);
+                        [&](int64_t At) { return !IsReduced[At]; });
+  P.domain(V).reorder(Moved);
   return classifyLoops(V);
 }
 
@@ -175,6 +207,13 @@ unsigned Inliner::matchDepth(ValueId Reader, const LoopGraph::Read &R) {
   };
   unsigned Depth = std::ranges::mismatch(From.loops(), To.loops(), Alike).in1 -
                    From.loops().begin();
+  // Equal coordinates decide it even where the reader's inner loops overhang.
+  unsigned Sure = 0;
+  if (std::optional<Shape> Point = From.coordinatesOf(
+          R.Index, rootShape(F.Nodes, R.Of),
+          F[R.Of].Opcode == Op::Reduce ? F[R.Of].Axes : AxisList(), To.nest()))
+    while (Sure < Depth && (*Point)[Sure] == To.loops()[Sure].Coordinate)
+      ++Sure;
   auto PositionIn = [](const LoopDomain &D, const Atom &A) -> size_t {
     return llvm::find_if(D.loops(),
                          [&](const Nest::Loop &L) {
@@ -198,7 +237,7 @@ unsigned Inliner::matchDepth(ValueId Reader, const LoopGraph::Read &R) {
           return Paired ? To.loops()[At].variable()
                         : Expr::variable(~A.Id - 1, From.loops()[At].Extent);
         });
-    for (; Depth && Made != Wanted; --Depth) {
+    for (; Depth > Sure && Made != Wanted; --Depth) {
       auto IsOuter = [&](const Atom &A) { return PositionIn(To, A) < Depth; };
       auto Inner = [&](const Expr &E) {
         return E.substitute([&](const Atom &A) {

@@ -1,5 +1,6 @@
 //===- LoopDomain.cpp - The loops of one tensor ---------------------------===//
 #include "weft/Schedule/LoopDomain.h"
+#include "llvm/ADT/DenseMap.h"
 #include "llvm/ADT/SmallVectorExtras.h"
 
 using namespace weft;
@@ -8,6 +9,12 @@ StringRef weft::nameOf(LoopKind Kind) {
   static constexpr const char *Names[] = {"serial", "grid",   "cluster",
                                           "thread", "unroll", "vector"};
   return Names[unsigned(Kind)];
+}
+
+bool Nest::Loop::dependsOn(ArrayRef<unsigned> Bases) const {
+  return Coordinate.mentions([&](const Atom &A) {
+    return A.Kind == Atom::Variable && llvm::is_contained(Bases, A.Id);
+  });
 }
 
 const Nest::Base *Nest::findBase(unsigned Id) const {
@@ -78,7 +85,7 @@ SmallVector<Condition> LoopDomain::uniqueness() const {
   SmallVector<Condition> Conditions(Shared->Limits.begin(),
                                     Shared->Limits.end());
   for (const Nest::Base &B : Shared->Bases)
-    if (!B.Redundant && llvm::none_of(Axes, [&](const AxisMap &Map) {
+    if (!B.Repeats && llvm::none_of(Axes, [&](const AxisMap &Map) {
           return llvm::is_contained(Map.Bases, B.Id);
         }))
       Conditions.push_back(Condition::equal(B.Value, 0));
@@ -129,6 +136,18 @@ void LoopDomain::merge(unsigned Axis, unsigned &NextId) {
   N.Loops.erase(N.Loops.begin() + Axis + 1);
 }
 
+void LoopDomain::removeRepeats() {
+  if (llvm::none_of(Shared->Bases,
+                    [](const Nest::Base &B) { return B.Repeats; }))
+    return;
+  Nest &N = edit();
+  for (const Nest::Base &B : N.Bases)
+    for (Nest::Loop &L : N.Loops)
+      if (B.Repeats)
+        L.Coordinate = L.Coordinate.substitute(B.variable(), *B.Repeats);
+  llvm::erase_if(N.Bases, [](const Nest::Base &B) { return B.Repeats; });
+}
+
 void LoopDomain::reorder(ArrayRef<int64_t> Order) {
   auto Loops = llvm::map_to_vector<6>(
       Order, [&](int64_t Axis) { return Shared->Loops[Axis]; });
@@ -177,9 +196,8 @@ bool LoopDomain::resizeBase(unsigned Axis, const Expr &Before,
                        return L.Id != Old.Id &&
                               L.Coordinate.mentions(B.variable());
                      };
-                     return IsOwn(B)
-                                ? B.Redundant || llvm::any_of(loops(), Needs)
-                                : B.Value.mentions(Old.variable());
+                     return IsOwn(B) ? B.Repeats || llvm::any_of(loops(), Needs)
+                                     : B.Value.mentions(Old.variable());
                    }) ||
       llvm::any_of(Shared->Limits, [&](const Condition &C) {
         return C.Value.mentions(Old.variable());
@@ -227,43 +245,32 @@ LoopDomain::refine(unsigned Axis, ArrayRef<Expr> Extents, unsigned &NextId) {
   return Runs;
 }
 
-ReducedLoops weft::findReducedLoops(const LoopDomain &Domain,
-                                    ArrayRef<int64_t> Reduced) {
-  ReducedLoops Result{
-      SmallVector<bool, 8>(Domain.loops().size()), {}, Domain.uniqueness()};
-  SmallVector<bool, 8> Kept = Result.IsReduced;
-  for (auto [Axis, I] : llvm::enumerate(Domain.index())) {
-    bool IsReduced = llvm::is_contained(Reduced, int64_t(Axis));
-    Expr Position = IsReduced ? 0 : Domain.inLoops(I);
-    for (auto [At, L] : llvm::enumerate(Domain.loops())) {
-      Kept[At] |= Position.mentions(L.variable());
-      Result.IsReduced[At] |=
-          IsReduced && L.Coordinate.mentions([&](const Atom &A) {
-            return A.Kind == Atom::Variable &&
-                   llvm::is_contained(Domain.axes()[Axis].Bases, A.Id);
-          });
-    }
+std::optional<Shape> LoopDomain::coordinatesOf(ArrayRef<Expr> Index,
+                                               ArrayRef<Expr> Extents,
+                                               ArrayRef<int64_t> Reduced,
+                                               const Nest &Reader) const {
+  llvm::SmallDenseMap<unsigned, Expr> Bases;
+  for (const Nest::Base &B : nest().Bases)
+    Bases[B.Id] = Reader.findBase(B.Id) ? B.variable() : 0;
+  for (auto [Axis, Map] : llvm::enumerate(Axes)) {
+    if (llvm::is_contained(Reduced, int64_t(Axis)))
+      continue;
+    Shape Digits = extentsOf(Map);
+    std::optional<Expr> Position =
+        exactDiv((Index[Axis] - Map.Offset) * (Map.Step < 0 ? -1 : 1),
+                 std::abs(Map.Step));
+    if (!Position || !(covers(Map, Extents[Axis]) ||
+                       (Position->isNonNegative() &&
+                        (product(Digits) - *Position - 1).isNonNegative())))
+      return std::nullopt;
+    for (auto [Id, Digit] :
+         llvm::zip_equal(Map.Bases, unflatten(*Position, Digits)))
+      Bases[Id] = Digit;
   }
-  // What rfactor left over is idle where the whole reduction's loops were.
-  for (const Nest::Base &B : Domain.nest().Bases)
-    for (auto [At, L] : llvm::enumerate(Domain.loops()))
-      Result.IsReduced[At] |=
-          B.Redundant && L.Coordinate.mentions(B.variable());
-  auto Mark = [&](const Expr &E) {
-    for (auto [At, L] : llvm::enumerate(Domain.loops()))
-      Result.IsReduced[At] |= !Kept[At] && E.mentions(L.variable());
-  };
-  // A loop that shares a condition with a reduced one changes the result too.
-  for (size_t I = 0; I < Result.Rest.size();) {
-    Condition C = Result.Rest[I++];
-    for (auto [Flag, L] : llvm::zip_equal(Result.IsReduced, Domain.loops()))
-      if (Flag && C.Value.mentions(L.variable())) {
-        Mark(C.Value);
-        Result.Mask.push_back(C);
-        Result.Rest.erase(Result.Rest.begin() + I - 1);
-        I = 0;
-        break;
-      }
-  }
-  return Result;
+  return llvm::map_to_vector<4>(loops(), [&](const Nest::Loop &L) {
+    return L.Coordinate.substitute([&](const Atom &A) {
+      return A.Kind == Atom::Variable ? std::optional(Bases.lookup(A.Id))
+                                      : std::nullopt;
+    });
+  });
 }

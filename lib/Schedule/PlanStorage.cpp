@@ -227,45 +227,13 @@ void Planner::settle(ValueId V) {
     add({Step::Fence});
 }
 
-/// The loop point of \p V that yields \p Index, in terms of \p Reader's bases.
-static std::optional<Shape> coordinatesOf(const LoopDomain &Domain,
-                                          ArrayRef<int64_t> Reduced,
-                                          ArrayRef<Expr> Index,
-                                          ArrayRef<Expr> Extents,
-                                          const Nest &Reader) {
-  llvm::SmallDenseMap<unsigned, Expr> Bases;
-  for (const Nest::Base &B : Domain.nest().Bases)
-    Bases[B.Id] = Reader.findBase(B.Id) ? B.variable() : 0;
-  for (auto [Axis, Map] : llvm::enumerate(Domain.axes())) {
-    if (llvm::is_contained(Reduced, int64_t(Axis)))
-      continue;
-    Shape Digits = Domain.extentsOf(Map);
-    std::optional<Expr> Position =
-        exactDiv((Index[Axis] - Map.Offset) * (Map.Step < 0 ? -1 : 1),
-                 std::abs(Map.Step));
-    if (!Position || !(Domain.covers(Map, Extents[Axis]) ||
-                       (Position->isNonNegative() &&
-                        (product(Digits) - *Position - 1).isNonNegative())))
-      return std::nullopt;
-    for (auto [Id, Digit] :
-         llvm::zip_equal(Map.Bases, unflatten(*Position, Digits)))
-      Bases[Id] = Digit;
-  }
-  return llvm::map_to_vector<4>(Domain.loops(), [&](const Nest::Loop &L) {
-    return L.Coordinate.substitute([&](const Atom &A) {
-      return A.Kind == Atom::Variable ? std::optional(Bases.lookup(A.Id))
-                                      : std::nullopt;
-    });
-  });
-}
-
 /// Reads an element that this thread does not hold, if its block has it.
 std::optional<StepId> Planner::read(ValueId V, IndexId Root, PointId At) {
   const LoopGraph::Tensor &T = Loops.Tensors[P.leader(V)];
   const LoopDomain &Domain = P.domain(V);
-  std::optional<Shape> Wanted =
-      coordinatesOf(Domain, F[V].Opcode == Op::Reduce ? F[V].Axes : AxisList(),
-                    Indices[Root].Index, Indices[Root].Extents, *Points[At].Of);
+  std::optional<Shape> Wanted = Domain.coordinatesOf(
+      Indices[Root].Index, Indices[Root].Extents,
+      F[V].Opcode == Op::Reduce ? F[V].Axes : AxisList(), *Points[At].Of);
   auto Own = points(V);
   Now.Obstacle.clear();
   for (auto [Axis, Map] : llvm::enumerate(Domain.axes()))

@@ -7,6 +7,7 @@ using namespace weft;
 Propagator::Propagator(const Fragment &F, const IdModel &Ids, ValueId From,
                        LoopDomain Domain, unsigned &NextId)
     : F(F), Ids(Ids), Source(std::move(Domain)), NextId(NextId) {
+  Source.removeRepeats();
   Shape Root = rootShape(F.Nodes, From);
   size_t Extra = F[From].Opcode == Op::Reduce ? F[From].Offsets.size() : 0;
   for (size_t Axis = Extra; Axis < Root.size(); ++Axis) {

@@ -3,6 +3,7 @@
 // vector, the threads, where the row waits, and the blocks.
 #include "Enumerator.h"
 #include "llvm/Support/MathExtras.h"
+#include <numeric>
 
 using namespace weft;
 using llvm::divideCeil;
@@ -25,59 +26,84 @@ const Frame::Access &Enumerator::leadingAccess() const {
       Loops.Accesses, [&](auto &A, auto &B) { return Weight(A) < Weight(B); });
 }
 
-/// Shifts each row's loop so that its vectors are aligned in \p Lead.
-bool Enumerator::alignRows(Tiling &C, const Access &Lead) const {
-  constexpr int64_t MinVectors = 32;
-  // Column totals need each column in the same thread for every row.
-  if (!C.AlongInner || C.Outer.empty() || !C.Pieces.empty() || Loops.Scans ||
-      Loops.LateReductions || C.Vector != Model.Widest ||
-      rowLength(C) < MinVectors * C.Vector || Model.Bytes < ManyBytes ||
-      Lead.stride(C.Inner.back()) != 1 ||
-      Options.AlignmentOf(F.Origin[Lead.Tensor]) < Target::VectorBytes)
-    return false;
-  Expr Row = Loops.Ids.variable(C.Outer.back());
-  C.Pitch = Lead.Address.substitute(Row, 1) - Lead.Address.substitute(Row, 0);
-  return C.Pitch->isUniform();
+/// Whether \p Factors merge into one axis with a fixed stride in \p A.
+bool Enumerator::isDense(const Access &A, ArrayRef<Factor> Factors) const {
+  for (auto [High, Low] : llvm::zip(Factors, Factors.drop_front()))
+    if (A.stride(High) != A.stride(Low) * Model.extent(Low))
+      return false;
+  return true;
 }
 
-/// False if the leading access cannot have vectors of that width.
-bool Enumerator::chooseVector(Tiling &C, int64_t Vector) {
-  C.Vector = Vector;
-  C.Pitch.reset();
-  if (!C.Head.empty()) {
-    C.HeadThreads = Model.extent(C.Head) / Vector;
-    return Model.extent(C.Head) % Vector == 0;
-  }
-  const Access &Lead = leadingAccess();
-  int64_t Most =
-      std::min<int64_t>(Vector, Target::VectorBytes / Lead.ElementBytes);
-  if (Vector == 1 ||
-      Model.width(Lead, C.AlongInner ? C.Inner : C.Outer, Most) >= Most)
-    return true;
-  // Narrow loads can be cut out of aligned vectors, but stores cannot.
-  if (!C.AlongInner)
-    return Vector == Model.Widest && Lead.ElementBytes <= 2 &&
-           llvm::none_of(Loops.Accesses, [&](const Access &A) {
-             return A.IsStore && Model.isLarge(A);
-           });
-  return alignRows(C, Lead);
+/// Narrow loads can be cut out of aligned vectors, but stores cannot.
+bool Enumerator::canCutOut(const Tiling &C, const Access &Lead) const {
+  return !C.AlongInner && C.Vector == Model.Widest && Lead.ElementBytes <= 2 &&
+         llvm::none_of(Loops.Accesses, [&](const Access &A) {
+           return A.IsStore && Model.isLarge(A);
+         });
+}
+
+/// Shifts the vector's axis at each step of the other, so that the vectors are
+/// aligned in \p Lead. False if that cannot work or pay.
+bool Enumerator::alignRows(Tiling &C, const Access &Lead) const {
+  constexpr int64_t MinVectors = 32;
+  const FactorList &Along = C.AlongInner ? C.Inner : C.Outer,
+                   &Across = C.AlongInner ? C.Outer : C.Inner;
+  int64_t Length = C.AlongInner ? rowLength(C) : Model.extent(C.Outer);
+  if (Along.empty() || Across.empty() || !C.Pieces.empty() || Loops.Scans ||
+      Length < MinVectors * Model.Widest || Model.Bytes < ManyBytes ||
+      Lead.stride(Along.back()) != 1 ||
+      Options.AlignmentOf(F.Origin[Lead.Tensor]) < Target::VectorBytes)
+    return false;
+  Expr Step = Loops.Ids.variable(Across.back());
+  C.Pitch = Lead.Address.substitute(Step, 1) - Lead.Address.substitute(Step, 0);
+  if (!C.Pitch->isUniform())
+    return false;
+  if (C.AlongInner && !Loops.LateReductions)
+    return C.Vector == Model.Widest;
+  // Narrower vectors have fewer phases, which a few large clusters may need.
+  C.Phases = C.Vector / std::gcd(C.Vector, C.Pitch->divisor());
+  bool Joins = C.AlongInner || (Options.MaySplit && Loops.canSplit() &&
+                                C.Vector == Model.Widest);
+  return Joins && C.Phases > 1 && Loops.extent(Along).isConstant() &&
+         isDense(Lead, Along) && isDense(Lead, Across);
 }
 
 void Enumerator::reductions(Tiling C) {
-  for (int64_t Vector : vectors())
-    if (chooseVector(C, Vector))
-      C.AlongInner ? lanesAlongRows(C) : lanesAcrossRows(C);
+  const Access &Lead = leadingAccess();
+  auto Continue = [&](const Tiling &With) {
+    With.AlongInner ? lanesAlongRows(With) : lanesAcrossRows(With);
+  };
+  for (int64_t Vector : vectors()) {
+    C.Vector = Vector;
+    if (!C.Head.empty()) {
+      C.HeadThreads = Model.extent(C.Head) / Vector;
+      if (Model.extent(C.Head) % Vector == 0)
+        Continue(C);
+      continue;
+    }
+    int64_t Most =
+        std::min<int64_t>(Vector, Target::VectorBytes / Lead.ElementBytes);
+    bool Aligned =
+        Vector == 1 ||
+        Model.width(Lead, C.AlongInner ? C.Inner : C.Outer, Most) >= Most;
+    if (Aligned || canCutOut(C, Lead))
+      Continue(C);
+    if (Tiling Shifted = C; !Aligned && alignRows(Shifted, Lead))
+      Continue(Shifted);
+  }
 }
 
 void Enumerator::lanesAcrossRows(Tiling C) {
   constexpr int64_t MaxLanes = 256;
-  int64_t Across = divideCeil(Model.extent(C.Outer), C.outerVector());
+  int64_t Across =
+      divideCeil(Model.extent(C.Outer) + C.outerSlack(), C.outerVector());
   SmallVector<int64_t> Lanes =
       powersOfTwo(1, std::min(nextPowerOfTwo(Across), MaxLanes));
   // Exactly the innermost outer factor, so that a warp reads on into the next
   // element of the rows.
   int64_t Run =
-      divideCeil(Model.extent(ArrayRef(C.Outer).take_back(1)), C.outerVector());
+      divideCeil(Model.extent(ArrayRef(C.Outer).take_back(1)) + C.outerSlack(),
+                 C.outerVector());
   if (Run < MaxLanes && !llvm::is_contained(Lanes, Run))
     Lanes.push_back(Run);
   for (int64_t Threads : Lanes)
@@ -97,7 +123,7 @@ void Enumerator::lanesAcrossRows(Tiling C) {
 void Enumerator::lanesAlongRows(Tiling C) {
   int64_t Rows = Model.extent(C.Outer);
   int64_t Along = divideCeil(
-      rowLength(C) + (Loops.extent(C.Inner).isConstant() ? C.slack() : 0),
+      rowLength(C) + (Loops.extent(C.Inner).isConstant() ? C.innerSlack() : 0),
       C.Vector);
   SmallVector<int64_t> Lanes = powersOfTwo(
       Along > 1024 ? 64 : std::max<int64_t>(nextPowerOfTwo(Along) / 32, 1),
@@ -193,10 +219,11 @@ void Enumerator::placeRows(Tiling C) {
 /// The inner axis goes by in a serial loop.
 void Enumerator::streamed(Tiling C) {
   int64_t Vectors =
-      divideCeil(Model.extent(C.Inner), C.innerVector()) + C.Pitch.has_value();
+      divideCeil(Model.extent(C.Inner), C.innerVector()) + (C.innerSlack() > 0);
   int64_t Each = divideCeil(Vectors, C.InnerThreads);
-  int64_t Tiles = divideCeil(Model.extent(C.Outer),
+  int64_t Tiles = divideCeil(Model.extent(C.Outer) + C.outerSlack(),
                              C.OuterThreads * C.OuterUnroll * C.outerVector());
+  C.Splits = C.Phases;
   for (int64_t Unroll : powersOfTwo(
            1, std::min<int64_t>(nextPowerOfTwo(Each), C.Vector > 2 ? 8 : 16))) {
     C.InnerUnroll = std::min(Unroll, Each);
@@ -218,7 +245,7 @@ void Enumerator::spreadOverBlocks(Tiling C, int64_t Tiles, int64_t Steps) {
                                      C.BlocksPerSM) *
                  T.Multiprocessors;
   // The blocks of a cluster need no second kernel.
-  if (Tiles * 2 <= Slots)
+  if (Tiles * 2 <= Slots && C.Splits == 1)
     for (int64_t Cluster :
          powersOfTwo(2, std::min<int64_t>(T.MaxCluster, Steps))) {
       C.Cluster = Cluster;
@@ -228,7 +255,9 @@ void Enumerator::spreadOverBlocks(Tiling C, int64_t Tiles, int64_t Steps) {
   if (!Options.MaySplit || !Loops.canSplit())
     return;
   for (int64_t Blocks : {Wave / 2, Wave, 4 * Slots})
-    if (int64_t Splits = std::min(Blocks / Tiles, Steps); Splits > C.Splits) {
+    if (int64_t Splits =
+            llvm::alignDown(std::min(Blocks / Tiles, Steps), C.Phases);
+        Splits > C.Splits) {
       C.Splits = Splits;
       add(C);
     }
@@ -253,7 +282,7 @@ Enumerator::cacheableInputs(const std::vector<bool> &Kept) const {
 /// A block or a cluster holds the inner axis.
 void Enumerator::kept(Tiling C) {
   constexpr int64_t MinShare = 24 * 1024, MinPacked = 24, MaxInStep = 32;
-  int64_t Length = Model.extent(C.Inner) + C.slack();
+  int64_t Length = Model.extent(C.Inner) + C.innerSlack();
   if (!Loops.extent(C.Inner).isConstant())
     Length = C.Bound = std::max<int64_t>(nextPowerOfTwo(Length), 8);
   int64_t Vectors = divideCeil(Length, C.innerVector());
@@ -310,13 +339,14 @@ void Enumerator::resident(Tiling C) {
   for (Tiling::KeepTy Keep : {Tiling::Computed, Tiling::Shared}) {
     C.Keep = Keep;
     // The fewest blocks tell how many fit a multiprocessor.
-    C.Resident = 2;
+    C.Resident = std::max<int64_t>(C.Phases, 2);
     if ((Keep == Tiling::Shared && !Loops.Persistent) || !add(C))
       continue;
     int64_t Most = C.BlocksPerSM;
     for (int64_t Blocks :
          {Usable / 4, Usable, Usable * (Most / 2), Usable * Most})
-      if (int64_t Clusters = std::min(Blocks / C.Cluster, Tiles);
+      if (int64_t Clusters =
+              llvm::alignDown(std::min(Blocks / C.Cluster, Tiles), C.Phases);
           Clusters > C.Resident) {
         C.Resident = Clusters;
         add(C);

@@ -20,6 +20,7 @@ std::string Tiling::str() const {
   Add(Transposes, "tile" + std::to_string(OuterTile) + "x", InnerTile);
   Add(Reuse.has_value(), "reuse", Reuse.value_or(0));
   Add(Pitch.has_value(), "aligned");
+  Add(Phases > 1, "phases", Phases);
   Add(!Staged.empty() && !Transposes, "staged");
   return Text +
          llvm::formatv(" (r{0} b{1} {2:f1}us)", Registers, BlocksPerSM, Micros)

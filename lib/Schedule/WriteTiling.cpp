@@ -1,12 +1,13 @@
 //===- WriteTiling.cpp - A tiling as schedule commands --------------------===//
 #include "WriteTiling.h"
-#include "llvm/ADT/bit.h"
+#include "llvm/ADT/DenseSet.h"
 
 using namespace weft;
 
 namespace {
 /// The template's loops, in the order in which they end up.
 enum Slot : unsigned {
+  PhaseGrid, ///< Outermost, so that its index stays apart in a row's.
   OuterGrid,
   OuterSerial,
   InnerGrid,
@@ -29,6 +30,21 @@ enum Slot : unsigned {
   Unit,
   FirstFactor
 };
+} // namespace
+
+static LoopKind kindOf(unsigned L) {
+  if (L == OuterGrid || L == PhaseGrid || L == InnerGrid)
+    return LoopKind::Grid;
+  if (L == InnerCluster)
+    return LoopKind::Cluster;
+  if (L < ReuseUnroll || L > Vector)
+    return LoopKind::Serial;
+  if (L < HighThreads)
+    return LoopKind::Unroll;
+  return L < Vector ? LoopKind::Thread : LoopKind::Vector;
+}
+
+namespace {
 
 /// Transforms one tensor, and remembers which loop is which.
 class LoopWriter {
@@ -103,13 +119,7 @@ public:
   void parallelize() {
     arrange([](unsigned L) { return L; });
     for (auto [At, L] : llvm::enumerate(Loops)) {
-      unsigned Which = L.first;
-      LoopKind Kind = Which == OuterGrid || Which == InnerGrid ? LoopKind::Grid
-                      : Which == InnerCluster ? LoopKind::Cluster
-                      : Which < ReuseUnroll || Which > Vector ? LoopKind::Serial
-                      : Which < HighThreads                   ? LoopKind::Unroll
-                      : Which < Vector ? LoopKind::Thread
-                                       : LoopKind::Vector;
+      LoopKind Kind = kindOf(L.first);
       if (Kind != LoopKind::Serial && L.second != 1)
         Out.run("parallelize", Name, int64_t(At), nameOf(Kind));
     }
@@ -126,14 +136,30 @@ struct TilingWriter {
   const Tiling &C;
   bool Backwards;
 
+  /// The tensors that take each reference's loops.
+  std::vector<SmallVector<std::string>> Followers;
+  SmallVector<std::string> Recomputed;
+  /// Tensors with loops of their own, and the width of their vectors.
+  SmallVector<std::pair<std::string, int64_t>> Staged;
+  /// Values that are staged loads themselves, or are read through one.
+  llvm::SmallDenseSet<ValueId> IsStaged;
+  /// Copies of inputs: in shared memory, loaded for each iteration of the rows'
+  /// loop, and loaded once before a serial loop.
+  SmallVector<std::string> InShared, EachRound, Hoisted;
+
   const std::string &name(ValueId V) const { return Out.S.name(F.Origin[V]); }
   int64_t vectorOf(bool OnInner) const {
     return OnInner ? C.innerVector() : C.outerVector();
   }
   void groupFactors(LoopWriter &W, const Frame::Reference &Ref, bool IsFirst);
-  void divideAmongBlocks(LoopWriter &W, bool IsFirst);
+  void alignRows(LoopWriter &W);
+  void divideAmongBlocks(LoopWriter &W);
   void divideAmongThreads(LoopWriter &W);
   void defer(const LoopWriter &W);
+  void addStages();
+  void addCache(ValueId Input);
+  void assignTensor(ValueId V, bool Kept);
+  void placeCaches(const LoopWriter &W);
   void run();
 };
 } // namespace
@@ -190,14 +216,23 @@ void TilingWriter::groupFactors(LoopWriter &W, const Frame::Reference &Ref,
   W.mergeEquals();
 }
 
+void TilingWriter::alignRows(LoopWriter &W) {
+  Slot Along = C.AlongInner ? Inner : Outer,
+       Across = C.AlongInner ? Outer : Inner;
+  if (!W.has(Along))
+    return;
+  if (!C.AlongInner)
+    W.arrange([&](unsigned L) { return L == Along; });
+  Out.run("align", W.Name, W.find(Along), C.Vector, *C.Pitch);
+  Expr &Extent = W.Loops[W.find(Along)].second;
+  Extent = Extent + C.Vector - 1;
+  W.split(Across, C.Phases, PhaseGrid);
+}
+
 /// Leaves Outer and Inner as what one block has in one iteration.
-void TilingWriter::divideAmongBlocks(LoopWriter &W, bool IsFirst) {
+void TilingWriter::divideAmongBlocks(LoopWriter &W) {
   if (int64_t At = W.find(Inner); W.has(Inner)) {
     Expr &Extent = W.Loops[At].second;
-    if (IsFirst && C.Pitch) {
-      Out.run("align", W.Name, At, C.Vector, *C.Pitch);
-      Extent = Extent + C.slack();
-    }
     if (C.Bound && !Extent.isConstant() &&
         Out.S.sizes().implies(Condition::lessEqual(Extent, C.Bound)))
       Out.run("resize", W.Name, At, Expr(0),
@@ -216,10 +251,11 @@ void TilingWriter::divideAmongBlocks(LoopWriter &W, bool IsFirst) {
   int64_t OuterTile =
       vectorOf(false) * C.OuterThreads * (C.Reuse ? 1 : C.OuterUnroll);
   Divide(Outer, C.Transposes ? C.OuterTile : OuterTile,
-         C.Resident ? OuterSerial : OuterGrid, std::max<int64_t>(C.Resident, 1),
-         OuterGrid);
+         C.Resident ? OuterSerial : OuterGrid,
+         std::max<int64_t>(C.Resident / C.Phases, 1), OuterGrid);
   Divide(Inner, C.Transposes ? C.InnerTile : C.innerStep(),
-         C.Transposes ? InnerGrid : InnerSerial, C.Cluster * C.Splits,
+         C.Transposes ? InnerGrid : InnerSerial,
+         C.Splits > 1 ? C.Splits / C.Phases : C.Cluster,
          C.Splits > 1 ? InnerGrid : InnerCluster);
   // With the side that has fewer tiles fastest, neighbours along both sides run
   // close in time, and L2 joins the sectors that they share.
@@ -268,7 +304,7 @@ void TilingWriter::defer(const LoopWriter &W) {
       continue;
     AxisList InBlock;
     for (auto [At, L] : llvm::enumerate(W.Loops))
-      if (L.first != OuterGrid && L.first != InnerGrid && L.first != Unit &&
+      if (kindOf(L.first) != LoopKind::Grid && L.first != Unit &&
           IsInner(L.first) != Late)
         InBlock.push_back(At);
     Out.make("rfactor", name(V), "_partial", InBlock);
@@ -278,68 +314,104 @@ void TilingWriter::defer(const LoopWriter &W) {
     Out.run("defer", Deferred);
 }
 
-void TilingWriter::run() {
-  std::vector<SmallVector<std::string>> Followers(Loops.References.size());
-  SmallVector<std::string> Recomputed, Caches, Ahead;
-  std::vector<bool> Kept = findKeptTensors(F, Loops), IsStaged(F.size());
-  SmallVector<std::pair<std::string, int64_t>> Staged;
+void TilingWriter::addStages() {
   for (auto [Which, Width] : C.Staged) {
-    const Frame::Access *A = &Loops.Accesses[Which];
-    bool IsView = !A->IsStore && F[A->Holder].Opcode != Op::Input;
-    IsStaged[A->Holder] = !A->IsStore;
-    Staged.push_back({IsView
-                          ? name(A->Holder)
-                          : Out.make(A->IsStore ? "cache_fork" : "cache_after",
-                                     name(A->Holder), "_tile"),
-                      Width});
-    if (!A->IsStore)
-      Out.run("set_memory", Staged.back().first, "shared");
-    if (!A->IsStore || C.Transposes)
-      continue;
-    AxisList Order = axisRange(0, F[A->Tensor].rank());
-    std::stable_partition(Order.begin(), Order.end(), [&](int64_t Axis) {
-      return llvm::any_of(Loops.Ids.factors(A->Tensor, Axis),
-                          [&](Factor X) { return Loops.isOuter(X); });
-    });
-    Out.run("set_allocation_order", name(A->Tensor), Order);
-  }
-  for (ValueId V = 0; V < F.size(); ++V) {
-    const Frame::Role &Role = Loops.Roles[V];
-    if (F[V].Opcode == Op::Input) {
-      bool Shared = llvm::is_contained(C.Cached, V);
-      bool Scalar = C.Resident && !C.Cached.empty() && !Role.Recomputed &&
-                    !Role.HasInner && Role.Follows == 0 &&
-                    !Loops.Ids.factors(V).empty();
-      if (Shared || Scalar)
-        Followers[0].push_back(
-            (Shared ? Caches : Ahead)
-                .emplace_back(Out.make("cache_after", name(V), "_row")));
+    const Frame::Access &A = Loops.Accesses[Which];
+    if (A.IsStore) {
+      Staged.push_back(
+          {Out.make("cache_fork", name(A.Holder), "_tile"), Width});
+      if (C.Transposes)
+        continue;
+      // The rows lie end to end in shared memory, as they do in the result.
+      AxisList Order = axisRange(0, F[A.Tensor].rank());
+      std::stable_partition(Order.begin(), Order.end(), [&](int64_t Axis) {
+        return llvm::any_of(Loops.Ids.factors(A.Tensor, Axis),
+                            [&](Factor X) { return Loops.isOuter(X); });
+      });
+      Out.run("set_allocation_order", name(A.Tensor), Order);
       continue;
     }
-    if (IsStaged[V])
-      continue;
-    bool Unbounded = Role.Follows > 0 && Kept[V];
-    bool Again =
-        Role.Recomputed || (Kept[V] && C.Keep != Tiling::Computed) || Unbounded;
-    // Temporary views and constants are never held anywhere.
-    bool Free = name(V).starts_with('_') &&
-                (isView(F[V].Opcode) || F[V].Operands.empty()) &&
-                !F.IsResult[V];
-    if (Again && !Free)
-      Recomputed.push_back(name(V));
-    if (Role.Follows >= 0 && !Free && (!Again || F.IsResult[V]) &&
-        V != Loops.References[Role.Follows].Tensor)
-      Followers[Role.Follows].push_back(name(V));
+    bool IsInput = F[A.Holder].Opcode == Op::Input;
+    std::string Name = IsInput
+                           ? Out.make("cache_after", name(A.Holder), "_tile")
+                           : name(A.Holder);
+    IsStaged.insert(A.Holder);
+    Staged.push_back({Name, Width});
+    InShared.push_back(Name);
+    if (IsInput && C.Resident)
+      EachRound.push_back(Name);
   }
+}
+
+void TilingWriter::addCache(ValueId Input) {
+  const Frame::Role &Role = Loops.Roles[Input];
+  FactorList Own = Loops.Ids.factors(Input);
+  bool Plain = !Role.Recomputed && Role.Follows == 0 && !Own.empty();
+  bool Shared = llvm::is_contained(C.Cached, Input);
+  // A row's scalars would be all that its iteration waits for.
+  bool Ahead = Plain && !Role.HasInner && C.Resident &&
+               !(C.Cached.empty() && C.Staged.empty());
+  // What all rows share is off its alignment, and so is dear to load.
+  bool Once = Plain && C.Phases > 1 && llvm::all_of(Own, [&](Factor X) {
+                return Loops.isOuter(X) != C.AlongInner;
+              });
+  if (!Shared && !Ahead && !Once)
+    return;
+  std::string Name = Out.make("cache_after", name(Input), "_row");
+  Followers[0].push_back(Name);
+  if (Shared)
+    InShared.push_back(Name);
+  (Once ? Hoisted : EachRound).push_back(Name);
+}
+
+/// Says whether \p V follows a reference, or is recomputed.
+void TilingWriter::assignTensor(ValueId V, bool Kept) {
+  const Frame::Role &Role = Loops.Roles[V];
+  bool Again = Role.Recomputed ||
+               (Kept && (C.Keep != Tiling::Computed || Role.Follows > 0));
+  // Temporary views and constants are never held anywhere.
+  if (name(V).starts_with('_') && !F.IsResult[V] &&
+      (isView(F[V].Opcode) || F[V].Operands.empty()))
+    return;
+  if (Again)
+    Recomputed.push_back(name(V));
+  if (Role.Follows >= 0 && (!Again || F.IsResult[V]) &&
+      V != Loops.References[Role.Follows].Tensor)
+    Followers[Role.Follows].push_back(name(V));
+}
+
+void TilingWriter::placeCaches(const LoopWriter &W) {
+  for (const std::string &Name : InShared)
+    Out.run("set_memory", Name, "shared");
+  for (const std::string &Name : EachRound) {
+    Out.run("inline_at", Name,
+            W.has(OuterSerial) ? W.find(OuterSerial) + 1 : 0);
+    if (W.has(OuterSerial))
+      Out.run("prefetch", Name);
+  }
+  for (const std::string &Name : Hoisted)
+    Out.run("inline_at", Name, Expr(0));
+}
+
+void TilingWriter::run() {
+  Followers.resize(Loops.References.size());
+  addStages();
+  std::vector<bool> Kept = findKeptTensors(F, Loops);
+  for (ValueId V = 0; V < F.size(); ++V)
+    if (!IsStaged.contains(V))
+      F[V].Opcode == Op::Input ? addCache(V) : assignTensor(V, Kept[V]);
 
   std::vector<LoopWriter> Writers;
   for (auto [I, Ref] : llvm::enumerate(Loops.References)) {
     LoopWriter &W = Writers.emplace_back(Out, name(Ref.Tensor));
     groupFactors(W, Ref, !I);
-    divideAmongBlocks(W, !I);
+    if (C.Pitch && !I)
+      alignRows(W);
+    divideAmongBlocks(W);
     for (auto &[Name, Width] : Staged) {
       LoopWriter Own = W;
-      Out.run("set_loop_domain", Own.Name = Name, Out.named("like", W.Name));
+      Own.Name = Name;
+      Out.run("set_loop_domain", Name, Out.named("like", W.Name));
       Own.flattenTile(Width, C.block());
       Own.parallelize();
     }
@@ -352,14 +424,7 @@ void TilingWriter::run() {
   }
   if (!Recomputed.empty())
     Out.run("recompute", Recomputed);
-  for (const std::string &Name : Caches)
-    Out.run("set_memory", Name, "shared");
-  for (const std::string &Name : llvm::concat<std::string>(Caches, Ahead)) {
-    bool Loops = Writers[0].has(OuterSerial);
-    Out.run("inline_at", Name, Loops ? Writers[0].find(OuterSerial) + 1 : 0);
-    if (Loops)
-      Out.run("prefetch", Name);
-  }
+  placeCaches(Writers[0]);
   defer(Writers[0]);
   Out.run("inline_most");
 }

@@ -6,8 +6,10 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/MemoryBuffer.h"
+#include "gmock/gmock.h"
 
 using namespace weft;
+using testing::HasSubstr;
 
 /// How often \p Text compiles while \p Symbol goes through \p Values.
 static size_t countCompilations(StringRef Text, const char *Symbol,
@@ -185,6 +187,44 @@ TEST(AutoScheduleTest, LargeTensorsWithOddRowsAreRight) {
     for (unsigned Candidate : {0, 5})
       checkProgram(program(Inputs, Body),
                    {.Compile = {.Candidate = Candidate}});
+}
+
+static std::string normBackward(StringRef Rows, StringRef Length) {
+  std::string Matrix = ("bf16[" + Rows + ", " + Length + "]").str();
+  return program(
+      "dy: " + Matrix + ", x: " + Matrix + ", w: f32[" + Length.str() + "]",
+      "g = astype(dy, f32); s = g * w; "
+      "return astype(s - x * mean(s * x, -1, true), bf16), sum(g * x, 0)");
+}
+
+TEST(AutoScheduleTest, ColumnTotalsOfOddRowsUseWholeVectors) {
+  auto PTX = [](const std::string &Text) { return Compiled(Text).emit("ptx"); };
+  for (StringRef Length : {"4095", "4097"}) {
+    std::string Code = PTX(normBackward("32768", Length));
+    EXPECT_THAT(Code, HasSubstr("cp.async.cg")) << "only for 16 bytes";
+    EXPECT_THAT(Code, HasSubstr("st.global.v4"));
+  }
+  EXPECT_THAT(PTX(program("x: f32[16384, 4097]", "return sum(x, 0)")),
+              testing::ContainsRegex("ld.global.(v4.b32|v2.b64)"));
+  std::string Bytes =
+      program("x: i8[12001, 1027]", "return sum(astype(x, f32), 0)");
+  EXPECT_THAT(Compiled(Bytes).report("kernels/0/choice"), HasSubstr("phases"));
+  Counters Count = checkProgram(Bytes);
+  EXPECT_LT(Count.SectorsRead * 32, 12001 * 1027 * 1.2);
+  // Every phase of the shift has work, and some blocks have a row more.
+  for (StringRef Length : {"9", "259", "2050"})
+    for (unsigned Candidate : {0, 3})
+      checkProgram(
+          normBackward(llvm::itostr(600000 / std::stoi(Length.str())), Length),
+          {.Compile = {.Candidate = Candidate}});
+}
+
+TEST(AutoScheduleTest, StagedRowsOfAResidentBlockStayOnChip) {
+  Compiled Short(normBackward("8000000", "9"));
+  EXPECT_THAT(Short.report("kernels/0/choice"),
+              testing::ContainsRegex("resident.*staged"));
+  // Nothing but the blocks' column totals.
+  EXPECT_LT(Short.plan().WorkspaceBytes.constant(), 1 << 16);
 }
 
 TEST(AutoScheduleTest, LongChainOfTangledReshapesCompiles) {

@@ -311,6 +311,55 @@ TEST(PlacementTest, IdlePointsDoNotDisturbRealOnes) {
           "align(y, 1, 4); resize(y, 0, 1, 1)");
 }
 
+TEST(CollectivesTest, AlignedColumnsAreSummedByPhase) {
+  std::string Text =
+      scheduled(program("x: f32[24, 61]", "y = sum(x, 0); return y"),
+                "align(y, 1, 4); split(y, 1, 4); split(y, 0, 4); "
+                "parallelize(y, 1, grid); "
+                "parallelize(y, 2, thread); parallelize(y, 3, vector); "
+                "rfactor(y, [0]); defer(y)");
+  checkRoundTrip(Text);
+  EXPECT_THAT(Compiled(Text).emit("llvm"), HasSubstr("load <4 x float>"));
+}
+
+TEST(CollectivesTest, IdleIterationsNeverStoreAResult) {
+  std::tuple<StringRef, StringRef, StringRef> Cases[] = {
+      // The shift of idle rows would leave columns out.
+      {"[2, 2]",
+       "align(y, 1, 8); split(y, 0, outer=8); rfactor(y, [1]); defer(y)",
+       "mixes reduced and kept axes"},
+      // A kept loop takes in one that only idle rows reach.
+      {"[3, 9]",
+       "reorder(y, [1, 0]); align(y, 1, 3, 9); split(y, 1, 4); merge(y, 0); "
+       "rfactor(y, []); defer(y)",
+       "mixes reduced and kept axes"},
+      {"[24, 3]",
+       "align(y, 1, 3); split(y, 1, 3); merge(y, 0); rfactor(y, []); defer(y)",
+       "mixes reduced and kept axes"},
+      {"[8, 7]", "align(y, 1, 4); rfactor(y, [])",
+       "only a later kernel can read it"}};
+  for (auto [Shape, Commands, Reason] : Cases)
+    EXPECT_TRUE(
+        failsWith(tryCompile(scheduled(program("x: f32" + Shape.str(),
+                                               "y = sum(x, 0); return y"),
+                                       Commands))
+                      .takeError(),
+                  ErrorCode::InvalidSchedule, Reason))
+        << Commands.str();
+}
+
+TEST(CollectivesTest, PartialResultsPropagateTheirLoops) {
+  checked(
+      program("x: f32[40]", "z = exp(x); y = sum(z, 0); return y, z"),
+      "split(y, 0, 8); resize(y, 1, 1, 0); p = rfactor(y, [0]); propagate(p)");
+  checked(program("x: f32[40, 1]", "z = exp(x); y = argmax(z, 0); return y, z"),
+          "align(y, 1, 8, 1); p = rfactor(y, [0]); propagate(p)");
+  checked(
+      program("x: f32[32]", "z = exp(x); y = sum(z, 0); return y, flip(z, 0)"),
+      "split(y, 0, 8); parallelize(y, 1, thread); p = rfactor(y, [0]); "
+      "propagate(p); set_memory(z, shared)");
+}
+
 TEST(PlacementTest, PrefetchedRowsAreReadOnce) {
   for (StringRef Memory : {"register", "shared"})
     for (StringRef Architecture : {"sm_80", "sm_90"})

@@ -94,6 +94,7 @@ private:
   void addResults();
   void addLoopCommand(Value &T);
   void addCommand();
+  void addPartialReduction();
 
   uint64_t State;
   bool Scheduled;
@@ -650,6 +651,42 @@ void Generator::addCommand() {
   P.Schedule->push_back(Line);
 }
 
+/// Commands at random seldom add up to a reduction in two steps.
+void Generator::addPartialReduction() {
+  Value X = Values[below(Values.size())];
+  if (!X.rank())
+    return;
+  int64_t Along = below(X.rank());
+  Value Total{"total", X.Type, {}, X.rank()};
+  if (valueOf(X.Extents[Along]) == 0)
+    return;
+  P.Statements.push_back(
+      {Total.Name,
+       fill("{}({}, {})", {word("sum max argmax"), X.Name, text(Along)})});
+  P.Results.push_back(chance(75) ? "total" : "total + 1");
+  if (chance(50))
+    P.Schedule->push_back(
+        fill("align(total, {}, {})", {text(below(X.rank())), word("2 3 4 8")}));
+  P.Schedule->push_back(
+      fill("split(total, {}, {}{})",
+           {text(Along), chance(30) ? "outer=" : "", word("2 3 4 8")}));
+  ++Total.Loops;
+  for (int Count = below(4); Count--;)
+    addLoopCommand(Total);
+  if (chance(70))
+    P.Schedule->push_back("propagate(total)");
+  P.Schedule->push_back(fill("partial = rfactor(total, [{}])",
+                             {chance(30) ? "" : text(Along + below(2))}));
+  Value Partial = Total;
+  Partial.Name = "partial";
+  for (int Count = below(3); Count--;)
+    addLoopCommand(Partial);
+  if (chance(30))
+    P.Schedule->push_back("propagate(" + word("partial total") + ")");
+  if (chance(60))
+    P.Schedule->push_back("defer(total)");
+}
+
 ProgramText Generator::run() {
   Budget = Scheduled ? 1500 : chance(12) ? 300000 : 12000;
   Usual = pick({DType::F32, DType::F32, DType::F32, DType::BF16, DType::F16,
@@ -667,7 +704,9 @@ ProgramText Generator::run() {
 
   // Like a person, mostly shape one tensor's loops and let the others follow.
   P.Schedule.emplace();
-  if (chance(80)) {
+  if (chance(25)) {
+    addPartialReduction();
+  } else if (chance(80)) {
     Value &Reference =
         chance(60) ? Values.back() : Values[below(Values.size())];
     for (int Count = 1 + below(7); Count--;)

@@ -19,13 +19,16 @@ struct Nest {
     Location Where; ///< Of the command that gave it its kind.
 
     Expr variable() const { return Expr::variable(Id, Extent); }
+    /// Whether the coordinate mentions one of the bases with these ids.
+    bool dependsOn(ArrayRef<unsigned> Bases) const;
   };
   struct Base {
     unsigned Id;
     Expr Extent;
     Expr Value; ///< In terms of the loops' variables.
-    /// It repeats a loop that rfactor left over, and adds no points.
-    bool Redundant = false;
+    /// If it repeats a loop that rfactor left over, and so adds no points: that
+    /// loop's coordinate in the other bases.
+    std::optional<Expr> Repeats;
 
     Expr variable() const { return Expr::variable(Id, Extent); }
   };
@@ -68,17 +71,24 @@ public:
   bool covers(const AxisMap &Map, const Expr &Extent) const;
   /// What a loop point must meet to be the only one for its root index.
   SmallVector<Condition> uniqueness() const;
+  /// The loop point that yields the root index \p Index, both in terms of
+  /// \p Reader's bases. Nothing if the loops may not reach it.
+  std::optional<Shape> coordinatesOf(ArrayRef<Expr> Index,
+                                     ArrayRef<Expr> Extents,
+                                     ArrayRef<int64_t> Reduced,
+                                     const Nest &Reader) const;
 
   void split(unsigned Axis, const Expr &Outer, const Expr &Inner,
              unsigned &NextId);
   void merge(unsigned Axis, unsigned &NextId);
+  /// Gives the loops that rfactor left over their first meaning again.
+  void removeRepeats();
   void reorder(ArrayRef<int64_t> Order);
   void reverse(unsigned Axis);
   void setKind(unsigned Axis, LoopKind Kind, Location Where);
   /// Adds idle iterations, until the loop has \p Extent. The number in front
   /// may differ from row to row: it is \p Shift in terms of the other loops,
-  /// and
-  /// \p Before in terms of the bases.
+  /// and \p Before in terms of the bases.
   void widen(unsigned Axis, const Expr &Shift, const Expr &Before,
              const Expr &Extent, unsigned &NextId);
   /// Moves the ends of a loop that is a whole axis, and with them the positions
@@ -111,6 +121,10 @@ struct ReducedLoops {
 };
 ReducedLoops findReducedLoops(const LoopDomain &Domain,
                               ArrayRef<int64_t> Reduced);
+/// Whether the kept loops provably reach each element of the result at every
+/// point of the reduced loops, also at the idle ones.
+bool reachesAllResults(const LoopDomain &Domain, ArrayRef<int64_t> Reduced,
+                       const ReducedLoops &Found);
 
 /// Replays one tensor's loop domain on the others of its fragment.
 class Propagator {

@@ -51,6 +51,10 @@ struct Tiling {
   int64_t Line = 1;
   /// Vectors start at aligned addresses in rows that are so far apart.
   std::optional<Expr> Pitch;
+  /// Totals along the aligned axis need the same shift in all rows of a block.
+  /// So a block takes rows that are this many apart, which divides Splits or
+  /// Resident.
+  int64_t Phases = 1;
   KeepTy Keep = Computed;
   /// Inputs whose part of the row is held in shared memory.
   SmallVector<ValueId> Cached;
@@ -69,8 +73,9 @@ struct Tiling {
   int64_t innerStep() const {
     return innerVector() * InnerThreads * InnerUnroll;
   }
-  /// The iterations that aligning adds to a row.
-  int64_t slack() const { return Pitch ? Vector - 1 : 0; }
+  /// The iterations that aligning adds to each axis.
+  int64_t innerSlack() const { return Pitch ? innerVector() - 1 : 0; }
+  int64_t outerSlack() const { return Pitch ? outerVector() - 1 : 0; }
   std::string str() const;
 };
 
