@@ -1,42 +1,34 @@
 //===- Segmenter.cpp - Cut a graph into kernels ---------------------------===//
 #include "weft/Fusion/Segmenter.h"
-#include "weft/Fusion/Simplify.h"
+#include "Anchors.h"
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/SetVector.h"
 
 using namespace weft;
 
-/// Caps, in Frame::Work's unit, which keep code size and compile time linear:
-/// on what several readers each recompute, on one value's own operands, and on
-/// a kernel.
-constexpr unsigned MaxRecomputed = 48, MaxCone = 256, MaxWork = 640;
+/// Caps on a kernel, which keep code size and compile time linear.
+constexpr unsigned MaxWork = 640;
 constexpr size_t MaxNodes = 600, MaxBuffers = 96;
-/// A launch takes about as long as moving this much.
-constexpr double LaunchBytes = 4e6;
 
 namespace {
 class Segmenter {
 public:
   Segmenter(const Graph &G, llvm::function_ref<Shape(ValueId)> StridesOf,
-            const Guards &Sizes, FrameCheck Check)
-      : G(G), StridesOf(StridesOf), Sizes(Sizes), Check(Check),
-        Values(G.size()) {}
-  void chooseAnchors(llvm::function_ref<bool(ValueId)> IsWindow);
-  void place(ValueId Anchor);
+            const Guards &Sizes, FrameCheck Check,
+            std::vector<Anchoring> Anchors)
+      : G(G), StridesOf(StridesOf), Sizes(Sizes), Check(Check) {
+    for (Anchoring &One : Anchors)
+      Values.push_back({std::move(One)});
+  }
   Segmentation run();
 
 private:
-  struct Value {
-    bool IsAnchor = false; ///< It starts in a segment of its own.
-    bool IsRead = false;   ///< Readers stop at it.
-    bool MustStore = false;
+  struct Value : Anchoring {
     unsigned Group = ~0u;
-    ValueId Updates = NoValue; ///< The input that it overwrites.
-    /// For an anchor: the anchors and inputs that it reads.
-    SmallVector<ValueId, 2> Sources;
-    /// The anchors that read it, and those of them that have a group so far.
-    SmallVector<ValueId, 2> Readers, Placed;
+    /// The readers that have a group so far.
+    SmallVector<ValueId, 2> Placed;
+    /// Why a reader could not join its group.
     std::string Refusal;
   };
   struct Group {
@@ -51,144 +43,15 @@ private:
   std::vector<Value> Values;
   std::vector<Group> Groups;
 
-  double bytes(ValueId V) const {
-    return double(Sizes.hint(product(G[V].Extents))) * sizeOf(G[V].Type);
-  }
+  double bytes(ValueId V) const { return bytesOf(G[V], Sizes); }
   unsigned groupOf(ValueId V) const { return Values[V].Group; }
   SmallVector<ValueId> resultsOf(ArrayRef<ValueId> Members) const;
   bool hasDetour(unsigned From, unsigned To) const;
   Error checkUpdates(const Fragment &F, const Frame &Loops) const;
   Error merge(unsigned A, unsigned B);
+  void place(ValueId Anchor);
 };
 } // namespace
-
-/// Whether a reshape does more than add and drop axes of one element.
-static bool regroups(Shape To, Shape From) {
-  llvm::erase(To, 1);
-  llvm::erase(From, 1);
-  return To != From;
-}
-
-void Segmenter::chooseAnchors(llvm::function_ref<bool(ValueId)> IsWindow) {
-  std::vector<unsigned> Uses = countUses(G), Cone(G.size()), Tangles(G.size());
-  std::vector<SmallVector<ValueId, 2>> Leaves(G.size());
-  std::vector<bool> Reduced(G.size()), Overwritten(G.size()),
-      Expanded(G.size());
-  auto Store = [&](ValueId V) {
-    Values[V].IsAnchor = Values[V].MustStore = G[V].Opcode != Op::Input;
-  };
-  for (const Output &O : G.Outputs) {
-    if (isEmpty(G[O.Value]) || IsWindow(O.Value))
-      continue;
-    Store(O.Value);
-    if (O.Updates && G[O.Value].Opcode == Op::Copy) {
-      Values[O.Value].Updates = G.Inputs[*O.Updates].Value;
-      Overwritten[O.Value] = Values[G[O.Value].Operands[0]].IsRead = true;
-    }
-  }
-  for (ValueId V = G.size(); V--;) {
-    const Node &N = G[V];
-    if (N.Opcode == Op::Scatter) {
-      Store(N.Operands[0]);
-      Store(V);
-      Overwritten[N.Operands[0]] = true;
-    }
-    for (ValueId Operand : N.Operands) {
-      if (N.Opcode == Op::Matmul && !asMatrix(G, Operand))
-        Store(Operand);
-      Expanded[Operand] = Expanded[Operand] || N.Opcode == Op::Broadcast ||
-                          (N.Opcode == Op::Reshape && Expanded[V]);
-    }
-  }
-
-  for (ValueId V = 0; V < G.size(); ++V) {
-    const Node &N = G[V];
-    Value &Info = Values[V];
-    // A value that may be overwritten is recomputed from its operand.
-    auto Behind = [&](ValueId Operand) {
-      while (Overwritten[Operand] && G[Operand].Opcode == Op::Copy &&
-             !Values[Operand].IsRead)
-        Operand = G[Operand].Operands[0];
-      return Operand;
-    };
-    auto Size = [&](ValueId Operand) {
-      return Values[Operand].IsRead ? 1 : Cone[Operand];
-    };
-    for (;;) {
-      Cone[V] = N.Opcode == Op::Reshape    ? 4
-                : N.Opcode == Op::Constant ? 0
-                                           : std::max(costOf(N.Opcode), 1u);
-      ValueId Largest = NoValue;
-      for (auto [I, Operand] : llvm::enumerate(N.Operands)) {
-        if (!llvm::is_contained(ArrayRef(N.Operands).take_front(I), Operand) ||
-            N.Opcode == Op::Concatenate)
-          Cone[V] += Size(Operand);
-        if (Largest == NoValue || Size(Behind(Operand)) > Size(Largest))
-          Largest = Behind(Operand);
-      }
-      if (Cone[V] <= MaxCone || Largest == NoValue || Size(Largest) < 8 ||
-          Overwritten[Largest])
-        break;
-      Values[Largest].IsRead = true;
-      for (ValueId Operand : N.Operands)
-        Cone[Operand] = Behind(Operand) == Largest && Operand != Largest
-                            ? 2
-                            : Cone[Operand];
-    }
-    for (ValueId Operand : N.Operands)
-      if (!Values[Operand].IsRead)
-        Tangles[V] = std::max(Tangles[V], Tangles[Operand]);
-    Tangles[V] += N.Opcode == Op::Reshape &&
-                  regroups(N.Extents, G[N.Operands[0]].Extents);
-    Info.IsRead |= Tangles[V] >= Frame::MaxTangles && !Overwritten[V];
-    for (ValueId Operand : N.Operands) {
-      Reduced[V] = Reduced[V] || Reduced[Operand];
-      for (ValueId Leaf : Values[Operand].IsRead ? ArrayRef(Operand)
-                                                 : ArrayRef(Leaves[Operand]))
-        if (!llvm::is_contained(Leaves[V], Leaf))
-          Leaves[V].push_back(Leaf);
-    }
-    double Reread = 0;
-    for (ValueId Leaf : Leaves[V])
-      Reread += std::min(bytes(Leaf), double(Sizes.hint(product(N.Extents))) *
-                                          sizeOf(G[Leaf].Type));
-    bool Dear =
-        Cone[V] > MaxRecomputed || Reread > 1.5 * bytes(V) + LaunchBytes;
-    // What follows a reduction is finished before a broadcast repeats it.
-    bool Finishes = Expanded[V] && (Reduced[V] || Cone[V] > MaxRecomputed) &&
-                    !isView(N.Opcode);
-    Info.IsRead |= N.Opcode == Op::Input || isCollective(N) ||
-                   (!Overwritten[V] && !isView(N.Opcode) &&
-                    ((Uses[V] > 1 && Dear) || Finishes));
-    Info.IsRead |=
-        !Overwritten[V] && Uses[V] > 1 && Cone[V] > 2 * MaxRecomputed;
-    Reduced[V] =
-        N.Opcode == Op::Reduce || (Reduced[V] && N.Opcode != Op::Broadcast);
-  }
-
-  for (ValueId V = G.size(); V--;) {
-    const Node &N = G[V];
-    if (!Values[V].IsAnchor)
-      continue;
-    llvm::SmallSetVector<ValueId, 16> Seen;
-    for (auto [I, Operand] : llvm::enumerate(N.Operands))
-      if ((N.Opcode == Op::Scatter && I == 0) ||
-          (N.Opcode == Op::Matmul && !asMatrix(G, Operand)))
-        Values[V].Sources.push_back(Operand);
-      else
-        Seen.insert(Operand);
-    for (size_t I = 0; I < Seen.size(); ++I)
-      if (ValueId At = Seen[I]; Values[At].IsRead)
-        Values[V].Sources.push_back(At);
-      else
-        Seen.insert_range(G[At].Operands);
-    for (ValueId Source : Values[V].Sources) {
-      Values[Source].Readers.push_back(V);
-      Values[Source].IsAnchor = G[Source].Opcode != Op::Input;
-    }
-    Values[V].MustStore |= N.Opcode == Op::Matmul;
-  }
-}
 
 SmallVector<ValueId> Segmenter::resultsOf(ArrayRef<ValueId> Members) const {
   llvm::DenseSet<ValueId> Inside(Members.begin(), Members.end());
@@ -371,7 +234,6 @@ Segmentation weft::segment(const Graph &G,
                            llvm::function_ref<Shape(ValueId)> StridesOf,
                            llvm::function_ref<bool(ValueId)> IsWindow,
                            const Guards &Sizes, FrameCheck Check) {
-  Segmenter S(G, StridesOf, Sizes, Check);
-  S.chooseAnchors(IsWindow);
-  return S.run();
+  return Segmenter(G, StridesOf, Sizes, Check, findAnchors(G, Sizes, IsWindow))
+      .run();
 }

@@ -17,34 +17,57 @@ std::vector<unsigned> weft::countUses(const Graph &G) {
   return Uses;
 }
 
-Graph weft::separateBuffers(const Graph &Old) {
-  std::vector<unsigned> Uses = countUses(Old);
-  // The input at the start and the scatter at the end of each in-place chain.
-  llvm::DenseSet<ValueId> InPlace;
-  for (const Output &O : Old.Outputs) {
-    ValueId V = O.Value;
-    while (Old[V].Opcode == Op::Scatter && Uses[Old[V].Operands[0]] == 1)
-      V = Old[V].Operands[0];
-    if (O.Updates && V != O.Value && V == Old.Inputs[*O.Updates].Value)
-      InPlace.insert_range(std::array{V, O.Value});
-  }
+namespace {
+/// Copies a graph, and gives each value's memory at most one role.
+class Separator {
+public:
+  explicit Separator(const Graph &Old)
+      : Old(Old), G(Old.withoutNodes()), Uses(countUses(Old)) {}
+  Graph run();
 
-  Graph G = Old.withoutNodes();
+private:
   enum Role { Free, Overwritten, Returned, Matrix, Staged };
+  const Graph &Old;
+  Graph G;
+  std::vector<unsigned> Uses;
+  /// Of the old graph: the input at the start and the scatter at the end of
+  /// each chain that can work in place.
+  llvm::DenseSet<ValueId> InPlace;
   llvm::DenseMap<ValueId, Role> Roles;
-  auto Copy = [&](ValueId V) {
-    return G.add({Op::Copy, G[V].Type, G[V].Extents, {V}});
-  };
-  // Equal copies are one value, so a second claim gets a copy of the first.
-  auto Claim = [&](ValueId V, Role As, bool Suitable) {
-    if (!Suitable)
-      V = Copy(V);
-    while (Roles[V] != Free && (As != Matrix || Roles[V] != Matrix))
-      V = Copy(V);
-    Roles[V] = As;
-    return V;
-  };
 
+  ValueId copy(ValueId V) {
+    return G.add({Op::Copy, G[V].Type, G[V].Extents, {V}});
+  }
+  ValueId claim(ValueId V, Role As, bool Suitable);
+  void findChain(const Output &O);
+  void copyNodes();
+  bool isUpdatedInPlace(const Output &O, ValueId Was);
+  ValueId separateResult(const Output &O);
+  ValueId separateUpdate(ValueId V);
+};
+} // namespace
+
+/// \p V, or a copy of it, whose memory has the role \p As.
+ValueId Separator::claim(ValueId V, Role As, bool Suitable) {
+  if (!Suitable)
+    V = copy(V);
+  // Equal copies are one value, so a second claim gets a copy of the first.
+  while (Roles[V] != Free && (As != Matrix || Roles[V] != Matrix))
+    V = copy(V);
+  Roles[V] = As;
+  return V;
+}
+
+void Separator::findChain(const Output &O) {
+  ValueId V = O.Value;
+  while (Old[V].Opcode == Op::Scatter && Uses[Old[V].Operands[0]] == 1)
+    V = Old[V].Operands[0];
+  if (O.Updates && V != O.Value && V == Old.Inputs[*O.Updates].Value)
+    InPlace.insert_range(std::array{V, O.Value});
+}
+
+/// Scatters get targets that they may overwrite, and matmuls get matrices.
+void Separator::copyNodes() {
   std::vector<ValueId> Map(Old.size());
   for (ValueId V = 0; V < Old.size(); ++V) {
     Node N = Old[V];
@@ -54,45 +77,61 @@ Graph weft::separateBuffers(const Graph &Old) {
       bool HasLayout = Kind == Op::Input || Kind == Op::Matmul;
       if (N.Opcode == Op::Scatter && I == 0 &&
           !(Kind == Op::Input && InPlace.contains(Was)))
-        Operand = Claim(Operand, Overwritten,
+        Operand = claim(Operand, Overwritten,
                         Kind == Op::Copy || (Uses[Was] == 1 && !HasLayout));
       else if (N.Opcode == Op::Matmul && !asMatrix(G, Operand))
-        Operand = Claim(Operand, Matrix, !HasLayout && Kind != Op::Scatter);
+        Operand = claim(Operand, Matrix, !HasLayout && Kind != Op::Scatter);
     }
     Map[V] = G.add(std::move(N));
   }
   G.renumber(Map);
+}
 
+/// Whether no copy has come into the chain of \p O, whose old value is \p Was.
+bool Separator::isUpdatedInPlace(const Output &O, ValueId Was) {
+  if (!O.Updates || !InPlace.contains(Was) || Roles[O.Value] != Free)
+    return false;
+  ValueId V = O.Value;
+  while (G[V].Opcode == Op::Scatter)
+    V = G[V].Operands[0];
+  return V == O.Value || V == G.Inputs[*O.Updates].Value;
+}
+
+ValueId Separator::separateResult(const Output &O) {
+  const Node &N = G[O.Value];
+  bool HasOtherLayout = N.Opcode == Op::Matmul && O.Strides &&
+                        *O.Strides != denseStrides(N.Extents);
+  return claim(O.Value, Returned, N.Opcode != Op::Input && !HasOtherLayout);
+}
+
+/// The new content must be able to wait in memory until the old is dead.
+ValueId Separator::separateUpdate(ValueId V) {
+  auto CanWait = [&](ValueId Content) {
+    return G[Content].Opcode != Op::Input && Roles[Content] != Overwritten;
+  };
+  while (G[V].Opcode != Op::Copy || Roles[V] != Free ||
+         !CanWait(G[V].Operands[0]))
+    V = copy(V);
+  Roles[V] = Overwritten;
+  if (Role &Content = Roles[G[V].Operands[0]]; Content == Free)
+    Content = Staged;
+  return V;
+}
+
+Graph Separator::run() {
+  for (const Output &O : Old.Outputs)
+    findChain(O);
+  copyNodes();
+  // Chains in place have the first claim.
   SmallVector<Output *> Rest;
-  for (auto [O, Was] : llvm::zip_equal(G.Outputs, Old.Outputs)) {
-    bool Owns = O.Updates && InPlace.contains(Was.Value) && !Roles[O.Value];
-    for (ValueId V = O.Value; Owns && G[V].Opcode == Op::Scatter;) {
-      V = G[V].Operands[0];
-      Owns = G[V].Opcode == Op::Scatter || V == G.Inputs[*O.Updates].Value;
-    }
-    if (Owns)
+  for (auto [O, Was] : llvm::zip_equal(G.Outputs, Old.Outputs))
+    if (isUpdatedInPlace(O, Was.Value))
       Roles[O.Value] = Returned;
     else
       Rest.push_back(&O);
-  }
-  for (Output *O : Rest) {
-    Node N = G[O->Value];
-    if (!O->Updates) {
-      bool Fixed = N.Opcode == Op::Matmul && O->Strides &&
-                   *O->Strides != denseStrides(N.Extents);
-      O->Value = Claim(O->Value, Returned, N.Opcode != Op::Input && !Fixed);
-      continue;
-    }
-    // The new content must be able to wait in memory until the old is dead.
-    auto CanWait = [&](ValueId V) {
-      return G[V].Opcode != Op::Input && Roles[V] != Overwritten;
-    };
-    while (G[O->Value].Opcode != Op::Copy || Roles[O->Value] ||
-           !CanWait(G[O->Value].Operands[0]))
-      O->Value = Copy(O->Value);
-    Roles[O->Value] = Overwritten;
-    if (Role &Content = Roles[G[O->Value].Operands[0]]; !Content)
-      Content = Staged;
-  }
-  return G;
+  for (Output *O : Rest)
+    O->Value = O->Updates ? separateUpdate(O->Value) : separateResult(*O);
+  return std::move(G);
 }
+
+Graph weft::separateBuffers(const Graph &Old) { return Separator(Old).run(); }

@@ -119,6 +119,8 @@ private:
   // EmitValues.cpp
   Value *emitValue(StepId Id);
   Value *emitCompute(const Step &S, ArrayRef<Value *> Operands);
+
+  // EmitCombine.cpp
   SmallVector<Value *, 3> emitCombine(const Step &S,
                                       ArrayRef<Value *> Operands);
 

@@ -1,146 +1,10 @@
-//===- Plan.cpp - Buffers, kernels and launches ---------------------------===//
+//===- Plan.cpp - Buffers and launches ------------------------------------===//
 #include "Planner.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace weft;
-using llvm::Twine;
 
 constexpr int64_t WorkspaceAlignment = 256;
-
-/// The distance from the lowest to the highest element, plus one.
-static Expr span(ArrayRef<Expr> Extents, ArrayRef<Expr> Strides) {
-  Expr Total = 1;
-  for (auto [Extent, Stride] : llvm::zip_equal(Extents, Strides))
-    Total = Total + (Extent - 1) * maximum(Stride, -Stride);
-  return Total;
-}
-
-unsigned KernelContext::parameter(LaunchArgument Argument, bool Written) {
-  size_t I = llvm::find_if(Arguments,
-                           [&](const LaunchArgument &A) {
-                             return A.Kind == Argument.Kind &&
-                                    A.Index == Argument.Index &&
-                                    A.Value == Argument.Value;
-                           }) -
-             Arguments.begin();
-  if (I == Arguments.size()) {
-    Parameter New{Argument.Kind, Target::VectorBytes, false, Argument.Value};
-    if (Argument.Kind == LaunchArgument::Address) {
-      const Buffer &B = Buffers[Argument.Index];
-      if (B.Place != Buffer::Workspace)
-        New.Alignment = B.Place == Buffer::Input
-                            ? S.graph().Inputs[B.Index].Alignment
-                            : S.graph().Outputs[B.Index].Alignment;
-      if (llvm::all_of(B.Strides, std::mem_fn(&Expr::isNonNegative)))
-        New.Size = span(B.Extents, B.Strides);
-    }
-    Kernel.Parameters.push_back(std::move(New));
-    Arguments.push_back(std::move(Argument));
-  }
-  Kernel.Parameters[I].Written |= Written;
-  return I;
-}
-
-Shape weft::indexedSizes(const Schedule &S, const Fragment &F) {
-  Shape Sizes;
-  auto Add = [&](const Expr &Size) {
-    if (Size.max() > NarrowIndexLimit && !llvm::is_contained(Sizes, Size))
-      Sizes.push_back(Size);
-  };
-  for (ValueId V = 0; V < F.size(); ++V) {
-    if (!isElementwise(F[V].Opcode))
-      Add(product(F[V].Extents));
-    if (F.IsResult[V] || F[V].Opcode == Op::Input)
-      Add(span(F[V].Extents, S.strides(F.Origin[V])));
-    for (const Expr &Offset : F[V].Offsets)
-      Add(maximum(Offset, -Offset));
-  }
-  return Sizes;
-}
-
-static Error checkLaunchShape(KernelContext &K, Part &P,
-                              const LoopGraph &Loops) {
-  for (ValueId V = 0; V < P.Values.size(); ++V) {
-    if (!Loops.Tensors[V].HasLoops)
-      continue;
-    auto Check = [&](LoopKind Kind, int64_t Limit, unsigned *Largest) -> Error {
-      Expr Total = 1;
-      for (auto [At, L] : llvm::enumerate(P.domain(V).loops()))
-        if (L.Kind == Kind && (Total = Total * L.Extent).min() > Limit)
-          return refuseTensor(P, V,
-                              "has " + Total.str() + " iterations on its " +
-                                  nameOf(Kind) + " axes, up to axis " +
-                                  Twine(At) + "; the target allows " +
-                                  Twine(Limit),
-                              L.Where);
-      if (Largest)
-        *Largest = std::max<unsigned>(*Largest, Total.constant());
-      return Error::success();
-    };
-    if (Error Err = Check(LoopKind::Thread, Target::MaxBlock, &K.Kernel.Block))
-      return Err;
-    if (Error Err = Check(LoopKind::Cluster, K.T.MaxCluster, &K.Kernel.Cluster))
-      return Err;
-    if (Error Err = Check(LoopKind::Grid, INT32_MAX, nullptr))
-      return Err;
-  }
-  return Error::success();
-}
-
-static Error planKernel(KernelContext &K, Kernel &Scheduled) {
-  // The driver takes 4 KB of parameters.
-  constexpr size_t MaxParameters = 512;
-  std::vector<LoopGraph> Loops;
-  for (Part &P : Scheduled.Parts) {
-    Expected<LoopGraph> Built = LoopGraph::build(P);
-    if (!Built)
-      return Built.takeError();
-    if (Error Err =
-            checkLaunchShape(K, P, Loops.emplace_back(std::move(*Built))))
-      return Err;
-    for (const Expr &Size : indexedSizes(K.S, P.Values))
-      K.Kernel.WideIndices |=
-          !K.S.sizes().implies(Condition::lessEqual(Size, NarrowIndexLimit));
-  }
-  K.Kernel.MinBlocks =
-      std::min(Scheduled.MinBlocks,
-               K.T.ThreadsPerSM /
-                   unsigned(llvm::alignTo(K.Kernel.Block, Target::WarpSize)));
-  for (auto [P, Graph] : llvm::zip_equal(Scheduled.Parts, Loops))
-    if (Error Err = Planner(K, P, Graph).run())
-      return Err;
-
-  auto Note = [&](const Expr &E) {
-    bool Sized = false;
-    E.mentions([&](const Atom &A) {
-      if (A.Kind == Atom::Symbol)
-        K.parameter({LaunchArgument::Size, 0, Expr::symbol(A.Name)});
-      Sized |= A.Kind == Atom::Symbol ||
-               (A.Kind == Atom::Variable && !A.Operands[0].isConstant());
-      return false;
-    });
-    // Idle iterations can take an index beyond every tensor's size.
-    K.Kernel.WideIndices |=
-        !Sized && (E.min() < INT32_MIN || E.max() > INT32_MAX);
-  };
-  for (size_t I = K.Arguments.size(); I--;)
-    Note(Expr(K.Kernel.Parameters[I].Size));
-  for (const PartPlan &P : K.Kernel.Parts) {
-    Note(P.Clusters);
-    for (const Step &S : P.Steps) {
-      Note(S.Index);
-      Note(S.Other);
-      for (const Condition &C : S.When)
-        Note(C.Value);
-    }
-  }
-  if (K.Arguments.size() > MaxParameters)
-    return makeError(ErrorCode::InvalidSchedule,
-                     "a kernel may use " + Twine(MaxParameters) +
-                         " tensors and sizes",
-                     Scheduled.Where);
-  return Error::success();
-}
 
 /// Gives each value in memory its buffer, and each output its own.
 static std::vector<unsigned> assignBuffers(const Schedule &S,
@@ -237,91 +101,137 @@ static std::string nameKernel(const KernelPlan &Code, const Kernel &Scheduled) {
   return ("weft_" + Kind + "_" + llvm::utohexstr(Hash >> 32, true, 8)).str();
 }
 
-Expected<Plan> weft::makePlan(Schedule &S, const Target &T) {
-  if (Error Err = S.finish())
-    return Err;
+namespace {
+/// Adds the launches of a schedule to a plan, one after another.
+class LaunchPlanner {
+public:
+  LaunchPlanner(Schedule &S, const Target &T)
+      : S(S), T(T), BufferOf(assignBuffers(S, Calls)) {}
+  Expected<Plan> run();
+
+private:
+  Schedule &S;
+  const Target &T;
   Plan Result;
   LaunchPlan &Calls = Result.Calls;
-  std::vector<unsigned> BufferOf = assignBuffers(S, Calls);
+  std::vector<unsigned> BufferOf;
+  /// For a view that a matmul reads in place, the buffer that it lies in.
   llvm::DenseMap<unsigned, unsigned> WindowOn;
   llvm::StringMap<unsigned> KernelNamed;
+  /// The inputs that the launches so far have updated.
   llvm::DenseSet<unsigned> Overwritten;
+
+  unsigned matrixBuffer(ValueId Operand);
+  Error addMatmul(const Kernel &Scheduled, Launch &Next);
+  Error addKernel(Kernel &Scheduled, Launch &Next);
+  Error checkOverwrites(const Kernel &Scheduled, const Launch &Next);
+};
+} // namespace
+
+unsigned LaunchPlanner::matrixBuffer(ValueId Operand) {
+  std::optional<Window> W = asMatrix(S.graph(), Operand);
+  if (!W)
+    return BufferOf[Operand];
+  unsigned Id = Calls.Buffers.size();
+  WindowOn[Id] = BufferOf[W->Base];
+  Buffer Base = Calls.Buffers[BufferOf[W->Base]];
+  Calls.Buffers.push_back({Base.Place, Base.Index,
+                           W->Offset * sizeOf(Base.Type), Base.Type,
+                           S.nodes()[Operand].Extents, W->Strides});
+  return Id;
+}
+
+Error LaunchPlanner::addMatmul(const Kernel &Scheduled, Launch &Next) {
+  for (ValueId Operand : S.nodes()[Scheduled.Matmul].Operands) {
+    unsigned Id = matrixBuffer(Operand);
+    if (!isMatrixLayout(Calls.Buffers[Id].Extents, Calls.Buffers[Id].Strides))
+      return makeError(ErrorCode::InvalidSchedule,
+                       "'" + S.name(Operand) +
+                           "' has a layout that a matmul cannot take",
+                       Scheduled.Where);
+    Next.Arguments.push_back({LaunchArgument::Address, Id});
+  }
+  Next.Arguments.push_back(
+      {LaunchArgument::Address, BufferOf[Scheduled.Matmul]});
+  Result.Placements.emplace_back();
+  return Error::success();
+}
+
+Error LaunchPlanner::addKernel(Kernel &Scheduled, Launch &Next) {
+  KernelContext K{S, T, {}, {}, Calls.Buffers, BufferOf};
+  if (Error Err = planKernel(K, Scheduled))
+    return Err;
+  Next.Arguments = std::move(K.Arguments);
+  Next.Grid = 0;
+  for (const PartPlan &P : K.Kernel.Parts)
+    Next.Grid = Next.Grid + P.Clusters * K.Kernel.Cluster;
+  Result.Placements.push_back(std::move(K.Placements));
+
+  // Equal kernels are one, and others must not share a name by chance.
+  std::string Name = nameKernel(K.Kernel, Scheduled);
+  while (KernelNamed.contains(Name) &&
+         Result.Kernels[KernelNamed[Name]] != K.Kernel)
+    Name += '_';
+  auto [Entry, New] = KernelNamed.try_emplace(Name, Result.Kernels.size());
+  Next.Kernel = Entry->second;
+  if (New) {
+    Calls.Kernels.push_back({Name, K.Kernel.Block, K.Kernel.Cluster,
+                             K.Kernel.SharedBytes, T.EarlyLaunch});
+    Result.Kernels.push_back(std::move(K.Kernel));
+  }
+  return Error::success();
+}
+
+/// Only the part that overwrites an input may read it from then on.
+Error LaunchPlanner::checkOverwrites(const Kernel &Scheduled,
+                                     const Launch &Next) {
+  const auto &Inputs = S.graph().Inputs;
+  llvm::DenseMap<unsigned, const Part *> Writers;
+  for (const Part &P : Scheduled.Parts)
+    for (ValueId V = 0; V < P.Values.size(); ++V)
+      if (P.Values.IsResult[V] && BufferOf[P.Values.Origin[V]] < Inputs.size())
+        Writers[BufferOf[P.Values.Origin[V]]] = &P;
+  Overwritten.insert_range(llvm::make_first_range(Writers));
+
+  for (const LaunchArgument &A : Next.Arguments) {
+    unsigned Id = WindowOn.lookup_or(A.Index, A.Index);
+    if (A.Kind != LaunchArgument::Address || !Overwritten.contains(Id))
+      continue;
+    auto ReadsOld = [&](const Part &P) {
+      return &P != Writers.lookup(Id) &&
+             llvm::any_of(llvm::seq(P.Values.size()), [&](ValueId V) {
+               return P.Values[V].Opcode == Op::Input &&
+                      P.Values.Origin[V] == Inputs[Id].Value;
+             });
+    };
+    if (WindowOn.contains(A.Index) || llvm::any_of(Scheduled.Parts, ReadsOld))
+      return makeError(ErrorCode::InvalidSchedule,
+                       "'" + Inputs[Id].Name +
+                           "' is read here, but is overwritten by then",
+                       Scheduled.Where);
+  }
+  return Error::success();
+}
+
+Expected<Plan> LaunchPlanner::run() {
   for (Kernel &Scheduled : S.Kernels) {
     Launch &Next = Calls.Launches.emplace_back();
-    Result.Placements.emplace_back();
-    if (ValueId V = Scheduled.Matmul; V != NoValue) {
-      for (ValueId Operand : S.nodes()[V].Operands) {
-        unsigned Id = BufferOf[Operand];
-        if (std::optional<Window> W = asMatrix(S.graph(), Operand)) {
-          Buffer Base = Calls.Buffers[WindowOn[Id = Calls.Buffers.size()] =
-                                          BufferOf[W->Base]];
-          Calls.Buffers.push_back({Base.Place, Base.Index,
-                                   W->Offset * sizeOf(Base.Type), Base.Type,
-                                   S.nodes()[Operand].Extents, W->Strides});
-        }
-        if (!isMatrixLayout(Calls.Buffers[Id].Extents,
-                            Calls.Buffers[Id].Strides))
-          return makeError(ErrorCode::InvalidSchedule,
-                           "'" + S.name(Operand) +
-                               "' has a layout that a matmul cannot take",
-                           Scheduled.Where);
-        Next.Arguments.push_back({LaunchArgument::Address, Id});
-      }
-      Next.Arguments.push_back({LaunchArgument::Address, BufferOf[V]});
-    } else {
-      KernelContext K{S, T, {}, {}, Calls.Buffers, BufferOf};
-      if (Error Err = planKernel(K, Scheduled))
-        return Err;
-      Next.Arguments = std::move(K.Arguments);
-      Next.Grid = 0;
-      for (const PartPlan &P : K.Kernel.Parts)
-        Next.Grid = Next.Grid + P.Clusters * K.Kernel.Cluster;
-      Result.Placements.back() = std::move(K.Placements);
-      std::string Name = nameKernel(K.Kernel, Scheduled);
-      while (KernelNamed.contains(Name) &&
-             Result.Kernels[KernelNamed[Name]] != K.Kernel)
-        Name += '_';
-      auto [Entry, New] = KernelNamed.try_emplace(Name, Result.Kernels.size());
-      Next.Kernel = Entry->second;
-      if (New) {
-        Calls.Kernels.push_back({Name, K.Kernel.Block, K.Kernel.Cluster,
-                                 K.Kernel.SharedBytes, T.EarlyLaunch});
-        Result.Kernels.push_back(std::move(K.Kernel));
-      }
-    }
-
-    // Only the part that overwrites an input may read it from then on.
-    auto ReadsOld = [&](const Part &P, unsigned Id) {
-      return llvm::any_of(llvm::seq(P.Values.size()), [&](ValueId V) {
-        return P.Values[V].Opcode == Op::Input &&
-               Id < S.graph().Inputs.size() &&
-               P.Values.Origin[V] == S.graph().Inputs[Id].Value;
-      });
-    };
-    llvm::DenseMap<unsigned, const Part *> Writers;
-    for (const Part &P : Scheduled.Parts)
-      for (ValueId V = 0; V < P.Values.size(); ++V)
-        if (P.Values.IsResult[V] &&
-            BufferOf[P.Values.Origin[V]] < S.graph().Inputs.size())
-          Writers[BufferOf[P.Values.Origin[V]]] = &P;
-    Overwritten.insert_range(llvm::make_first_range(Writers));
-    for (const LaunchArgument &A : Next.Arguments) {
-      unsigned Id = WindowOn.lookup_or(A.Index, A.Index);
-      if (A.Kind == LaunchArgument::Address && Overwritten.contains(Id) &&
-          (WindowOn.contains(A.Index) ||
-           llvm::any_of(Scheduled.Parts, [&](const Part &P) {
-             return &P != Writers.lookup(Id) && ReadsOld(P, Id);
-           })))
-        return makeError(ErrorCode::InvalidSchedule,
-                         "'" + S.graph().Inputs[Id].Name +
-                             "' is read here, but is overwritten by then",
-                         Scheduled.Where);
-    }
+    if (Error Err = Scheduled.Matmul == NoValue ? addKernel(Scheduled, Next)
+                                                : addMatmul(Scheduled, Next))
+      return Err;
+    if (Error Err = checkOverwrites(Scheduled, Next))
+      return Err;
   }
   std::vector<unsigned> Backing;
   for (unsigned Id = 0; Id < Calls.Buffers.size(); ++Id)
     Backing.push_back(WindowOn.lookup_or(Id, Id));
   packWorkspace(Calls, Backing, S.sizes());
   Calls.Guards = S.sizes().conditions();
-  return Result;
+  return std::move(Result);
+}
+
+Expected<Plan> weft::makePlan(Schedule &S, const Target &T) {
+  if (Error Err = S.finish())
+    return Err;
+  return LaunchPlanner(S, T).run();
 }

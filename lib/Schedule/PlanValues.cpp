@@ -376,13 +376,95 @@ std::optional<StepId> Planner::foldIndices(const Step &S) {
       [&] { return constant(DType::Bool, S.Opcode == Op::NotEqual); });
 }
 
+StepId Planner::computePad(ValueId V, IndexId Root, PointId At) {
+  const Node &N = F[V];
+  std::optional<Predicate> Inside = Predicate();
+  for (auto [I, Before, Extent, Own] :
+       llvm::zip_equal(element(Root, At).Index, N.Offsets,
+                       F[N.Operands[0]].Extents, N.Extents)) {
+    if (!(-Before).isNonNegative())
+      require(Inside, Condition::lessEqual(Before, I));
+    if (!(Before + Extent - Own).isNonNegative())
+      require(Inside, Condition::less(I, Before + Extent));
+  }
+  return choose(
+      Inside, [&] { return operand(V, 0, Root, At); },
+      [&] { return operand(V, 1, Root, At); });
+}
+
+/// The element of a concatenation, if it lies in \p Piece, which begins at
+/// \p Start, or in a later one.
+StepId Planner::computePieces(ValueId V, IndexId Root, PointId At,
+                              unsigned Piece, const Expr &Start) {
+  const Node &N = F[V];
+  Expr End = Start + F[N.Operands[Piece]].Extents[N.Axes[0]];
+  std::optional<Predicate> Here = Predicate();
+  if (Piece + 1 < N.Operands.size())
+    require(Here, Condition::less(element(Root, At).Index[N.Axes[0]], End));
+  return choose(
+      Here, [&] { return operand(V, Piece, Root, At); },
+      [&] { return computePieces(V, Root, At, Piece + 1, End); });
+}
+
+StepId Planner::computeGather(ValueId V, IndexId Root, PointId At) {
+  const Node &N = F[V];
+  std::optional<Predicate> Inside = Predicate();
+  unsigned Picker = 0;
+  for (auto [Along, Extent] : llvm::zip(N.Axes, F[N.Operands[0]].Extents)) {
+    if (Along >= 0)
+      continue;
+    StepId Position = add(
+        {Step::Position, DType::I64, {operand(V, ++Picker, Root, At)}, Extent});
+    require(Inside,
+            Condition::less(
+                0, Expr::variable(Step::FirstPosition + Position, Extent + 1)));
+  }
+  return choose(
+      Inside, [&] { return operand(V, 0, Root, At); },
+      [&] { return constant(N.Type, 0); });
+}
+
+/// Where an index out of range is an error: not at a point that is not real,
+/// where it may be garbage.
+Predicate Planner::whereIndexCounts(IndexId Root, PointId At) {
+  const Element &E = element(Root, At);
+  std::optional<Predicate> Real = E.Exists;
+  if (E.Proviso)
+    for (auto [Base, Value] :
+         llvm::zip_equal(Points[At].Of->Bases, Points[At].Bases))
+      if (llvm::any_of(Indices[Root].Index, [&](const Expr &I) {
+            return I.mentions(Base.variable());
+          }))
+        requireBelow(Real, Value, Base.Extent);
+  return Real.value_or(Predicate{Condition::less(0, 0)});
+}
+
+StepId Planner::computeElementwise(ValueId V, IndexId Root, PointId At) {
+  const Node &N = F[V];
+  Step S{.Kind = Step::Compute,
+         .Type = N.Type,
+         .Bits = N.Bits,
+         .Opcode = N.Opcode};
+  for (unsigned I = 0; I < N.Operands.size(); ++I)
+    S.Operands.push_back(operand(V, I, Root, At));
+  if (std::optional<StepId> Folded = foldIndices(S))
+    return *Folded;
+  if (N.Opcode == Op::Cast && P.Tensors[V].Recomputed)
+    S.Bits = Now.Exchanges % 2;
+  if (N.Opcode == Op::WrapIndex) {
+    S.Kind = Step::Wrap;
+    S.Index = N.Offsets[0];
+    S.When = whereIndexCounts(Root, At);
+    S.Buffer = K.parameter({LaunchArgument::ErrorFlag}, true);
+  }
+  return add(std::move(S));
+}
+
 StepId Planner::compute(ValueId V, IndexId Root, PointId At) {
   const Node &N = F[V];
-  auto Operand = [&](unsigned I) { return operand(V, I, Root, At); };
   if (isView(N.Opcode) || N.Opcode == Op::Copy)
-    return Operand(0);
+    return operand(V, 0, Root, At);
   const Element &E = element(Root, At);
-  std::optional<Predicate> Inside = Predicate();
   switch (N.Opcode) {
   case Op::Input: {
     const Buffer &From = K.Buffers[K.BufferOf[F.Origin[V]]];
@@ -396,81 +478,22 @@ StepId Planner::compute(ValueId V, IndexId Root, PointId At) {
   case Op::Constant:
     return constant(N.Type, N.Bits);
   case Op::Iota:
+    return add({Step::Number, N.Type, {}, E.Index[0]});
   case Op::Size:
-    return add({Step::Number,
-                N.Type,
-                {},
-                N.Opcode == Op::Iota ? E.Index[0] : N.Offsets[0]});
+    return add({Step::Number, N.Type, {}, N.Offsets[0]});
   case Op::Random:
     return add({Step::Random,
                 N.Type,
-                {Operand(0)},
+                {operand(V, 0, Root, At)},
                 flatten(E.Index, N.Extents),
                 N.Bits});
   case Op::Pad:
-    for (auto [I, Before, Extent, Own] : llvm::zip_equal(
-             E.Index, N.Offsets, F[N.Operands[0]].Extents, N.Extents)) {
-      if (!(-Before).isNonNegative())
-        require(Inside, Condition::lessEqual(Before, I));
-      if (!(Before + Extent - Own).isNonNegative())
-        require(Inside, Condition::less(I, Before + Extent));
-    }
-    return choose(
-        Inside, [&] { return Operand(0); }, [&] { return Operand(1); });
-  case Op::Concatenate: {
-    std::function<StepId(unsigned, Expr)> From = [&](unsigned Piece, Expr End) {
-      End = End + F[N.Operands[Piece]].Extents[N.Axes[0]];
-      std::optional<Predicate> Here = Predicate();
-      if (Piece + 1 < N.Operands.size())
-        require(Here, Condition::less(E.Index[N.Axes[0]], End));
-      return choose(
-          Here, [&] { return Operand(Piece); },
-          [&] { return From(Piece + 1, End); });
-    };
-    return From(0, 0);
-  }
+    return computePad(V, Root, At);
+  case Op::Concatenate:
+    return computePieces(V, Root, At, /*Piece=*/0, /*Start=*/0);
   case Op::Gather:
-    for (auto [Picker, Axis] : llvm::enumerate(
-             llvm::make_filter_range(llvm::seq(N.Axes.size()), [&](size_t D) {
-               return N.Axes[D] < 0;
-             }))) {
-      const Expr &Extent = F[N.Operands[0]].Extents[Axis];
-      StepId Position =
-          add({Step::Position, DType::I64, {Operand(Picker + 1)}, Extent});
-      require(Inside,
-              Condition::less(0, Expr::variable(Step::FirstPosition + Position,
-                                                Extent + 1)));
-    }
-    return choose(
-        Inside, [&] { return Operand(0); },
-        [&] { return constant(N.Type, 0); });
+    return computeGather(V, Root, At);
   default:
-    break;
+    return computeElementwise(V, Root, At);
   }
-  Step S{.Kind = Step::Compute,
-         .Type = N.Type,
-         .Bits = N.Bits,
-         .Opcode = N.Opcode};
-  for (unsigned I = 0; I < N.Operands.size(); ++I)
-    S.Operands.push_back(Operand(I));
-  if (std::optional<StepId> Folded = foldIndices(S))
-    return *Folded;
-  if (N.Opcode == Op::Cast && P.Tensors[V].Recomputed)
-    S.Bits = Now.Exchanges % 2;
-  if (N.Opcode == Op::WrapIndex) {
-    // An index that is garbage, at a point that is not real, is no error.
-    Inside = E.Exists;
-    if (E.Proviso)
-      for (auto [Base, Value] :
-           llvm::zip_equal(Points[At].Of->Bases, Points[At].Bases))
-        if (llvm::any_of(Indices[Root].Index, [&](const Expr &I) {
-              return I.mentions(Base.variable());
-            }))
-          requireBelow(Inside, Value, Base.Extent);
-    S.Kind = Step::Wrap;
-    S.Index = N.Offsets[0];
-    S.When = Inside.value_or(Predicate{Condition::less(0, 0)});
-    S.Buffer = K.parameter({LaunchArgument::ErrorFlag}, true);
-  }
-  return add(std::move(S));
 }

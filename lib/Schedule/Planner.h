@@ -22,6 +22,12 @@ struct KernelContext {
   unsigned parameter(LaunchArgument Argument, bool Written = false);
 };
 
+/// Fills in \p K's kernel and arguments from the parts of \p Scheduled.
+Error planKernel(KernelContext &K, Kernel &Scheduled);
+
+/// The distance from the lowest to the highest element, plus one.
+Expr span(ArrayRef<Expr> Extents, ArrayRef<Expr> Strides);
+
 /// The product of the extents of the loops of one kind.
 Expr extentOf(const LoopDomain &Domain, LoopKind Kind);
 
@@ -181,6 +187,12 @@ private:
   StepId operand(ValueId V, unsigned Operand, IndexId Root, PointId At);
   std::optional<StepId> foldIndices(const Step &S);
   StepId compute(ValueId V, IndexId Root, PointId At);
+  StepId computePad(ValueId V, IndexId Root, PointId At);
+  StepId computePieces(ValueId V, IndexId Root, PointId At, unsigned Piece,
+                       const Expr &Start);
+  StepId computeGather(ValueId V, IndexId Root, PointId At);
+  StepId computeElementwise(ValueId V, IndexId Root, PointId At);
+  Predicate whereIndexCounts(IndexId Root, PointId At);
   Step globalAccess(Step::KindTy Kind, ValueId V, ArrayRef<Expr> Index,
                     const Predicate &When);
 
@@ -210,7 +222,7 @@ private:
   void settle(ValueId V);
   void barrier();
 
-  // Reductions and scans: PlanCollectives.cpp.
+  // Reductions: PlanReductions.cpp.
   State identity(ValueId V);
   State combine(ValueId V, ArrayRef<State> States, uint64_t LaneMask = 0,
                 bool Running = false);
@@ -232,9 +244,11 @@ private:
   void exchangeInCluster(ArrayRef<Accumulation *> All,
                          ArrayRef<Accumulation *> Joined);
   void exchange(ArrayRef<ValueId> Reductions);
+  Expr round() const;
+
+  // Scans: PlanScans.cpp.
   void scan(ValueId V);
   State scanThreads(Accumulation &A, State Total, State *Carry);
-  Expr round() const;
 };
 
 /// Adds \p C to \p When, which becomes none if that can never hold.

@@ -52,7 +52,10 @@ private:
   Error evaluate(const Node &N, Estimates &Y);
   void elementwise(const Node &N, Estimates &Y) const;
   Error custom(const Node &N, Estimates &Y) const;
+  void view(const Node &N, ArrayRef<int64_t> Offsets, Estimates &Y) const;
+  void pad(const Node &N, ArrayRef<int64_t> Offsets, Estimates &Y) const;
   void concatenate(const Node &N, Estimates &Y) const;
+  void gather(const Node &N, Estimates &Y) const;
   void join(const Node &N, Estimates &Y) const;
   void scatter(const Node &N, Estimates &Y) const;
   void matmul(const Node &N, Estimates &Y) const;
@@ -305,13 +308,55 @@ void Interpreter::matmul(const Node &N, Estimates &Y) const {
       });
 }
 
+void Interpreter::view(const Node &N, ArrayRef<int64_t> Offsets,
+                       Estimates &Y) const {
+  const Estimates &X = operand(N, 0);
+  Integers Source = rowMajorStrides(X.Extents), Strides(N.rank());
+  int64_t Base = 0;
+  for (unsigned D = 0; D < N.rank() && Y.size(); ++D) {
+    if (N.Opcode == Op::Slice)
+      Base += Offsets[D] * Source[D];
+    if (Y.Extents[D] > 1)
+      Strides[D] = N.Opcode == Op::Permute ? Source[N.Axes[D]]
+                   : N.Opcode == Op::Slice ? Source[D] * N.Axes[D]
+                                           : Source[D] * (X.Extents[D] != 1);
+  }
+  fill(Y, Strides,
+       [&](int64_t, const Walk &At) { return X.get(Base + At.Offset); });
+}
+
+void Interpreter::pad(const Node &N, ArrayRef<int64_t> Offsets,
+                      Estimates &Y) const {
+  const Estimates &X = operand(N, 0);
+  Integers Source = rowMajorStrides(X.Extents);
+  fill(Y, Integers(N.rank()), [&](int64_t, const Walk &At) {
+    int64_t Offset = 0;
+    for (unsigned D = 0; D < N.rank(); ++D) {
+      uint64_t Index = uint64_t(At.Index[D]) - Offsets[D];
+      if (Index >= uint64_t(X.Extents[D]))
+        return operand(N, 1).get(0);
+      Offset += Index * Source[D];
+    }
+    return X.get(Offset);
+  });
+}
+
+void Interpreter::gather(const Node &N, Estimates &Y) const {
+  const Estimates &X = operand(N, 0);
+  Selector Select(N, Values);
+  fill(Y, Select.Strides, [&](int64_t I, const Walk &At) {
+    bool Uncertain = false;
+    int64_t Offset = Select.find(I, At.Offset, Uncertain);
+    Estimate E = Offset < 0 ? Estimate() : X.get(Offset);
+    return Estimate{E.Bits, Uncertain ? Undecided : E.Slack};
+  });
+}
+
 Error Interpreter::evaluate(const Node &N, Estimates &Y) {
   Integers Offsets;
   if (Error Err = evaluateSizes(N.Offsets, Symbols).moveInto(Offsets))
     return Err;
   const Estimates &X = N.Operands.empty() ? Y : operand(N, 0);
-  Integers Source = rowMajorStrides(X.Extents), Strides(N.rank());
-  int64_t Base = 0;
   auto Generate = [&](auto Element) {
     fill(Y, {}, [&](int64_t I, const Walk &) { return Estimate{Element(I)}; });
   };
@@ -350,28 +395,10 @@ Error Interpreter::evaluate(const Node &N, Estimates &Y) {
   case Op::Broadcast:
   case Op::Permute:
   case Op::Slice:
-    for (unsigned D = 0; D < N.rank() && Y.size(); ++D) {
-      if (N.Opcode == Op::Slice)
-        Base += Offsets[D] * Source[D];
-      if (Y.Extents[D] > 1)
-        Strides[D] = N.Opcode == Op::Permute ? Source[N.Axes[D]]
-                     : N.Opcode == Op::Slice ? Source[D] * N.Axes[D]
-                                             : Source[D] * (X.Extents[D] != 1);
-    }
-    fill(Y, Strides,
-         [&](int64_t, const Walk &At) { return X.get(Base + At.Offset); });
+    view(N, Offsets, Y);
     break;
   case Op::Pad:
-    fill(Y, Strides, [&](int64_t, const Walk &At) {
-      int64_t Offset = 0;
-      for (unsigned D = 0; D < N.rank(); ++D) {
-        uint64_t Index = uint64_t(At.Index[D]) - Offsets[D];
-        if (Index >= uint64_t(X.Extents[D]))
-          return operand(N, 1).get(0);
-        Offset += Index * Source[D];
-      }
-      return X.get(Offset);
-    });
+    pad(N, Offsets, Y);
     break;
   case Op::Concatenate:
     concatenate(N, Y);
@@ -380,16 +407,9 @@ Error Interpreter::evaluate(const Node &N, Estimates &Y) {
   case Op::Scan:
     join(N, Y);
     break;
-  case Op::Gather: {
-    Selector Select(N, Values);
-    fill(Y, Select.Strides, [&](int64_t I, const Walk &At) {
-      bool Uncertain = false;
-      int64_t Offset = Select.find(I, At.Offset, Uncertain);
-      Estimate E = Offset < 0 ? Estimate() : X.get(Offset);
-      return Estimate{E.Bits, Uncertain ? Undecided : E.Slack};
-    });
+  case Op::Gather:
+    gather(N, Y);
     break;
-  }
   case Op::Scatter:
     scatter(N, Y);
     break;

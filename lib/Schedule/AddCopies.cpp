@@ -1,4 +1,4 @@
-//===- AddTensors.cpp - Commands that add copies -------------------------===//
+//===- AddCopies.cpp - The cache commands ---------------------------------===//
 #include "CommandRunner.h"
 
 using namespace weft;

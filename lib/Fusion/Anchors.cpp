@@ -1,0 +1,216 @@
+//===- Anchors.cpp - The values that segments are made of -----------------===//
+#include "Anchors.h"
+#include "weft/Fusion/Simplify.h"
+#include "llvm/ADT/SetVector.h"
+
+using namespace weft;
+
+/// Caps, in Frame::Work's unit, which keep code size and compile time linear:
+/// on what several readers each recompute, and on one value's own operands.
+constexpr unsigned MaxRecomputed = 48, MaxCone = 256;
+
+namespace {
+/// What it takes to compute a value from those that are read.
+struct Cone {
+  unsigned Work = 0;
+  /// The longest chain of reshapes that regroup axes.
+  unsigned Tangles = 0;
+  SmallVector<ValueId, 2> Leaves;
+  /// Whether it has a reduction with no broadcast after it.
+  bool Reduces = false;
+};
+
+class AnchorFinder {
+public:
+  AnchorFinder(const Graph &G, const Guards &Sizes)
+      : G(G), Sizes(Sizes), Values(G.size()), Cones(G.size()),
+        Uses(countUses(G)), Overwritten(G.size()), Expanded(G.size()) {}
+  std::vector<Anchoring> run(llvm::function_ref<bool(ValueId)> IsWindow);
+
+private:
+  const Graph &G;
+  const Guards &Sizes;
+  std::vector<Anchoring> Values;
+  std::vector<Cone> Cones;
+  std::vector<unsigned> Uses;
+  /// Whether a value's memory gets other content, so that none may read it.
+  std::vector<bool> Overwritten;
+  /// Whether a broadcast repeats it.
+  std::vector<bool> Expanded;
+
+  void store(ValueId V) {
+    Values[V].IsAnchor = Values[V].MustStore = G[V].Opcode != Op::Input;
+  }
+  unsigned workOf(ValueId V) const {
+    return Values[V].IsRead ? 1 : Cones[V].Work;
+  }
+  bool needsMemory(const Node &N, size_t Operand) const;
+  ValueId behindCopies(ValueId V) const;
+  void storeOutput(const Output &O);
+  void noteOperands(ValueId V);
+  void capWork(ValueId V);
+  void growCone(ValueId V);
+  bool isBetterRead(ValueId V) const;
+  void findSources(ValueId Anchor);
+};
+} // namespace
+
+/// Whether a reshape does more than add and drop axes of one element.
+static bool regroups(Shape To, Shape From) {
+  llvm::erase(To, 1);
+  llvm::erase(From, 1);
+  return To != From;
+}
+
+/// A scatter works in its target's memory, and the library reads from memory.
+bool AnchorFinder::needsMemory(const Node &N, size_t Operand) const {
+  return (N.Opcode == Op::Scatter && Operand == 0) ||
+         (N.Opcode == Op::Matmul && !asMatrix(G, N.Operands[Operand]));
+}
+
+/// A value that may be overwritten is recomputed from its operand.
+ValueId AnchorFinder::behindCopies(ValueId V) const {
+  while (Overwritten[V] && G[V].Opcode == Op::Copy && !Values[V].IsRead)
+    V = G[V].Operands[0];
+  return V;
+}
+
+void AnchorFinder::storeOutput(const Output &O) {
+  store(O.Value);
+  if (!O.Updates || G[O.Value].Opcode != Op::Copy)
+    return;
+  Values[O.Value].Updates = G.Inputs[*O.Updates].Value;
+  Overwritten[O.Value] = true;
+  Values[G[O.Value].Operands[0]].IsRead = true;
+}
+
+/// What \p V asks of its operands. Its readers have had their turn.
+void AnchorFinder::noteOperands(ValueId V) {
+  const Node &N = G[V];
+  if (N.Opcode == Op::Scatter) {
+    store(V);
+    Overwritten[N.Operands[0]] = true;
+  }
+  for (auto [I, Operand] : llvm::enumerate(N.Operands)) {
+    if (needsMemory(N, I))
+      store(Operand);
+    if (N.Opcode == Op::Broadcast || (N.Opcode == Op::Reshape && Expanded[V]))
+      Expanded[Operand] = true;
+  }
+}
+
+/// Has \p V read its dearest operands, until the rest is within the cap.
+void AnchorFinder::capWork(ValueId V) {
+  constexpr unsigned ReshapeWork = 4, MinSaved = 8;
+  const Node &N = G[V];
+  unsigned &Work = Cones[V].Work;
+  for (;;) {
+    Work = N.Opcode == Op::Reshape    ? ReshapeWork
+           : N.Opcode == Op::Constant ? 0
+                                      : std::max(costOf(N.Opcode), 1u);
+    ValueId Dearest = NoValue;
+    for (auto [I, Operand] : llvm::enumerate(N.Operands)) {
+      // The pieces of a concatenation are at other positions even if equal.
+      if (!llvm::is_contained(ArrayRef(N.Operands).take_front(I), Operand) ||
+          N.Opcode == Op::Concatenate)
+        Work += workOf(Operand);
+      if (Dearest == NoValue || workOf(behindCopies(Operand)) > workOf(Dearest))
+        Dearest = behindCopies(Operand);
+    }
+    if (Work <= MaxCone || Dearest == NoValue || workOf(Dearest) < MinSaved ||
+        Overwritten[Dearest])
+      return;
+    Values[Dearest].IsRead = true;
+    // A copy of it is now a load and a move.
+    for (ValueId Operand : N.Operands)
+      if (Operand != Dearest && behindCopies(Operand) == Dearest)
+        Cones[Operand].Work = 2;
+  }
+}
+
+void AnchorFinder::growCone(ValueId V) {
+  const Node &N = G[V];
+  Cone &Own = Cones[V];
+  capWork(V);
+  for (ValueId Operand : N.Operands) {
+    const Cone &Below = Cones[Operand];
+    bool IsRead = Values[Operand].IsRead;
+    Own.Reduces |= Below.Reduces && N.Opcode != Op::Broadcast;
+    Own.Tangles = std::max(Own.Tangles, IsRead ? 0 : Below.Tangles);
+    for (ValueId Leaf : IsRead ? ArrayRef(Operand) : ArrayRef(Below.Leaves))
+      if (!llvm::is_contained(Own.Leaves, Leaf))
+        Own.Leaves.push_back(Leaf);
+  }
+  Own.Reduces |= N.Opcode == Op::Reduce;
+  Own.Tangles +=
+      N.Opcode == Op::Reshape && regroups(N.Extents, G[N.Operands[0]].Extents);
+}
+
+/// Whether \p V's readers should not compute it themselves.
+bool AnchorFinder::isBetterRead(ValueId V) const {
+  const Node &N = G[V];
+  const Cone &Own = Cones[V];
+  if (N.Opcode == Op::Input || isCollective(N))
+    return true;
+  if (Overwritten[V])
+    return false;
+  if (Own.Tangles >= Frame::MaxTangles ||
+      (Uses[V] > 1 && Own.Work > 2 * MaxRecomputed))
+    return true;
+  if (isView(N.Opcode))
+    return false;
+  // What follows a reduction is finished before a broadcast repeats it.
+  if (Expanded[V] && (Own.Reduces || Own.Work > MaxRecomputed))
+    return true;
+  double Elements = Sizes.hint(product(N.Extents)), Reread = 0;
+  for (ValueId Leaf : Own.Leaves)
+    Reread +=
+        std::min(bytesOf(G[Leaf], Sizes), Elements * sizeOf(G[Leaf].Type));
+  return Uses[V] > 1 && (Own.Work > MaxRecomputed ||
+                         Reread > 1.5 * bytesOf(N, Sizes) + LaunchBytes);
+}
+
+/// What \p Anchor reads becomes an anchor in turn.
+void AnchorFinder::findSources(ValueId Anchor) {
+  const Node &N = G[Anchor];
+  Anchoring &Own = Values[Anchor];
+  llvm::SmallSetVector<ValueId, 16> Seen;
+  for (auto [I, Operand] : llvm::enumerate(N.Operands))
+    if (needsMemory(N, I))
+      Own.Sources.push_back(Operand);
+    else
+      Seen.insert(Operand);
+  for (size_t I = 0; I < Seen.size(); ++I)
+    if (ValueId At = Seen[I]; Values[At].IsRead)
+      Own.Sources.push_back(At);
+    else
+      Seen.insert_range(G[At].Operands);
+  for (ValueId Source : Own.Sources) {
+    Values[Source].Readers.push_back(Anchor);
+    Values[Source].IsAnchor = G[Source].Opcode != Op::Input;
+  }
+  Own.MustStore |= N.Opcode == Op::Matmul;
+}
+
+std::vector<Anchoring>
+AnchorFinder::run(llvm::function_ref<bool(ValueId)> IsWindow) {
+  for (const Output &O : G.Outputs)
+    if (!isEmpty(G[O.Value]) && !IsWindow(O.Value))
+      storeOutput(O);
+  for (ValueId V = G.size(); V--;)
+    noteOperands(V);
+  for (ValueId V = 0; V < G.size(); ++V) {
+    growCone(V);
+    Values[V].IsRead |= isBetterRead(V);
+  }
+  for (ValueId V = G.size(); V--;)
+    if (Values[V].IsAnchor)
+      findSources(V);
+  return std::move(Values);
+}
+
+std::vector<Anchoring>
+weft::findAnchors(const Graph &G, const Guards &Sizes,
+                  llvm::function_ref<bool(ValueId)> IsWindow) {
+  return AnchorFinder(G, Sizes).run(IsWindow);
+}

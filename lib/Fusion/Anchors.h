@@ -1,0 +1,34 @@
+//===- Anchors.h - The values that segments are made of -------------------===//
+#ifndef WEFT_LIB_FUSION_ANCHORS_H
+#define WEFT_LIB_FUSION_ANCHORS_H
+
+#include "weft/Fusion/Frame.h"
+
+namespace weft {
+/// A launch takes about as long as moving this much.
+constexpr double LaunchBytes = 4e6;
+
+/// What the segmenter must know of one value.
+struct Anchoring {
+  bool IsAnchor = false; ///< It starts in a segment of its own.
+  bool IsRead = false;   ///< Readers stop at it.
+  bool MustStore = false;
+  ValueId Updates = NoValue; ///< The input that it overwrites.
+  /// For an anchor: the anchors and inputs that it reads.
+  SmallVector<ValueId, 2> Sources;
+  /// The anchors that read it.
+  SmallVector<ValueId, 2> Readers;
+};
+
+inline double bytesOf(const Node &N, const Guards &Sizes) {
+  return double(Sizes.hint(product(N.Extents))) * sizeOf(N.Type);
+}
+
+/// Makes anchors of the outputs that are no windows, of reductions, scans,
+/// scatters and matmuls, and of values that are too dear to recompute. All
+/// others are computed wherever they are read.
+std::vector<Anchoring> findAnchors(const Graph &G, const Guards &Sizes,
+                                   llvm::function_ref<bool(ValueId)> IsWindow);
+} // namespace weft
+
+#endif // WEFT_LIB_FUSION_ANCHORS_H

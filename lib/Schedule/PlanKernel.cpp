@@ -1,0 +1,144 @@
+//===- PlanKernel.cpp - A kernel's shape and parameters -------------------===//
+#include "Planner.h"
+
+using namespace weft;
+using llvm::Twine;
+
+Expr weft::span(ArrayRef<Expr> Extents, ArrayRef<Expr> Strides) {
+  Expr Total = 1;
+  for (auto [Extent, Stride] : llvm::zip_equal(Extents, Strides))
+    Total = Total + (Extent - 1) * maximum(Stride, -Stride);
+  return Total;
+}
+
+unsigned KernelContext::parameter(LaunchArgument Argument, bool Written) {
+  size_t I = llvm::find_if(Arguments,
+                           [&](const LaunchArgument &A) {
+                             return A.Kind == Argument.Kind &&
+                                    A.Index == Argument.Index &&
+                                    A.Value == Argument.Value;
+                           }) -
+             Arguments.begin();
+  if (I == Arguments.size()) {
+    Parameter New{Argument.Kind, Target::VectorBytes, false, Argument.Value};
+    if (Argument.Kind == LaunchArgument::Address) {
+      const Buffer &B = Buffers[Argument.Index];
+      if (B.Place != Buffer::Workspace)
+        New.Alignment = B.Place == Buffer::Input
+                            ? S.graph().Inputs[B.Index].Alignment
+                            : S.graph().Outputs[B.Index].Alignment;
+      if (llvm::all_of(B.Strides, std::mem_fn(&Expr::isNonNegative)))
+        New.Size = span(B.Extents, B.Strides);
+    }
+    Kernel.Parameters.push_back(std::move(New));
+    Arguments.push_back(std::move(Argument));
+  }
+  Kernel.Parameters[I].Written |= Written;
+  return I;
+}
+
+Shape weft::indexedSizes(const Schedule &S, const Fragment &F) {
+  Shape Sizes;
+  auto Add = [&](const Expr &Size) {
+    if (Size.max() > NarrowIndexLimit && !llvm::is_contained(Sizes, Size))
+      Sizes.push_back(Size);
+  };
+  for (ValueId V = 0; V < F.size(); ++V) {
+    if (!isElementwise(F[V].Opcode))
+      Add(product(F[V].Extents));
+    if (F.IsResult[V] || F[V].Opcode == Op::Input)
+      Add(span(F[V].Extents, S.strides(F.Origin[V])));
+    for (const Expr &Offset : F[V].Offsets)
+      Add(maximum(Offset, -Offset));
+  }
+  return Sizes;
+}
+
+static Error checkLaunchShape(KernelContext &K, Part &P,
+                              const LoopGraph &Loops) {
+  for (ValueId V = 0; V < P.Values.size(); ++V) {
+    if (!Loops.Tensors[V].HasLoops)
+      continue;
+    auto Check = [&](LoopKind Kind, int64_t Limit, unsigned *Largest) -> Error {
+      Expr Total = 1;
+      for (auto [At, L] : llvm::enumerate(P.domain(V).loops()))
+        if (L.Kind == Kind && (Total = Total * L.Extent).min() > Limit)
+          return refuseTensor(P, V,
+                              "has " + Total.str() + " iterations on its " +
+                                  nameOf(Kind) + " axes, up to axis " +
+                                  Twine(At) + "; the target allows " +
+                                  Twine(Limit),
+                              L.Where);
+      if (Largest)
+        *Largest = std::max<unsigned>(*Largest, Total.constant());
+      return Error::success();
+    };
+    if (Error Err = Check(LoopKind::Thread, Target::MaxBlock, &K.Kernel.Block))
+      return Err;
+    if (Error Err = Check(LoopKind::Cluster, K.T.MaxCluster, &K.Kernel.Cluster))
+      return Err;
+    if (Error Err = Check(LoopKind::Grid, INT32_MAX, nullptr))
+      return Err;
+  }
+  return Error::success();
+}
+
+/// Passes the symbols that the steps use, and widens indices that need it.
+static void addSizes(KernelContext &K) {
+  auto Note = [&](const Expr &E) {
+    bool Sized = false;
+    E.mentions([&](const Atom &A) {
+      if (A.Kind == Atom::Symbol)
+        K.parameter({LaunchArgument::Size, 0, Expr::symbol(A.Name)});
+      Sized |= A.Kind == Atom::Symbol ||
+               (A.Kind == Atom::Variable && !A.Operands[0].isConstant());
+      return false;
+    });
+    // Idle iterations can take an index beyond every tensor's size.
+    K.Kernel.WideIndices |=
+        !Sized && (E.min() < INT32_MIN || E.max() > INT32_MAX);
+  };
+  for (size_t I = K.Arguments.size(); I--;)
+    Note(Expr(K.Kernel.Parameters[I].Size));
+  for (const PartPlan &P : K.Kernel.Parts) {
+    Note(P.Clusters);
+    for (const Step &S : P.Steps) {
+      Note(S.Index);
+      Note(S.Other);
+      for (const Condition &C : S.When)
+        Note(C.Value);
+    }
+  }
+}
+
+Error weft::planKernel(KernelContext &K, Kernel &Scheduled) {
+  // The driver takes 4 KB of parameters.
+  constexpr size_t MaxParameters = 512;
+  std::vector<LoopGraph> Loops;
+  for (Part &P : Scheduled.Parts) {
+    Expected<LoopGraph> Built = LoopGraph::build(P);
+    if (!Built)
+      return Built.takeError();
+    if (Error Err =
+            checkLaunchShape(K, P, Loops.emplace_back(std::move(*Built))))
+      return Err;
+    for (const Expr &Size : indexedSizes(K.S, P.Values))
+      K.Kernel.WideIndices |=
+          !K.S.sizes().implies(Condition::lessEqual(Size, NarrowIndexLimit));
+  }
+  K.Kernel.MinBlocks =
+      std::min(Scheduled.MinBlocks,
+               K.T.ThreadsPerSM /
+                   unsigned(llvm::alignTo(K.Kernel.Block, Target::WarpSize)));
+  for (auto [P, Graph] : llvm::zip_equal(Scheduled.Parts, Loops))
+    if (Error Err = Planner(K, P, Graph).run())
+      return Err;
+
+  addSizes(K);
+  if (K.Arguments.size() > MaxParameters)
+    return makeError(ErrorCode::InvalidSchedule,
+                     "a kernel may use " + Twine(MaxParameters) +
+                         " tensors and sizes",
+                     Scheduled.Where);
+  return Error::success();
+}
