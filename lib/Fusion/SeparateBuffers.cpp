@@ -34,6 +34,8 @@ private:
   /// each chain that can work in place.
   llvm::DenseSet<ValueId> InPlace;
   llvm::DenseMap<ValueId, Role> Roles;
+  /// How far claims have got along a value's chain of copies.
+  llvm::DenseMap<std::pair<ValueId, unsigned>, ValueId> LastClaimed;
 
   ValueId copy(ValueId V) {
     return G.add({Op::Copy, G[V].Type, G[V].Extents, {V}});
@@ -52,10 +54,11 @@ ValueId Separator::claim(ValueId V, Role As, bool Suitable) {
   if (!Suitable)
     V = copy(V);
   // Equal copies are one value, so a second claim gets a copy of the first.
-  while (Roles[V] != Free && (As != Matrix || Roles[V] != Matrix))
-    V = copy(V);
-  Roles[V] = As;
-  return V;
+  ValueId &Last = LastClaimed.try_emplace({V, As}, V).first->second;
+  while (Roles[Last] != Free && (As != Matrix || Roles[Last] != Matrix))
+    Last = copy(Last);
+  Roles[Last] = As;
+  return Last;
 }
 
 void Separator::findChain(const Output &O) {

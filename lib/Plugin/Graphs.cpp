@@ -304,6 +304,10 @@ Error plugin::addCommand(WeftGraphRef Graph, const char *Name,
     return Given.takeError();
   if (Error Err = llvm::joinErrors(checkName(Name), checkWords(*Given)))
     return Err;
+  if (Graph->Commands.size() == limits::Commands)
+    return makeError(ErrorCode::LimitExceeded, "the schedule has more than " +
+                                                   Twine(limits::Commands) +
+                                                   " commands");
   Command &Added = Graph->Commands.emplace_back(Name, std::move(*Given));
   if (Result) {
     Added.Result = (Name + Twine('_') + Twine(Graph->Commands.size())).str();

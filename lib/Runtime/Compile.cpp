@@ -2,11 +2,13 @@
 #include "Stages.h"
 #include "weft/Fusion/Simplify.h"
 #include "weft/NVPTXGen/Backend.h"
+#include "weft/NVPTXGen/Elementwise.h"
 #include "weft/NVPTXGen/EmitKernel.h"
 #include "llvm/IR/LLVMContext.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Support/ScopedPrinter.h"
 #include "llvm/Support/ThreadPool.h"
+#include <set>
 
 using namespace weft;
 
@@ -34,6 +36,22 @@ static Error readScheduleBlock(const Module &M, Guards &Sizes,
         return makeError(
             ErrorCode::InvalidSchedule,
             "the sizes do not meet the assumption " + A.Holds.str(), C.Where);
+  return Error::success();
+}
+
+/// The emitter trusts a custom op's IR, so each use's types are tried first.
+static Error checkCustomOps(const Graph &G) {
+  std::set<std::tuple<uint64_t, DType, SmallVector<DType>>> Checked;
+  for (const Node &N : G.nodes()) {
+    if (N.Opcode != Op::Custom)
+      continue;
+    SmallVector<DType> Types;
+    for (ValueId Operand : N.Operands)
+      Types.push_back(G[Operand].Type);
+    if (Checked.emplace(N.Bits, N.Type, Types).second)
+      if (Error Err = checkCustomOp(G.CustomOps[N.Bits], Types, N.Type))
+        return Err;
+  }
   return Error::success();
 }
 
@@ -78,6 +96,8 @@ Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
 Expected<Compilation> Compilation::create(const Module &M, SymbolValues Values,
                                           const Target &T,
                                           const CompileOptions &Options) {
+  if (Error Err = checkCustomOps(M.Function))
+    return Err;
   Guards Sizes(std::move(Values));
   std::string Failure;
   // Every valid graph compiles, if need be one anchor to a kernel. The report

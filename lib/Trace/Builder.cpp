@@ -114,6 +114,10 @@ Expected<Argument> Builder::call(StringRef Name, ArrayRef<Argument> Arguments) {
 }
 
 static Error checkName(StringRef Name) {
+  if (Name.size() > limits::NameBytes)
+    return makeError(ErrorCode::LimitExceeded, "a name has more than " +
+                                                   Twine(limits::NameBytes) +
+                                                   " characters");
   if (isName(Name))
     return Error::success();
   return makeError(ErrorCode::InvalidProgram,

@@ -1,6 +1,7 @@
 //===- Composer.cpp - The primitives of one op ----------------------------===//
 #include "Composer.h"
 #include "Scalar.h"
+#include "Syntax.h"
 #include "weft/Trace/Limits.h"
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/Sequence.h"
@@ -169,6 +170,8 @@ void Composer::checkSize(const Expr &E) {
     fail("a size has more than " + Twine(limits::SizeTerms) +
              " terms; a require() on its symbols may simplify it",
          ErrorCode::LimitExceeded);
+  else if (E.mentions([](const Atom &A) { return isNumbered(A.Name); }))
+    fail(NumberedSize);
 }
 
 Expr Composer::lesser(const Expr &A, const Expr &B) const {

@@ -1,6 +1,7 @@
 //===- Graph.cpp - Tensor programs ----------------------------------------===//
 #include "weft/Trace/Graph.h"
 #include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/StringSet.h"
 
 using namespace weft;
 
@@ -46,21 +47,19 @@ void Graph::renumber(ArrayRef<ValueId> Map) {
 
 std::vector<std::string> Graph::valueNames() const {
   std::vector<std::string> Result(size());
+  llvm::StringSet<> OfInputs;
   for (const Input &I : Inputs)
-    Result[I.Value] = I.Name;
-  auto IsInput = [&](StringRef Name) {
-    return llvm::any_of(Inputs, [&](const Input &I) { return I.Name == Name; });
-  };
+    OfInputs.insert(Result[I.Value] = I.Name);
   for (bool Temporary : {false, true})
     for (const auto &[Name, V] : Names)
       if (Name.starts_with('_') == Temporary && Result[V].empty() &&
-          !IsInput(Name))
+          !OfInputs.contains(Name))
         Result[V] = Name;
   for (auto [V, Name] : llvm::enumerate(Result)) {
     if (!Name.empty())
       continue;
     Name = "_" + std::to_string(V);
-    while (Names.count(Name) || IsInput(Name))
+    while (Names.count(Name) || OfInputs.contains(Name))
       Name += '_';
   }
   return Result;

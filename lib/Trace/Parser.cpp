@@ -118,6 +118,10 @@ Token Parser::advance() {
   Token Old = std::exchange(Current, Input.next());
   if (Current.Kind == Token::Invalid)
     fail(Current.Where, describeInvalid(Current.Text[0]));
+  if (Current.Kind == Token::Name && Current.Text.size() > limits::NameBytes)
+    fail(Current.Where,
+         "the name has more than " + Twine(limits::NameBytes) + " characters",
+         ErrorCode::LimitExceeded);
   return Old;
 }
 
@@ -403,6 +407,8 @@ void Parser::parseParameter() {
   if (accept("size")) {
     if (Values.contains(Name.Text))
       fail(Name.Where, "'" + Name.Text + "' names a tensor");
+    if (isNumbered(Name.Text))
+      fail(Name.Where, NumberedSize);
     Symbols.insert(Name.Text);
     return;
   }
@@ -537,7 +543,14 @@ Expected<Module> Parser::parseFile() {
   if (accept("schedule")) {
     Section = Schedule;
     M.Schedule.emplace();
-    parseBlock([&] { M.Schedule->push_back(parseCommand()); });
+    parseBlock([&] {
+      if (M.Schedule->size() == limits::Commands)
+        return fail(Current.Where,
+                    "the schedule has more than " + Twine(limits::Commands) +
+                        " commands",
+                    ErrorCode::LimitExceeded);
+      M.Schedule->push_back(parseCommand());
+    });
     expect("}");
     skipNewlines();
   }

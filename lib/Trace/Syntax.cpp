@@ -15,6 +15,10 @@ bool trace::isName(StringRef Text) {
          !llvm::is_contained(Reserved, Text);
 }
 
+bool trace::isNumbered(StringRef Name) {
+  return Name.size() > 1 && Name[0] == '_' && llvm::isDigit(Name[1]);
+}
+
 SmallVector<StringRef> trace::typeNames() {
   SmallVector<StringRef> Names;
   for (unsigned T = 0; T <= unsigned(DType::F64); ++T)

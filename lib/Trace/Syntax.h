@@ -25,6 +25,10 @@ constexpr BinaryOperator BinaryOperators[] = {
 /// Whether \p Text can name a value or a symbol: an identifier that is neither
 /// a literal nor `return`.
 bool isName(StringRef Text);
+/// Whether the printer may call a temporary so.
+bool isNumbered(StringRef Name);
+constexpr llvm::StringLiteral NumberedSize =
+    "a size's name cannot start with '_' and a digit";
 
 /// "; did you mean 'f32'?" for the likeliest of \p Choices, or nothing.
 std::string suggest(StringRef Text, ArrayRef<StringRef> Choices);

@@ -7,6 +7,9 @@
 #include "llvm/IR/Module.h"
 #include "gmock/gmock.h"
 #include <thread>
+#if LLVM_ADDRESS_SANITIZER_BUILD
+#include <sanitizer/lsan_interface.h>
+#endif
 
 using namespace llvm;
 using namespace weft;
@@ -114,8 +117,12 @@ TEST(BackendTest, AsksForTheOldestPTXThatWillDo) {
 
 TEST(BackendTest, FailuresAreErrorsOnAnyThread) {
   auto Work = [] {
-    // LLVM reports the first as fatal and the second to the context.
+    // The back end cannot lower these.
     for (Intrinsic::ID Id : {Intrinsic::sin, Intrinsic::exp}) {
+#if LLVM_ADDRESS_SANITIZER_BUILD
+      // A fatal error abandons the passes, which cannot be destroyed midway.
+      __lsan::ScopedDisabler Abandoned;
+#endif
       TestKernel K;
       K.store(K.B.CreateUnaryIntrinsic(Id, K.load(DType::F32)));
       EXPECT_THAT(K.ptx(), testing::StartsWith("LLVM: "));

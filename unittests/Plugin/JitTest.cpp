@@ -152,6 +152,29 @@ TEST(JitTest, ChecksCustomOps) {
               ElementsAre(0.5, 1));
 }
 
+TEST(JitTest, RefusesCustomOpsThatCannotBeLowered) {
+  std::pair<const char *, const char *> Cases[] = {
+      {"not IR", "custom op 'op': "},
+      {"define float @other(float %x) { ret float %x }",
+       "no function of that name"},
+      {"define double @op(double %x) { ret double %x }", "its use needs"},
+      {"declare float @g(float)\n"
+       "define float @op(float %x) { %y = call float @g(float %x) ret float %y "
+       "}",
+       "custom op 'op': "}};
+  for (auto [IR, Reason] : Cases) {
+    Jit F = jit(
+        [IR](Tensor X) {
+          Graph(X).defineOp("op", IR);
+          return custom("op", {X});
+        },
+        uncached());
+    auto Outputs = F(counting({2}));
+    EXPECT_EQ(Outputs.error().code(), WeftErrorInvalidProgram) << IR;
+    EXPECT_THAT(Outputs.error().message(), HasSubstr(Reason));
+  }
+}
+
 TEST(JitTest, SchedulesByHand) {
   Jit F = jit(
       [](Tensor X) {

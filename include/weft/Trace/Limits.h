@@ -17,6 +17,9 @@ constexpr unsigned Nesting = 200;
 constexpr unsigned SizeTerms = 2'048;
 /// Conditions on the sizes of a graph.
 constexpr unsigned Requirements = 4'096;
+constexpr unsigned NameBytes = 4'096;
+/// In a schedule block.
+constexpr unsigned Commands = 250'000;
 /// Elements of a tensor, and the distance between any two of them.
 constexpr int64_t Elements = int64_t(1) << 56;
 constexpr uint64_t FileBytes = uint64_t(64) << 20;
