@@ -104,7 +104,7 @@ def test_a_bad_tensor_file_gets_one_message_and_no_output(contents: bytes, cause
 
 
 def test_sizes_must_be_known_and_agree() -> None:
-    assert "'B' has no value" in run(RUN, "scale.weft", status=1).stderr
+    assert "'B' has no value; give it one with --dim B=" in run(RUN, "scale.weft", status=1).stderr
     assert "'x'" in run(RUN, "scale.weft", *FILES, "--dim", "B=5", status=1).stderr
     assert "error: " in run(RUN, "scale.weft", "--dim", f"B={2**50}", status=1).stderr
 
@@ -152,6 +152,7 @@ def test_pytorch_agrees_with_the_rmsnorm_examples(command: tuple[object, ...]) -
 def test_bench_has_its_suites_built_in() -> None:
     assert len(run(BENCH, "--benchmark_list_tests").stdout.split()) == len(list(ROOT.glob("bench/*.weft"))) == 35
     assert len(run(BENCH, "--suite=cliffs", "--benchmark_list_tests").stdout.split()) == 5 * 2 * 50
+    assert "--benchmark_list_tests" in run(BENCH, "sofmax", status=1).stderr
     assert "decode_qkv_rope " in run(BENCH, "decode_qkv_rope", "--check", "--l2=warm").stdout
 
 

@@ -61,7 +61,12 @@ std::string Source::describe(const Error &Err) const {
   OS << Path;
   if (Err.line())
     OS << ':' << Err.line() << ':' << Err.column();
-  OS << ": error: " << Err.message() << '\n';
+  OS << ": error: " << Err.message();
+  // The library knows nothing of the tools' options.
+  if (StringRef Name = Err.message();
+      Name.consume_front("the size '") && Name.consume_back("' has no value"))
+    OS << "; give it one with --dim " << Name << "=SIZE";
+  OS << '\n';
   if (!Err.line())
     return Result;
 

@@ -43,10 +43,14 @@ static std::vector<Workload> cliffs() {
 }
 
 static Workload load(StringRef File) {
-  if (!llvm::sys::fs::exists(File))
+  if (!llvm::sys::fs::exists(File)) {
     for (Workload &W : builtIn())
       if (W.Name == File)
         return W;
+    if (File != "-" && File.find_first_of("./") == StringRef::npos)
+      fail(File, "there is no such file or workload; --benchmark_list_tests "
+                 "names the workloads");
+  }
   return {llvm::sys::path::stem(File).str(), Source::read(File)};
 }
 
