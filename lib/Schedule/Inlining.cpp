@@ -1,7 +1,6 @@
 //===- Inlining.cpp - Which loops are one loop ----------------------------===//
-#include "weft/Schedule/Inlining.h"
+#include "Inliner.h"
 #include "llvm/ADT/DenseSet.h"
-#include "llvm/ADT/IntEqClasses.h"
 #include "llvm/ADT/SetVector.h"
 
 using namespace weft;
@@ -22,139 +21,6 @@ Error weft::refuseTensor(const Part &P, ValueId V, const Twine &Reason,
   return makeError(ErrorCode::InvalidSchedule,
                    "'" + P.Tensors[V].Name + "' " + Reason,
                    Where.Line ? Where : P.Tensors[V].Where);
-}
-
-/// The most elements that a thread keeps of a tensor with serial loops.
-constexpr int64_t MaxRegisters = 256;
-
-namespace {
-struct Inliner {
-  Part &P;
-  const Fragment &F;
-  LoopGraph G;
-  SmallVector<ValueId> Order; ///< The tensors with loops.
-  std::vector<unsigned> FirstLoop;
-  llvm::IntEqClasses Same;
-  SmallVector<std::pair<ValueId, unsigned>> ToUnroll;
-
-  ArrayRef<Nest::Loop> loops(ValueId V) { return P.domain(V).loops(); }
-  Error classifyLoops(ValueId V);
-  Error checkKinds(ValueId V);
-  Error makeRoomForAccumulators(ValueId V);
-  Error findReads(ValueId V);
-  unsigned matchDepth(ValueId Reader, const LoopGraph::Read &R);
-  bool wouldCycle(ValueId V, unsigned Level);
-  bool resolveBroadcasts();
-  Error inlineAll();
-  void chooseModes();
-};
-} // namespace
-
-/// Finds the loops along which \p V varies, and those that it joins.
-Error Inliner::classifyLoops(ValueId V) {
-  const Node &N = F[V];
-  LoopGraph::Tensor &T = G.Tensors[V];
-  const LoopDomain &Domain = P.domain(V);
-  bool Reduces = N.Opcode == Op::Reduce,
-       Joins = Reduces || N.Opcode == Op::Scan;
-  AxisList Joined = Joins ? N.Axes : AxisList();
-  Shape Root = rootShape(F.Nodes, V), Index = Domain.index();
-  bool Stored = false;
-  for (ValueId Other = V; Other < (Joins ? F.size() : V + 1); ++Other)
-    Stored |= F.IsResult[Other] && P.leader(Other) == V;
-  for (auto [Axis, Map] : llvm::enumerate(Domain.axes()))
-    if ((Stored || llvm::is_contained(Joined, int64_t(Axis))) &&
-        !Domain.covers(Map, Root[Axis]))
-      return refuseTensor(P, V,
-                          "needs all of its axis " + Twine(Axis) +
-                              ", which its loops do not cover");
-
-  T.Reduced = Joins ? findReducedLoops(Domain, Joined)
-                    : ReducedLoops{SmallVector<bool, 8>(loops(V).size())};
-  T.Varies.assign(loops(V).size(), false);
-  SmallVector<bool, 8> OfReducedAxes = T.Reduced.IsReduced;
-  for (auto [Axis, I] : llvm::enumerate(Index)) {
-    bool Kept = !llvm::is_contained(Joined, int64_t(Axis));
-    Expr Position = Domain.inLoops(I);
-    for (auto [At, L] : llvm::enumerate(loops(V))) {
-      if ((Reduces && !Kept) || !Position.mentions(L.variable()))
-        continue;
-      T.Varies[At] = true;
-      // rfactor has made such a loop an axis of the partial result.
-      bool IsLeftOver = !N.Offsets.empty() && !L.Coordinate.isConstant() &&
-                        !L.Coordinate.mentions([&](const Atom &A) {
-                          return A.Kind == Atom::Variable &&
-                                 !Domain.nest().findBase(A.Id)->Repeats;
-                        });
-      if (Kept && OfReducedAxes[At] && !IsLeftOver)
-        return refuseTensor(
-            P, V, "mixes reduced and kept axes in its axis " + Twine(At));
-      T.Reduced.IsReduced[At] &= !Kept;
-    }
-  }
-
-  // Where align has shifted the kept loops, an element's index does not say
-  // which thread has it.
-  for (int64_t Axis : Joined)
-    for (auto [At, L] : llvm::enumerate(loops(V)))
-      if (Reduces && !Stored && T.Varies[At] &&
-          L.dependsOn(Domain.axes()[Axis].Bases))
-        return refuseTensor(P, V,
-                            "has its axis " + Twine(At) +
-                                " shifted by a reduced one, so only a later "
-                                "kernel can read it; rfactor and defer it");
-  return checkKinds(V);
-}
-
-Error Inliner::checkKinds(ValueId V) {
-  bool Reduces = F[V].Opcode == Op::Reduce;
-  for (auto [At, L] : llvm::enumerate(loops(V))) {
-    if (L.Kind >= LoopKind::Cluster && !L.Extent.isConstant())
-      return refuseTensor(P, V,
-                          "has the extent " + L.Extent.str() + " on its " +
-                              nameOf(L.Kind) + " axis " + Twine(At) +
-                              ", and no bound for it; add assume(... <= n)",
-                          L.Where);
-    if (G.Tensors[V].Reduced.IsReduced[At] &&
-        (L.Kind == LoopKind::Grid || (!Reduces && L.Kind == LoopKind::Cluster)))
-      return refuseTensor(
-          P, V,
-          "cannot join its axis " + Twine(At) + " across blocks" +
-              (Reduces
-                   ? "; rfactor the other axes and defer it to a second kernel"
-                   : ""),
-          L.Where);
-  }
-  return makeRoomForAccumulators(V);
-}
-
-/// Accumulators are registers, so the kept loops inside a reduced one unroll.
-/// If they are too long for that, they move outside.
-Error Inliner::makeRoomForAccumulators(ValueId V) {
-  constexpr int64_t MaxAccumulators = 32;
-  ArrayRef<bool> IsReduced = G.Tensors[V].Reduced.IsReduced;
-  bool Inside = false;
-  Expr Accumulators = 1;
-  SmallVector<unsigned> Inner;
-  for (auto [At, L] : llvm::enumerate(loops(V))) {
-    if (L.Kind != LoopKind::Serial)
-      continue;
-    Inside |= IsReduced[At];
-    if (Inside && !IsReduced[At] && L.Extent != 1) {
-      Inner.push_back(At);
-      Accumulators = Accumulators * L.Extent;
-    }
-  }
-  if (Accumulators.isConstant() && Accumulators.constant() <= MaxAccumulators) {
-    for (unsigned At : Inner)
-      ToUnroll.push_back({V, At});
-    return Error::success();
-  }
-  AxisList Moved = axisRange(0, loops(V).size());
-  std::stable_partition(Moved.begin(), Moved.end(),
-                        [&](int64_t At) { return !IsReduced[At]; });
-  P.domain(V).reorder(Moved);
-  return classifyLoops(V);
 }
 
 Error Inliner::findReads(ValueId V) {
@@ -368,80 +234,6 @@ Error Inliner::inlineAll() {
   return Error::success();
 }
 
-void Inliner::chooseModes() {
-  using Class = LoopGraph::Class;
-  Same.compress();
-  G.Classes.resize(Same.getNumClasses());
-  for (ValueId V : Order)
-    for (auto [At, L] : llvm::enumerate(loops(V))) {
-      G.Tensors[V].Classes.push_back(Same[FirstLoop[V] + At]);
-      G.Classes[Same[FirstLoop[V] + At]] = {
-          L, L.Kind == LoopKind::Serial   ? Class::Dropped
-             : L.Kind >= LoopKind::Unroll ? Class::Unrolled
-                                          : Class::Parallel};
-    }
-  auto ClassOf = [&](ValueId V, unsigned At) -> Class & {
-    return G.Classes[G.Tensors[V].Classes[At]];
-  };
-  for (ValueId V : Order)
-    for (auto [At, L] : llvm::enumerate(loops(V))) {
-      if (ClassOf(V, At).Mode != Class::Dropped || L.Extent == 1)
-        continue;
-      // A dropped loop runs iteration 0, which must be the one that stores.
-      Expr First = L.Coordinate.substitute([&](const Atom &A) {
-        bool Used = llvm::any_of(P.domain(V).axes(), [&](const AxisMap &M) {
-          return llvm::is_contained(M.Bases, A.Id);
-        });
-        return A.Kind == Atom::Variable && !Used ? std::optional(Expr(0))
-                                                 : std::nullopt;
-      });
-      if (G.Tensors[V].Varies[At] || G.Tensors[V].Reduced.IsReduced[At] ||
-          First != 0)
-        ClassOf(V, At).Mode = Class::Looped;
-    }
-  auto Unroll = [&](ValueId V, unsigned At) {
-    if (ClassOf(V, At).Mode == Class::Looped)
-      ClassOf(V, At).Mode = Class::Unrolled;
-  };
-  for (auto [V, At] : ToUnroll)
-    Unroll(V, At);
-
-  // A register has no address, so the loops that pick one are unrolled.
-  for (ValueId V : Order) {
-    const LoopGraph::Tensor &T = G.Tensors[V];
-    if (T.Readers.empty() ||
-        P.Tensors[V].Place.value_or(Memory::Register) != Memory::Register)
-      continue;
-    SmallVector<std::pair<ValueId, unsigned>> Wanted;
-    auto Fits = [&](ValueId Of, auto Picks) {
-      Expr Points = 1;
-      for (auto [At, L] : llvm::enumerate(loops(Of))) {
-        bool Picked = At >= T.Position &&
-                      ClassOf(Of, At).Mode == Class::Looped && Picks(At);
-        if (Picked)
-          Wanted.push_back({Of, At});
-        if (Picked || ClassOf(Of, At).Mode == Class::Unrolled)
-          Points = Points * L.Extent;
-      }
-      return Points.isConstant() && Points.constant() <= MaxRegisters;
-    };
-    bool Possible = Fits(V, [&](unsigned At) { return T.Varies[At]; });
-    for (ValueId Reader : T.Readers)
-      Possible &= Fits(Reader, [&](unsigned At) {
-        return llvm::any_of(
-            G.Tensors[Reader].Reads, [&](const LoopGraph::Read &R) {
-              return R.Of == V && llvm::any_of(R.Index, [&](const Expr &E) {
-                       return P.domain(Reader).inLoops(E).mentions(
-                           loops(Reader)[At].variable());
-                     });
-            });
-      });
-    if (Possible)
-      for (auto [Of, At] : Wanted)
-        Unroll(Of, At);
-  }
-}
-
 Expected<LoopGraph> LoopGraph::build(Part &P) {
   Inliner I{P, P.Values};
   I.G.Tensors.resize(P.Values.size());
@@ -477,6 +269,7 @@ Expected<LoopGraph> LoopGraph::build(Part &P) {
   I.Same.grow(Loops);
   if (Error Err = I.inlineAll())
     return Err;
-  I.chooseModes();
+  if (Error Err = I.chooseModes())
+    return Err;
   return std::move(I.G);
 }

@@ -198,11 +198,9 @@ auto Planner::points(ValueId V) -> llvm::iota_range<PointId> {
     else if (Mode == LoopGraph::Class::Unrolled)
       Unrolled[At] = Loop.Extent;
   int64_t Count = product(Unrolled).max();
-  if (Count > LoopGraph::MaxPoints)
-    fail(V, "has " + llvm::Twine(Count) + " unrolled points; the limit is " +
-                llvm::Twine(LoopGraph::MaxPoints));
+  assert(Count <= LoopGraph::MaxPoints && "the loop graph has checked that");
   PointId Begin = Points.size();
-  for (int64_t I = 0; I < std::min(Count, LoopGraph::MaxPoints); ++I) {
+  for (int64_t I = 0; I < Count; ++I) {
     Point &Next = Points.emplace_back(First);
     for (auto [Value, Digit] :
          llvm::zip_equal(Next.Loops, unflatten(I, Unrolled)))

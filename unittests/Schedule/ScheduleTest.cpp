@@ -336,6 +336,11 @@ TEST(CollectivesTest, IdleIterationsNeverStoreAResult) {
       {"[24, 3]",
        "align(y, 1, 3); split(y, 1, 3); merge(y, 0); rfactor(y, []); defer(y)",
        "mixes reduced and kept axes"},
+      // One loop has both what is reduced now and what is left over.
+      {"[2, 2]",
+       "reorder(y, [1, 0]); align(y, 1, 8); split(y, 1, 8); p = rfactor(y, "
+       "[1]); merge(p, 1); defer(y)",
+       "mixes reduced and kept axes"},
       {"[8, 7]", "align(y, 1, 4); rfactor(y, [])",
        "only a later kernel can read it"}};
   for (auto [Shape, Commands, Reason] : Cases)
@@ -358,6 +363,21 @@ TEST(CollectivesTest, PartialResultsPropagateTheirLoops) {
       program("x: f32[32]", "z = exp(x); y = sum(z, 0); return y, flip(z, 0)"),
       "split(y, 0, 8); parallelize(y, 1, thread); p = rfactor(y, [0]); "
       "propagate(p); set_memory(z, shared)");
+}
+
+TEST(PlacementTest, UnrollingForRegistersStaysWithinTheLimit) {
+  std::string Outer =
+      program("x: f32[24, 4]",
+              "t = exp(x); u = expand_dims(t, 1); y = u + t; return y");
+  checked(Outer, "merge(y, 1); parallelize(t, 1, thread); inline_most()");
+  // The planner starts over to give `t` a shared copy, and must still refuse.
+  EXPECT_TRUE(failsWith(
+      tryCompile(
+          scheduled(Outer,
+                    "merge(y, 1); parallelize(t, 1, thread); parallelize(y, 0, "
+                    "unroll); parallelize(y, 1, unroll)"))
+          .takeError(),
+      ErrorCode::InvalidSchedule, "2304 unrolled points"));
 }
 
 TEST(PlacementTest, PrefetchedRowsAreReadOnce) {

@@ -1,0 +1,42 @@
+//===- Inliner.h - Builds the Loop graph of a part ------------------------===//
+#ifndef WEFT_LIB_SCHEDULE_INLINER_H
+#define WEFT_LIB_SCHEDULE_INLINER_H
+
+#include "weft/Schedule/Inlining.h"
+#include "llvm/ADT/IntEqClasses.h"
+
+namespace weft {
+struct Inliner {
+  using Class = LoopGraph::Class;
+  Part &P;
+  const Fragment &F;
+  LoopGraph G;
+  SmallVector<ValueId> Order; ///< The tensors with loops.
+  std::vector<unsigned> FirstLoop;
+  llvm::IntEqClasses Same;
+  SmallVector<std::pair<ValueId, unsigned>> ToUnroll;
+
+  ArrayRef<Nest::Loop> loops(ValueId V) { return P.domain(V).loops(); }
+
+  // Which loops are one: Inlining.cpp.
+  Error findReads(ValueId V);
+  unsigned matchDepth(ValueId Reader, const LoopGraph::Read &R);
+  bool wouldCycle(ValueId V, unsigned Level);
+  bool resolveBroadcasts();
+  Error inlineAll();
+
+  // What each loop does, and how it runs: LoopModes.cpp.
+  Error classifyLoops(ValueId V);
+  Error checkKinds(ValueId V);
+  Error makeRoomForAccumulators(ValueId V);
+  Class &classOf(ValueId V, unsigned At) {
+    return G.Classes[G.Tensors[V].Classes[At]];
+  }
+  bool needsLoop(ValueId V, unsigned At);
+  int64_t countPoints(ValueId V, ArrayRef<unsigned> Also = {});
+  void unrollForRegisters(ValueId V);
+  Error chooseModes();
+};
+} // namespace weft
+
+#endif // WEFT_LIB_SCHEDULE_INLINER_H

@@ -1,0 +1,202 @@
+//===- LoopModes.cpp - What each loop does, and how it runs ---------------===//
+#include "Inliner.h"
+
+using namespace weft;
+using llvm::Twine;
+
+/// The most elements that a thread keeps of a tensor with serial loops.
+constexpr int64_t MaxRegisters = 256;
+
+/// Finds the loops along which \p V varies, and those that it joins.
+Error Inliner::classifyLoops(ValueId V) {
+  const Node &N = F[V];
+  LoopGraph::Tensor &T = G.Tensors[V];
+  const LoopDomain &Domain = P.domain(V);
+  bool Reduces = N.Opcode == Op::Reduce,
+       Joins = Reduces || N.Opcode == Op::Scan;
+  AxisList Joined = Joins ? N.Axes : AxisList();
+  Shape Root = rootShape(F.Nodes, V), Index = Domain.index();
+  bool Stored = false;
+  for (ValueId Other = V; Other < (Joins ? F.size() : V + 1); ++Other)
+    Stored |= F.IsResult[Other] && P.leader(Other) == V;
+  for (auto [Axis, Map] : llvm::enumerate(Domain.axes()))
+    if ((Stored || llvm::is_contained(Joined, int64_t(Axis))) &&
+        !Domain.covers(Map, Root[Axis]))
+      return refuseTensor(P, V,
+                          "needs all of its axis " + Twine(Axis) +
+                              ", which its loops do not cover");
+
+  T.Reduced = Joins ? findReducedLoops(Domain, Joined)
+                    : ReducedLoops{SmallVector<bool, 8>(loops(V).size())};
+  T.Varies.assign(loops(V).size(), false);
+  SmallVector<bool, 8> OfReducedAxes = T.Reduced.IsReduced;
+  for (auto [Axis, I] : llvm::enumerate(Index)) {
+    bool Kept = !llvm::is_contained(Joined, int64_t(Axis));
+    Expr Position = Domain.inLoops(I);
+    for (auto [At, L] : llvm::enumerate(loops(V))) {
+      if ((Reduces && !Kept) || !Position.mentions(L.variable()))
+        continue;
+      T.Varies[At] = true;
+      // rfactor has made such a loop an axis of the partial result.
+      bool IsLeftOver = Domain.inLoops(L.Coordinate) == L.variable() &&
+                        !L.Coordinate.mentions([&](const Atom &A) {
+                          return A.Kind == Atom::Variable &&
+                                 !Domain.nest().findBase(A.Id)->Repeats;
+                        });
+      if (Kept && OfReducedAxes[At] && !IsLeftOver)
+        return refuseTensor(
+            P, V, "mixes reduced and kept axes in its axis " + Twine(At));
+      T.Reduced.IsReduced[At] &= !Kept;
+    }
+  }
+
+  // Where align has shifted the kept loops, an element's index does not say
+  // which thread has it.
+  for (int64_t Axis : Joined)
+    for (auto [At, L] : llvm::enumerate(loops(V)))
+      if (Reduces && !Stored && T.Varies[At] &&
+          L.dependsOn(Domain.axes()[Axis].Bases))
+        return refuseTensor(P, V,
+                            "has its axis " + Twine(At) +
+                                " shifted by a reduced one, so only a later "
+                                "kernel can read it; rfactor and defer it");
+  return checkKinds(V);
+}
+
+Error Inliner::checkKinds(ValueId V) {
+  bool Reduces = F[V].Opcode == Op::Reduce;
+  for (auto [At, L] : llvm::enumerate(loops(V))) {
+    if (L.Kind >= LoopKind::Cluster && !L.Extent.isConstant())
+      return refuseTensor(P, V,
+                          "has the extent " + L.Extent.str() + " on its " +
+                              nameOf(L.Kind) + " axis " + Twine(At) +
+                              ", and no bound for it; add assume(... <= n)",
+                          L.Where);
+    if (G.Tensors[V].Reduced.IsReduced[At] &&
+        (L.Kind == LoopKind::Grid || (!Reduces && L.Kind == LoopKind::Cluster)))
+      return refuseTensor(
+          P, V,
+          "cannot join its axis " + Twine(At) + " across blocks" +
+              (Reduces
+                   ? "; rfactor the other axes and defer it to a second kernel"
+                   : ""),
+          L.Where);
+  }
+  return makeRoomForAccumulators(V);
+}
+
+/// Accumulators are registers, so the kept loops inside a reduced one unroll.
+/// If they are too long for that, they move outside.
+Error Inliner::makeRoomForAccumulators(ValueId V) {
+  constexpr int64_t MaxAccumulators = 32;
+  ArrayRef<bool> IsReduced = G.Tensors[V].Reduced.IsReduced;
+  bool Inside = false;
+  Expr Accumulators = 1;
+  SmallVector<unsigned> Inner;
+  for (auto [At, L] : llvm::enumerate(loops(V))) {
+    if (L.Kind != LoopKind::Serial)
+      continue;
+    Inside |= IsReduced[At];
+    if (Inside && !IsReduced[At] && L.Extent != 1) {
+      Inner.push_back(At);
+      Accumulators = Accumulators * L.Extent;
+    }
+  }
+  if (Accumulators.isConstant() && Accumulators.constant() <= MaxAccumulators) {
+    for (unsigned At : Inner)
+      ToUnroll.push_back({V, At});
+    return Error::success();
+  }
+  AxisList Moved = axisRange(0, loops(V).size());
+  std::stable_partition(Moved.begin(), Moved.end(),
+                        [&](int64_t At) { return !IsReduced[At]; });
+  P.domain(V).reorder(Moved);
+  return classifyLoops(V);
+}
+
+/// Whether \p V must run all iterations of its serial loop \p At.
+bool Inliner::needsLoop(ValueId V, unsigned At) {
+  // A dropped loop runs iteration 0, which must be the one that stores.
+  Expr First = loops(V)[At].Coordinate.substitute([&](const Atom &A) {
+    bool Used = llvm::any_of(P.domain(V).axes(), [&](const AxisMap &M) {
+      return llvm::is_contained(M.Bases, A.Id);
+    });
+    return A.Kind == Atom::Variable && !Used ? std::optional(Expr(0))
+                                             : std::nullopt;
+  });
+  return G.Tensors[V].Varies[At] || G.Tensors[V].Reduced.IsReduced[At] ||
+         First != 0;
+}
+
+/// The unrolled points of \p V, if the classes \p Also were unrolled too.
+int64_t Inliner::countPoints(ValueId V, ArrayRef<unsigned> Also) {
+  Expr Points = 1;
+  for (unsigned Id : G.Tensors[V].Classes)
+    if (G.Classes[Id].Mode == Class::Unrolled || llvm::is_contained(Also, Id))
+      Points = Points * G.Classes[Id].Loop.Extent;
+  return Points.isConstant() ? Points.constant() : Expr::Infinity;
+}
+
+/// A register has no address, so the loops that pick one of \p V's are
+/// unrolled, if they are short enough.
+void Inliner::unrollForRegisters(ValueId V) {
+  const LoopGraph::Tensor &T = G.Tensors[V];
+  SmallVector<unsigned> Wanted;
+  auto Fits = [&](ValueId Of, auto Picks) {
+    size_t Before = Wanted.size();
+    for (auto [At, Id] : llvm::enumerate(G.Tensors[Of].Classes))
+      if (At >= T.Position && G.Classes[Id].Mode == Class::Looped && Picks(At))
+        Wanted.push_back(Id);
+    return countPoints(Of, ArrayRef(Wanted).drop_front(Before)) <= MaxRegisters;
+  };
+  bool Possible = Fits(V, [&](unsigned At) { return T.Varies[At]; });
+  for (ValueId Reader : T.Readers)
+    Possible &= Fits(Reader, [&](unsigned At) {
+      return llvm::any_of(
+          G.Tensors[Reader].Reads, [&](const LoopGraph::Read &R) {
+            return R.Of == V && llvm::any_of(R.Index, [&](const Expr &E) {
+                     return P.domain(Reader).inLoops(E).mentions(
+                         loops(Reader)[At].variable());
+                   });
+          });
+    });
+  // Other tensors may be inlined in these loops.
+  if (!Possible || Wanted.empty() || llvm::any_of(Order, [&](ValueId Other) {
+        return countPoints(Other, Wanted) > LoopGraph::MaxPoints;
+      }))
+    return;
+  for (unsigned Id : Wanted)
+    G.Classes[Id].Mode = Class::Unrolled;
+}
+
+Error Inliner::chooseModes() {
+  Same.compress();
+  G.Classes.resize(Same.getNumClasses());
+  for (ValueId V : Order)
+    for (auto [At, L] : llvm::enumerate(loops(V))) {
+      G.Tensors[V].Classes.push_back(Same[FirstLoop[V] + At]);
+      classOf(V, At) = {L, L.Kind == LoopKind::Serial   ? Class::Dropped
+                           : L.Kind >= LoopKind::Unroll ? Class::Unrolled
+                                                        : Class::Parallel};
+    }
+  for (ValueId V : Order)
+    for (auto [At, L] : llvm::enumerate(loops(V)))
+      if (classOf(V, At).Mode == Class::Dropped && L.Extent != 1 &&
+          needsLoop(V, At))
+        classOf(V, At).Mode = Class::Looped;
+  for (auto [V, At] : ToUnroll)
+    if (classOf(V, At).Mode == Class::Looped)
+      classOf(V, At).Mode = Class::Unrolled;
+  for (ValueId V : Order)
+    if (!G.Tensors[V].Readers.empty() &&
+        P.Tensors[V].Place.value_or(Memory::Register) == Memory::Register)
+      unrollForRegisters(V);
+
+  for (ValueId V : Order)
+    if (int64_t Points = countPoints(V); Points > LoopGraph::MaxPoints)
+      return refuseTensor(P, V,
+                          "has " + Twine(Points) +
+                              " unrolled points; the limit is " +
+                              Twine(LoopGraph::MaxPoints));
+  return Error::success();
+}
