@@ -227,49 +227,81 @@ void Planner::settle(ValueId V) {
     add({Step::Fence});
 }
 
-/// Reads an element that this thread does not hold, if its block has it.
-std::optional<StepId> Planner::read(ValueId V, IndexId Root, PointId At) {
+/// Evaluates \p Wanted, a point of \p V's loops, at the reader's point \p At.
+/// False if the block's storage does not hold it then.
+bool Planner::locate(ValueId V, Shape &Wanted, PointId At, bool &SameThread) {
   const LoopGraph::Tensor &T = Loops.Tensors[P.leader(V)];
   const LoopDomain &Domain = P.domain(V);
-  std::optional<Shape> Wanted = Domain.coordinatesOf(
-      Indices[Root].Index, Indices[Root].Extents,
-      F[V].Opcode == Op::Reduce ? F[V].Axes : AxisList(), *Points[At].Of);
-  auto Own = points(V);
-  Now.Obstacle.clear();
-  for (auto [Axis, Map] : llvm::enumerate(Domain.axes()))
-    if (!Wanted && !Domain.covers(Map, Indices[Root].Extents[Axis]))
-      Now.Obstacle = " (its loops cover only part of its axis " +
-                     std::to_string(Axis) + ")";
-  if (!Wanted || Own.empty())
-    return std::nullopt;
-
+  PointId Own = *points(V).begin();
   SmallVector<unsigned> Stored = storageLoops(V);
-  bool SameThread = extentOf(Domain, LoopKind::Thread) == K.Kernel.Block;
+  SameThread = extentOf(Domain, LoopKind::Thread) == K.Kernel.Block;
   for (auto [I, L] : llvm::enumerate(Domain.loops())) {
     // An outer loop that the reader has too needs no arithmetic, which an
-    // overhang of the reader's inner loops would blur.
-    Expr &Coordinate = (*Wanted)[I];
+    // overhang of the reader's inner loops would blur. A constant coordinate is
+    // right in one iteration only.
+    bool IsStored = llvm::is_contained(Stored, I);
+    Expr &Coordinate = Wanted[I];
     for (const Nest::Loop &Shared : Points[At].Of->Loops)
-      if (!llvm::is_contained(Stored, I) && Shared.Id == L.Id &&
-          Shared.Coordinate == Coordinate)
+      if (!IsStored && Shared.Id == L.Id && Shared.Coordinate == Coordinate &&
+          !Coordinate.isConstant())
         Coordinate = Shared.variable();
     Coordinate = T.Varies[I] ? Points[At].evaluate(Coordinate) : 0;
-    bool Same = Coordinate == Points[*Own.begin()].Loops[I];
+    bool Same = Coordinate == Points[Own].Loops[I];
     SameThread &= Same || L.Kind != LoopKind::Thread;
-    if (!Same && T.Varies[I] &&
-        (L.Kind == LoopKind::Thread || !llvm::is_contained(Stored, I)))
+    if (Same || !T.Varies[I])
+      continue;
+    if (L.Kind == LoopKind::Thread || !IsStored)
       Now.Obstacle = " (along its " + nameOf(L.Kind).str() + " axis " +
                      std::to_string(I) + ")";
-    if (Same || !T.Varies[I] || llvm::is_contained(Stored, I))
+    if (IsStored)
       continue;
     // Surplus threads may be all that reaches into the next block's elements.
     int64_t Threads =
         extentOf(P.domain(Now.Current), LoopKind::Thread).constant();
     Again |= Threads < K.Kernel.Block && Known.Wrapped.insert(Threads).second;
-    return std::nullopt;
+    return false;
   }
-  if (P.Tensors[V].Place == Memory::Register)
+  return true;
+}
+
+/// Moves lanes apart that read \p Slot in steps of a multiple of the banks'
+/// width. A tensor's first such reader decides.
+void Planner::choosePadding(ValueId V, const Expr &Slot) {
+  if (!Known.Padding.try_emplace(V).second ||
+      Slot.mentions([](const Atom &A) { return A.Kind == Atom::Symbol; }))
+    return;
+  auto At = [&](int64_t Lane) {
+    return Guards().hint(Slot.substitute(Thread, Lane));
+  };
+  int64_t Stride = At(1) - At(0), Size = sizeOf(F[V].Type), Lanes = 1;
+  while (Lanes < Target::WarpSize &&
+         At(2 * Lanes - 1) - At(0) == Stride * (2 * Lanes - 1))
+    Lanes *= 2;
+  if (Stride > 0 && Stride * Size % 64 == 0) {
+    Known.Padding[V] = {Stride, std::max<int64_t>(128 / Lanes / Size, 1)};
+    Again = true;
+  }
+}
+
+/// Reads an element that this thread does not hold, if its block has it.
+std::optional<StepId> Planner::read(ValueId V, IndexId Root, PointId At) {
+  const LoopDomain &Domain = P.domain(V);
+  std::optional<Shape> Wanted = Domain.coordinatesOf(
+      Indices[Root].Index, Indices[Root].Extents,
+      F[V].Opcode == Op::Reduce ? F[V].Axes : AxisList(), *Points[At].Of);
+  std::optional<size_t> Uncovered;
+  for (auto [Axis, Map] : llvm::enumerate(Domain.axes()))
+    if (!Domain.covers(Map, Indices[Root].Extents[Axis]))
+      Uncovered = Axis;
+  Now.Obstacle.clear();
+  if (!Wanted && Uncovered)
+    Now.Obstacle = " (its loops cover only part of its axis " +
+                   std::to_string(*Uncovered) + ")";
+  bool SameThread = false;
+  if (points(V).empty() || !Wanted || !locate(V, *Wanted, At, SameThread) ||
+      P.Tensors[V].Place == Memory::Register)
     return std::nullopt;
+
   Again |= !SameThread && Known.CrossThread.insert(V).second;
   if (!hasStorage(V))
     Again |= Known.Copied.insert(V).second;
@@ -282,22 +314,13 @@ std::optional<StepId> Planner::read(ValueId V, IndexId Root, PointId At) {
 
   Storage &Held = Found->second;
   std::optional<Predicate> When = element(Root, At).Exists;
+  // An idle point may want an element beyond the loops, which nothing fetches.
+  if (Uncovered && isFetched(V))
+    for (auto [Loop, Extent] : llvm::zip_equal(Held.Loops, Held.Extents))
+      requireBelow(When, (*Wanted)[Loop], Extent);
   Expr Slot = Held.slot(*Wanted, When);
-  if (!SameThread && Known.Padding.try_emplace(V).second &&
-      !Slot.mentions([](const Atom &A) { return A.Kind == Atom::Symbol; })) {
-    // Lanes that step by a multiple of the banks' width are moved apart.
-    auto At = [&](int64_t Lane) {
-      return Guards().hint(Slot.substitute(Thread, Lane));
-    };
-    int64_t Stride = At(1) - At(0), Size = sizeOf(F[V].Type), Lanes = 1;
-    while (Lanes < Target::WarpSize &&
-           At(2 * Lanes - 1) - At(0) == Stride * (2 * Lanes - 1))
-      Lanes *= 2;
-    if (Stride > 0 && Stride * Size % 64 == 0) {
-      Known.Padding[V] = {Stride, std::max<int64_t>(128 / Lanes / Size, 1)};
-      Again = true;
-    }
-  }
+  if (!SameThread)
+    choosePadding(V, Slot);
   settle(V);
   Held.InUse |= !SameThread;
   requireBelow(When, Slot, Held.Size);

@@ -218,6 +218,8 @@ private:
   std::optional<Step> slotWrite(ValueId V, PointId At);
   void write(ValueId V, PointId At, StepId Value);
   void fetch(ValueId V, const Scope *Loop, const Expr &Iteration);
+  bool locate(ValueId V, Shape &Wanted, PointId At, bool &SameThread);
+  void choosePadding(ValueId V, const Expr &Slot);
   std::optional<StepId> read(ValueId V, IndexId Root, PointId At);
   void settle(ValueId V);
   void barrier();

@@ -380,6 +380,18 @@ TEST(PlacementTest, UnrollingForRegistersStaysWithinTheLimit) {
       ErrorCode::InvalidSchedule, "2304 unrolled points"));
 }
 
+TEST(PlacementTest, IdleIterationsLeaveSharedCopiesAlone) {
+  // Only the first iteration of the outer half of the split is real.
+  checked(program("x: f32[2, 2], i: u8[1]",
+                  "t = view(x, i16); y = index(t, [none, i]); return y"),
+          "align(x, 1, 2); split(x, 1, 2); propagate(x); merge(y, 0); "
+          "inline_most()");
+  checked(program("x: f32[2, 2, 2]",
+                  "y = pad(x, [[0, 0], [3, -2], [0, 0]], 0); return y"),
+          "split(y, 0, 4); split(y, 2, 2); split(y, 3, 3); propagate(y); c = "
+          "cache_after(x); set_memory(c, shared)");
+}
+
 TEST(PlacementTest, PrefetchedRowsAreReadOnce) {
   for (StringRef Memory : {"register", "shared"})
     for (StringRef Architecture : {"sm_80", "sm_90"})
