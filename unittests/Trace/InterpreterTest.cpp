@@ -35,6 +35,14 @@ TEST(DTypeTest, Fp8OverflowsAsPyTorch) {
   }
 }
 
+TEST(InterpreterTest, SigmoidKeepsResultsThatAreSubnormal) {
+  Module M = parse(
+      function("", "x = full([], -730, f64); return sigmoid(x), silu(x)"));
+  std::vector<HostTensor> Results = cantFail(interpret(M.Function, {})).Outputs;
+  EXPECT_EQ(Results[0].values()[0], std::exp(-730.0));
+  EXPECT_EQ(Results[1].values()[0], -730 * std::exp(-730.0));
+}
+
 /// Compares what \p Other computes with what \p Reference should.
 static Comparison compare(StringRef Parameters, StringRef Reference,
                           StringRef Other) {
