@@ -255,3 +255,7 @@ print(torch.compile(lambda x: x + 1, backend="weft")(torch.ones(1)).item())
 import weft.torch
 """
     assert subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"WEFT_SIMULATE": "1"}) == b"2.0\n"
+
+
+def test_weft_may_be_imported_before_torch() -> None:
+    subprocess.run([sys.executable, "-c", "import weft.torch; weft.torch.explain"], check=True)
