@@ -7,6 +7,15 @@ using llvm::Twine;
 /// The most elements that a thread keeps of a tensor with serial loops.
 constexpr int64_t MaxRegisters = 256;
 
+/// Whether rfactor has made \p L an axis of the partial result.
+static bool isLeftOver(const LoopDomain &Domain, const Nest::Loop &L) {
+  return Domain.inLoops(L.Coordinate) == L.variable() &&
+         !L.Coordinate.mentions([&](const Atom &A) {
+           return A.Kind == Atom::Variable &&
+                  !Domain.nest().findBase(A.Id)->Repeats;
+         });
+}
+
 /// Finds the loops along which \p V varies, and those that it joins.
 Error Inliner::classifyLoops(ValueId V) {
   const Node &N = F[V];
@@ -37,13 +46,7 @@ Error Inliner::classifyLoops(ValueId V) {
       if ((Reduces && !Kept) || !Position.mentions(L.variable()))
         continue;
       T.Varies[At] = true;
-      // rfactor has made such a loop an axis of the partial result.
-      bool IsLeftOver = Domain.inLoops(L.Coordinate) == L.variable() &&
-                        !L.Coordinate.mentions([&](const Atom &A) {
-                          return A.Kind == Atom::Variable &&
-                                 !Domain.nest().findBase(A.Id)->Repeats;
-                        });
-      if (Kept && OfReducedAxes[At] && !IsLeftOver)
+      if (Kept && OfReducedAxes[At] && !isLeftOver(Domain, L))
         return refuseTensor(
             P, V, "mixes reduced and kept axes in its axis " + Twine(At));
       T.Reduced.IsReduced[At] &= !Kept;

@@ -607,9 +607,11 @@ Condition Condition::lessEqual(const Expr &A, const Expr &B) {
     if (T.Of->Kind != Atom::Div || std::abs(T.Coefficient) != 1)
       continue;
     const Expr &X = T.Of->Operands[0], &M = T.Of->Operands[1];
+    if (X.isUniform())
+      continue;
     Expr Rest = V - Expr::of(T), Scaled = Rest * M;
     bool StaysSmall = Scaled.min() > -(1 << 30) && Scaled.max() < 1 << 30;
-    if (!X.isUniform() && (Rest.isUniform() || StaysSmall))
+    if (Rest.isUniform() || StaysSmall)
       return T.Coefficient > 0 ? lessEqual(-Rest * M, X)
                                : less(X, (Rest + 1) * M);
   }

@@ -312,14 +312,12 @@ TEST(PlacementTest, IdlePointsDoNotDisturbRealOnes) {
 }
 
 TEST(CollectivesTest, AlignedColumnsAreSummedByPhase) {
-  std::string Text =
-      scheduled(program("x: f32[24, 61]", "y = sum(x, 0); return y"),
-                "align(y, 1, 4); split(y, 1, 4); split(y, 0, 4); "
-                "parallelize(y, 1, grid); "
-                "parallelize(y, 2, thread); parallelize(y, 3, vector); "
-                "rfactor(y, [0]); defer(y)");
-  checkRoundTrip(Text);
-  EXPECT_THAT(Compiled(Text).emit("llvm"), HasSubstr("load <4 x float>"));
+  Compiled Phased =
+      checked(program("x: f32[24, 61]", "y = sum(x, 0); return y"),
+              "align(y, 1, 4); split(y, 1, 4); split(y, 0, 4); "
+              "parallelize(y, 1, grid); parallelize(y, 2, thread); "
+              "parallelize(y, 3, vector); rfactor(y, [0]); defer(y)");
+  EXPECT_THAT(Phased.emit("llvm"), HasSubstr("load <4 x float>"));
 }
 
 TEST(CollectivesTest, IdleIterationsNeverStoreAResult) {
