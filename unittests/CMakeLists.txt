@@ -31,9 +31,10 @@ if(all_objects)
 endif()
 
 # Every build compiles the fuzzers, and the preset "fuzz" makes them programs.
-file(GLOB fuzzers CONFIGURE_DEPENDS Fuzzers/*.cpp)
+file(GLOB fuzzers CONFIGURE_DEPENDS Fuzzers/*Fuzzer.cpp)
 foreach(source ${fuzzers})
   cmake_path(GET source STEM fuzzer)
+  list(APPEND source Fuzzers/Options.cpp)
   if(WEFT_BUILD_FUZZERS)
     add_executable(${fuzzer} ${source})
     target_link_options(${fuzzer} PRIVATE -fsanitize=fuzzer)

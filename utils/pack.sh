@@ -4,7 +4,7 @@
 #   utils/pack.sh [--quick] [ARCHIVE]      # by default build/weft.tar.xz
 #   tar xf weft.tar.xz && build/bin/AllTests && build/bin/weft-bench    # there
 #
-# --quick leaves out the tests and the examples' programs.
+# --quick leaves out the tests, the fuzzer and the examples' programs.
 set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 
@@ -14,7 +14,7 @@ archive=$(realpath -m "${1:-$root/build/weft.tar.xz}")
 cd "$root"
 
 programs=(weft-opt weft-run weft-bench)
-$quick || programs+=(AllTests $(find examples -name '*.cpp' -printf 'example-%f\n' | sed 's/\.cpp$//'))
+$quick || programs+=(AllTests weft-fuzz $(find examples -name '*.cpp' -printf 'example-%f\n' | sed 's/\.cpp$//'))
 targets=("${programs[@]}")
 grep -q '^WEFT_BUILD_PYTHON:BOOL=ON' build/CMakeCache.txt && targets+=(WeftPython)
 cmake --build build --target "${targets[@]}" -j "$(nproc)" >&2

@@ -25,7 +25,7 @@ Error plugin::createFunction(WeftContextRef Context, WeftGraphRef Graph,
   if (Source.Function.Outputs.empty())
     return makeError(ErrorCode::InvalidProgram, "the graph has no output");
   auto *Made = new WeftOpaqueFunction{
-      Context->Shared, Chosen, Architecture,
+      Context->Shared, Architecture,
       weft::Function(Context->Shared, std::move(Source), Chosen)};
   for (const Input &I : Made->graph().Inputs)
     Made->InputNames.push_back(I.Name.c_str());

@@ -2,7 +2,7 @@
 #include "Plugin.h"
 #include "weft/Trace/Builder.h"
 #include "weft/Trace/Limits.h"
-#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/Sequence.h"
 #include "llvm/Support/StringSaver.h"
 
 using namespace weft;
@@ -23,15 +23,6 @@ struct WeftOpaqueGraph {
                                        size_t Count) const;
   WeftArgument publish(Argument A);
 };
-
-static Error checkName(const char *Name) {
-  WEFT_REQUIRE(Name);
-  StringRef Text = Name;
-  if (!Text.empty() && !llvm::isDigit(Text[0]) &&
-      llvm::all_of(Text, [](char C) { return llvm::isAlnum(C) || C == '_'; }))
-    return Error::success();
-  return invalid("'" + Text + "' is not a name of letters, digits and '_'");
-}
 
 Error WeftOpaqueGraph::read(const WeftArgument *From, int64_t Count,
                             std::vector<Argument> &To, int64_t &Budget,
@@ -70,6 +61,7 @@ Error WeftOpaqueGraph::read(const WeftArgument *From, int64_t Count,
       A = wordArgument(Given.Text);
       break;
     case WeftArgumentSymbol:
+      WEFT_REQUIRE(Given.Text);
       if (Error Err = checkName(Given.Text))
         return Err;
       A = integerArgument(Expr::symbol(Given.Text));
@@ -280,36 +272,17 @@ Error plugin::addOutput(WeftGraphRef Graph, const WeftArgument *Tensor) {
   return Given ? Graph->Build.addOutput(Given->front()) : Given.takeError();
 }
 
-/// Commands are printed as they stand, so each word must read back as one.
-static Error checkWords(ArrayRef<Argument> Arguments) {
-  for (const Argument &A : Arguments) {
-    if (A.Kind == Argument::Word)
-      if (Error Err = checkName(A.Text.c_str()))
-        return Err;
-    if (!A.Keyword.empty())
-      if (Error Err = checkName(A.Keyword.c_str()))
-        return Err;
-    if (A.Kind == Argument::List)
-      if (Error Err = checkWords(A.Items))
-        return Err;
-  }
-  return Error::success();
-}
-
 Error plugin::addCommand(WeftGraphRef Graph, const char *Name,
                          const WeftArgument *Arguments, size_t NumArguments,
                          WeftArgument *Result) {
+  WEFT_REQUIRE(Name);
   auto Given = readArguments(Graph, Arguments, NumArguments);
   if (!Given)
     return Given.takeError();
-  if (Error Err = llvm::joinErrors(checkName(Name), checkWords(*Given)))
+  if (Error Err = appendCommand(Graph->Commands, {Name, std::move(*Given)}))
     return Err;
-  if (Graph->Commands.size() == limits::Commands)
-    return makeError(ErrorCode::LimitExceeded, "the schedule has more than " +
-                                                   Twine(limits::Commands) +
-                                                   " commands");
-  Command &Added = Graph->Commands.emplace_back(Name, std::move(*Given));
   if (Result) {
+    Command &Added = Graph->Commands.back();
     Added.Result = (Name + Twine('_') + Twine(Graph->Commands.size())).str();
     *Result = Graph->publish(wordArgument(Added.Result));
   }

@@ -8,7 +8,6 @@
 #include "weft/Runtime/Function.h"
 #include "weft/Trace/HostTensor.h"
 #include "llvm/ADT/STLExtras.h"
-#include "llvm/ADT/Sequence.h"
 #include <deque>
 #include <variant>
 
@@ -18,7 +17,6 @@ struct WeftOpaqueContext {
 
 struct WeftOpaqueFunction {
   std::shared_ptr<weft::Context> Owner;
-  weft::CompileOptions Options;
   /// Of the simulator, and of stages printed without a GPU.
   std::string Architecture;
   weft::Function Callee;
@@ -79,6 +77,7 @@ struct TensorDeleter {
   void operator()(DLManagedTensor *T) const { T->deleter(T); }
 };
 using OwnedTensor = std::unique_ptr<DLManagedTensor, TensorDeleter>;
+using Tensors = std::vector<OwnedTensor>;
 
 Expected<DType> typeOf(DLDataType Type);
 DLDataType toDLPack(DType Type);
@@ -125,7 +124,7 @@ Error call(WeftFunctionRef Function, const WeftCall *Call);
 Error prepare(WeftFunctionRef Function, const WeftCall *Call,
               size_t *WorkspaceBytes);
 
-// Inspection.cpp
+// Inputs.cpp
 /// The inputs that a function declares, without data, for the sizes of a call.
 struct DeclaredInputs {
   std::vector<DLTensor> Tensors;
@@ -133,10 +132,21 @@ struct DeclaredInputs {
 
   Error describe(const Graph &G, const WeftCall &Call);
 };
+DLDevice deviceOf(const WeftCall &Call);
+/// The call's Sizes, each of which must name a symbol of \p G.
+Expected<SymbolValues> namedSizes(const Graph &G, const WeftCall &Call);
+Expected<Tensors> allocateAll(WeftFunctionRef Function,
+                              ArrayRef<DLTensor> Like);
+Error fillRandomly(WeftFunctionRef Function, const Tensors &Inputs,
+                   const WeftCall &Call, uint64_t Seed);
 Error createInputs(WeftFunctionRef Function, const WeftCall *Call,
-                   uint64_t Seed, DLManagedTensor **Tensors);
+                   uint64_t Seed, DLManagedTensor **Results);
+
+// Check.cpp
 Error check(WeftFunctionRef Function, const WeftCall *Call,
             uint64_t *Undecided);
+
+// Emit.cpp
 Error emit(WeftFunctionRef Function, const WeftCall *Call, const char *Stage,
            char **Text);
 } // namespace weft::plugin

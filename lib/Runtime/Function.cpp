@@ -30,8 +30,7 @@ struct Function::State {
   std::mutex Adding = {};
   GrowingList<Entry> Entries = {};
 
-  CompileOptions optionsFor(const Arguments &Args,
-                            llvm::function_ref<bool()> HasMatmul) const;
+  CompileOptions optionsFor(Device &On, const Arguments &Args) const;
   Expected<const Specialization *> add(Device &On, const Arguments &Args,
                                        bool MayCompile);
   /// Gives \p Use the first specialisation that serves \p Args.
@@ -67,9 +66,8 @@ static std::string digestOf(const Module &M, const Signature &Ports) {
   return digest(Text);
 }
 
-CompileOptions
-Function::State::optionsFor(const Arguments &Args,
-                            llvm::function_ref<bool()> HasMatmul) const {
+CompileOptions Function::State::optionsFor(Device &On,
+                                           const Arguments &Args) const {
   const Graph &G = Source.Function;
   CompileOptions Chosen = Options;
   Chosen.AliasViews &= Args.Outputs.empty();
@@ -78,7 +76,7 @@ Function::State::optionsFor(const Arguments &Args,
       Options.LibraryMatmul &&
       llvm::any_of(llvm::seq(G.size()),
                    [&](ValueId V) { return G[V].Opcode == Op::Matmul; }) &&
-      HasMatmul();
+      On.hasMatmul();
   return Chosen;
 }
 
@@ -111,8 +109,7 @@ Function::State::add(Device &On, const Arguments &Args, bool MayCompile) {
 
   std::call_once(Digested, [&] { Digest = digestOf(Source, Ports); });
   auto Found = specialize(Shared, **Open,
-                          {Source, Digest, Args, *Bound,
-                           optionsFor(Args, [&] { return On.hasMatmul(); })});
+                          {Source, Digest, Args, *Bound, optionsFor(On, Args)});
   if (!Found)
     return Found.takeError();
   std::lock_guard Lock(Adding);
@@ -198,15 +195,21 @@ Expected<Prepared> Function::prepare(Device &On, const Arguments &Args,
   return P;
 }
 
-Expected<Compilation> Function::inspect(const Target &T, const Arguments &Args,
-                                        bool HasMatmul) const {
+Expected<Compilation> Function::inspect(Device &On,
+                                        const Arguments &Args) const {
   if (Error Err = Self->Ports.checkTypes(Args))
     return Err;
   Expected<Binding> Bound = Self->Ports.bind(Args, /*Generalize=*/false);
   if (!Bound)
     return Bound.takeError();
-  return Compilation::create(Bound->apply(source()), Bound->Sizes, T,
-                             Self->optionsFor(Args, [&] { return HasMatmul; }));
+  return Compilation::create(Bound->apply(source()), Bound->Sizes, On.target(),
+                             Self->optionsFor(On, Args));
+}
+
+Expected<Compilation> Function::inspect(Device &On,
+                                        const SymbolValues &Sizes) const {
+  return Compilation::create(source(), Sizes, On.target(),
+                             Self->optionsFor(On, {}));
 }
 
 //===----------------------------------------------------------------------===//

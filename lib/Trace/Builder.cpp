@@ -113,19 +113,6 @@ Expected<Argument> Builder::call(StringRef Name, ArrayRef<Argument> Arguments) {
   return C.commit(std::move(Result), Name);
 }
 
-static Error checkName(StringRef Name) {
-  if (Name.size() > limits::NameBytes)
-    return makeError(ErrorCode::LimitExceeded, "a name has more than " +
-                                                   Twine(limits::NameBytes) +
-                                                   " characters");
-  if (isName(Name))
-    return Error::success();
-  return makeError(ErrorCode::InvalidProgram,
-                   "'" + Name +
-                       "' cannot be a name: it must be ASCII letters, "
-                       "digits and '_', and no literal or keyword");
-}
-
 static void checkLayout(Composer &C, const Tensor &X,
                         const std::optional<Shape> &Strides,
                         int64_t Alignment) {

@@ -118,10 +118,8 @@ Token Parser::advance() {
   Token Old = std::exchange(Current, Input.next());
   if (Current.Kind == Token::Invalid)
     fail(Current.Where, describeInvalid(Current.Text[0]));
-  if (Current.Kind == Token::Name && Current.Text.size() > limits::NameBytes)
-    fail(Current.Where,
-         "the name has more than " + Twine(limits::NameBytes) + " characters",
-         ErrorCode::LimitExceeded);
+  if (Current.Kind == Token::Name && isName(Current.Text))
+    check(checkName(Current.Text), Current.Where);
   return Old;
 }
 
@@ -544,12 +542,8 @@ Expected<Module> Parser::parseFile() {
     Section = Schedule;
     M.Schedule.emplace();
     parseBlock([&] {
-      if (M.Schedule->size() == limits::Commands)
-        return fail(Current.Where,
-                    "the schedule has more than " + Twine(limits::Commands) +
-                        " commands",
-                    ErrorCode::LimitExceeded);
-      M.Schedule->push_back(parseCommand());
+      Location Where = Current.Where;
+      check(appendCommand(*M.Schedule, parseCommand()), Where);
     });
     expect("}");
     skipNewlines();

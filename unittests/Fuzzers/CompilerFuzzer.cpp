@@ -2,11 +2,6 @@
 #include "weft/Weft.h"
 #include <cstdlib>
 
-/// LLVM's libraries are not instrumented, so its allocators must not poison.
-extern "C" const char *__asan_default_options() { // NOLINT
-  return "allow_user_poisoning=0";
-}
-
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t *Data, size_t Size) {
   std::string Text(reinterpret_cast<const char *>(Data), Size);
   auto F = weft::Function::parse(weft::Context(), Text);

@@ -98,7 +98,9 @@ protected:
   /// Of the input in what a call with \p In would compile.
   static std::string layoutOf(Function &F, const View &In) {
     TensorRef Ref = In;
-    std::string Text = cantFail(cantFail(F.inspect({}, {Ref})).emit("graph"));
+    Device &On = cantFail(testContext()->simulator("sm_90"));
+    std::string Text =
+        cantFail(cantFail(F.inspect(On, Arguments{Ref})).emit("graph"));
     return StringRef(Text).split('{').first.str();
   }
 };

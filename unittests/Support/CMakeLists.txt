@@ -19,6 +19,6 @@ endforeach()
 add_library(WeftRunProgram STATIC Compiled.cpp RunProgram.cpp)
 target_link_libraries(WeftRunProgram PUBLIC WeftTesting WeftRuntime)
 
-add_library(WeftRandomProgram STATIC RandomProgram.cpp)
+add_library(WeftRandomProgram STATIC RandomProgram.cpp RandomSchedule.cpp)
 target_compile_options(WeftRandomProgram PRIVATE -Wall -O1)
 target_link_libraries(WeftRandomProgram PUBLIC WeftTesting WeftTrace)

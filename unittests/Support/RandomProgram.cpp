@@ -1,11 +1,10 @@
 //===- RandomProgram.cpp - Seeded programs for property tests -------------===//
 // Proposes one statement at a time, and keeps it if the parser accepts it.
-#include "Support/RandomProgram.h"
+#include "Support/Generator.h"
 #include "llvm/ADT/Sequence.h"
-#include "llvm/ADT/StringExtras.h"
 
 using namespace weft;
-using std::string;
+using namespace weft::generator;
 
 string ProgramText::str() const {
   string Text = "func fuzzed(";
@@ -28,95 +27,6 @@ SmallVector<StringRef> weft::wordsOf(StringRef Text) {
   SmallVector<StringRef> Words;
   llvm::SplitString(Text, Words, " \n()[]{},:=+-*/%@<>&|^~!");
   return Words;
-}
-
-static string text(const Expr &E) { return E.str(); }
-static string text(const string &S) { return S; }
-template <typename Range> static string list(const Range &Items) {
-  return "[" +
-         llvm::join(
-             llvm::map_range(Items, [](const auto &X) { return text(X); }),
-             ", ") +
-         "]";
-}
-
-namespace {
-struct Value {
-  string Name;
-  DType Type;
-  Shape Extents;
-  /// Of its loop domain, roughly.
-  int64_t Loops = 0;
-
-  int64_t rank() const { return Extents.size(); }
-};
-
-class Generator {
-public:
-  Generator(uint64_t Seed, bool Scheduled)
-      : State(mixHash(Seed, Scheduled)), Scheduled(Scheduled) {}
-  ProgramText run();
-
-private:
-  // Every draw is a statement of its own, or in a braced list, so that a seed
-  // means the same under any compiler.
-  int64_t below(int64_t Count) {
-    return (State = mixHash(State, 1)) % std::max<int64_t>(Count, 1);
-  }
-  bool chance(int Percent) { return below(100) < Percent; }
-  template <typename T> T pick(std::initializer_list<T> Choices) {
-    return Choices.begin()[below(Choices.size())];
-  }
-  string word(StringRef Choices);
-  int64_t valueOf(const Expr &E) const { return Guards(P.Sizes).hint(E); }
-
-  DType type();
-  Expr extent();
-  Shape shape();
-  AxisList permutation(int64_t Rank);
-  string axes(int64_t Rank);
-  Shape strides(ArrayRef<Expr> Extents, bool MayReverse, bool MayOverlap);
-  Value input(DType Type, ArrayRef<Expr> Extents);
-  Value value();
-  string partner(const Value &X, DType Type, bool Literal = true);
-  string indices(ArrayRef<Expr> Extents, const Expr &Bound);
-
-  string elementwise(const Value &X);
-  string subscript(const Value &X);
-  string reshape(const Value &X);
-  string resize(const Value &X);
-  string view(const Value &X);
-  string reduction(const Value &X);
-  string indexing(const Value &X);
-  string creation(const Value &X);
-  string matmul(const Value &X);
-  void addStatement();
-  void addResults();
-  void addLoopCommand(Value &T);
-  void addCommand();
-  void addPartialReduction();
-
-  uint64_t State;
-  bool Scheduled;
-  /// The most elements of a tensor, and the type that most inputs have.
-  int64_t Budget = 0;
-  DType Usual = DType::F32;
-  bool Symbolic = false, OddLayouts = false;
-  ProgramText P;
-  std::vector<Value> Values;
-  std::vector<string> ReadOnly;
-};
-} // namespace
-
-/// "{}" in \p Pattern stands for the next of \p Parts.
-static string fill(StringRef Pattern, std::initializer_list<string> Parts) {
-  string Text;
-  for (const string &Part : Parts) {
-    auto [Before, After] = Pattern.split("{}");
-    Text += Before.str() + Part;
-    Pattern = After;
-  }
-  return Text + Pattern.str();
 }
 
 string Generator::word(StringRef Choices) {
@@ -592,101 +502,6 @@ void Generator::addResults() {
   }
 }
 
-void Generator::addLoopCommand(Value &T) {
-  string Axis = text(below(T.Loops)), Line;
-  int Kind = below(20);
-  if (Kind < 6) {
-    Line =
-        fill("split({}, {}, {}{})", {T.Name, Axis, chance(10) ? "outer=" : "",
-                                     word("1 2 2 3 4 4 8 32")});
-    ++T.Loops;
-  } else if (Kind < 9 && T.Loops > 1) {
-    Line = fill("merge({}, {})", {T.Name, text(below(--T.Loops))});
-  } else if (Kind < 11) {
-    Line = fill("reorder({}, {})", {T.Name, list(permutation(T.Loops))});
-  } else if (Kind < 12) {
-    Line = chance(60) ? fill("resize({}, {}, {}, {})",
-                             {T.Name, Axis, word("0 1 3 -1"), word("0 1 2 -1")})
-           : chance(70) ? fill("reverse({}, {})", {T.Name, Axis})
-                        : fill("align({}, {}, 4)", {T.Name, Axis});
-  } else {
-    Line = fill(
-        "parallelize({}, {}, {})",
-        {T.Name, Axis,
-         word("grid grid thread thread thread unroll vector cluster serial")});
-  }
-  P.Schedule->push_back(Line);
-}
-
-void Generator::addCommand() {
-  Value &T = Values[below(Values.size())];
-  string Fresh = "c" + text(P.Schedule->size()), Line;
-  int Kind = below(20);
-  if (Kind < 8)
-    return addLoopCommand(T);
-  if (Kind < 10) {
-    const Value &Like = Values[below(Values.size())];
-    Line = fill("set_loop_domain({}, like={})", {T.Name, Like.Name});
-    T.Loops = Like.Loops;
-  } else if (Kind < 12) {
-    Line = fill("inline_at({}, {})", {T.Name, text(below(T.Loops + 1))});
-  } else if (Kind < 14) {
-    Line = fill("set_memory({}, {})",
-                {T.Name, word("shared shared register global")});
-  } else if (Kind < 15) {
-    Line = fill("set_allocation_order({}, {})",
-                {T.Name, list(permutation(T.rank()))});
-  } else if (Kind < 16) {
-    Line = fill("{}({})", {word("propagate recompute prefetch defer"), T.Name});
-  } else {
-    Line = Kind < 18
-               ? fill("{} = rfactor({}, [{}])",
-                      {Fresh, T.Name, text(below(T.Loops))})
-               : fill("{} = {}({})",
-                      {Fresh,
-                       word("cache_after cache_after cache_before cache_fork"),
-                       T.Name});
-    Values.push_back({Fresh, T.Type, T.Extents, T.Loops});
-  }
-  P.Schedule->push_back(Line);
-}
-
-/// Commands at random seldom add up to a reduction in two steps.
-void Generator::addPartialReduction() {
-  Value X = Values[below(Values.size())];
-  if (!X.rank())
-    return;
-  int64_t Along = below(X.rank());
-  Value Total{"total", X.Type, {}, X.rank()};
-  if (valueOf(X.Extents[Along]) == 0)
-    return;
-  P.Statements.push_back(
-      {Total.Name,
-       fill("{}({}, {})", {word("sum max argmax"), X.Name, text(Along)})});
-  P.Results.push_back(chance(75) ? "total" : "total + 1");
-  if (chance(50))
-    P.Schedule->push_back(
-        fill("align(total, {}, {})", {text(below(X.rank())), word("2 3 4 8")}));
-  P.Schedule->push_back(
-      fill("split(total, {}, {}{})",
-           {text(Along), chance(30) ? "outer=" : "", word("2 3 4 8")}));
-  ++Total.Loops;
-  for (int Count = below(4); Count--;)
-    addLoopCommand(Total);
-  if (chance(70))
-    P.Schedule->push_back("propagate(total)");
-  P.Schedule->push_back(fill("partial = rfactor(total, [{}])",
-                             {chance(30) ? "" : text(Along + below(2))}));
-  Value Partial = Total;
-  Partial.Name = "partial";
-  for (int Count = below(3); Count--;)
-    addLoopCommand(Partial);
-  if (chance(30))
-    P.Schedule->push_back("propagate(" + word("partial total") + ")");
-  if (chance(60))
-    P.Schedule->push_back("defer(total)");
-}
-
 ProgramText Generator::run() {
   Budget = Scheduled ? 1500 : chance(12) ? 300000 : 12000;
   Usual = pick({DType::F32, DType::F32, DType::F32, DType::BF16, DType::F16,
@@ -699,25 +514,8 @@ ProgramText Generator::run() {
   while (P.Statements.size() < Length)
     addStatement();
   addResults();
-  if (!Scheduled)
-    return P;
-
-  // Like a person, mostly shape one tensor's loops and let the others follow.
-  P.Schedule.emplace();
-  if (chance(25)) {
-    addPartialReduction();
-  } else if (chance(80)) {
-    Value &Reference =
-        chance(60) ? Values.back() : Values[below(Values.size())];
-    for (int Count = 1 + below(7); Count--;)
-      addLoopCommand(Reference);
-    if (chance(80))
-      P.Schedule->push_back("propagate(" + Reference.Name + ")");
-  }
-  for (int Count = below(8); Count--;)
-    addCommand();
-  if (chance(60))
-    P.Schedule->push_back("inline_most()");
+  if (Scheduled)
+    addSchedule();
   return P;
 }
 

@@ -92,10 +92,10 @@ public:
   /// that are then given in the inferred layouts need no second compilation.
   Expected<Prepared> prepare(Device &On, const Arguments &Args,
                              bool MayCompile = true);
-  /// What a first call with \p Args would compile for \p T, for its stages.
-  /// Needs no device and uses no cache.
-  Expected<Compilation> inspect(const Target &T, const Arguments &Args,
-                                bool HasMatmul = false) const;
+  /// What a first call would compile, for its stages: with \p Args, or with the
+  /// declared inputs at \p Sizes. Uses no cache.
+  Expected<Compilation> inspect(Device &On, const Arguments &Args) const;
+  Expected<Compilation> inspect(Device &On, const SymbolValues &Sizes) const;
 
 private:
   struct State;

@@ -46,6 +46,12 @@ struct Module {
   std::optional<std::vector<Command>> Schedule;
 };
 
+/// Appends \p C, unless that passes the limit or \p C would not read back.
+Error appendCommand(std::vector<Command> &Schedule, Command C);
+
+/// Fails unless \p Name can stand for a tensor, a size or a word in the text.
+Error checkName(StringRef Name);
+
 /// Reads a .weft file. Errors carry their Location.
 Expected<Module> parseModule(StringRef Text);
 

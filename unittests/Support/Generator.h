@@ -1,0 +1,103 @@
+//===- Generator.h - The state behind randomProgram() ---------------------===//
+#ifndef WEFT_UNITTESTS_SUPPORT_GENERATOR_H
+#define WEFT_UNITTESTS_SUPPORT_GENERATOR_H
+
+#include "Support/RandomProgram.h"
+#include "llvm/ADT/StringExtras.h"
+
+namespace weft::generator {
+using std::string;
+
+inline string text(const Expr &E) { return E.str(); }
+inline string text(const string &S) { return S; }
+template <typename Range> string list(const Range &Items) {
+  return "[" +
+         llvm::join(
+             llvm::map_range(Items, [](const auto &X) { return text(X); }),
+             ", ") +
+         "]";
+}
+
+/// "{}" in \p Pattern stands for the next of \p Parts.
+inline string fill(StringRef Pattern, std::initializer_list<string> Parts) {
+  string Text;
+  for (const string &Part : Parts) {
+    auto [Before, After] = Pattern.split("{}");
+    Text += Before.str() + Part;
+    Pattern = After;
+  }
+  return Text + Pattern.str();
+}
+
+struct Value {
+  string Name;
+  DType Type;
+  Shape Extents;
+  /// Of its loop domain, roughly.
+  int64_t Loops = 0;
+
+  int64_t rank() const { return Extents.size(); }
+};
+
+class Generator {
+public:
+  Generator(uint64_t Seed, bool Scheduled)
+      : State(mixHash(Seed, Scheduled)), Scheduled(Scheduled) {}
+  ProgramText run();
+
+private:
+  // Every draw is a statement of its own, or in a braced list, so that a seed
+  // means the same under any compiler.
+  int64_t below(int64_t Count) {
+    return (State = mixHash(State, 1)) % std::max<int64_t>(Count, 1);
+  }
+  bool chance(int Percent) { return below(100) < Percent; }
+  template <typename T> T pick(std::initializer_list<T> Choices) {
+    return Choices.begin()[below(Choices.size())];
+  }
+  string word(StringRef Choices);
+  int64_t valueOf(const Expr &E) const { return Guards(P.Sizes).hint(E); }
+
+  // RandomProgram.cpp
+  DType type();
+  Expr extent();
+  Shape shape();
+  AxisList permutation(int64_t Rank);
+  string axes(int64_t Rank);
+  Shape strides(ArrayRef<Expr> Extents, bool MayReverse, bool MayOverlap);
+  Value input(DType Type, ArrayRef<Expr> Extents);
+  Value value();
+  string partner(const Value &X, DType Type, bool Literal = true);
+  string indices(ArrayRef<Expr> Extents, const Expr &Bound);
+
+  string elementwise(const Value &X);
+  string subscript(const Value &X);
+  string reshape(const Value &X);
+  string resize(const Value &X);
+  string view(const Value &X);
+  string reduction(const Value &X);
+  string indexing(const Value &X);
+  string creation(const Value &X);
+  string matmul(const Value &X);
+  void addStatement();
+  void addResults();
+
+  // RandomSchedule.cpp
+  void addLoopCommand(Value &T);
+  void addCommand();
+  void addPartialReduction();
+  void addSchedule();
+
+  uint64_t State;
+  bool Scheduled;
+  /// The most elements of a tensor, and the type that most inputs have.
+  int64_t Budget = 0;
+  DType Usual = DType::F32;
+  bool Symbolic = false, OddLayouts = false;
+  ProgramText P;
+  std::vector<Value> Values;
+  std::vector<string> ReadOnly;
+};
+} // namespace weft::generator
+
+#endif // WEFT_UNITTESTS_SUPPORT_GENERATOR_H

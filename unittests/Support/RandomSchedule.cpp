@@ -1,0 +1,120 @@
+//===- RandomSchedule.cpp - Seeded schedule commands ----------------------===//
+// Nothing is checked here: the tests want refusals too.
+#include "Support/Generator.h"
+
+using namespace weft;
+using namespace weft::generator;
+
+void Generator::addLoopCommand(Value &T) {
+  string Axis = text(below(T.Loops)), Line;
+  int Kind = below(20);
+  if (Kind < 6) {
+    Line =
+        fill("split({}, {}, {}{})", {T.Name, Axis, chance(10) ? "outer=" : "",
+                                     word("1 2 2 3 4 4 8 32")});
+    ++T.Loops;
+  } else if (Kind < 9 && T.Loops > 1) {
+    Line = fill("merge({}, {})", {T.Name, text(below(--T.Loops))});
+  } else if (Kind < 11) {
+    Line = fill("reorder({}, {})", {T.Name, list(permutation(T.Loops))});
+  } else if (Kind < 12) {
+    Line = chance(60) ? fill("resize({}, {}, {}, {})",
+                             {T.Name, Axis, word("0 1 3 -1"), word("0 1 2 -1")})
+           : chance(70) ? fill("reverse({}, {})", {T.Name, Axis})
+                        : fill("align({}, {}, 4)", {T.Name, Axis});
+  } else {
+    Line = fill(
+        "parallelize({}, {}, {})",
+        {T.Name, Axis,
+         word("grid grid thread thread thread unroll vector cluster serial")});
+  }
+  P.Schedule->push_back(Line);
+}
+
+void Generator::addCommand() {
+  Value &T = Values[below(Values.size())];
+  string Fresh = "c" + text(P.Schedule->size()), Line;
+  int Kind = below(20);
+  if (Kind < 8)
+    return addLoopCommand(T);
+  if (Kind < 10) {
+    const Value &Like = Values[below(Values.size())];
+    Line = fill("set_loop_domain({}, like={})", {T.Name, Like.Name});
+    T.Loops = Like.Loops;
+  } else if (Kind < 12) {
+    Line = fill("inline_at({}, {})", {T.Name, text(below(T.Loops + 1))});
+  } else if (Kind < 14) {
+    Line = fill("set_memory({}, {})",
+                {T.Name, word("shared shared register global")});
+  } else if (Kind < 15) {
+    Line = fill("set_allocation_order({}, {})",
+                {T.Name, list(permutation(T.rank()))});
+  } else if (Kind < 16) {
+    Line = fill("{}({})", {word("propagate recompute prefetch defer"), T.Name});
+  } else {
+    Line = Kind < 18
+               ? fill("{} = rfactor({}, [{}])",
+                      {Fresh, T.Name, text(below(T.Loops))})
+               : fill("{} = {}({})",
+                      {Fresh,
+                       word("cache_after cache_after cache_before cache_fork"),
+                       T.Name});
+    Values.push_back({Fresh, T.Type, T.Extents, T.Loops});
+  }
+  P.Schedule->push_back(Line);
+}
+
+/// Commands at random seldom add up to a reduction in two steps.
+void Generator::addPartialReduction() {
+  Value X = Values[below(Values.size())];
+  if (!X.rank())
+    return;
+  int64_t Along = below(X.rank());
+  Value Total{"total", X.Type, {}, X.rank()};
+  if (valueOf(X.Extents[Along]) == 0)
+    return;
+  P.Statements.push_back(
+      {Total.Name,
+       fill("{}({}, {})", {word("sum max argmax"), X.Name, text(Along)})});
+  P.Results.push_back(chance(75) ? "total" : "total + 1");
+  if (chance(50))
+    P.Schedule->push_back(
+        fill("align(total, {}, {})", {text(below(X.rank())), word("2 3 4 8")}));
+  P.Schedule->push_back(
+      fill("split(total, {}, {}{})",
+           {text(Along), chance(30) ? "outer=" : "", word("2 3 4 8")}));
+  ++Total.Loops;
+  for (int Count = below(4); Count--;)
+    addLoopCommand(Total);
+  if (chance(70))
+    P.Schedule->push_back("propagate(total)");
+  P.Schedule->push_back(fill("partial = rfactor(total, [{}])",
+                             {chance(30) ? "" : text(Along + below(2))}));
+  Value Partial = Total;
+  Partial.Name = "partial";
+  for (int Count = below(3); Count--;)
+    addLoopCommand(Partial);
+  if (chance(30))
+    P.Schedule->push_back("propagate(" + word("partial total") + ")");
+  if (chance(60))
+    P.Schedule->push_back("defer(total)");
+}
+
+/// Like a person, mostly shape one tensor's loops and let the others follow.
+void Generator::addSchedule() {
+  P.Schedule.emplace();
+  if (chance(25)) {
+    addPartialReduction();
+  } else if (chance(80)) {
+    Value &Reference =
+        chance(60) ? Values.back() : Values[below(Values.size())];
+    for (int Count = 1 + below(7); Count--;)
+      addLoopCommand(Reference);
+    if (chance(80))
+      P.Schedule->push_back("propagate(" + Reference.Name + ")");
+  }
+  for (int Count = below(8); Count--;)
+    addCommand();
+  if (chance(60))
+    P.Schedule->push_back("inline_most()");
+}
