@@ -427,13 +427,16 @@ static std::optional<Expr> rejoinOnce(const Expr &E) {
       Expr Scale = *divideTerm(T, Low.terms()[0]), Step = Scale * M;
       if ((!Q.isConstant() && contains(E, Step * Q)) || contains(E, -Scale * X))
         return E + Scale * (X - Low) - Step * Q;
-      // X % M + (X / M % K) * M is X % (M * K).
+      // X % M + ((X / M + D) % K) * M is (X + D * M) % (M * K).
       for (const Term &Other : E.terms())
         for (const Expr &High : factorsOf(Other))
-          if (const Atom *H = High.asAtom(); H->Kind == Atom::Mod &&
-                                             H->Operands[0] == Q &&
-                                             contains(E, Step * High))
-            return E + Scale * (X % (M * H->Operands[1]) - Low) - Step * High;
+          if (const Atom *H = High.asAtom();
+              H->Kind == Atom::Mod && !Q.isConstant() &&
+              contains(H->Operands[0], Q) && contains(E, Step * High)) {
+            Expr Whole = X + (H->Operands[0] - Q) * M;
+            return E + Scale * (Whole % (M * H->Operands[1]) - Low) -
+                   Step * High;
+          }
     }
   }
   return std::nullopt;

@@ -264,6 +264,15 @@ TEST(ExprTest, TiledIndicesLoseTheirDivisions) {
               Condition::less(Row * 4, 200));
 }
 
+TEST(ExprTest, DenseAxesRejoinAtAnyOffset) {
+  Expr Thread = Expr::variable(0, 256);
+  for (int64_t Offset : {0, 3, 1024, 5123}) {
+    Expr At = Thread * 4 + Offset;
+    EXPECT_EQ(dot(unflatten(At, {64, 14, 14}), {50176, 14, 1}).str(),
+              (At / 196 * 50176 + At % 196).str());
+  }
+}
+
 TEST(ExprTest, OverflowSpreads) {
   Expr Huge = Expr(int64_t(1) << 40) * (int64_t(1) << 40);
   for (const Expr &E :
