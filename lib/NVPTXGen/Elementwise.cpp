@@ -5,7 +5,10 @@
 #include "weft/NVPTXGen/Elementwise.h"
 #include "Library.h"
 #include "Math.h"
+#include "llvm/IR/InlineAsm.h"
 #include "llvm/IR/IntrinsicsNVPTX.h"
+#include "llvm/IR/PatternMatch.h"
+#include "llvm/Support/FormatVariadic.h"
 #include <bit>
 #include <cmath>
 
@@ -78,6 +81,60 @@ static Value *widenBF16(IRBuilder<> &B, Value *V) {
   return B.CreateFPExt(V, F32);
 }
 
+namespace {
+/// A value's minima and maxima with constants, outermost first.
+struct Clamp {
+  Value *Of;
+  SmallVector<std::pair<Intrinsic::ID, ConstantFP *>, 2> Bounds;
+
+  explicit Clamp(Value *V) : Of(V) {
+    for (IntrinsicInst *Call; (Call = dyn_cast<IntrinsicInst>(Of));) {
+      Intrinsic::ID Kind = Call->getIntrinsicID();
+      if ((Kind != Intrinsic::minimum && Kind != Intrinsic::maximum) ||
+          !isa<ConstantFP>(Call->getArgOperand(1)))
+        break;
+      Bounds.push_back({Kind, cast<ConstantFP>(Call->getArgOperand(1))});
+      Of = Call->getArgOperand(0);
+    }
+  }
+  bool allBounds(function_ref<bool(const APFloat &)> Holds) const {
+    return all_of(Bounds, [&](auto &B) { return Holds(B.second->getValue()); });
+  }
+  /// Whether the result is NaN or at most \p Size in magnitude.
+  bool isWithin(double Size) const {
+    return !all_equal(make_first_range(Bounds)) &&
+           allBounds([&](const APFloat &C) {
+             return std::abs(C.convertToDouble()) <= Size;
+           });
+  }
+};
+} // namespace
+
+/// From f32 to 32 bits or fewer, the instruction saturates and gives 0 for NaN
+/// by itself. It can also take over a rounding, across a clamp to integers.
+static Value *floatToInteger(IRBuilder<> &B, Value *V, Type *To, bool Signed) {
+  using namespace PatternMatch;
+  if (!V->getType()->isFloatTy() || To->isIntegerTy(64) || isa<Constant>(V))
+    return B.CreateIntrinsic(
+        To, Signed ? Intrinsic::fptosi_sat : Intrinsic::fptoui_sat, {V});
+  Clamp Around(V);
+  bool Rounds = Around.allBounds(std::mem_fn(&APFloat::isInteger)) &&
+                match(Around.Of, m_Intrinsic<Intrinsic::roundeven>(m_Value(V)));
+  if (Rounds)
+    for (auto [Kind, Bound] : reverse(Around.Bounds))
+      V = B.CreateBinaryIntrinsic(Kind, V, Bound);
+  std::string Text = formatv("cvt.{}.{}{}.f32 $0, $1;", Rounds ? "rni" : "rzi",
+                             Signed ? 's' : 'u', To->getIntegerBitWidth());
+  CallInst *Call = B.CreateCall(
+      InlineAsm::get(FunctionType::get(B.getInt32Ty(), B.getFloatTy(), false),
+                     Text, "=r,f", /*hasSideEffects=*/false),
+      V);
+  Call->setDoesNotAccessMemory();
+  Call->setDoesNotThrow();
+  Call->addFnAttr(Attribute::WillReturn);
+  return B.CreateTrunc(Call, To);
+}
+
 Value *ElementwiseEmitter::decodeE4M3(Value *V) {
   Value *Byte = B.CreateZExt(V, B.getInt16Ty());
   if (T.SM >= FirstWithFP8) {
@@ -111,6 +168,8 @@ Value *ElementwiseEmitter::encodeFP8(Value *V, DType To) {
                                             : Intrinsic::nvvm_ff_to_e5m2x2_rn,
                                        {Float(0), V}),
                      B.getInt32Ty());
+    if (Clamp(V).isWithin(E4M3 ? 448 : 57344))
+      return B.CreateTrunc(Code, B.getInt8Ty());
     if (!E4M3)
       Code = B.CreateAdd(Code, B.CreateZExt(B.CreateFCmpOGE(Size, Float(61440)),
                                             B.getInt32Ty()));
@@ -175,12 +234,8 @@ Value *ElementwiseEmitter::cast(Value *V, DType From, DType To) {
                ? B.CreateFCmpUNE(V, Constant::getNullValue(V->getType()))
                : B.CreateIsNotNull(V);
   if (isInteger(To))
-    return isFloat(From)
-               ? B.CreateIntrinsic(Ty,
-                                   isSigned(To) ? Intrinsic::fptosi_sat
-                                                : Intrinsic::fptoui_sat,
-                                   {V})
-               : B.CreateIntCast(V, Ty, isSigned(From));
+    return isFloat(From) ? floatToInteger(B, V, Ty, isSigned(To))
+                         : B.CreateIntCast(V, Ty, isSigned(From));
   if (isFloat(From))
     V = B.CreateFPCast(V, Ty);
   else if (From == DType::Bool)

@@ -37,6 +37,15 @@ template <DType Type> static uint32_t unpackFloat8(uint32_t Pair) {
   return Decode(Pair >> 8) << 16 | Decode(Pair);
 }
 
+/// Saturates, and gives 0 for NaN.
+template <typename IntTy, bool Nearest> static uint32_t toInteger(float X) {
+  using Limits = std::numeric_limits<IntTy>;
+  double Rounded = Nearest ? std::rint(X) : X;
+  return std::isnan(X)
+             ? 0
+             : IntTy(std::clamp<double>(Rounded, Limits::min(), Limits::max()));
+}
+
 /// Each digit of \p Selector picks one of the eight bytes, or with its top bit
 /// that byte's sign.
 static uint32_t permuteBytes(uint32_t Low, uint32_t High, uint32_t Selector) {
@@ -85,6 +94,18 @@ ArrayRef<Import> sim::arithmetic() {
       {"nvvm.e4m3x2.to.f16x2.rn", (void *)unpackFloat8<DType::F8E4M3>},
       {"nvvm.e5m2x2.to.f16x2.rn", (void *)unpackFloat8<DType::F8E5M2>},
       {"nvvm.ff2bf16x2.rn", (void *)packBFloats},
+      {"cvt.rzi.s8.f32", (void *)toInteger<int8_t, false>},
+      {"cvt.rzi.s16.f32", (void *)toInteger<int16_t, false>},
+      {"cvt.rzi.s32.f32", (void *)toInteger<int32_t, false>},
+      {"cvt.rzi.u8.f32", (void *)toInteger<uint8_t, false>},
+      {"cvt.rzi.u16.f32", (void *)toInteger<uint16_t, false>},
+      {"cvt.rzi.u32.f32", (void *)toInteger<uint32_t, false>},
+      {"cvt.rni.s8.f32", (void *)toInteger<int8_t, true>},
+      {"cvt.rni.s16.f32", (void *)toInteger<int16_t, true>},
+      {"cvt.rni.s32.f32", (void *)toInteger<int32_t, true>},
+      {"cvt.rni.u8.f32", (void *)toInteger<uint8_t, true>},
+      {"cvt.rni.u16.f32", (void *)toInteger<uint16_t, true>},
+      {"cvt.rni.u32.f32", (void *)toInteger<uint32_t, true>},
       {"nvvm.prmt", (void *)permuteBytes},
       {"__truncsfbf2", (void *)floatToBFloat},
       {"__truncdfbf2", (void *)narrowDouble<DType::BF16>},

@@ -176,6 +176,23 @@ TEST(NumericsTest, NoCastOfAChainIsDropped) {
                Options);
 }
 
+TEST(NumericsTest, CastsTakeInRoundingsAndClamps) {
+  std::vector<uint64_t> Bits;
+  for (uint32_t Top = 0; Top < 0x10000; ++Top)
+    Bits.push_back(Top << 16);
+  RunOptions Options = {.Inputs = {fromBits(DType::F32, Bits)}};
+  for (std::string Type :
+       {"i8", "u8", "i16", "u16", "i32", "u32", "f8e4m3", "f8e5m2"}) {
+    std::string Results;
+    for (const char *Value :
+         {"rint(x)", "clip(rint(x), -127, 127)", "clip(rint(x), 3, 300)",
+          "clip(rint(x), -2.5, 3.5)", "clip(x, -448, 448)", "minimum(x, 448)",
+          "clip(x, -480, 480)", "clip(x, -57344, 61440)"})
+      Results += "astype(" + (Value + (", " + Type)) + "), ";
+    checkProgram("func quantize(x: f32[N]) { return " + Results + "}", Options);
+  }
+}
+
 TEST(NumericsTest, FP8CastsAreExactAroundEveryTie) {
   // Each tie is a bf16, so these are all of them with both neighbours.
   std::vector<uint64_t> Bits, Codes;
