@@ -171,7 +171,9 @@ Error Analysis::findReferences() {
     }
     if (Role.Late && F[V].Opcode != Op::Reduce)
       continue;
-    R.Persistent |= Role.HasInner && Role.AfterReduction;
+    // What is only picked from, as by a gather, is not needed along the row.
+    R.Persistent |=
+        Role.HasInner && Role.AfterReduction && (isAnchor(V) || !Loose[V]);
     if (isAnchor(V))
       Anchors.push_back(V);
   }

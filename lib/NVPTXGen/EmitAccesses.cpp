@@ -74,6 +74,8 @@ void KernelEmitter::findRuns(StepId First, StepId End) {
                            (S.Index - S.Index.constant()).hash());
     if (S.Kind == Step::Copy)
       Key = mixHash(Key, (S.Other - S.Index.constant()).hash());
+    for (const Condition &C : S.Fills)
+      Key = mixHash(Key, C.Value.hash());
     // The lanes of a load must not wait for one another.
     for (StepId Needed :
          S.Kind == Step::Load ? dependencies(Id) : SmallVector<StepId>())
@@ -150,21 +152,24 @@ Value *KernelEmitter::allLanes(const Run &R) {
 }
 
 /// Holds where a lane of \p R does, and seldom elsewhere: lanes that differ
-/// only in their bounds share the loosest.
+/// only in their bounds share the loosest, which for the last lanes may be
+/// none.
 Value *KernelEmitter::someLane(const Run &R) {
-  Predicate Loosest = Steps[R[0]].When;
-  bool Alike = true;
-  for (StepId Id : R)
-    for (Condition &C : Loosest) {
-      const Condition *Own = findLike(Steps[Id].When, C);
-      Alike &= Own != nullptr;
-      if (Own && Own->Value.constant() > C.Value.constant())
-        C = *Own;
-    }
-  if (Alike)
-    return Index.emit(Loosest);
-  return B.CreateOr(llvm::map_to_vector(
-      R, [&](StepId Id) { return Index.emit(Steps[Id].When); }));
+  Predicate Loosest;
+  for (Condition C : Steps[R[0]].When) {
+    size_t Lanes = 0;
+    for (StepId Id : R)
+      if (const Condition *Own = findLike(Steps[Id].When, C)) {
+        ++Lanes;
+        C = Own->Value.constant() > C.Value.constant() ? *Own : C;
+      }
+    if (Lanes == R.size())
+      Loosest.push_back(C);
+    else if (Lanes == 1)
+      return B.CreateOr(llvm::map_to_vector(
+          R, [&](StepId Id) { return Index.emit(Steps[Id].When); }));
+  }
+  return Index.emit(Loosest);
 }
 
 Value *KernelEmitter::load(unsigned Buffer, const Expr &At, DType Type,
@@ -199,39 +204,81 @@ Value *KernelEmitter::loadLanes(const Run &R, Value *Address) {
   return join(Lanes);
 }
 
-/// Whether \p R moves as one vector wherever a lane of it is wanted.
-bool KernelEmitter::isAlwaysWhole(const Run &R) const {
-  return isUniform(R) && !isShifted(R);
+/// Whether \p R may take in elements that no lane wants, such as the next
+/// row's.
+bool KernelEmitter::mayOverread(const Run &R) const {
+  unsigned Buffer = Steps[R[0]].Buffer;
+  return Buffer != Step::Shared && !Code.Parameters[Buffer].Written &&
+         Code.Parameters[Buffer].Size != 0;
 }
 
-/// Whether \p R moves as one vector. At the end of a row that may take in
-/// elements of the next, so that only the ends of a buffer go lane by lane.
-Value *KernelEmitter::movesWhole(const Run &R) {
+/// Where \p R moves as one vector, and where it must go lane by lane. If it may
+/// overread, that is only at the ends of its buffer.
+std::pair<Value *, Value *> KernelEmitter::howToMove(const Run &R) {
   const Step &S = Steps[R[0]];
-  if (isAlwaysWhole(R))
-    return Index.emit(S.When);
-  if (S.Buffer == Step::Shared || Code.Parameters[S.Buffer].Written ||
-      Code.Parameters[S.Buffer].Size == 0)
-    return allLanes(R);
+  if (isUniform(R) && !isShifted(R))
+    return {Index.emit(S.When), B.getFalse()};
+  Value *Wanted = someLane(R);
+  if (!mayOverread(R)) {
+    Value *All = allLanes(R);
+    return {All, B.CreateAnd(B.CreateNot(All), Wanted)};
+  }
+  const Parameter &From = Code.Parameters[S.Buffer];
   int64_t Lanes = R.size(), Margin = isShifted(R) ? Lanes : 0;
-  Value *Inside = Index.emit(
-      Predicate{Condition::lessEqual(Margin, source(S)),
-                Condition::lessEqual(source(S) + Lanes + Margin,
-                                     Code.Parameters[S.Buffer].Size)});
-  return B.CreateAnd(someLane(R), Inside);
+  Value *Inside = Index.emit(Predicate{
+      Condition::lessEqual(From.Alignment < Target::VectorBytes ? Margin : 0,
+                           source(S)),
+      Condition::lessEqual(source(S) + Lanes + Margin, From.Size)});
+  bool Straddles = Margin || From.Size.divisor() % Lanes;
+  return {B.CreateAnd(Inside, Wanted),
+          Straddles ? B.CreateAnd(B.CreateNot(Inside), Wanted) : B.getFalse()};
+}
+
+/// Runs \p Body for each of the \p Cases that holds. They are rare, so all
+/// stand behind one branch. Each may replace its entry in \p Results.
+void KernelEmitter::rarely(ArrayRef<Value *> Cases,
+                           llvm::MutableArrayRef<Value *> Results,
+                           llvm::function_ref<ValueList(size_t)> Body) {
+  SmallVector<size_t> Possible;
+  ValueList Conditions, Before;
+  for (auto [I, Holds] : llvm::enumerate(Cases)) {
+    if (Holds == B.getFalse())
+      continue;
+    Possible.push_back(I);
+    Conditions.push_back(Holds);
+    if (!Results.empty())
+      Before.push_back(Results[I]);
+  }
+  if (Possible.empty())
+    return;
+  ValueList After = when(
+      B.CreateOr(Conditions),
+      [&] {
+        ValueList New;
+        for (size_t I : Possible)
+          New.append(when(
+              Possible.size() == 1 ? B.getTrue() : Cases[I],
+              [&] { return Body(I); },
+              Results.empty() ? Results : Results.slice(I, 1)));
+        return New;
+      },
+      Before);
+  for (auto [I, Value] : llvm::zip(Possible, After))
+    Results[I] = Value;
 }
 
 void KernelEmitter::emitLoads(ArrayRef<unsigned> Which) {
   struct Pending {
     const Run *R;
-    Value *Address, *Whole, *Loaded, *High;
+    Value *Address, *ByLane, *Loaded, *High;
   };
   llvm::MapVector<Value *, SmallVector<Pending, 1>> ByPredicate;
   for (unsigned Id : Which) {
     const Step &S = Steps[Runs[Id][0]];
     Pending Next{&Runs[Id], address(S.Buffer, S.Index, S.Type)};
-    Next.Whole = movesWhole(Runs[Id]);
-    ByPredicate[Next.Whole].push_back(std::move(Next));
+    auto [Whole, ByLane] = howToMove(Runs[Id]);
+    Next.ByLane = ByLane;
+    ByPredicate[Whole].push_back(std::move(Next));
   }
   auto TypeOf = [&](const Pending &L) {
     return memoryType(Steps[L.R->front()].Type, L.R->size());
@@ -270,57 +317,68 @@ void KernelEmitter::emitLoads(ArrayRef<unsigned> Which) {
       L.High = isShifted(*L.R) ? *Next++ : nullptr;
     }
   }
+  SmallVector<const Pending *> All;
+  ValueList ByLane, Loaded;
   for (auto &[Whole, Loads] : ByPredicate)
-    for (Pending &L : Loads)
-      if (L.High)
-        L.Loaded = cutOut(L.Address, L.Loaded, L.High, TypeOf(L));
+    for (const Pending &L : Loads) {
+      All.push_back(&L);
+      ByLane.push_back(L.ByLane);
+      Loaded.push_back(L.High ? cutOut(L.Address, L.Loaded, L.High, TypeOf(L))
+                              : L.Loaded);
+    }
   // Single lanes wait for their data, so they come after all whole vectors.
-  for (auto &[Whole, Loads] : ByPredicate)
-    for (Pending &L : Loads)
-      if (!isAlwaysWhole(*L.R))
-        L.Loaded = when(
-            B.CreateAnd(someLane(*L.R), B.CreateNot(Whole)),
-            [&] { return ValueList{loadLanes(*L.R, L.Address)}; }, L.Loaded)[0];
-  for (auto &[Whole, Loads] : ByPredicate)
-    for (Pending &L : Loads)
-      for (auto [Lane, Id] : llvm::enumerate(*L.R))
-        Vectors[Id] = {L.Loaded, Lane};
+  rarely(ByLane, Loaded, [&](size_t I) {
+    return ValueList{loadLanes(*All[I]->R, All[I]->Address)};
+  });
+  for (auto [L, Vector] : llvm::zip_equal(All, Loaded))
+    for (auto [Lane, Id] : llvm::enumerate(*L->R))
+      Vectors[Id] = {Vector, Lane};
 }
 
 void KernelEmitter::emitCopies(ArrayRef<unsigned> Which) {
   struct Pending {
     const Run *R;
-    Value *From, *To, *Needed, *Loaded;
+    Value *From, *To, *Fills, *Loaded;
+    Align Bytes;
   };
-  SmallVector<Pending> Plain;
+  // Copies of under four bytes pass through a register.
+  SmallVector<Pending> Wide, Narrow;
+  ValueList ByLane;
   for (unsigned Id : Which) {
     const Run &R = Runs[Id];
     const Step &S = Steps[R[0]];
-    Pending Next{&R, address(S.Buffer, S.Other, S.Type),
-                 address(Step::Shared, S.Index, S.Type)};
-    unsigned Bytes = R.size() * sizeOf(S.Type);
-    Value *Whole = B.getFalse();
-    if (Bytes >= 4 && alignment(S.Buffer, S.Other, S.Type) >= Bytes) {
-      when(Whole = movesWhole(R), [&] {
-        gpu::copyAsync(B, Next.To, Next.From, Bytes);
-        return ValueList();
-      });
-      if (isAlwaysWhole(R))
-        continue;
+    Pending Next{&R,
+                 address(S.Buffer, S.Other, S.Type),
+                 address(Step::Shared, S.Index, S.Type),
+                 Index.emit(S.Fills),
+                 nullptr,
+                 Align(R.size() * sizeOf(S.Type))};
+    if (Next.Bytes < 4) {
+      Next.Loaded = when(
+          someLane(R), [&] { return ValueList{loadLanes(R, Next.From)}; },
+          llvm::Constant::getNullValue(memoryType(S.Type, R.size())))[0];
+      Narrow.push_back(Next);
+      continue;
     }
-    Next.Needed = B.CreateAnd(someLane(R), B.CreateNot(Whole));
-    Plain.push_back(std::move(Next));
+    auto [Whole, Lanes] = howToMove(R);
+    when(B.CreateAnd(Next.Fills, B.CreateNot(Lanes)), [&] {
+      gpu::copyAsync(B, Next.To, Next.From, Next.Bytes.value(),
+                     Whole == Next.Fills ? B.getTrue() : Whole);
+      return ValueList();
+    });
+    Wide.push_back(Next);
+    ByLane.push_back(B.CreateAnd(Next.Fills, Lanes));
+    if (Lanes == B.getFalse())
+      ByLane.back() = Lanes;
   }
-  for (Pending &C : Plain)
-    C.Loaded = when(
-        C.Needed, [&] { return ValueList{loadLanes(*C.R, C.From)}; },
-        llvm::Constant::getNullValue(
-            memoryType(Steps[C.R->front()].Type, C.R->size())))[0];
-  for (Pending &C : Plain)
-    when(C.Needed, [&] {
-      B.CreateAlignedStore(
-          C.Loaded, C.To,
-          Align(C.R->size() * sizeOf(Steps[C.R->front()].Type)));
+  rarely(ByLane, {}, [&](size_t I) {
+    const Pending &C = Wide[I];
+    B.CreateAlignedStore(loadLanes(*C.R, C.From), C.To, C.Bytes);
+    return ValueList();
+  });
+  for (const Pending &C : Narrow)
+    when(C.Fills, [&] {
+      B.CreateAlignedStore(C.Loaded, C.To, C.Bytes);
       return ValueList();
     });
 }

@@ -144,6 +144,12 @@ State KernelEmitter::emitCombine(const Step &S, ArrayRef<Value *> Operands) {
   case Combiner::Moments:
     return Joiner.moments(In[0], In[1], In[2], /*Running=*/S.Buffer);
   default:
-    return {Joiner.total(In[0], joinOp(S.Join, Type), Type)};
+    // A loop's state joins last: the next iteration then waits for one step,
+    // and the moments of the same elements share the rest.
+    Op Opcode = joinOp(S.Join, Type);
+    if (S.Buffer && In[0].size() > 1)
+      In[0] = {In[0][0],
+               Joiner.total(ArrayRef(In[0]).drop_front(), Opcode, Type)};
+    return {Joiner.total(In[0], Opcode, Type)};
   }
 }

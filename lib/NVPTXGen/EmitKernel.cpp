@@ -8,22 +8,6 @@ using namespace weft;
 using llvm::BasicBlock;
 using llvm::Value;
 
-SmallVector<StepId> KernelEmitter::dependencies(StepId Id) const {
-  const Step &S = Steps[Id];
-  SmallVector<StepId> Needed(S.Operands.begin(), S.Operands.end());
-  auto Note = [&](const Atom &A) {
-    if (A.Kind == Atom::Variable && A.Id >= Step::FirstPosition &&
-        !llvm::is_contained(Needed, A.Id - Step::FirstPosition))
-      Needed.push_back(A.Id - Step::FirstPosition);
-    return false;
-  };
-  S.Index.mentions(Note);
-  S.Other.mentions(Note);
-  for (const Condition &C : S.When)
-    C.Value.mentions(Note);
-  return Needed;
-}
-
 ValueList KernelEmitter::when(Value *Holds,
                               llvm::function_ref<ValueList()> Body,
                               ArrayRef<Value *> Otherwise) {

@@ -2,6 +2,7 @@
 #include "KernelEmitter.h"
 #include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/IR/IntrinsicsNVPTX.h"
+#include "llvm/IR/PatternMatch.h"
 
 using namespace weft;
 using llvm::Value;
@@ -11,12 +12,13 @@ Value *KernelEmitter::emitCompute(const Step &S, ArrayRef<Value *> Operands) {
     return Math.call(CustomOps[S.Bits], Operands);
   DType From = Steps[S.Operands.back()].Type;
   // Taking a truth value off is one predicated instruction.
-  if (auto *Flag = llvm::dyn_cast<llvm::UIToFPInst>(Operands.back());
-      S.Opcode == Op::Sub && S.Type == DType::F32 && Flag &&
-      Flag->getSrcTy()->isIntegerTy(1))
+  using namespace llvm::PatternMatch;
+  if (Value *Flag;
+      S.Opcode == Op::Sub && S.Type == DType::F32 &&
+      match(Operands[1], m_Select(m_Value(Flag), m_FPOne(), m_PosZeroFP())))
     return B.CreateSelect(
-        Flag->getOperand(0),
-        B.CreateFSub(Operands[0], llvm::ConstantFP::get(Flag->getType(), 1)),
+        Flag,
+        B.CreateFSub(Operands[0], llvm::ConstantFP::get(B.getFloatTy(), 1)),
         Operands[0]);
   if (S.Opcode != Op::Cast)
     return Math.emit(S.Opcode, From, S.Type, Operands);

@@ -102,7 +102,9 @@ private:
   Value *argument(unsigned I) {
     return B.GetInsertBlock()->getParent()->getArg(I);
   }
-  SmallVector<StepId> dependencies(StepId Id) const;
+  SmallVector<StepId> dependencies(StepId Id) const {
+    return Steps[Id].dependencies();
+  }
   /// Runs \p Body where \p Holds, and gives its values there, else \p
   /// Otherwise.
   ValueList when(Value *Holds, llvm::function_ref<ValueList()> Body,
@@ -136,8 +138,10 @@ private:
   bool isUniform(const Run &R) const;
   Value *allLanes(const Run &R);
   Value *someLane(const Run &R);
-  bool isAlwaysWhole(const Run &R) const;
-  Value *movesWhole(const Run &R);
+  bool mayOverread(const Run &R) const;
+  std::pair<Value *, Value *> howToMove(const Run &R);
+  void rarely(ArrayRef<Value *> Cases, llvm::MutableArrayRef<Value *> Results,
+              llvm::function_ref<ValueList(size_t)> Body);
   Value *load(unsigned Buffer, const Expr &At, DType Type, size_t Lanes,
               Value *Address);
   Value *loadLanes(const Run &R, Value *Address);

@@ -35,6 +35,9 @@ constexpr int Version = 12000;
   X(EarlyLaunch, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)     \
   X(ArgumentBuffer, CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT, 1)                  \
   X(ArgumentBytes, CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT, 2)                      \
+  X(InfoLog, CU_JIT_INFO_LOG_BUFFER, 3)                                        \
+  X(InfoLogBytes, CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES, 4)                        \
+  X(Verbose, CU_JIT_LOG_VERBOSE, 12)                                           \
   X(ErrorLog, CU_JIT_ERROR_LOG_BUFFER, 5)                                      \
   X(ErrorLogBytes, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, 6)                      \
   X(InputPTX, CU_JIT_INPUT_PTX, 1)                                             \

@@ -126,6 +126,9 @@ private:
   Error ensure(std::atomic<void *> &Slot, const char *What,
                llvm::function_ref<cuda::Result(void **)> Create);
   Error takeIndexError();
+  /// Gives the cubin, and sets the bytes of a thread that are \p Spilled.
+  Expected<std::string> assemble(std::string &PTX, const KernelInfo &Info,
+                                 unsigned &Spilled);
 
   int Id = 0;
   Handle Context = nullptr;
@@ -329,15 +332,29 @@ Expected<std::vector<double>> GPU::time(llvm::function_ref<Error(Stream)> Work,
   return Seconds;
 }
 
-/// A binary is a cubin.
+/// A binary is a cubin. A limit on registers is lifted if the driver's compiler
+/// reports that many of them spill.
 Expected<std::string> GPU::compile(llvm::Module &M, const KernelInfo &Info) {
+  constexpr unsigned MaxSpill = 16;
   Expected<std::string> PTX = emitPTX(M, Description);
   if (!PTX)
     return PTX.takeError();
+  unsigned Spilled = 0;
+  Expected<std::string> Cubin = assemble(*PTX, Info, Spilled);
+  size_t Limit = PTX->find(".minnctapersm");
+  if (!Cubin || Spilled <= MaxSpill || Limit == std::string::npos)
+    return Cubin;
+  return assemble(PTX->insert(Limit, "// "), Info, Spilled);
+}
+
+Expected<std::string> GPU::assemble(std::string &PTX, const KernelInfo &Info,
+                                    unsigned &Spilled) {
   Setup Scope(*this);
-  char Log[2048] = "";
-  int Options[] = {cuda::ErrorLog, cuda::ErrorLogBytes};
-  void *Values[] = {Log, reinterpret_cast<void *>(sizeof(Log) - 1)};
+  char Log[2048] = "", Usage[sizeof(Log)] = "";
+  void *Room = reinterpret_cast<void *>(sizeof(Log) - 1);
+  int Options[] = {cuda::ErrorLog, cuda::ErrorLogBytes, cuda::InfoLog,
+                   cuda::InfoLogBytes, cuda::Verbose};
+  void *Values[] = {Log, Room, Usage, Room, reinterpret_cast<void *>(1)};
   Handle Link;
   if (Error Err =
           check(cuLinkCreate(std::size(Options), Options, Values, &Link),
@@ -347,11 +364,15 @@ Expected<std::string> GPU::compile(llvm::Module &M, const KernelInfo &Info) {
   void *Cubin;
   size_t Bytes;
   cuda::Result Status =
-      cuLinkAddData(Link, cuda::InputPTX, PTX->data(), PTX->size() + 1,
+      cuLinkAddData(Link, cuda::InputPTX, PTX.data(), PTX.size() + 1,
                     Info.Name.c_str(), 0, nullptr, nullptr);
   if (Error Err = check(Status ? Status : cuLinkComplete(Link, &Cubin, &Bytes),
                         "compile kernel '" + Info.Name + "' (" + Log + ")"))
     return Err;
+  StringRef(Usage)
+      .split(" bytes spill stores")
+      .first.rsplit(' ')
+      .second.getAsInteger(10, Spilled);
   return std::string(static_cast<char *>(Cubin), Bytes);
 }
 

@@ -419,11 +419,16 @@ static void storeShared(Thread &T, Site Where, char *Address,
 }
 
 template <unsigned Size>
-static void copyAsync(Thread &T, Site Where, char *To, const char *From) {
+static void copyAsync(Thread &T, Site Where, char *To, const char *From,
+                      uint32_t Read) {
+  static constexpr char Zeros[Size] = {};
+  assert((!Read || Read == Size) && "no kernel copies a part");
   Where.Bytes = Where.Alignment = Size;
-  accessGlobal<false>(T, Where, reinterpret_cast<uint64_t>(From));
+  if (Read)
+    accessGlobal<false>(T, Where, reinterpret_cast<uint64_t>(From));
   ByteRange Bytes = accessShared(T, Where, To);
-  check(T, Bytes, T.Home->Memory.startWrite(&T.View, Bytes, From));
+  check(T, Bytes,
+        T.Home->Memory.startWrite(&T.View, Bytes, Read ? From : Zeros));
   T.Copies.push_back({Bytes, T.Commits});
 }
 
@@ -534,9 +539,9 @@ ArrayRef<Import> sim::operations() {
       {"nvvm.barrier.cta.sync.aligned.all", (void *)barrier},
       {"nvvm.shfl.sync.bfly.i32", (void *)shuffleXor},
       {"nvvm.shfl.sync.up.i32", (void *)shuffleUp},
-      {"nvvm.cp.async.ca.shared.global.4", (void *)copyAsync<4>},
-      {"nvvm.cp.async.ca.shared.global.8", (void *)copyAsync<8>},
-      {"nvvm.cp.async.cg.shared.global.16", (void *)copyAsync<16>},
+      {"nvvm.cp.async.ca.shared.global.4.s", (void *)copyAsync<4>},
+      {"nvvm.cp.async.ca.shared.global.8.s", (void *)copyAsync<8>},
+      {"nvvm.cp.async.cg.shared.global.16.s", (void *)copyAsync<16>},
       {"nvvm.cp.async.commit.group", (void *)commitCopies},
       {"nvvm.cp.async.wait.group", (void *)awaitCopies},
       {"nvvm.barrier.cluster.arrive", (void *)clusterArrive},

@@ -184,6 +184,19 @@ Error Retargeter::visit(Instruction &I) {
   return Error::success();
 }
 
+/// The host's instruction selection takes far more than linear time in a block.
+static void shortenBlocks(Function &F) {
+  constexpr unsigned Longest = 512;
+  SmallVector<Instruction *> Cuts;
+  for (BasicBlock &Block : F)
+    for (auto [Count, I] :
+         enumerate(make_range(Block.getFirstNonPHIIt(), Block.end())))
+      if (Count && Count % Longest == 0)
+        Cuts.push_back(&I);
+  for (Instruction *I : reverse(Cuts))
+    I->getParent()->splitBasicBlock(I);
+}
+
 Error Retargeter::run() {
   Entry = Function::Create(
       FunctionType::get(B.getVoidTy(), {B.getPtrTy(), B.getPtrTy()}, false),
@@ -222,6 +235,7 @@ Error Retargeter::run() {
                      B.CreateConstGEP1_32(B.getInt64Ty(), Entry->getArg(1),
                                           Parameter.getArgNo())));
   Kernel.eraseFromParent();
+  shortenBlocks(*Entry);
   for (Function &F : M)
     if (!F.isIntrinsic()) {
       F.setAttributes(F.getAttributes().removeFnAttributes(M.getContext()));

@@ -5,7 +5,7 @@
 using namespace weft;
 using namespace weft::sim;
 
-constexpr unsigned SectorBytes = 32, BankBytes = 4, Banks = 32;
+constexpr unsigned BankBytes = 4, Banks = 32;
 
 void Traffic::drain(Counters &Count) {
   for (auto [Position, A] : llvm::enumerate(Log))
@@ -33,7 +33,7 @@ void Traffic::drain(Counters &Count) {
 
   for (size_t I = 0; I < Log.size();) {
     const Access &First = Log[I];
-    unsigned Unit = First.Kind == Shared ? BankBytes : SectorBytes;
+    unsigned Unit = First.Kind == Shared ? BankBytes : Target::SectorBytes;
     uint64_t Bytes = 0, Units = 0, Next = 0;
     std::array<unsigned, Banks> Passes = {};
     for (; I < Log.size() && Request(Log[I]) == Request(First); ++I) {

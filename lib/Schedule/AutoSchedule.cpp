@@ -4,6 +4,7 @@
 #include "weft/Schedule/Plan.h"
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/SmallVectorExtras.h"
+#include <cmath>
 #include <deque>
 
 using namespace weft;
@@ -127,6 +128,7 @@ private:
   Error prepare(Job &J, ArrayRef<ValueId> Results, bool MaySplit);
   void assumeFor(const Job &J);
   void write(ArrayRef<Job *> Parts);
+  void limitRegisters(ArrayRef<Job *> Parts);
   void writeLevel(std::deque<Job> &Jobs);
 };
 } // namespace
@@ -216,14 +218,28 @@ void AutoScheduler::write(ArrayRef<Job *> Parts) {
     if (Backwards)
       Streamed.clear();
     writeTiling(Out, J->F, *J->Loops, *J->Chosen, Backwards);
-    if (J->Chosen->Resident)
-      Out.run("min_blocks",
-              Expr(llvm::divideCeil(J->Chosen->Resident * J->Chosen->Cluster,
-                                    T.Multiprocessors)));
     S.Kernels.back().Choice += (J == Parts[0] ? "" : " | ") + J->Chosen->str();
     if (!Streamed.empty() || Backwards)
       StillInCache = Streamed;
   }
+  limitRegisters(Parts);
+}
+
+/// Left alone, the driver's compiler takes up to twice the registers that a
+/// tiling needs, and fewer blocks run than the cost model has counted on.
+void AutoScheduler::limitRegisters(ArrayRef<Job *> Parts) {
+  // The estimate does not hold for long formulas.
+  constexpr int64_t MaxWork = 128;
+  const Tiling &First = *Parts[0]->Chosen;
+  int64_t Needed = std::ceil(First.Blocks / T.Multiprocessors);
+  int64_t Count = First.Resident ? Needed : T.BlocksPerSM;
+  bool Helps = Needed > 1;
+  for (Job *J : Parts) {
+    Count = std::min<int64_t>(Count, J->Chosen->BlocksPerSM);
+    Helps &= J->Loops->Work <= MaxWork;
+  }
+  if (Helps || First.Resident)
+    Out.run("min_blocks", Expr(Count));
 }
 
 /// Independent jobs share a launch if a tiling with its block suits them.

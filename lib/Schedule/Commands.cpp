@@ -216,7 +216,14 @@ void CommandRunner::align() {
   check(To.isConstant() && To.constant() > 0, "'to' must be a positive number");
   transform([=](LoopDomain &D, unsigned &Id) {
     Expr Row, Iteration;
+    SmallVector<unsigned> Own;
+    for (const Nest::Base &B : D.nest().Bases)
+      if (D.loops()[Axis].dependsOn(B.Id))
+        Own.push_back(B.Id);
     for (const Nest::Loop &L : D.loops().take_front(Axis)) {
+      // The tiles of the same axis are in one row.
+      if (L.dependsOn(Own))
+        continue;
       Row = Row * L.Extent + L.Coordinate;
       Iteration = Iteration * L.Extent + L.variable();
     }

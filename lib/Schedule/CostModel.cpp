@@ -127,10 +127,13 @@ void CostModel::countWork() {
       for (ValueId Operand : N.Operands)
         (Role.Late ? LateStates : States) +=
             divideCeil(sizeOf(F[Operand].Type), 4);
+      RevisitsBatch |=
+          N.Join == Combiner::Moments || N.Join == Combiner::MaxSumExp;
       if (!Role.Late)
         Exchanges = std::max(Exchanges, Phase[V] + 1);
     }
     bool PerElement = Role.HasInner || Loops.References[0].Inner.empty();
+    Gathers |= PerElement && N.Opcode == Op::Gather;
     (PerElement ? Work : RowWork) += instructionsOf(N);
     Rework += Kept[V] ? instructionsOf(N) : 0;
   }
@@ -154,7 +157,7 @@ double CostModel::multiprocessors(const Tiling &C) const {
 
 CostModel::Geometry CostModel::geometryOf(const Tiling &C) const {
   Geometry G;
-  G.Outer = extent(C.Outer) + C.outerSlack();
+  G.Outer = extent(C.Outer) + (C.Transposes ? 0 : C.outerSlack());
   G.Inner = C.Bound ? C.Bound : extent(C.Inner) + C.innerSlack();
   G.Pieces = extent(C.Pieces);
   G.Warps = divideCeil(C.block(), Target::WarpSize);
@@ -213,14 +216,23 @@ double CostModel::Trial::registers() const {
   double Live = Model.Loops.Persistent && C.Keep < Tiling::Shared
                     ? Model.LiveBytes * G.Elements / 4
                     : 0;
+  double Ends =
+      C.Pitch && !C.Transposes ? 0.77 * std::min(G.Elements, 32.0) : 0;
   double Fitted =
       13 + 0.195 * Moves.HeldBytes + 0.2 * Moves.SharedBytes * !C.Transposes +
       2 * G.Columns + 1.5 * G.Rows * Model.States +
-      Live * (C.Keep == Tiling::Loaded ? 0.58 : 0.17) +
-      (C.Pitch ? 0.77 * std::min(G.Elements, 32.0) : 0) +
+      Live * (C.Keep == Tiling::Loaded ? 0.58 : 0.17) + Ends +
       0.073 * std::min(G.Elements, 16.0) * std::min(Model.Work, 16.0);
+  // A batch stays widened until its maximum or its mean is known, and a row
+  // with its addresses while the cluster's states come in.
+  double Batch = 0;
+  if (Model.RevisitsBatch && C.Keep != Tiling::Shared)
+    Batch =
+        11 + G.Elements + G.Rows * Model.States +
+        (Live && C.Cluster > 1 ? 5 * Model.States + C.InnerUnroll + Ends : 0);
   return std::max(
-      {Fitted, 24 + G.Columns + (C.Keep == Tiling::Computed ? Live * 0.7 : 0),
+      {Fitted, Batch,
+       24 + G.Columns + (C.Keep == Tiling::Computed ? Live * 0.7 : 0),
        C.Pitch && Live ? 22 + 1.85 * G.Elements : 0});
 }
 
@@ -249,11 +261,12 @@ bool CostModel::Trial::occupy() {
       Shared * 1.05 + 2048 > T.sharedPerBlock())
     return false;
   C.SharedBytes = Shared;
+  C.Blocks = G.Blocks;
   C.BlocksPerSM =
       std::min<int64_t>({T.BlocksPerSM, T.ThreadsPerSM / Threads,
                          Target::RegistersPerSM / (C.Registers * Threads),
                          T.SharedPerSM / (C.SharedBytes + 1280)});
-  return !C.Resident || G.Blocks <= slots();
+  return !C.Resident || G.Blocks <= slots() * C.Phases;
 }
 
 CostModel::Effort CostModel::Trial::effort() const {
@@ -267,7 +280,8 @@ CostModel::Effort CostModel::Trial::effort() const {
                      (C.Cluster > 1 ? 16 + 2.0 * C.Cluster / G.InWarp : 0));
   bool Ragged = !C.Inner.empty() && !C.Transposes &&
                 (C.Bound || C.Pitch || G.Inner % C.innerStep());
-  double Masks = ((C.Pitch ? 5 : 0) + (Ragged ? States : 0)) / C.InnerUnroll;
+  double Masks = ((C.Pitch && !C.Transposes ? 5 : 0) + (Ragged ? States : 0)) /
+                 C.InnerUnroll;
 
   Effort E;
   E.Passes = C.Keep == Tiling::Computed ? 0 : Model.Exchanges;
@@ -289,7 +303,7 @@ CostModel::Effort CostModel::Trial::effort() const {
   else if (C.Keep == Tiling::Shared)
     Loads = (Moves.CopiesAhead ? 1.1 : G.Steps) +
             0.4 * G.Steps * (Moves.HeldBytes > 0);
-  E.Latency = G.Rounds * (Loads * MemoryLatency + Waits) +
+  E.Latency = G.Rounds * ((Loads + Model.Gathers) * MemoryLatency + Waits) +
               E.Instructions * InstructionLatency +
               (C.Staged.empty() ? 0 : StagingLatency);
   return E;
@@ -311,9 +325,17 @@ double CostModel::Trial::surcharge() const {
   if (C.Cluster > 1)
     Share += 0.025 + 400 / (Moves.LoadedBytes * iterations() + 2048);
   // A second pass repeats work.
-  Share += 0.01 * int(C.Keep);
+  Share += 0.012 * int(C.Keep);
   if (Holds && C.Keep == Tiling::Shared)
     Share += 0.04 * Model.Work / G.Elements;
+  // One other block does not cover a cluster's wait, least of all with scalars.
+  if (Holds && C.Cluster > 1 && waves() > 1)
+    Share +=
+        0.05 * (C.BlocksPerSM <= 2) + 0.1 * (C.Vector == 1 && Model.Widest > 2);
+  // Blocks that store as they stream drift apart.
+  if (Moves.Stores && !Model.Loops.Persistent && !C.Resident &&
+      !Model.Loops.Scans)
+    Share += 0.01 * std::log2(G.Steps);
   if (!C.Staged.empty() && !C.Transposes && !C.Resident)
     Share += 0.06 * (std::log2(C.InnerThreads) + C.InnerUnroll / 32.0);
   // Resident blocks drift apart, and the largest are short of registers.
@@ -330,10 +352,10 @@ double CostModel::Trial::micros() const {
       C.Splits > 1 ? 4.0 * Model.States * G.Outer * C.Splits
                    : 4.0 * Model.LateStates * C.Resident * G.Inner * G.Pieces;
   double Reread = C.Keep == Tiling::Nowhere ? Moves.LoadedBytes * E.Passes : 0;
-  double Memory =
-      (Model.Bytes + Partials +
-       (2.2 * Moves.WastedBytes + Reread) * G.Blocks * iterations()) /
-      (DRAMBytes * Model.T.Multiprocessors);
+  double Memory = (Model.Bytes + Partials +
+                   (2.2 * Moves.WastedBytes + 2.5 * Moves.SplitBytes + Reread) *
+                       G.Blocks * iterations()) /
+                  (DRAMBytes * Model.T.Multiprocessors);
   // A last wave that is not full has more bandwidth for each block.
   double Waiting =
       (waves() + 0.21 * (std::ceil(waves()) - waves())) * E.Latency;

@@ -50,11 +50,13 @@ private:
     double Wavefronts = 0;  ///< Passes of a warp through L1 or shared memory.
     double CacheBytes = 0;  ///< To and from L2.
     double WastedBytes = 0; ///< Of DRAM, for strips that are narrow.
+    double SplitBytes = 0;  ///< Of sectors that two stores fill.
     double LoadedBytes = 0;
     /// What the loads occupy in registers, and in shared memory.
     double HeldBytes = 0, SharedBytes = 0;
     /// Whether shared memory is filled by copies that no thread waits for.
     bool CopiesAhead = false;
+    bool Stores = false; ///< Whether each iteration does.
   };
   /// For one thread.
   struct Effort {
@@ -79,6 +81,10 @@ private:
   /// Of the reductions along each axis: 32-bit words of state, and how many
   /// must follow one another.
   unsigned States = 0, LateStates = 0, Exchanges = 0;
+  /// Whether a combiner goes twice over the elements that it joins at once.
+  bool RevisitsBatch = false;
+  /// Whether the elements' loads wait for their indices.
+  bool Gathers = false;
   std::map<std::tuple<const Frame::Access *, FactorList, int64_t>, int64_t>
       Widths;
   mutable std::map<Factor, int64_t> Extents;

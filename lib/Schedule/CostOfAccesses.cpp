@@ -6,7 +6,8 @@
 using namespace weft;
 using Access = Frame::Access;
 
-constexpr double SectorBytes = 32, LineBytes = 128, MinCopyBytes = 4;
+constexpr double SectorBytes = Target::SectorBytes, LineBytes = 128,
+                 MinCopyBytes = 4;
 
 int64_t CostModel::width(const Access &A, const FactorList &Factors,
                          int64_t Most) {
@@ -69,8 +70,13 @@ private:
   bool isCached(const Access &A) const {
     return !A.IsStore && llvm::is_contained(C.Cached, A.Tensor);
   }
+  /// Whether the rows of a transpose's tile lie end to end in \p A.
+  bool hasWholeSide(const Access &A) const {
+    return C.Transposes && A.stride(C.Inner.back()) == C.OuterTile;
+  }
   double countVectors(const Access &A);
   bool isCutOut(const Access &A, int64_t Width) const;
+  double splitShare(const Access &A, int64_t Width) const;
   void addStaged(const Access &A, int64_t Width);
   void addForeign(const Access &A);
   void addDirect(const Access &A);
@@ -183,6 +189,8 @@ void CostModel::TrafficCounter::addDirect(const Access &A) {
       return;
     }
   }
+  if (C.CopyWidth && isCached(A))
+    Width = C.CopyWidth;
   if (isCutOut(A, Width)) {
     Width = Most;
     Sum.Instructions += 22 * Vectors;
@@ -197,6 +205,18 @@ void CostModel::TrafficCounter::addDirect(const Access &A) {
   Sum.Instructions += 2 * Vectors;
   Sum.Wavefronts += Vectors;
   Sum.HeldBytes += A.IsStore ? 0 : 4 * Vectors;
+}
+
+/// The share of a tile's stored sectors that several requests fill. In rows
+/// that start off a sector, each request of a warp has one. Aligned rows have
+/// them only at their ends, where the lanes of a vector go one by one.
+double CostModel::TrafficCounter::splitShare(const Access &A,
+                                             int64_t Width) const {
+  int64_t Step = hasWholeSide(A) ? Width : A.stride(C.Inner.back());
+  double Even = llvm::MinAlign(Step * A.ElementBytes, Target::SectorBytes);
+  double Run = C.Pitch ? Strip / C.Vector
+                       : std::min<double>(Strip, Target::WarpSize * C.Vector);
+  return (SectorBytes - Even) / (Run * A.ElementBytes);
 }
 
 /// So many of the tiling's \p Vectors, each in requests of \p Width elements.
@@ -218,12 +238,16 @@ void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
   Sum.Instructions +=
       Requests + Vectors * (Width * Size < 4 && C.Vector > 1 ? 4 : 1.5);
   Sum.Wavefronts += Requests * Lines;
-  if (double Length = Strip * Size; Model.isLarge(A) && !Whole)
+  if (double Length = Strip * Size;
+      Model.isLarge(A) && !Whole && !hasWholeSide(A))
     Sum.WastedBytes +=
         Moved * (std::pow((C.Transposes ? 40 : 20) / Length, 2) +
                  (std::fmod(Length, SectorBytes) ? 16 / Length : 0));
 
+  if (A.IsStore && C.Transposes && Strip < Model.extent(Along))
+    Sum.SplitBytes += Moved * splitShare(A, Width);
   if (A.IsStore) {
+    Sum.Stores = true;
     // A store reaches L2 as it is, in whole sectors.
     double InLine = std::min<double>(Lanes, Warp) * C.Vector * Size;
     Sum.CacheBytes +=

@@ -41,6 +41,8 @@ private:
   SmallVector<Factor> sharingFactors(const Tiling &C) const;
   /// The widths to try, widest first.
   SmallVector<int64_t> vectors() const;
+  bool isDense(const Access &A, ArrayRef<Factor> Factors) const;
+  Expr pitchOf(const Access &A, Factor X) const;
   bool canStage(const Access &A) const;
   void stage(Tiling &C, const Access &A, int64_t Width) const;
   void pointwise(Tiling C);
@@ -52,6 +54,7 @@ private:
   SmallVector<int64_t> tileSides(const FactorList &Side) const;
   void chooseTileVectors(Tiling &C, const FactorList &Run);
   void chooseLine(Tiling &C, const Access &Lead) const;
+  void alignTile(Tiling C, const Access &Lead);
   void transposes();
 
   // TileReductions.cpp
@@ -59,10 +62,10 @@ private:
   bool holdsRows() const { return Loops.Persistent || Loops.LateReductions; }
   int64_t rowLength(const Tiling &C) const;
   const Access &leadingAccess() const;
-  bool isDense(const Access &A, ArrayRef<Factor> Factors) const;
   bool canCutOut(const Tiling &C, const Access &Lead) const;
   bool alignRows(Tiling &C, const Access &Lead) const;
   SmallVector<ValueId> cacheableInputs(const std::vector<bool> &Kept) const;
+  int64_t copyWidth(const Tiling &C);
   void reductions(Tiling C);
   void lanesAcrossRows(Tiling C);
   void lanesAlongRows(Tiling C);

@@ -105,7 +105,7 @@ static void addSizes(KernelContext &K) {
     for (const Step &S : P.Steps) {
       Note(S.Index);
       Note(S.Other);
-      for (const Condition &C : S.When)
+      for (const Condition &C : llvm::concat<const Condition>(S.When, S.Fills))
         Note(C.Value);
     }
   }
@@ -134,6 +134,7 @@ Error weft::planKernel(KernelContext &K, Kernel &Scheduled) {
     if (Error Err = Planner(K, P, Graph).run())
       return Err;
 
+  hoistSteps(K.Kernel);
   addSizes(K);
   if (K.Arguments.size() > MaxParameters)
     return makeError(ErrorCode::InvalidSchedule,

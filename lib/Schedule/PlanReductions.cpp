@@ -6,6 +6,7 @@
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/ADT/bit.h"
+#include <cmath>
 
 using namespace weft;
 using Class = LoopGraph::Class;
@@ -279,19 +280,25 @@ void Planner::gather(ArrayRef<Accumulation *> All) {
                                  divideCeil(A->Slots, A->Threads.Lanes) <=
                              MaxLoads)
       continue;
+    // Some lanes share each output. They join by shuffles, or in a block that
+    // ends in part of a warp, each leaves a slot.
     int64_t Block = K.Kernel.Block, Lanes = 1;
-    while (Block % Target::WarpSize == 0 && A->Slots > FewSlots &&
-           2 * Lanes <= std::min<int64_t>(
-                            {A->Slots, Target::WarpSize, Block / A->outputs()}))
+    bool Shuffles = Block % Target::WarpSize == 0;
+    int64_t Most =
+        std::min<int64_t>({Shuffles ? A->Slots : int64_t(std::sqrt(A->Slots)),
+                           Target::WarpSize, Block / A->outputs()});
+    while (A->Slots > FewSlots && 2 * Lanes <= Most)
       Lanes *= 2;
     Accumulation Before = *A;
-    allocateArrays(*A, 1);
+    allocateArrays(*A, Shuffles ? 1 : Lanes);
     for (int64_t First = 0; First < A->outputs(); First += Block / Lanes) {
       Expr Output = Thread / Lanes + First;
       std::optional<Predicate> When = Predicate();
-      require(When, Condition::equal(Thread % Lanes, 0));
+      if (Shuffles)
+        require(When, Condition::equal(Thread % Lanes, 0));
       requireBelow(When, Output, A->outputs());
-      put(*A, Join(Before, Output, Thread, Lanes, Lanes - 1), 0, Output, When);
+      put(*A, Join(Before, Output, Thread, Lanes, Shuffles ? Lanes - 1 : 0),
+          Thread % A->Slots, Output, When);
     }
     Divided = true;
   }

@@ -23,6 +23,16 @@ bool Planner::isFetched(ValueId V) const {
          (P.Tensors[V].Prefetched && !hasStorage(V));
 }
 
+/// Whether the iterations of a loop, idle or not, all write \p V's same slots.
+bool Planner::isRewritten(ValueId V) const {
+  const LoopGraph::Tensor &T = Loops.Tensors[P.leader(V)];
+  for (auto [At, Id] : llvm::enumerate(T.Classes))
+    if (hasStorage(V) && Loops.Classes[Id].Mode == Class::Looped &&
+        !T.Varies[At] && !T.Reduced.IsReduced[At])
+      return true;
+  return false;
+}
+
 Expr Planner::allocateShared(int64_t Count, DType Type) {
   // Asynchronous copies are slower into a buffer that is off 128 bytes.
   int64_t Bytes = std::min<int64_t>(Count, INT32_MAX) * sizeOf(Type);
@@ -166,17 +176,18 @@ void Planner::write(ValueId V, PointId At, StepId Value) {
 void Planner::fetch(ValueId V, const Scope *Loop, const Expr &Iteration) {
   for (PointId At : points(V)) {
     const Element &E = element(ownIndex(V), At);
-    if (!E.Exists)
-      continue;
     Step Load = globalAccess(Step::Load, F[V].Operands[0], E.Index, {});
-    std::optional<Predicate> When = Loop ? Predicate() : *E.Exists;
-    if (Loop) {
+    std::optional<Predicate> When = E.Exists;
+    if (Loop)
       Load.Index = Load.Index.substitute(Loop->Variable, Iteration);
-      requireBelow(When, Iteration, Loop->Extent);
+    if (Loop && When) {
+      requireBelow(When = Predicate(), Iteration, Loop->Extent);
       for (auto [I, Extent] : llvm::zip_equal(E.Index, F[V].Extents))
         requireBelow(When, I.substitute(Loop->Variable, Iteration), Extent);
     }
     if (!hasStorage(V)) {
+      if (!E.Exists)
+        continue;
       if (Iteration != 0 && !recall(V, E))
         remember(V, E,
                  add({.Kind = Step::Get,
@@ -188,18 +199,24 @@ void Planner::fetch(ValueId V, const Scope *Loop, const Expr &Iteration) {
            .Bits = mixHash(V, At)});
       continue;
     }
-    std::optional<Step> Copy = slotWrite(V, At);
-    for (const Condition &C : Copy ? Copy->When : Predicate())
-      require(When, C);
-    if (!Copy || !When)
+    // Slots without an element get zeros, so that readers need no checks.
+    std::optional<Step> Slot = slotWrite(V, At);
+    std::optional<Predicate> Fills;
+    if (Slot)
+      Fills = Slot->When;
+    if (Loop)
+      requireBelow(Fills, Iteration, Loop->Extent);
+    if (!Fills)
       continue;
-    Expr Target = Copy->Index + Iteration % 2 * storage(V).Stage;
+    for (const Condition &C : *Fills)
+      require(When, C);
     add({.Kind = Step::Copy,
          .Type = Load.Type,
-         .Index = Target,
+         .Index = Slot->Index + Iteration % 2 * storage(V).Stage,
          .Buffer = Load.Buffer,
-         .When = *When,
-         .Other = Load.Index});
+         .When = When.value_or(Predicate{Condition::less(0, 0)}),
+         .Other = Load.Index,
+         .Fills = *Fills});
     storage(V).Copying = !Loop || Iteration != 0;
   }
 }
@@ -289,14 +306,11 @@ std::optional<StepId> Planner::read(ValueId V, IndexId Root, PointId At) {
   std::optional<Shape> Wanted = Domain.coordinatesOf(
       Indices[Root].Index, Indices[Root].Extents,
       F[V].Opcode == Op::Reduce ? F[V].Axes : AxisList(), *Points[At].Of);
-  std::optional<size_t> Uncovered;
-  for (auto [Axis, Map] : llvm::enumerate(Domain.axes()))
-    if (!Domain.covers(Map, Indices[Root].Extents[Axis]))
-      Uncovered = Axis;
   Now.Obstacle.clear();
-  if (!Wanted && Uncovered)
-    Now.Obstacle = " (its loops cover only part of its axis " +
-                   std::to_string(*Uncovered) + ")";
+  for (auto [Axis, Map] : llvm::enumerate(Domain.axes()))
+    if (!Wanted && !Domain.covers(Map, Indices[Root].Extents[Axis]))
+      Now.Obstacle = " (its loops cover only part of its axis " +
+                     std::to_string(Axis) + ")";
   bool SameThread = false;
   if (points(V).empty() || !Wanted || !locate(V, *Wanted, At, SameThread) ||
       P.Tensors[V].Place == Memory::Register)
@@ -313,11 +327,8 @@ std::optional<StepId> Planner::read(ValueId V, IndexId Root, PointId At) {
     return std::nullopt;
 
   Storage &Held = Found->second;
-  std::optional<Predicate> When = element(Root, At).Exists;
-  // An idle point may want an element beyond the loops, which nothing fetches.
-  if (Uncovered && isFetched(V))
-    for (auto [Loop, Extent] : llvm::zip_equal(Held.Loops, Held.Extents))
-      requireBelow(When, (*Wanted)[Loop], Extent);
+  std::optional<Predicate> When =
+      isFetched(V) ? Predicate() : element(Root, At).Exists;
   Expr Slot = Held.slot(*Wanted, When);
   if (!SameThread)
     choosePadding(V, Slot);

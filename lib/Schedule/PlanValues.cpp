@@ -18,6 +18,20 @@ uint64_t Step::hash() const {
   return mixHash(Hash, Index.hash());
 }
 
+SmallVector<StepId> Step::dependencies() const {
+  SmallVector<StepId> Needed(Operands.begin(), Operands.end());
+  auto Note = [&](const Atom &A) {
+    if (A.Kind == Atom::Variable && A.Id >= FirstPosition &&
+        !llvm::is_contained(Needed, A.Id - FirstPosition))
+      Needed.push_back(A.Id - FirstPosition);
+    return false;
+  };
+  Index.mentions(Note);
+  for (const Condition &C : When)
+    C.Value.mentions(Note);
+  return Needed;
+}
+
 void weft::require(std::optional<Predicate> &When, const Condition &C) {
   if (!When || llvm::is_contained(*When, C))
     return;

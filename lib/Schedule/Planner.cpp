@@ -272,10 +272,10 @@ void Planner::checkUpdates() {
       Depends[V] = V == Load.V || llvm::any_of(F[V].Operands, [&](ValueId O) {
                      return Depends[O];
                    });
-      bool Escapes = isCollective(F[V]) || Known.CrossThread.contains(V) ||
+      bool Escapes = isCollective(F[V]) || hasStorage(V) ||
                      (F.IsResult[V] && V != First->V);
-      Safe &= !Depends[V] ||
-              (F[V].Opcode != Op::WrapIndex && !(Repeated && Escapes));
+      Safe &= !Depends[V] || (F[V].Opcode != Op::WrapIndex &&
+                              !(Repeated && Escapes) && !isRewritten(V));
     }
     if (!Safe)
       return fail(First->V, "overwrites '" + P.Tensors[Load.V].Name +

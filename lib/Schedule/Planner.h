@@ -25,6 +25,9 @@ struct KernelContext {
 /// Fills in \p K's kernel and arguments from the parts of \p Scheduled.
 Error planKernel(KernelContext &K, Kernel &Scheduled);
 
+/// Moves steps out of loops, and loads ahead of the first wait.
+void hoistSteps(KernelPlan &Kernel);
+
 /// The distance from the lowest to the highest element, plus one.
 Expr span(ArrayRef<Expr> Extents, ArrayRef<Expr> Strides);
 
@@ -211,6 +214,7 @@ private:
   // Shared memory: PlanStorage.cpp.
   bool hasStorage(ValueId V) const;
   bool isFetched(ValueId V) const;
+  bool isRewritten(ValueId V) const;
   Expr allocateShared(int64_t Count, DType Type);
   SmallVector<unsigned> storageLoops(ValueId V) const;
   Storage &storage(ValueId V);

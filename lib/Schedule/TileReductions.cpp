@@ -26,14 +26,6 @@ const Frame::Access &Enumerator::leadingAccess() const {
       Loops.Accesses, [&](auto &A, auto &B) { return Weight(A) < Weight(B); });
 }
 
-/// Whether \p Factors merge into one axis with a fixed stride in \p A.
-bool Enumerator::isDense(const Access &A, ArrayRef<Factor> Factors) const {
-  for (auto [High, Low] : llvm::zip(Factors, Factors.drop_front()))
-    if (A.stride(High) != A.stride(Low) * Model.extent(Low))
-      return false;
-  return true;
-}
-
 /// Narrow loads can be cut out of aligned vectors, but stores cannot.
 bool Enumerator::canCutOut(const Tiling &C, const Access &Lead) const {
   return !C.AlongInner && C.Vector == Model.Widest && Lead.ElementBytes <= 2 &&
@@ -54,8 +46,8 @@ bool Enumerator::alignRows(Tiling &C, const Access &Lead) const {
       Lead.stride(Along.back()) != 1 ||
       Options.AlignmentOf(F.Origin[Lead.Tensor]) < Target::VectorBytes)
     return false;
-  Expr Step = Loops.Ids.variable(Across.back());
-  C.Pitch = Lead.Address.substitute(Step, 1) - Lead.Address.substitute(Step, 0);
+  C.Pitch = pitchOf(Lead, Across.back());
+  C.Alignment = C.Vector;
   if (!C.Pitch->isUniform())
     return false;
   if (C.AlongInner && !Loops.LateReductions)
@@ -279,6 +271,21 @@ Enumerator::cacheableInputs(const std::vector<bool> &Kept) const {
   return Inputs;
 }
 
+/// A vector stays within a head, but the block's heads lie side by side, so
+/// their copies can be wider. 0 if they cannot.
+int64_t Enumerator::copyWidth(const Tiling &C) {
+  if (C.Head.empty() || C.Vector == Model.Widest ||
+      C.OuterThreads * Model.extent(C.Head) % Model.Widest)
+    return 0;
+  FactorList Strip = C.Outer;
+  Strip.append(C.Head);
+  for (const Access &A : Loops.Accesses)
+    if (!A.IsStore && llvm::is_contained(C.Cached, A.Tensor) &&
+        Model.width(A, Strip, Model.Widest) < Model.Widest)
+      return 0;
+  return Model.Widest;
+}
+
 /// A block or a cluster holds the inner axis.
 void Enumerator::kept(Tiling C) {
   constexpr int64_t MinShare = 24 * 1024, MinPacked = 24, MaxInStep = 32;
@@ -321,6 +328,7 @@ void Enumerator::kept(Tiling C) {
       add(Held);
     Held.Keep = Tiling::Shared;
     Held.Cached = Cached;
+    Held.CopyWidth = copyWidth(Held);
     for (int64_t Unroll : {2, 4, 8}) {
       Held.InnerUnroll = Unroll * (C.Vector > 2 ? 1 : 4);
       if (!Cached.empty() && Each >= 2 * Held.InnerUnroll &&
@@ -351,5 +359,10 @@ void Enumerator::resident(Tiling C) {
         C.Resident = Clusters;
         add(C);
       }
+    // Where the phases do not divide one wave, a few waves do.
+    int64_t Wave = Usable * Most / C.Cluster;
+    C.Resident = std::lcm(Wave, C.Phases);
+    if (Wave % C.Phases && Wave < 8 * C.Phases && C.Resident <= Tiles)
+      add(C);
   }
 }

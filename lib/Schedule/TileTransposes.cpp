@@ -6,9 +6,9 @@
 
 using namespace weft;
 
-/// A side of up to this length is taken whole, and then continues into the
-/// other side in memory.
-constexpr int64_t ShortSide = 48;
+/// A side that is taken whole continues into the other side in memory. A short
+/// one always is, and a middling one may be if tiles would not divide it.
+constexpr int64_t ShortSide = 48, MiddlingSide = 288;
 
 /// Whether \p A is contiguous along another factor than the loops' innermost.
 bool Enumerator::conflicts(const Access &A) const {
@@ -39,7 +39,11 @@ SmallVector<int64_t> Enumerator::tileSides(const FactorList &Side) const {
   int64_t Length = Model.extent(Side);
   if (Loops.extent(Side).isConstant() && Length <= ShortSide)
     return {Length};
-  return powersOfTwo(32, std::clamp<int64_t>(nextPowerOfTwo(Length), 32, 2048));
+  SmallVector<int64_t> Sides =
+      powersOfTwo(32, std::clamp<int64_t>(nextPowerOfTwo(Length), 32, 2048));
+  if (Loops.extent(Side).isConstant() && Length <= MiddlingSide && Length % 32)
+    Sides.push_back(Length);
+  return Sides;
 }
 
 /// Stages the accesses that conflict, and finds the width of all vectors.
@@ -86,6 +90,35 @@ void Enumerator::chooseLine(Tiling &C, const Access &Lead) const {
   }
 }
 
+/// Stores that fill part of a sector are slow. Where the rows of a tile start
+/// off one, each is shifted among the lanes, which leaves only its two ends.
+void Enumerator::alignTile(Tiling C, const Access &Lead) {
+  constexpr int64_t MinSlots = 64, MaxEach = 36;
+  auto Store = llvm::find_if(Loops.Accesses, [&](const Access &A) {
+    return A.IsStore && Model.isLarge(A) && A.stride(C.Outer.back()) == 1;
+  });
+  if (Store == Loops.Accesses.end() || !isDense(*Store, C.Outer) ||
+      !isDense(*Store, C.Inner) || Model.Bytes < ManyBytes ||
+      C.OuterTile < MinSlots || C.OuterTile >= Model.extent(C.Outer) ||
+      !llvm::isPowerOf2_64(C.OuterTile) ||
+      C.OuterTile * C.InnerTile > MaxEach * C.block())
+    return;
+  C.Pitch = pitchOf(*Store, C.Inner.back());
+  C.Alignment = Target::SectorBytes / Store->ElementBytes;
+  if (!C.Pitch->isUniform() || C.Pitch->divisor() % C.Alignment == 0)
+    return;
+  int64_t Slots = C.OuterTile;
+  // A warp's request has at most one line.
+  for (int64_t Vector : powersOfTwo(1, std::max<int64_t>(C.Alignment / 8, 1))) {
+    C.Vector = Vector;
+    C.OuterTile = Slots;
+    chooseLine(C, Lead);
+    C.OuterUnroll = llvm::divideCeil(Slots * C.InnerTile, C.block() * Vector);
+    C.OuterTile -= C.Alignment;
+    add(C);
+  }
+}
+
 void Enumerator::transposes() {
   auto Lead = llvm::find_if(Loops.Accesses, [&](const Access &A) {
     return !Loops.Order.empty() && conflicts(A);
@@ -108,7 +141,7 @@ void Enumerator::transposes() {
         int64_t Elements = OuterTile * InnerTile;
         bool CouldGrow = Elements < Model.extent(Loops.Order) &&
                          std::max(OuterTile, InnerTile) > ShortSide;
-        if (Elements > 64 * Threads || (Elements < 4 * Threads && CouldGrow))
+        if (Elements > 66 * Threads || (Elements < 4 * Threads && CouldGrow))
           continue;
         C.OuterTile = OuterTile;
         C.InnerTile = InnerTile;
@@ -117,5 +150,6 @@ void Enumerator::transposes() {
         chooseLine(C, *Lead);
         C.OuterUnroll = llvm::divideCeil(Elements, Threads * C.Vector);
         add(C);
+        alignTile(C, *Lead);
       }
 }

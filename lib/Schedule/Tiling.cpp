@@ -14,6 +14,7 @@ std::string Tiling::str() const {
       Text += " " + Name.str() + (Value ? std::to_string(Value) : "");
   };
   Add(HeadThreads > 1, "head", HeadThreads);
+  Add(CopyWidth, "copy", CopyWidth);
   Add(Cluster > 1, "cluster", Cluster);
   Add(Splits > 1, "splits", Splits);
   Add(Resident, "resident", Resident);
@@ -108,6 +109,20 @@ SmallVector<int64_t> Enumerator::vectors() const {
   return llvm::to_vector(llvm::reverse(powersOfTwo(1, Model.Widest)));
 }
 
+/// Whether \p Factors merge into one axis with a fixed stride in \p A.
+bool Enumerator::isDense(const Access &A, ArrayRef<Factor> Factors) const {
+  for (auto [High, Low] : llvm::zip(Factors, Factors.drop_front()))
+    if (A.stride(High) != A.stride(Low) * Model.extent(Low))
+      return false;
+  return true;
+}
+
+/// How far \p A moves in one step of \p X, for any sizes.
+Expr Enumerator::pitchOf(const Access &A, Factor X) const {
+  Expr Step = Loops.Ids.variable(X);
+  return A.Address.substitute(Step, 1) - A.Address.substitute(Step, 0);
+}
+
 bool Enumerator::canStage(const Access &A) const {
   const Frame::Role &Role = Loops.Roles[A.Holder];
   return Model.isLarge(A) && !Options.IsInPlace(F.Origin[A.Tensor]) &&
@@ -159,15 +174,16 @@ std::vector<Tiling> Enumerator::rank() {
     return A.Micros < B.Micros;
   });
   // A sweep learns more from different kinds of tiling than from neighbours.
-  std::map<std::tuple<int64_t, int, bool, bool, bool>, size_t> Families;
+  std::map<std::tuple<int64_t, int, bool, bool, bool, bool>, size_t> Families;
   std::vector<Tiling> Result;
   for (const Tiling &C : Found) {
     if (Result.size() == MaxCandidates)
       break;
     if (!Result.empty() && C.Micros == Result.back().Micros)
       continue;
-    size_t &Members = Families[{C.Vector, C.Keep, C.Cluster > 1,
-                                C.Reuse.has_value(), C.Staged.empty()}];
+    size_t &Members =
+        Families[{C.Vector, C.Keep, C.Cluster > 1, C.Reuse.has_value(),
+                  C.Staged.empty(), C.Pitch.has_value()}];
     if (++Members <= MaxOfFamily / (C.Vector == Found[0].Vector ? 1 : 2))
       Result.push_back(C);
   }

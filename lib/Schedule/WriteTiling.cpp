@@ -104,10 +104,12 @@ public:
     }
   }
 
-  /// Deals the block's tile to its threads as one axis: Outer, Inner, then
-  /// Head.
-  void flattenTile(int64_t Width, int64_t Threads) {
-    arrange([](unsigned L) { return L; });
+  /// Deals the block's tile to its threads as one axis: \p First, the other of
+  /// Outer and Inner, then Head.
+  void flattenTile(int64_t Width, int64_t Threads, Slot First = Outer) {
+    arrange([&](unsigned L) {
+      return 2 * (L == First ? Outer : L) + (L != First);
+    });
     for (Slot Part : {Outer, Inner, Head})
       rename(Part, Tile);
     mergeEquals();
@@ -222,10 +224,10 @@ void TilingWriter::alignRows(LoopWriter &W) {
   if (!W.has(Along))
     return;
   if (!C.AlongInner)
-    W.arrange([&](unsigned L) { return L == Along; });
-  Out.run("align", W.Name, W.find(Along), C.Vector, *C.Pitch);
+    W.arrange([&](unsigned L) { return L == Along ? Unit : L; });
+  Out.run("align", W.Name, W.find(Along), C.Alignment, *C.Pitch);
   Expr &Extent = W.Loops[W.find(Along)].second;
-  Extent = Extent + C.Vector - 1;
+  Extent = Extent + C.Alignment - 1;
   W.split(Across, C.Phases, PhaseGrid);
 }
 
@@ -270,8 +272,10 @@ void TilingWriter::divideAmongBlocks(LoopWriter &W) {
 
 void TilingWriter::divideAmongThreads(LoopWriter &W) {
   if (C.Transposes) {
+    if (C.Pitch)
+      alignRows(W);
     Expr Side = W.Loops[W.find(Outer)].second;
-    W.split(Outer, exactDiv(Side, C.Line) ? C.Line : Side, Head);
+    W.split(Outer, C.Pitch || exactDiv(Side, C.Line) ? C.Line : Side, Head);
     return W.flattenTile(C.Vector, C.block());
   }
   W.split(Head, C.Vector, Vector);
@@ -358,7 +362,10 @@ void TilingWriter::addCache(ValueId Input) {
   if (!Shared && !Ahead && !Once)
     return;
   std::string Name = Out.make("cache_after", name(Input), "_row");
-  Followers[0].push_back(Name);
+  if (Shared && C.CopyWidth)
+    Staged.push_back({Name, C.CopyWidth});
+  else
+    Followers[0].push_back(Name);
   if (Shared)
     InShared.push_back(Name);
   (Once ? Hoisted : EachRound).push_back(Name);
@@ -405,14 +412,14 @@ void TilingWriter::run() {
   for (auto [I, Ref] : llvm::enumerate(Loops.References)) {
     LoopWriter &W = Writers.emplace_back(Out, name(Ref.Tensor));
     groupFactors(W, Ref, !I);
-    if (C.Pitch && !I)
+    if (C.Pitch && !C.Transposes && !I)
       alignRows(W);
     divideAmongBlocks(W);
     for (auto &[Name, Width] : Staged) {
       LoopWriter Own = W;
       Own.Name = Name;
       Out.run("set_loop_domain", Name, Out.named("like", W.Name));
-      Own.flattenTile(Width, C.block());
+      Own.flattenTile(Width, C.block(), C.CopyWidth ? Inner : Outer);
       Own.parallelize();
     }
     divideAmongThreads(W);

@@ -333,6 +333,20 @@ TEST(TrafficTest, CacheUpdateTouchesOnlyItsRows) {
   }
 }
 
+TEST(TrafficTest, PickingFromARowDoesNotHoldIt) {
+  // The row is too long to stay on chip, and yet is read once.
+  Counters C =
+      checkProgram(program("x: f32[2, 300000], t: i64[2, 1]",
+                           "return take_along_axis(log_softmax(x, -1), t, 1)"),
+                   {.Architecture = "sm_80"});
+  EXPECT_LT(C.BytesRead, 2 * 300000 * 4 * 1.01);
+  EXPECT_THAT(
+      Compiled(program("x: bf16[4096, 32000], t: i64[4096, 1]",
+                       "return take_along_axis(log_softmax(x, -1), t, 1)"))
+          .emit("llvm"),
+      HasSubstr("\nloop:"));
+}
+
 TEST(TrafficTest, CrossEntropyGradientHasNoOneHotTensor) {
   for (StringRef OneHot :
        {"astype(arange(1000) == target, f32)",

@@ -113,6 +113,73 @@ TEST(KernelTest, PrefetchCopiesTheNextRowWhileItWaitsForThisOne) {
               {.Architecture = "sm_80"});
 }
 
+TEST(KernelTest, SharedCopyOfARaggedRowIsFilledWithZeros) {
+  // A thread whose copy has no element reads its slots all the same.
+  checkKernel(
+      "x: f32[7, 100]", Normalize,
+      "row = cache_after(x); split(y, 1, 4); split(y, 1, 32); "
+      "parallelize(y, 0, grid); parallelize(y, 2, thread); "
+      "parallelize(y, 3, vector); propagate(y); set_memory(row, shared)",
+      R"(
+    CHECK:      [[BYTES:%.+]] = select i1 {{.*}}, i32 16, i32 0
+    CHECK-NEXT: call void @llvm.nvvm.cp.async.cg.shared.global.16.s({{.*}}, i32 [[BYTES]])
+    CHECK:      call void @llvm.nvvm.cp.async.wait.group
+    CHECK-NOT:  br i1
+    CHECK:      load <4 x float>, ptr addrspace(3))");
+}
+
+TEST(KernelTest, WhatAllIterationsShareIsComputedOnce) {
+  checkKernel("x: f32[40, 32], w: f32[32]", "y = x * exp(w); return y",
+              "parallelize(y, 1, thread); propagate(y)", R"(
+    CHECK-LABEL: define ptx_kernel
+    CHECK:       load float
+    CHECK:       ex2
+    CHECK:       {{^}}loop:
+    CHECK:       load float
+    CHECK-NOT:   {{ load |ex2}}
+    CHECK:       ret void)");
+}
+
+TEST(KernelTest, SmallOperandIsLoadedWhileTheThreadsExchange) {
+  checkKernel(
+      "x: f32[3, 256], w: f32[256]", "y = x * sum(x, 1, true) * w; return y",
+      "parallelize(y, 0, grid); parallelize(y, 1, thread); propagate(y)",
+      R"(
+    CHECK-COUNT-2: load float, ptr addrspace(1)
+    CHECK:         call void @llvm.nvvm.barrier.cta.sync
+    CHECK-NOT:     load float, ptr addrspace(1)
+    CHECK:         ret void)");
+}
+
+TEST(KernelTest, TakingOffATruthValueIsOneSubtraction) {
+  checkKernel("x: f32[1024], hit: bool[1024]", "y = x - hit; return y", Vectors,
+              R"(
+    CHECK:      [[LESS:%.+]] = {{fsub|fadd}} float [[X:%.+]], {{-?}}1.0
+    CHECK-NEXT: select i1 {{.*}}, float [[LESS]], float [[X]])");
+}
+
+TEST(KernelTest, QuantizingIsOneConversion) {
+  checkKernel("x: f32[1024]",
+              "y = astype(clip(rint(x), -127, 127), i8); return y", Vectors, R"(
+    CHECK-LABEL:   define ptx_kernel
+    CHECK-NOT:     roundeven
+    CHECK-COUNT-8: cvt.rni.s8.f32
+    CHECK:         store <8 x i8>)");
+  checkKernel("x: f32[1024]",
+              "y = astype(clip(x, -448, 448), f8e4m3); return y", Vectors, R"(
+    CHECK-LABEL: define ptx_kernel
+    CHECK-NOT:   select
+    CHECK:       store <8 x i8>)");
+}
+
+TEST(KernelTest, BlockWithPartOfAWarpJoinsInTwoSteps) {
+  std::string Text = scheduled(
+      program("x: f32[3, 49]", "y = sum(x, 1); return y"),
+      "parallelize(y, 0, thread); parallelize(y, 1, thread); propagate(y)");
+  checkProgram(Text);
+  EXPECT_LT(StringRef(Compiled(Text).emit("ptx")).count("ld.shared"), 20u);
+}
+
 TEST(KernelTest, ClusterExchangesByMessages) {
   checkKernel("x: f32[3, 128]", Normalize,
               "split(y, 1, 32); parallelize(y, 0, grid); parallelize(y, 1, "

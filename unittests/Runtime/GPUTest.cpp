@@ -1,9 +1,11 @@
 //===- GPUTest.cpp - The CUDA driver and cuBLASLt -------------------------===//
 #include "../../lib/Runtime/BlasLt.h"
 #include "../../lib/Runtime/Driver.h"
-#include "Support/RunProgram.h"
+#include "Support/Compiled.h"
 #include "Support/Testing.h"
 #include "weft/Trace/Interpreter.h"
+#include "llvm/IR/LLVMContext.h"
+#include "llvm/IR/Module.h"
 #include "llvm/Support/FileSystem.h"
 #include "gmock/gmock.h"
 #include <thread>
@@ -13,6 +15,8 @@
 // These macros would rename entries of the table.
 #undef cuCtxPopCurrent
 #undef cuCtxPushCurrent
+#undef cuLinkAddData
+#undef cuLinkCreate
 #undef cuStreamBeginCapture
 #endif
 #if __has_include(<cublasLt.h>)
@@ -90,6 +94,9 @@ protected:
     cuda::LaunchConfig Config;
     int LaunchAttribute;
     std::vector<uint64_t> Arguments;
+    unsigned Spilled = 0;
+    char *Usage = nullptr;
+    std::vector<std::string> Assembled;
   };
   static inline Record *Seen;
   Record Storage;
@@ -175,6 +182,49 @@ TEST_F(FakeDriverTest, LaunchesAsTheKernelAsksAndRestoresTheContext) {
     EXPECT_EQ(Seen->LaunchAttribute, Large ? cuda::EarlyLaunch : 0);
     EXPECT_THAT(Seen->Arguments, testing::ElementsAre(5, 6, 7));
     EXPECT_THAT(Seen->Contexts, testing::ElementsAre(nullptr));
+  }
+}
+
+/// Keeps 128 elements a thread, and asks for blocks that leave it 32 registers.
+constexpr StringRef Crowded = R"(func crowded(x: f32[4, 32768]) {
+  total = sum(x, 1, true)
+  y = x * total
+  return y
+}
+schedule {
+  split(y, 1, 256); parallelize(y, 0, grid); parallelize(y, 1, unroll)
+  parallelize(y, 2, thread); propagate(y); inline_most(); min_blocks(8)
+})";
+
+TEST_F(FakeDriverTest, LimitOnRegistersIsLiftedIfManySpill) {
+  Driver.cuLinkCreate = [](unsigned Count, int *Options, void **Values,
+                           void **) {
+    Seen->Usage = static_cast<char *>(
+        Values[std::find(Options, Options + Count, cuda::InfoLog) - Options]);
+    return 0;
+  };
+  Driver.cuLinkAddData = [](void *, int, void *PTX, size_t, const char *,
+                            unsigned, int *, void **) {
+    Seen->Assembled.push_back(static_cast<char *>(PTX));
+    std::snprintf(Seen->Usage, 100,
+                  "    8 bytes stack frame, %u bytes spill stores, 4 bytes "
+                  "spill loads",
+                  Seen->Spilled);
+    return 0;
+  };
+  Driver.cuLinkComplete = [](void *, void **Cubin, size_t *Bytes) {
+    return *Cubin = Seen->Usage, *Bytes = 1, 0;
+  };
+  Compilation C = cantFail(tryCompile(Crowded));
+  for (auto [Spilled, Tries] : {std::pair(16u, 1u), {20u, 2u}}) {
+    Seen->Spilled = Spilled;
+    Seen->Assembled.clear();
+    llvm::LLVMContext Context;
+    cantFail(cantFail(Driver.openDevice(0))
+                 ->compile(*cantFail(C.buildKernel(0, Context)), {}));
+    ASSERT_EQ(Seen->Assembled.size(), Tries);
+    EXPECT_EQ(StringRef(Seen->Assembled.back()).contains("\n.minnctapersm 8"),
+              Tries == 1);
   }
 }
 

@@ -227,6 +227,57 @@ TEST(AutoScheduleTest, StagedRowsOfAResidentBlockStayOnChip) {
   EXPECT_LT(Short.plan().WorkspaceBytes.constant(), 1 << 16);
 }
 
+/// The first of the scheduler's alternatives whose summary has \p Word.
+static RunOptions candidateWith(StringRef Text, StringRef Word) {
+  for (unsigned I = 0, Count = countCandidates(Text, "sm_90"); I < Count; ++I)
+    if (RunOptions Options = {.Compile = {.Candidate = I}};
+        StringRef(Compiled(Text, Options).report("kernels/0/choice"))
+            .contains(Word))
+      return Options;
+  ADD_FAILURE() << "no candidate is " << Word.str();
+  return {};
+}
+
+TEST(AutoScheduleTest, GroupsOfOddWidthAreCopiedInWholeVectors) {
+  std::string Text = program(
+      "x: bf16[2, 1024, 8, 20]",
+      "f = astype(x, f32); return astype(f - mean(f, [1, 3], true), bf16)");
+  RunOptions Options = candidateWith(Text, "copy8");
+  EXPECT_THAT(Compiled(Text, Options).emit("ptx"), HasSubstr("cp.async.cg"));
+  EXPECT_EQ(checkRoundTrip(Text, Options).BytesRead, 2 * 1024 * 160 * 2u);
+}
+
+TEST(AutoScheduleTest, TransposeOfOddRowsFillsWholeSectors) {
+  for (auto [Type, Bytes] : {std::pair("f32", 4), {"bf16", 2}}) {
+    std::string Text = program(std::string("x: ") + Type + "[8191, 256]",
+                               "return layout(transpose(x), order=[0, 1])");
+    Counters C = checkRoundTrip(Text);
+    EXPECT_LT(C.SectorsWritten * 32, 8191 * 256 * Bytes * 1.2) << Type;
+  }
+}
+
+TEST(AutoScheduleTest, TransposeTakesAnOddSideWhole) {
+  Counters C = checkProgram(program("x: bf16[8, 512, 7, 7] order [0, 2, 3, 1]",
+                                    "return layout(x, order=[0, 1, 2, 3])"));
+  EXPECT_EQ(C.SectorsWritten * 32, 8 * 512 * 49 * 2u);
+}
+
+TEST(AutoScheduleTest, PlanesOfAChannelKeepTheirVectors) {
+  std::string PTX = Compiled(program("x: f32[256, 1024, 14, 14]",
+                                     "return x - mean(x, [0, 2, 3], true)"))
+                        .emit("ptx");
+  EXPECT_THAT(PTX, testing::Not(testing::ContainsRegex(
+                       "(ld|st).global.(v2.b32|b32|b64)")));
+}
+
+TEST(AutoScheduleTest, RegistersAreLimitedWhereBlocksMustShare) {
+  auto PTX = [](const char *Rows) {
+    return Compiled(rowNorm("bf16", Rows, "4096")).emit("ptx");
+  };
+  EXPECT_THAT(PTX("32768"), HasSubstr(".minnctapersm"));
+  EXPECT_THAT(PTX("8"), testing::Not(HasSubstr(".minnctapersm")));
+}
+
 TEST(AutoScheduleTest, LongChainOfTangledReshapesCompiles) {
   std::string Body;
   for (unsigned I = 0; I < 100; ++I)

@@ -390,6 +390,35 @@ TEST(PlacementTest, IdleIterationsLeaveSharedCopiesAlone) {
           "cache_after(x); set_memory(c, shared)");
 }
 
+TEST(PlacementTest, UpdateMustNotBeCopiedAgainByALaterIteration) {
+  EXPECT_TRUE(failsWith(
+      tryCompile(scheduled(program("x: f32[2, 2]",
+                                   "t = reshape(x, [2, 1, 2, 1, 1]); y = "
+                                   "signbit(t); return update(x, x - 2), y"),
+                           "align(y, 3, 4); propagate(y); inline_at(t, 3); "
+                           "inline_most()"))
+          .takeError(),
+      ErrorCode::InvalidSchedule, "overwrites 'x'"));
+}
+
+TEST(PlacementTest, AlignShiftsWithinATile) {
+  Counters C = checkRoundTrip(scheduled(
+      program("x: f32[9, 101]", "y = -x; return y"),
+      "split(y, 1, 24); reorder(y, [1, 0, 2]); align(y, 2, 8, 101); split(y, "
+      "2, "
+      "4); parallelize(y, 0, grid); parallelize(y, 2, thread); parallelize(y, "
+      "3, vector); propagate(y); inline_most()"));
+  EXPECT_EQ(C.BytesWritten, 9 * 101 * 4u);
+}
+
+TEST(PlacementTest, PrefetchFillsSlotsThatNeverHaveAnElement) {
+  checked(rowNorm("[5, 100]"),
+          "row = cache_after(x); split(y, 1, 16); split(y, 1, 8); "
+          "parallelize(y, 2, unroll); parallelize(y, 3, thread); propagate(y); "
+          "set_memory(row, shared); inline_at(row, 1); prefetch(row); "
+          "inline_most()");
+}
+
 TEST(PlacementTest, PrefetchedRowsAreReadOnce) {
   for (StringRef Memory : {"register", "shared"})
     for (StringRef Architecture : {"sm_80", "sm_90"})

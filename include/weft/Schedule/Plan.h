@@ -46,7 +46,7 @@ struct Step {
     Set,
     Store, ///< Joins the operand to element Index of Buffer When.
     Copy,  ///< Starts copying element Other of Buffer to shared element Index
-           ///< When.
+           ///< When, and else a zero where Fills.
     Send, ///< Stores in shared element Index of block Other When, and tells the
           ///< mailbox at byte Mailbox.
     // Nothing moves across these.
@@ -68,9 +68,12 @@ struct Step {
   Expr Other, Mailbox;
   Op Opcode = Op::Copy;
   Combiner Join = Combiner::Replace;
+  Predicate Fills;
 
   bool operator==(const Step &) const = default;
   uint64_t hash() const;
+  /// The operands, and the positions that the expressions use.
+  SmallVector<StepId> dependencies() const;
 };
 
 struct PartPlan {

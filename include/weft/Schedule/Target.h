@@ -19,7 +19,7 @@ struct Target {
   static constexpr unsigned WarpSize = 32;
   static constexpr unsigned MaxBlock = 1024;
   static constexpr unsigned RegistersPerSM = 65536;
-  static constexpr unsigned VectorBytes = 16;
+  static constexpr unsigned VectorBytes = 16, SectorBytes = 32;
 
   unsigned sharedPerBlock() const { return SharedPerSM - 1024; }
   /// The usual card of an architecture such as "sm_90".

@@ -51,6 +51,8 @@ struct Tiling {
   int64_t Line = 1;
   /// Vectors start at aligned addresses in rows that are so far apart.
   std::optional<Expr> Pitch;
+  /// They start at multiples of this: a vector, or in a transpose a sector.
+  int64_t Alignment = 1;
   /// Totals along the aligned axis need the same shift in all rows of a block.
   /// So a block takes rows that are this many apart, which divides Splits or
   /// Resident.
@@ -58,10 +60,12 @@ struct Tiling {
   KeepTy Keep = Computed;
   /// Inputs whose part of the row is held in shared memory.
   SmallVector<ValueId> Cached;
+  /// If not 0, their copies have loops of their own, with vectors this wide.
+  int64_t CopyWidth = 0;
   SmallVector<Stage> Staged;
 
   unsigned Registers = 0, SharedBytes = 0, BlocksPerSM = 1;
-  double Micros = 0;
+  double Blocks = 1, Micros = 0;
 
   int64_t block() const { return HeadThreads * OuterThreads * InnerThreads; }
   /// The vector's elements along each axis.
@@ -74,8 +78,8 @@ struct Tiling {
     return innerVector() * InnerThreads * InnerUnroll;
   }
   /// The iterations that aligning adds to each axis.
-  int64_t innerSlack() const { return Pitch ? innerVector() - 1 : 0; }
-  int64_t outerSlack() const { return Pitch ? outerVector() - 1 : 0; }
+  int64_t innerSlack() const { return AlongInner ? Alignment - 1 : 0; }
+  int64_t outerSlack() const { return AlongInner ? 0 : Alignment - 1; }
   std::string str() const;
 };
 
