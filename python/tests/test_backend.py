@@ -35,6 +35,16 @@ def test_explain_lists_kernels_and_fallbacks(ctx: Context, tmp_path: Path) -> No
     assert [path.read_text() for path in report.save(tmp_path)] == [program.source for program in report.programs]
 
 
+def test_group_norm_is_one_kernel(ctx: Context) -> None:
+    def fn(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.silu(F.group_norm(x, 4, weight, bias))
+
+    inputs = ctx.randn(2, 16, 6, 6), ctx.randn(16), ctx.randn(16)
+    report = explain(fn)(*inputs)
+    assert (len(report.kernels), report.fallbacks) == (1, [])
+    same(ctx.compile(fn)(*inputs), fn(*inputs), strides=True)
+
+
 def test_equal_layers_are_one_program(ctx: Context) -> None:
     def layers(x: Tensor, weights: list[Tensor]) -> Tensor:
         for w in weights:

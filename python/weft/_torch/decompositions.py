@@ -11,13 +11,14 @@ from torch.utils._pytree import tree_leaves
 
 from weft._torch.nodes import obstacle, runs_on
 from weft._torch.ops.table import translation_of
+from weft._torch.program import compute_type
 from weft._torch.sizes import may_overlap
 
 aten = torch.ops.aten
 
 # By name, since releases of PyTorch differ in which they have.
 _ADDED = """
-    native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional
+    native_layer_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training _batch_norm_with_update _batch_norm_with_update_functional
     _batch_norm_no_update batch_norm_backward leaky_relu hardtanh elu linalg_vector_norm dist addmv tril_indices
     triu_indices rrelu_with_noise_backward softshrink_backward hardshrink_backward permute_copy narrow_copy
@@ -57,6 +58,19 @@ def _nll_loss_backward(
     return zeros.scatter(axis, target.unsqueeze(axis), torch.where(counted, grad, 0).unsqueeze(axis))
 
 
+def _group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, n: int, c: int, area: int, groups: int, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """PyTorch's own has `as_strided` in it on the CPU."""
+    wide = x.to(compute_type(x.dtype)).reshape(n, groups, c // groups, area)
+    variance, mean = torch.var_mean(wide, (2, 3), correction=0, keepdim=True)
+    rstd = torch.rsqrt(variance + eps)
+    result, column = ((wide - mean) * rstd).reshape(x.shape), [c] + [1] * (x.dim() - 2)
+    result = result if weight is None else result * weight.reshape(column)
+    result = result if bias is None else result + bias.reshape(column)
+    return result.to(x.dtype), mean.reshape(n, groups).to(x.dtype), rstd.reshape(n, groups).to(x.dtype)
+
+
 def _norms(tensors: Sequence[Tensor], order: Any = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
     return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
 
@@ -87,6 +101,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten.bernoulli.Tensor: _bernoulli,
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.nll_loss2d_backward.default: _nll_loss_backward,
+        aten.native_group_norm.default: _group_norm,
         aten._foreach_norm.Scalar: _norms,
     }
     for op in aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default, aten.copy.default:
