@@ -414,6 +414,33 @@ bool Expr::isNonNegative() const {
   return proveNonNegative(*this, Budget);
 }
 
+static bool isDivision(const Term &T) {
+  return T.Of->Kind == Atom::Div || T.Of->Kind == Atom::Mod;
+}
+
+/// \p E without remainders, and with (X / M + Y) / B as (X + Y * M) / (M * B).
+/// Equal quotients then cancel, in whatever order they were simplified.
+static Expr inQuotients(const Expr &E, unsigned Depth) {
+  Expr Total = E;
+  for (const Term &T : E.terms()) {
+    if (!Depth || !isDivision(T) || !T.Of->Operands[1].isConstant())
+      continue;
+    Expr X = inQuotients(T.Of->Operands[0], Depth - 1), By = T.Of->Operands[1];
+    Expr Quotient = X / By;
+    if (const Term *Inner = llvm::find_if(X.terms(), isDivision);
+        llvm::count_if(X.terms(), isDivision) == 1 &&
+        Inner->Of->Kind == Atom::Div && Inner->Coefficient == 1) {
+      const Expr &M = Inner->Of->Operands[1];
+      Quotient =
+          (Inner->Of->Operands[0] + (X - Expr::of(*Inner)) * M) / (M * By);
+    }
+    Total = Total - Expr::of(T) +
+            (T.Of->Kind == Atom::Div ? Quotient : X - Quotient * By) *
+                T.Coefficient;
+  }
+  return Total;
+}
+
 /// Rejoins one remainder in \p E with its quotient or its dividend.
 static std::optional<Expr> rejoinOnce(const Expr &E) {
   for (const Term &T : E.terms()) {
@@ -449,7 +476,14 @@ static Expr rejoin(Expr E) {
       break;
     E = *Simpler;
   }
-  return E;
+  auto Divisions = llvm::count_if(E.terms(), isDivision);
+  if (Divisions < 2)
+    return E;
+  // A remainder knows its range, which a difference may not.
+  Expr Plain = inQuotients(E, /*Depth=*/3);
+  bool Simpler = llvm::count_if(Plain.terms(), isDivision) < Divisions &&
+                 Plain.min() >= E.min() && Plain.max() <= E.max();
+  return Simpler && !Plain.overflowed() ? Plain : E;
 }
 
 Expr weft::dot(ArrayRef<Expr> Index, ArrayRef<Expr> Strides) {

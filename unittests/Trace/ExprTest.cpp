@@ -269,7 +269,14 @@ TEST(ExprTest, DenseAxesRejoinAtAnyOffset) {
   for (int64_t Offset : {0, 3, 1024, 5123}) {
     Expr At = Thread * 4 + Offset;
     EXPECT_EQ(dot(unflatten(At, {64, 14, 14}), {50176, 14, 1}).str(),
-              (At / 196 * 50176 + At % 196).str());
+              (At + At / 196 * (50176 - 196)).str());
+    // Each coordinate is simplified on its own, and they still add up.
+    Expr Open = Expr::variable(1, 100352),
+         Far = At + Expr::variable(2, 7) * 14336;
+    Shape Index = unflatten(Open, {128, 28, 28});
+    for (Expr &Coordinate : Index)
+      Coordinate = Coordinate.substitute(Open, Far);
+    EXPECT_EQ(flatten(Index, {128, 28, 28}).str(), Far.str());
   }
 }
 
