@@ -71,11 +71,12 @@ Value *KernelEmitter::emitValue(StepId Id) {
     return B.CreateSelect(Outside, B.getInt64(-1), V);
   }
   case Step::Position: {
-    Value *Inside = B.CreateICmpULT(In[0], Wide(S.Index));
-    Value *V = B.CreateSelect(
-        Inside,
-        B.CreateAdd(B.CreateTrunc(In[0], Index.Type), Index.emit(Expr(1))),
-        Index.emit(Expr(0)));
+    Value *V = B.CreateTrunc(In[0], Index.Type);
+    if (!S.Bits) {
+      Value *Inside = B.CreateICmpULT(In[0], Wide(S.Index));
+      V = B.CreateSelect(Inside, B.CreateAdd(V, Index.emit(Expr(1))),
+                         Index.emit(Expr(0)));
+    }
     Index.bind(Expr::unknown(Step::FirstPosition + Id), V);
     return V;
   }

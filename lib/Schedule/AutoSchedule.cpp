@@ -301,7 +301,7 @@ Error AutoScheduler::run(StringRef Unfused) {
         if (!Loops.LateReductions && (Loops.canSplit() || !Loops.Reductions))
           return Error::success();
         ArrayRef<Tiling> Tilings = tile(F, Loops, true);
-        if (Tilings.empty() || Tilings[0].Micros > microsWhenCut(Loops, T))
+        if (Tilings.empty() || isBetterCut(Tilings[0], Loops, T))
           return makeError(ErrorCode::InvalidSchedule,
                            "what a reduction runs over does not stay on chip "
                            "until its result is known");

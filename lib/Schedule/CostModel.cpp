@@ -61,7 +61,12 @@ std::vector<bool> weft::findKeptTensors(const Fragment &F, const Frame &Loops,
   return Kept;
 }
 
-double weft::microsWhenCut(const Frame &Loops, const Target &T) {
+bool weft::isBetterCut(const Tiling &Best, const Frame &Loops,
+                       const Target &T) {
+  // The pieces would walk such rows no better, and read them twice.
+  if (Best.AlongInner && Best.Cluster == 1 && Best.Keep != Tiling::Nowhere &&
+      !Best.Resident)
+    return false;
   std::map<std::pair<ValueId, bool>, double> Bytes;
   for (const Frame::Access &A : Loops.Accesses) {
     double &Moved = Bytes[{A.Tensor, A.IsStore}];
@@ -70,8 +75,8 @@ double weft::microsWhenCut(const Frame &Loops, const Target &T) {
   double Total = 0;
   for (auto [Key, Moved] : Bytes)
     Total += Moved;
-  return 1.15 * Total / (DRAMBytes * T.Multiprocessors) +
-         3 * (LaunchTime + SecondKernelTime);
+  return Best.Micros > 1.15 * Total / (DRAMBytes * T.Multiprocessors) +
+                           3 * (LaunchTime + SecondKernelTime);
 }
 
 CostModel::CostModel(const Fragment &F, const Frame &Loops, const Target &T,
@@ -127,8 +132,8 @@ void CostModel::countWork() {
       for (ValueId Operand : N.Operands)
         (Role.Late ? LateStates : States) +=
             divideCeil(sizeOf(F[Operand].Type), 4);
-      RevisitsBatch |=
-          N.Join == Combiner::Moments || N.Join == Combiner::MaxSumExp;
+      RevisitsBatch |= N.Opcode == Op::Scan || N.Join == Combiner::Moments ||
+                       N.Join == Combiner::MaxSumExp;
       if (!Role.Late)
         Exchanges = std::max(Exchanges, Phase[V] + 1);
     }
@@ -278,6 +283,9 @@ CostModel::Effort CostModel::Trial::effort() const {
   double Exchange = States * G.Rows *
                     (3 * Shuffles + (CrossesWarps ? 8 : 0) +
                      (C.Cluster > 1 ? 16 + 2.0 * C.Cluster / G.InWarp : 0));
+  // Each run of a scan shuffles, and reads the total of every warp.
+  double Runs = Scans * States * G.Rows * (C.AlongInner ? C.InnerUnroll : 1) *
+                4 * (std::log2(G.InWarp) + G.Across / G.InWarp);
   bool Ragged = !C.Inner.empty() && !C.Transposes &&
                 (C.Bound || C.Pitch || G.Inner % C.innerStep());
   double Masks = ((C.Pitch && !C.Transposes ? 5 : 0) + (Ragged ? States : 0)) /
@@ -286,13 +294,13 @@ CostModel::Effort CostModel::Trial::effort() const {
   Effort E;
   E.Passes = C.Keep == Tiling::Computed ? 0 : Model.Exchanges;
   E.InStep = G.Elements * (Model.Work + Model.Rework * E.Passes + Masks) +
-             Moves.Instructions + (Scans ? Exchange * C.InnerUnroll * 2 : 0);
+             Moves.Instructions + Runs;
   if (G.Steps > 1)
     E.InStep += 8 * (1 + E.Passes) + (States > 1 ? 6 * States * G.Rows : 0);
   E.Instructions =
       30 + G.Rounds * (G.Steps * E.InStep + Exchange + Model.RowWork * G.Rows);
 
-  double Waits = Model.Exchanges * (Scans ? G.Steps * C.InnerUnroll : 1) *
+  double Waits = Model.Exchanges * (Scans ? G.Steps : 1) *
                  (Shuffles * ShuffleLatency +
                   (CrossesWarps ? BarrierLatency * (1 + G.Warps / 8.0) : 0) +
                   (C.Cluster > 1 ? ClusterLatency : 0));

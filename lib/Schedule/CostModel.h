@@ -81,7 +81,7 @@ private:
   /// Of the reductions along each axis: 32-bit words of state, and how many
   /// must follow one another.
   unsigned States = 0, LateStates = 0, Exchanges = 0;
-  /// Whether a combiner goes twice over the elements that it joins at once.
+  /// Whether a scan or a combiner goes twice over what it joins at once.
   bool RevisitsBatch = false;
   /// Whether the elements' loads wait for their indices.
   bool Gathers = false;

@@ -7,23 +7,16 @@
 using namespace weft;
 using Class = LoopGraph::Class;
 
-/// The join of \p Carry and the totals of the threads before this one. \p
-/// Carry, if it is given, then takes in all threads.
-Planner::State Planner::scanThreads(Accumulation &A, State Total,
-                                    State *Carry) {
+static std::optional<Predicate> only(const Condition &C) {
+  std::optional<Predicate> When = Predicate();
+  require(When, C);
+  return When;
+}
+
+/// The join of the lanes before this one. \p Total takes them in.
+Planner::State Planner::scanLanes(const Accumulation &A, State &Total) {
   const Spread &S = A.Threads;
   ValueId V = A.V;
-  State Start = Carry ? *Carry : identity(V);
-  if (S.Lanes * S.Slots == 1) {
-    if (Carry)
-      *Carry = combine(V, {Start, Total});
-    return Start;
-  }
-  auto Only = [](const Condition &C) {
-    std::optional<Predicate> When = Predicate();
-    require(When, C);
-    return When;
-  };
   auto Up = [&](State Of, int64_t Lanes) {
     for (StepId &Value : Of)
       Value = add({Step::ShuffleUp,
@@ -31,39 +24,38 @@ Planner::State Planner::scanThreads(Accumulation &A, State Total,
                    {Value},
                    0,
                    uint64_t(Lanes) << llvm::countr_zero(S.LaneMask)});
-    return select(Only(Condition::lessEqual(Lanes, S.Lane)), Of, identity(V));
+    return select(only(Condition::lessEqual(Lanes, S.Lane)), Of, identity(V));
   };
   for (int64_t Distance = 1; Distance < S.Lanes; Distance *= 2)
     Total = combine(V, {Up(Total, Distance), Total});
-  State InWarp = S.Lanes > 1 ? Up(Total, 1) : identity(V);
-  if (S.Slots > 1 || Carry) {
-    allocateArrays(A, S.Slots);
-    put(A, Total, S.Slot, S.Group, Only(Condition::equal(S.Lane, S.Lanes - 1)));
-    barrier();
-    State Run = Start;
-    for (int64_t Slot = 0; Slot < S.Slots; ++Slot) {
-      Start = select(Only(Condition::equal(S.Slot, Slot)), Run, Start);
-      Run = combine(V, {Run, take(A, Slot, S.Group)});
-    }
-    if (Carry)
-      *Carry = Run;
-  }
-  return combine(V, {Start, InWarp});
+  return S.Lanes > 1 ? Up(Total, 1) : identity(V);
 }
 
-void Planner::scan(ValueId V) {
-  const LoopGraph::Tensor &T = Loops.Tensors[V];
-  Accumulation A{V, {State()}, {}, spreadOf(V)};
+/// The join of \p Carry and the slots before this thread's, of \p A's state
+/// \p Which. \p Carry takes in all slots.
+Planner::State Planner::scanSlots(const Accumulation &A, size_t Which,
+                                  State &Carry) {
+  State Start = Carry;
+  for (int64_t Slot = 0; Slot < A.Threads.Slots; ++Slot) {
+    Start = select(only(Condition::equal(A.Threads.Slot, Slot)), Carry, Start);
+    Carry = combine(A.V,
+                    {Carry, A.Arrays.empty() ? A.States[Which]
+                                             : take(A, Slot, A.output(Which))});
+  }
+  return Start;
+}
+
+/// \p A's points in runs of neighbouring elements, between which other threads
+/// have theirs. Each line's runs come in order.
+SmallVector<Planner::ScanRun> Planner::findScanRuns(const Accumulation &A) {
+  ValueId V = A.V;
   const Spread &S = A.Threads;
+  const LoopGraph::Tensor &T = Loops.Tensors[V];
   Expr Iteration;
   for (auto [Id, IsScanned] : llvm::zip_equal(T.Classes, T.Reduced.IsReduced))
     if (const Class &C = Loops.Classes[Id];
         IsScanned && C.Mode == Class::Looped)
       Iteration = Iteration * C.Loop.Extent + C.Loop.variable();
-  if (!S.Active->empty() || (S.LaneMask && !llvm::isShiftedMask_64(S.LaneMask)))
-    return fail(V,
-                "must scan with all threads of the block, on one thread axis");
-
   // Loops that stand in order of significance give the position without the
   // divisions that lead to the axis's factors.
   const LoopDomain &Domain = P.domain(V);
@@ -79,8 +71,8 @@ void Planner::scan(ValueId V) {
   if (flatten(Coordinates, Extents) == Along)
     Along = flatten(Variables, Extents);
   auto Position = [&](PointId At) { return Points[At].evaluate(Along); };
+  SmallVector<ScanRun> Runs;
   for (auto [Group, Members] : llvm::enumerate(groupPoints(V))) {
-    // A thread has runs of neighbouring elements, with the others' in between.
     llvm::stable_sort(Members, [&](PointId X, PointId Y) {
       return Position(X).constant() < Position(Y).constant();
     });
@@ -91,31 +83,62 @@ void Planner::scan(ValueId V) {
       if (Count % Run ||
           Position(Members[I]) !=
               flatten({Iteration, I / Run, S.Slot, S.Lane, I % Run},
-                      {1, Count / Run, S.Slots, S.Lanes, Run}))
-        return fail(V, "must run along its scanned axis in order: serial, "
-                       "thread, then unrolled loops");
-
-    State Carry = carries(V) ? carried(V, Group, nullptr) : identity(V);
-    for (int64_t First = 0; First < Count; First += Run) {
-      ArrayRef<PointId> Own = ArrayRef(Members).slice(First, Run);
-      SmallVector<State> Prefix;
-      for (PointId At : Own) {
-        // Idle points come last, so they need no mask.
-        auto Added = contribution(V, At);
-        State Next = Added ? Added->first : identity(V);
-        Prefix.push_back(Prefix.empty() ? Next
-                                        : combine(V, {Prefix.back(), Next}));
+                      {1, Count / Run, S.Slots, S.Lanes, Run})) {
+        fail(V, "must run along its scanned axis in order: serial, "
+                "thread, then unrolled loops");
+        return {};
       }
-      State Start = scanThreads(A, Prefix.back(),
-                                carries(V) || Run < Count ? &Carry : nullptr);
-      for (ValueId Sibling = V; Sibling < F.size(); ++Sibling)
-        for (int64_t I = 0; I < Run && areSiblings(F[Sibling], F[V]); ++I)
-          if (element(ownIndex(V), Own[I]).Exists)
-            publish(Sibling, Own[I],
-                    cast(combine(V, {Start, Prefix[I]})[F[Sibling].Bits],
-                         F[Sibling].Type));
+    for (int64_t First = 0; First < Count; First += Run)
+      Runs.push_back(
+          {unsigned(Group),
+           SmallVector<PointId>(ArrayRef(Members).slice(First, Run))});
+  }
+  return Runs;
+}
+
+void Planner::scan(ValueId V) {
+  Accumulation A{V, {}, {}, spreadOf(V)};
+  const Spread &S = A.Threads;
+  if (!S.Active->empty() || (S.LaneMask && !llvm::isShiftedMask_64(S.LaneMask)))
+    return fail(V,
+                "must scan with all threads of the block, on one thread axis");
+  SmallVector<ScanRun> Runs = findScanRuns(A);
+  for (ScanRun &Run : Runs) {
+    for (PointId At : Run.Points) {
+      // Idle points come last, so they need no mask.
+      auto Added = contribution(V, At);
+      State Next = Added ? Added->first : identity(V);
+      Run.Prefix.push_back(
+          Run.Prefix.empty() ? Next : combine(V, {Run.Prefix.back(), Next}));
     }
+    Run.InWarp = scanLanes(A, A.States.emplace_back(Run.Prefix.back()));
+  }
+  if (Runs.empty())
+    return;
+
+  // All runs share one barrier. A warp's total is in its last lane.
+  bool Continues = carries(V) || Runs.size() > Runs.back().Line + 1;
+  if (S.Slots > 1 || (S.Lanes > 1 && Continues)) {
+    allocateArrays(A, S.Slots);
+    for (auto [I, Total] : llvm::enumerate(A.States))
+      put(A, Total, S.Slot, A.output(I),
+          only(Condition::equal(S.Lane, S.Lanes - 1)));
+    barrier();
+  }
+
+  State Carry;
+  for (auto [Which, Run] : llvm::enumerate(Runs)) {
+    if (!Which || Run.Line != Runs[Which - 1].Line)
+      Carry = carries(V) ? carried(V, Run.Line, nullptr) : identity(V);
+    State Start = combine(V, {scanSlots(A, Which, Carry), Run.InWarp});
+    for (ValueId Sibling = V; Sibling < F.size(); ++Sibling)
+      if (areSiblings(F[Sibling], F[V]))
+        for (auto [At, Prefix] : llvm::zip_equal(Run.Points, Run.Prefix))
+          if (element(ownIndex(V), At).Exists)
+            publish(Sibling, At,
+                    cast(combine(V, {Start, Prefix})[F[Sibling].Bits],
+                         F[Sibling].Type));
     if (carries(V))
-      carried(V, Group, &Carry);
+      carried(V, Run.Line, &Carry);
   }
 }

@@ -236,15 +236,11 @@ Planner::IndexId Planner::mapIndex(ValueId V, unsigned Operand, IndexId Root,
   uint64_t Key = asKey(mixHash(uint64_t(V) << 32 | Operand, Root));
   if (auto Found = Mapped.find(Key); Found != Mapped.end())
     return Found->second;
-  Shape Index = operandIndex(
-      F.Nodes, V, Operand, Indices[Root].Index,
-      [&](unsigned Picker, const Expr &Extent) {
-        StepId Position = add({Step::Position,
-                               DType::I64,
-                               {operand(V, Picker, Root, At)},
-                               Extent});
-        return Expr::variable(Step::FirstPosition + Position, Extent + 1) - 1;
-      });
+  Shape Index =
+      operandIndex(F.Nodes, V, Operand, Indices[Root].Index,
+                   [&](unsigned Picker, const Expr &Extent) {
+                     return position(operand(V, Picker, Root, At), Extent);
+                   });
   IndexId Id = intern(std::move(Index), F[N.Operands[Operand]].Extents);
   if (!Gathers)
     Mapped[Key] = Id;
@@ -346,48 +342,6 @@ Step Planner::globalAccess(Step::KindTy Kind, ValueId V, ArrayRef<Expr> Index,
   return S;
 }
 
-/// Keeps arithmetic on iotas in index expressions, where it takes 32 bits and
-/// the lanes of a vector share it.
-std::optional<StepId> Planner::foldIndices(const Step &S) {
-  constexpr int64_t Small = NarrowIndexLimit;
-  if (S.Operands.size() != 2 ||
-      Now.Plan.Steps[S.Operands[0]].Type != DType::I64)
-    return std::nullopt;
-  auto AsIndex = [&](StepId Id) -> std::optional<Expr> {
-    const Step &From = Now.Plan.Steps[Id];
-    Expr E = From.Kind == Step::Constant ? Expr(From.Bits) : From.Index;
-    bool Known = From.Kind == Step::Constant || From.Kind == Step::Number;
-    return Known && E.min() > -Small && E.max() < Small ? std::optional(E)
-                                                        : std::nullopt;
-  };
-  std::optional<Expr> A = AsIndex(S.Operands[0]), B = AsIndex(S.Operands[1]);
-  bool Equality = S.Opcode == Op::Equal || S.Opcode == Op::NotEqual;
-  if (const std::optional<Expr> &Own = A ? A : B;
-      Equality && !A != !B && !Own->isUniform() && Own->min() >= 0) {
-    Expr Extent = Small;
-    StepId Position =
-        add({Step::Position, DType::I64, {S.Operands[A.has_value()]}, Extent});
-    (A ? B : A) =
-        Expr::variable(Step::FirstPosition + Position, Extent + 1) - 1;
-  }
-  if (!A || !B)
-    return std::nullopt;
-  if (S.Opcode == Op::Add || S.Opcode == Op::Sub)
-    return add({Step::Number,
-                DType::I64,
-                {},
-                S.Opcode == Op::Add ? *A + *B : *A - *B});
-  if (!Equality && S.Opcode != Op::Less && S.Opcode != Op::LessEqual)
-    return std::nullopt;
-  std::optional<Predicate> Holds = Predicate();
-  require(Holds, Equality
-                     ? Condition::equal(*A, *B)
-                     : Condition::lessEqual(*A + (S.Opcode == Op::Less), *B));
-  return choose(
-      Holds, [&] { return constant(DType::Bool, S.Opcode != Op::NotEqual); },
-      [&] { return constant(DType::Bool, S.Opcode == Op::NotEqual); });
-}
-
 StepId Planner::computePad(ValueId V, IndexId Root, PointId At) {
   const Node &N = F[V];
   std::optional<Predicate> Inside = Predicate();
@@ -425,11 +379,8 @@ StepId Planner::computeGather(ValueId V, IndexId Root, PointId At) {
   for (auto [Along, Extent] : llvm::zip(N.Axes, F[N.Operands[0]].Extents)) {
     if (Along >= 0)
       continue;
-    StepId Position = add(
-        {Step::Position, DType::I64, {operand(V, ++Picker, Root, At)}, Extent});
-    require(Inside,
-            Condition::less(
-                0, Expr::variable(Step::FirstPosition + Position, Extent + 1)));
+    require(Inside, Condition::lessEqual(
+                        0, position(operand(V, ++Picker, Root, At), Extent)));
   }
   return choose(
       Inside, [&] { return operand(V, 0, Root, At); },
@@ -464,6 +415,8 @@ StepId Planner::computeElementwise(ValueId V, IndexId Root, PointId At) {
   if (N.Opcode == Op::Cast && P.Tensors[V].Recomputed)
     S.Bits = Now.Exchanges % 2;
   if (N.Opcode == Op::WrapIndex) {
+    if (isWithin(S.Operands[0], N.Offsets[0]))
+      return S.Operands[0];
     S.Kind = Step::Wrap;
     S.Index = N.Offsets[0];
     S.When = whereIndexCounts(Root, At);

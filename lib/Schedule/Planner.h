@@ -129,6 +129,13 @@ private:
       return Threads.Group + int64_t(State) * Threads.Groups;
     }
   };
+  /// Neighbouring elements of a scanned line that one thread has.
+  struct ScanRun {
+    unsigned Line;
+    SmallVector<PointId> Points;
+    SmallVector<State> Prefix;
+    State InWarp; ///< The join of the same run in the lanes before.
+  };
   struct Access {
     unsigned Buffer;
     Expr Address;
@@ -188,7 +195,6 @@ private:
   bool isLazy(ValueId V) const;
   StepId value(ValueId V, IndexId Index, PointId At);
   StepId operand(ValueId V, unsigned Operand, IndexId Root, PointId At);
-  std::optional<StepId> foldIndices(const Step &S);
   StepId compute(ValueId V, IndexId Root, PointId At);
   StepId computePad(ValueId V, IndexId Root, PointId At);
   StepId computePieces(ValueId V, IndexId Root, PointId At, unsigned Piece,
@@ -198,6 +204,12 @@ private:
   Predicate whereIndexCounts(IndexId Root, PointId At);
   Step globalAccess(Step::KindTy Kind, ValueId V, ArrayRef<Expr> Index,
                     const Predicate &When);
+
+  // Values that are indices: PlanIndices.cpp.
+  std::optional<Expr> asIndex(StepId Id) const;
+  bool isWithin(StepId Id, const Expr &Extent) const;
+  Expr position(StepId Id, const Expr &Extent);
+  std::optional<StepId> foldIndices(const Step &S);
 
   // Statements and their order: Planner.cpp.
   void emitLevel(ArrayRef<const Item *> Items, size_t Depth);
@@ -254,7 +266,9 @@ private:
 
   // Scans: PlanScans.cpp.
   void scan(ValueId V);
-  State scanThreads(Accumulation &A, State Total, State *Carry);
+  SmallVector<ScanRun> findScanRuns(const Accumulation &A);
+  State scanLanes(const Accumulation &A, State &Total);
+  State scanSlots(const Accumulation &A, size_t Which, State &Carry);
 };
 
 /// Adds \p C to \p When, which becomes none if that can never hold.

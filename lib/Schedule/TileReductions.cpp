@@ -86,7 +86,7 @@ void Enumerator::reductions(Tiling C) {
 }
 
 void Enumerator::lanesAcrossRows(Tiling C) {
-  constexpr int64_t MaxLanes = 256;
+  constexpr int64_t MaxLanes = 256, MaxTiny = 4;
   int64_t Across =
       divideCeil(Model.extent(C.Outer) + C.outerSlack(), C.outerVector());
   SmallVector<int64_t> Lanes =
@@ -107,8 +107,13 @@ void Enumerator::lanesAcrossRows(Tiling C) {
       C.InnerThreads = std::min<int64_t>(
           {Deep, nextPowerOfTwo(rowLength(C)),
            Loops.Scans ? Target::WarpSize : Target::MaxBlock});
-      if (C.block() * 3 > Block || Block == 128)
-        placeRows(C);
+      // A thread with tiny rows to itself takes several.
+      bool Tiny = C.InnerThreads == 1 && rowLength(C) <= MaxTiny;
+      for (int64_t Unroll : powersOfTwo(1, Tiny ? 8 : 1)) {
+        C.OuterUnroll = Unroll;
+        if (C.block() * 3 > Block || Block == 128)
+          placeRows(C);
+      }
     }
 }
 

@@ -21,6 +21,7 @@ enum Slot : unsigned {
   HighThreads,
   LowThreads,
   HeadThreads,
+  ScanUnroll,
   Vector,
   // Not yet divided.
   Outer,
@@ -39,7 +40,7 @@ static LoopKind kindOf(unsigned L) {
     return LoopKind::Cluster;
   if (L < ReuseUnroll || L > Vector)
     return LoopKind::Serial;
-  if (L < HighThreads)
+  if (L < HighThreads || L == ScanUnroll)
     return LoopKind::Unroll;
   return L < Vector ? LoopKind::Thread : LoopKind::Vector;
 }
@@ -282,6 +283,10 @@ void TilingWriter::divideAmongThreads(LoopWriter &W) {
   W.rename(Head, HeadThreads);
   for (bool OnInner : {false, true}) {
     Slot Axis = OnInner ? Inner : Outer;
+    // Where the lanes run across the lines, a thread scans neighbours alone.
+    if (OnInner && Loops.Scans && !C.AlongInner)
+      W.split(Axis, C.InnerUnroll, ScanUnroll,
+              /*KeepOuter=*/C.InnerThreads > 1);
     W.split(Axis, vectorOf(OnInner), Vector,
             /*KeepOuter=*/(OnInner ? C.InnerThreads : C.OuterThreads) > 1);
     W.split(Axis, OnInner ? C.InnerThreads : C.OuterThreads,

@@ -180,6 +180,35 @@ TEST(KernelTest, BlockWithPartOfAWarpJoinsInTwoSteps) {
   EXPECT_LT(StringRef(Compiled(Text).emit("ptx")).count("ld.shared"), 20u);
 }
 
+TEST(KernelTest, IndicesThatAreCountedNeedNoChecks) {
+  checkKernel(
+      "x: f32[1018]",
+      "y = take(x, 1017 - abs(1017 - abs(arange(1024) - 3)), 0); return y",
+      Vectors, R"(
+    CHECK-LABEL: define ptx_kernel
+    CHECK-NOT:   {{icmp|br |store i32}}
+    CHECK:       ret void)");
+  // Each value is small, but as one division this would not fit 32 bits.
+  checkProgram(program("x: i64[2000]",
+                       "return x + floor_divide(floor_divide(arange(2000) * "
+                       "1024, 1000) - 5, 4194304)"));
+}
+
+TEST(KernelTest, LinesOfAScanShareVectorsAndABarrier) {
+  checkKernel(
+      "x: f32[64, 32]", "y = cumsum(x, 0); return y",
+      "split(y, 1, 4); split(y, 0, 4); split(y, 0, 8); parallelize(y, 1, "
+      "thread); parallelize(y, 2, unroll); parallelize(y, 3, thread); "
+      "parallelize(y, 4, vector)",
+      R"(
+    CHECK-COUNT-4: load <4 x float>, ptr addrspace(1)
+    CHECK:         call void @llvm.nvvm.barrier.cta.sync
+    CHECK-NOT:     call void @llvm.nvvm.barrier
+    CHECK-COUNT-4: store <4 x float> {{.*}} addrspace(1)
+    CHECK-NOT:     call void @llvm.nvvm.barrier
+    CHECK:         ret void)");
+}
+
 TEST(KernelTest, ClusterExchangesByMessages) {
   checkKernel("x: f32[3, 128]", Normalize,
               "split(y, 1, 32); parallelize(y, 0, grid); parallelize(y, 1, "

@@ -270,6 +270,40 @@ TEST(AutoScheduleTest, PlanesOfAChannelKeepTheirVectors) {
                        "(ld|st).global.(v2.b32|b32|b64)")));
 }
 
+TEST(AutoScheduleTest, ThreadReadsBackItsOwnPartOfAChannel) {
+  std::string Text = program(
+      "x: bf16[128, 512, 28, 28]",
+      "f = astype(x, f32); return astype(f - mean(f, [0, 2, 3], true), bf16)");
+  EXPECT_THAT(Compiled(Text, candidateWith(Text, "shared")).emit("llvm"),
+              HasSubstr("load <8 x bfloat>, ptr addrspace(3)"));
+}
+
+TEST(AutoScheduleTest, ShortOddRowsKeepTheirVectorsAtAnyRank) {
+  for (const char *X : {"x: bf16[2408448, 49]", "x: bf16[8192, 6, 49, 49]"})
+    EXPECT_THAT(
+        Compiled(program(X, "return astype(softmax(astype(x, f32)), bf16)"))
+            .emit("ptx"),
+        testing::AllOf(HasSubstr("cp.async.cg"), HasSubstr("st.global.v4")))
+        << X;
+}
+
+TEST(AutoScheduleTest, ShortOddRowsAreNotCutAtTheirReductions) {
+  EXPECT_EQ(
+      Compiled(program("x: bf16[8192, 6, 49, 49], b: bf16[6, 49, 49]",
+                       "return astype(softmax(astype(x, f32) + b), bf16)"))
+          .launches(),
+      1u);
+}
+
+TEST(AutoScheduleTest, EveryCandidateWithLanesAcrossLinesIsRight) {
+  for (std::string Text :
+       {program("x: f32[3, 301, 40]", "return cumsum(x, 1)"),
+        program("x: f32[3, 20, 2, 36, 2]", "return max(x, [2, 4])"),
+        program("x: f32[3, 3, 1000]", "return softmax(x, 1), cumsum(x, 1)")})
+    for (unsigned I = 0, Count = countCandidates(Text, "sm_90"); I < Count; ++I)
+      checkProgram(Text, {.Compile = {.Candidate = I}});
+}
+
 TEST(AutoScheduleTest, RegistersAreLimitedWhereBlocksMustShare) {
   auto PTX = [](const char *Rows) {
     return Compiled(rowNorm("bf16", Rows, "4096")).emit("ptx");

@@ -68,6 +68,7 @@ private:
   Value input(DType Type, ArrayRef<Expr> Extents);
   Value value();
   string partner(const Value &X, DType Type, bool Literal = true);
+  string counted(const Expr &Extent);
   string indices(ArrayRef<Expr> Extents, const Expr &Bound);
 
   string elementwise(const Value &X);

@@ -155,8 +155,24 @@ string Generator::partner(const Value &X, DType Type, bool Literal) {
   return input(Type, Extents).Name;
 }
 
+/// Integer arithmetic on the positions along an axis of \p Extent.
+string Generator::counted(const Expr &Extent) {
+  string Text = fill("arange({})", {text(Extent)});
+  for (int Steps = below(5); Steps--;)
+    Text = chance(25)
+               ? fill("{}({})", {word("abs negative"), Text})
+               : fill("{}({}, {})",
+                      {word("add subtract multiply floor_divide remainder "
+                            "minimum maximum"),
+                       Text, word("1 2 2 3 7 -3 100 1024 4194304 1000000000")});
+  return Text;
+}
+
 /// Mostly in range for an axis of \p Bound.
 string Generator::indices(ArrayRef<Expr> Extents, const Expr &Bound) {
+  if (Extents.size() == 1 && chance(25))
+    return fill(chance(50) ? "remainder({}, {})" : "clip({}, 0, {} - 1)",
+                {counted(Extents[0]), text(Bound)});
   string Name =
       input(pick({DType::I64, DType::I64, DType::I32, DType::I16, DType::U8}),
             Extents)
@@ -413,6 +429,10 @@ string Generator::indexing(const Value &X) {
 }
 
 string Generator::creation(const Value &X) {
+  if (X.rank() && chance(30))
+    return fill("{} * ({} {} {})",
+                {X.Name, counted(X.Extents.back()), word("< == >= +"),
+                 counted(X.Extents.back())});
   if (chance(50))
     return fill("{} + arange({}, dtype={})",
                 {X.Name, X.rank() ? text(X.Extents.back()) : "5",

@@ -31,7 +31,7 @@ struct Step {
              ///< merged with one without.
     Wrap, ///< WrapIndex for extent Index, which sets the flag Buffer only When.
     Position, ///< Variable FirstPosition + its id is 1 + the operand if that is
-              ///< below Index, else 0.
+              ///< below Index, else 0. With Bits 1 it is the operand itself.
     Random,   ///< Element Index of stream Bits.
     Choose,   ///< The first operand When, else the second.
     Load,     ///< Element Index of Buffer When, else anything.

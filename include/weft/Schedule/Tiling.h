@@ -98,8 +98,9 @@ std::vector<Tiling> enumerateTilings(const Fragment &F, const Frame &Loops,
                                      const Target &T, const Guards &Sizes,
                                      const TilingOptions &Options);
 
-/// What it would take to cut a persistent frame at its reductions.
-double microsWhenCut(const Frame &Loops, const Target &T);
+/// Whether cutting a persistent frame at its reductions beats its \p Best
+/// tiling.
+bool isBetterCut(const Tiling &Best, const Frame &Loops, const Target &T);
 
 /// The tensors with inner factors that are needed again after a reduction, and
 /// those that they are computed from.

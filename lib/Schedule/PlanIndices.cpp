@@ -1,0 +1,107 @@
+//===- PlanIndices.cpp - Tensors whose values are indices -----------------===//
+#include "Planner.h"
+
+using namespace weft;
+
+/// Whether all parts of \p E fit a narrow index, and are fewer than \p Budget.
+static bool isModest(const Expr &E, int &Budget) {
+  return E.min() > -NarrowIndexLimit && E.max() < NarrowIndexLimit &&
+         llvm::all_of(
+             E.terms(),
+             [&](const Term &T) {
+               return --Budget > 0 &&
+                      (T.Of->Kind <= Atom::Variable ||
+                       llvm::all_of(ArrayRef(T.Of->Operands)
+                                        .drop_back(T.Of->Kind == Atom::Mod),
+                                    [&](const Expr &Part) {
+                                      return isModest(Part, Budget);
+                                    }));
+             });
+}
+
+static bool isModest(const Expr &E) {
+  int Budget = 64;
+  return isModest(E, Budget);
+}
+
+/// The value of a step that is an index expression of modest range.
+std::optional<Expr> Planner::asIndex(StepId Id) const {
+  const Step &S = Now.Plan.Steps[Id];
+  Expr E = S.Kind == Step::Constant ? Expr(S.Bits) : S.Index;
+  bool Known = S.Type == DType::I64 &&
+               (S.Kind == Step::Constant || S.Kind == Step::Number);
+  return Known && isModest(E) ? std::optional(E) : std::nullopt;
+}
+
+bool Planner::isWithin(StepId Id, const Expr &Extent) const {
+  std::optional<Expr> E = asIndex(Id);
+  return E && E->isNonNegative() && (Extent - *E - 1).isNonNegative();
+}
+
+/// Step \p Id as an index into an axis of \p Extent, or -1 if it is outside.
+Expr Planner::position(StepId Id, const Expr &Extent) {
+  bool Within = isWithin(Id, Extent);
+  StepId Position = add({Step::Position, DType::I64, {Id}, Extent, Within});
+  return Expr::variable(Step::FirstPosition + Position, Extent + !Within) -
+         !Within;
+}
+
+static std::optional<Expr> applyToIndices(Op Opcode, const Expr &A,
+                                          const Expr &B) {
+  bool Divides = B.isConstant() && B.constant() > 0;
+  switch (Opcode) {
+  case Op::Add:
+    return A + B;
+  case Op::Sub:
+    return A - B;
+  case Op::Mul:
+    return A.isConstant() || B.isConstant() ? std::optional(A * B)
+                                            : std::nullopt;
+  case Op::FloorDiv:
+    return Divides ? std::optional(A / B) : std::nullopt;
+  case Op::Remainder:
+    return Divides ? std::optional(A % B) : std::nullopt;
+  case Op::Neg:
+    return -A;
+  case Op::Abs:
+    return maximum(maximum(A, -A), 0);
+  case Op::Minimum:
+    return minimum(A, B);
+  case Op::Maximum:
+    return maximum(A, B);
+  default:
+    return std::nullopt;
+  }
+}
+
+/// Keeps arithmetic on iotas in index expressions, where it takes 32 bits and
+/// the lanes of a vector share it.
+std::optional<StepId> Planner::foldIndices(const Step &S) {
+  if (S.Operands.size() > 2 || S.Operands.empty() ||
+      Now.Plan.Steps[S.Operands[0]].Type != DType::I64)
+    return std::nullopt;
+  std::optional<Expr> A = asIndex(S.Operands.front()),
+                      B = asIndex(S.Operands.back());
+  bool Equality = S.Opcode == Op::Equal || S.Opcode == Op::NotEqual;
+  if (const std::optional<Expr> &Own = A ? A : B;
+      Equality && !A != !B && !Own->isUniform() && Own->min() >= 0)
+    (A ? B : A) = position(S.Operands[A.has_value()], NarrowIndexLimit);
+  if (!A || !B)
+    return std::nullopt;
+  if (std::optional<Expr> E = applyToIndices(S.Opcode, *A, *B);
+      E && isModest(*E))
+    return add({Step::Number, DType::I64, {}, *E});
+  if (!Equality && S.Opcode != Op::Less && S.Opcode != Op::LessEqual)
+    return std::nullopt;
+  Condition Test = Equality
+                       ? Condition::equal(*A, *B)
+                       : Condition::lessEqual(*A + (S.Opcode == Op::Less), *B);
+  // Comparing a quotient multiplies the other side.
+  if (Test.Value.min() < INT32_MIN || Test.Value.max() > INT32_MAX)
+    return std::nullopt;
+  std::optional<Predicate> Holds = Predicate();
+  require(Holds, Test);
+  return choose(
+      Holds, [&] { return constant(DType::Bool, S.Opcode != Op::NotEqual); },
+      [&] { return constant(DType::Bool, S.Opcode == Op::NotEqual); });
+}
