@@ -4,10 +4,11 @@
 #include "weft/NVPTXGen/Backend.h"
 #include "weft/NVPTXGen/Elementwise.h"
 #include "weft/NVPTXGen/EmitKernel.h"
+#include "weft/Trace/Parallel.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/IR/LLVMContext.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Support/ScopedPrinter.h"
-#include "llvm/Support/ThreadPool.h"
 #include <set>
 
 using namespace weft;
@@ -153,27 +154,21 @@ Expected<std::string> Compilation::emit(StringRef Stage) const {
                          "'; there are graph, idmodel, segments, schedule, "
                          "llvm, ptx, dot and report");
   } else {
-    std::vector<std::optional<Expected<std::string>>> Texts(
-        launchPlan().Kernels.size());
-    auto Print = [&](size_t Kernel) -> Expected<std::string> {
+    std::vector<std::string> Texts(launchPlan().Kernels.size());
+    auto Print = [&](size_t Kernel) -> Error {
       llvm::LLVMContext Context;
       Context.setDiscardValueNames(Stage == "ptx");
       Expected<std::unique_ptr<llvm::Module>> M = buildKernel(Kernel, Context);
       if (!M)
         return M.takeError();
-      return Stage == "ptx" ? emitPTX(**M, Done->T) : llvm::to_string(**M);
+      if (Stage == "ptx")
+        return emitPTX(**M, Done->T).moveInto(Texts[Kernel]);
+      Texts[Kernel] = llvm::to_string(**M);
+      return Error::success();
     };
-    llvm::DefaultThreadPool Pool;
-    for (size_t Kernel = 1; Kernel < Texts.size(); ++Kernel)
-      Pool.async([&, Kernel] { Texts[Kernel] = Print(Kernel); });
-    if (!Texts.empty())
-      Texts[0] = Print(0);
-    Pool.wait();
-    for (std::optional<Expected<std::string>> &One : Texts) {
-      if (!*One)
-        return One->takeError();
-      OS << **One;
-    }
+    if (Error Err = inParallel(Texts.size(), Print))
+      return Err;
+    return llvm::join(Texts, "");
   }
   return Text;
 }

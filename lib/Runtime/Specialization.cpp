@@ -1,9 +1,9 @@
 //===- Specialization.cpp - A program compiled for some calls -------------===//
 #include "Caches.h"
+#include "weft/Trace/Parallel.h"
 #include "llvm/IR/LLVMContext.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Support/FormatVariadic.h"
-#include "llvm/Support/ThreadPool.h"
 
 using namespace weft;
 using llvm::formatv;
@@ -63,28 +63,6 @@ static void transfer(ArchiveTy &Archive, Specialization &S) {
 //===----------------------------------------------------------------------===//
 // Compiling and loading
 //===----------------------------------------------------------------------===//
-
-/// Runs all tasks, and returns the first error.
-static Error inParallel(size_t Tasks, llvm::function_ref<Error(size_t)> Task) {
-  std::mutex Mutex;
-  Error First = Error::success();
-  auto Run = [&](size_t Index) {
-    Error Err = Task(Index);
-    std::lock_guard Lock(Mutex);
-    if (!First)
-      std::swap(First, Err);
-    consumeError(std::move(Err));
-  };
-  if (Tasks == 1) {
-    Run(0);
-    return First;
-  }
-  llvm::DefaultThreadPool Pool;
-  for (size_t Index = 0; Index < Tasks; ++Index)
-    Pool.async(Run, Index);
-  Pool.wait();
-  return First;
-}
 
 static Error loadLauncher(Specialization &S) {
   return HostCode::load(S.Launcher.Bytes, {}, launcher::Exports)

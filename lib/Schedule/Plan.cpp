@@ -1,5 +1,6 @@
 //===- Plan.cpp - Buffers and launches ------------------------------------===//
 #include "Planner.h"
+#include "weft/Trace/Parallel.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace weft;
@@ -106,7 +107,8 @@ namespace {
 class LaunchPlanner {
 public:
   LaunchPlanner(Schedule &S, const Target &T)
-      : S(S), T(T), BufferOf(assignBuffers(S, Calls)) {}
+      : S(S), T(T), BufferOf(assignBuffers(S, Calls)),
+        ValueBuffers(Calls.Buffers) {}
   Expected<Plan> run();
 
 private:
@@ -115,6 +117,8 @@ private:
   Plan Result;
   LaunchPlan &Calls = Result.Calls;
   std::vector<unsigned> BufferOf;
+  /// Those that BufferOf refers to. Launches add more to the plan.
+  const std::vector<Buffer> ValueBuffers;
   /// For a view that a matmul reads in place, the buffer that it lies in.
   llvm::DenseMap<unsigned, unsigned> WindowOn;
   llvm::StringMap<unsigned> KernelNamed;
@@ -123,8 +127,9 @@ private:
 
   unsigned matrixBuffer(ValueId Operand);
   Error addMatmul(const Kernel &Scheduled, Launch &Next);
-  Error addKernel(Kernel &Scheduled, Launch &Next);
+  void addKernel(KernelContext &K, const Kernel &Scheduled, Launch &Next);
   Error checkOverwrites(const Kernel &Scheduled, const Launch &Next);
+  Error addLaunches(llvm::MutableArrayRef<Kernel> Kernels);
 };
 } // namespace
 
@@ -157,11 +162,13 @@ Error LaunchPlanner::addMatmul(const Kernel &Scheduled, Launch &Next) {
   return Error::success();
 }
 
-Error LaunchPlanner::addKernel(Kernel &Scheduled, Launch &Next) {
-  KernelContext K{S, T, {}, {}, Calls.Buffers, BufferOf};
-  if (Error Err = planKernel(K, Scheduled))
-    return Err;
+void LaunchPlanner::addKernel(KernelContext &K, const Kernel &Scheduled,
+                              Launch &Next) {
   Next.Arguments = std::move(K.Arguments);
+  for (LaunchArgument &A : Next.Arguments)
+    if (A.Kind == LaunchArgument::Address && A.Index >= K.Buffers.size())
+      A.Index += Calls.Buffers.size() - K.Buffers.size();
+  llvm::append_range(Calls.Buffers, K.Scratch);
   Next.Grid = 0;
   for (const PartPlan &P : K.Kernel.Parts)
     Next.Grid = Next.Grid + P.Clusters * K.Kernel.Cluster;
@@ -179,7 +186,6 @@ Error LaunchPlanner::addKernel(Kernel &Scheduled, Launch &Next) {
                              K.Kernel.SharedBytes, T.EarlyLaunch});
     Result.Kernels.push_back(std::move(K.Kernel));
   }
-  return Error::success();
 }
 
 /// Only the part that overwrites an input may read it from then on.
@@ -213,15 +219,34 @@ Error LaunchPlanner::checkOverwrites(const Kernel &Scheduled,
   return Error::success();
 }
 
-Expected<Plan> LaunchPlanner::run() {
-  for (Kernel &Scheduled : S.Kernels) {
+Error LaunchPlanner::addLaunches(llvm::MutableArrayRef<Kernel> Kernels) {
+  std::vector<KernelContext> Plans(Kernels.size(),
+                                   {S, T, ValueBuffers, BufferOf});
+  if (Error Err = inParallel(Kernels.size(), [&](size_t I) {
+        return Kernels[I].Matmul == NoValue ? planKernel(Plans[I], Kernels[I])
+                                            : Error::success();
+      }))
+    return Err;
+  for (auto [Scheduled, K] : llvm::zip_equal(Kernels, Plans)) {
     Launch &Next = Calls.Launches.emplace_back();
-    if (Error Err = Scheduled.Matmul == NoValue ? addKernel(Scheduled, Next)
-                                                : addMatmul(Scheduled, Next))
+    if (Scheduled.Matmul == NoValue)
+      addKernel(K, Scheduled, Next);
+    else if (Error Err = addMatmul(Scheduled, Next))
       return Err;
     if (Error Err = checkOverwrites(Scheduled, Next))
       return Err;
   }
+  return Error::success();
+}
+
+Expected<Plan> LaunchPlanner::run() {
+  // Equal plans are dropped after each batch, which bounds the memory.
+  constexpr size_t Batch = 128;
+  for (size_t First = 0; First < S.Kernels.size(); First += Batch)
+    if (Error Err = addLaunches(
+            llvm::MutableArrayRef(S.Kernels).drop_front(First).take_front(
+                Batch)))
+      return Err;
   std::vector<unsigned> Backing;
   for (unsigned Id = 0; Id < Calls.Buffers.size(); ++Id)
     Backing.push_back(WindowOn.lookup_or(Id, Id));

@@ -22,7 +22,9 @@ unsigned KernelContext::parameter(LaunchArgument Argument, bool Written) {
   if (I == Arguments.size()) {
     Parameter New{Argument.Kind, Target::VectorBytes, false, Argument.Value};
     if (Argument.Kind == LaunchArgument::Address) {
-      const Buffer &B = Buffers[Argument.Index];
+      const Buffer &B = Argument.Index < Buffers.size()
+                            ? Buffers[Argument.Index]
+                            : Scratch[Argument.Index - Buffers.size()];
       if (B.Place != Buffer::Workspace)
         New.Alignment = B.Place == Buffer::Input
                             ? S.graph().Inputs[B.Index].Alignment

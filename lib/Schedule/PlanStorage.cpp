@@ -113,9 +113,9 @@ Planner::Storage &Planner::storage(ValueId V) {
   }
   Expr Total = Now.Plan.Clusters * K.Kernel.Cluster * Held.Size;
   K.Kernel.WideIndices |= Total.max() > NarrowIndexLimit;
-  K.Buffers.push_back({Buffer::Workspace, 0, 0, Type, {Total}, {1}});
-  Held.Buffer = K.parameter(
-      {LaunchArgument::Address, unsigned(K.Buffers.size() - 1)}, true);
+  unsigned Id = K.Buffers.size() + K.Scratch.size();
+  K.Scratch.push_back({Buffer::Workspace, 0, 0, Type, {Total}, {1}});
+  Held.Buffer = K.parameter({LaunchArgument::Address, Id}, /*Written=*/true);
   Held.Start = (Cluster * K.Kernel.Cluster + Rank) * Held.Size;
   return Held;
 }

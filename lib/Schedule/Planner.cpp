@@ -342,13 +342,13 @@ Error Planner::run() {
   }
   Cluster = Expr::variable(Step::ClusterId, Clusters);
 
-  size_t Parameters = K.Arguments.size(), Buffers = K.Buffers.size();
+  size_t Parameters = K.Arguments.size(), Scratch = K.Scratch.size();
   do {
     Again = false;
     Failure.reset();
     K.Arguments.resize(Parameters);
     K.Kernel.Parameters.resize(Parameters);
-    K.Buffers.resize(Buffers);
+    K.Scratch.resize(Scratch);
     Now = {{Clusters}};
     emitLevel(llvm::to_vector(llvm::make_pointer_range(std::as_const(Items))),
               0);

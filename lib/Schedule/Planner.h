@@ -13,10 +13,12 @@ namespace weft {
 struct KernelContext {
   const Schedule &S;
   const Target &T;
+  ArrayRef<Buffer> Buffers;
+  ArrayRef<unsigned> BufferOf; ///< For each value in memory.
+  /// The buffers that only this kernel uses, numbered after the others.
+  std::vector<Buffer> Scratch;
   KernelPlan Kernel;
   std::vector<LaunchArgument> Arguments; ///< One for each parameter.
-  std::vector<Buffer> &Buffers;
-  ArrayRef<unsigned> BufferOf; ///< For each value in memory.
   std::vector<Placement> Placements;
 
   unsigned parameter(LaunchArgument Argument, bool Written = false);
