@@ -114,6 +114,7 @@ public:
 private:
   Schedule &S;
   const Target &T;
+  Guards Sizes = S.sizes();
   Plan Result;
   LaunchPlan &Calls = Result.Calls;
   std::vector<unsigned> BufferOf;
@@ -173,6 +174,9 @@ void LaunchPlanner::addKernel(KernelContext &K, const Kernel &Scheduled,
   for (const PartPlan &P : K.Kernel.Parts)
     Next.Grid = Next.Grid + P.Clusters * K.Kernel.Cluster;
   Result.Placements.push_back(std::move(K.Placements));
+  if (!K.Kernel.WideIndices)
+    for (const Condition &C : K.NarrowIf)
+      Sizes.assume(C);
 
   // Equal kernels are one, and others must not share a name by chance.
   std::string Name = nameKernel(K.Kernel, Scheduled);
@@ -250,8 +254,8 @@ Expected<Plan> LaunchPlanner::run() {
   std::vector<unsigned> Backing;
   for (unsigned Id = 0; Id < Calls.Buffers.size(); ++Id)
     Backing.push_back(WindowOn.lookup_or(Id, Id));
-  packWorkspace(Calls, Backing, S.sizes());
-  Calls.Guards = S.sizes().conditions();
+  packWorkspace(Calls, Backing, Sizes);
+  Calls.Guards = Sizes.conditions();
   return std::move(Result);
 }
 

@@ -87,26 +87,21 @@ static Error checkLaunchShape(KernelContext &K, Part &P,
 
 /// Passes the symbols that the steps use, and widens indices that need it.
 static void addSizes(KernelContext &K) {
-  auto Note = [&](const Expr &E) {
-    bool Sized = false;
+  auto Note = [&](const Expr &E, bool IsAddress = false) {
     E.mentions([&](const Atom &A) {
       if (A.Kind == Atom::Symbol)
         K.parameter({LaunchArgument::Size, 0, Expr::symbol(A.Name)});
-      Sized |= A.Kind == Atom::Symbol ||
-               (A.Kind == Atom::Variable && !A.Operands[0].isConstant());
       return false;
     });
-    // Idle iterations can take an index beyond every tensor's size.
-    K.Kernel.WideIndices |=
-        !Sized && (E.min() < INT32_MIN || E.max() > INT32_MAX);
+    K.fitIndices(E, IsAddress);
   };
   for (size_t I = K.Arguments.size(); I--;)
     Note(Expr(K.Kernel.Parameters[I].Size));
   for (const PartPlan &P : K.Kernel.Parts) {
     Note(P.Clusters);
     for (const Step &S : P.Steps) {
-      Note(S.Index);
-      Note(S.Other);
+      Note(S.Index, S.Kind == Step::Load || S.Kind == Step::Store);
+      Note(S.Other, S.Kind == Step::Copy);
       for (const Condition &C : llvm::concat<const Condition>(S.When, S.Fills))
         Note(C.Value);
     }

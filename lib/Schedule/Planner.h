@@ -20,8 +20,14 @@ struct KernelContext {
   KernelPlan Kernel;
   std::vector<LaunchArgument> Arguments; ///< One for each parameter.
   std::vector<Placement> Placements;
+  /// What 32-bit indices need of the sizes.
+  std::vector<Condition> NarrowIf;
 
   unsigned parameter(LaunchArgument Argument, bool Written = false);
+  /// Widens the indices, unless \p E and its operands fit 32 bits at all
+  /// points.
+  /// An address may wrap, since it lies in its buffer wherever it is used.
+  void fitIndices(const Expr &E, bool IsAddress = false);
 };
 
 /// Fills in \p K's kernel and arguments from the parts of \p Scheduled.

@@ -431,8 +431,10 @@ static Expr inQuotients(const Expr &E, unsigned Depth) {
         llvm::count_if(X.terms(), isDivision) == 1 &&
         Inner->Of->Kind == Atom::Div && Inner->Coefficient == 1) {
       const Expr &M = Inner->Of->Operands[1];
-      Quotient =
-          (Inner->Of->Operands[0] + (X - Expr::of(*Inner)) * M) / (M * By);
+      Expr Joined = Inner->Of->Operands[0] + (X - Expr::of(*Inner)) * M;
+      // A dividend beyond 32 bits would cost more than the division saves.
+      if (Joined.min() >= INT32_MIN && Joined.max() <= INT32_MAX)
+        Quotient = Joined / (M * By);
     }
     Total = Total - Expr::of(T) +
             (T.Of->Kind == Atom::Div ? Quotient : X - Quotient * By) *
@@ -477,7 +479,13 @@ static Expr rejoin(Expr E) {
     E = *Simpler;
   }
   auto Divisions = llvm::count_if(E.terms(), isDivision);
-  if (Divisions < 2)
+  if (Divisions < 2 || llvm::none_of(
+                           E.terms(),
+                           [](const Term &T) {
+                             return isDivision(T) &&
+                                    llvm::any_of(T.Of->Operands[0].terms(),
+                                                 isDivision);
+                           }))
     return E;
   // A remainder knows its range, which a difference may not.
   Expr Plain = inQuotients(E, /*Depth=*/3);

@@ -1,5 +1,6 @@
 //===- JitTest.cpp - Tracing C++ functions --------------------------------===//
 #include "weft/Weft.h"
+#include "llvm/Support/thread.h"
 #include "gmock/gmock.h"
 #include <numeric>
 #include <thread>
@@ -275,5 +276,40 @@ TEST(JitTest, EightThreadsTraceAndCallAtOnce) {
     });
   for (std::thread &Thread : Threads)
     Thread.join();
+}
+
+TEST(JitTest, SmallWindowsOnHugeViewsAreRight) {
+  auto Run = [](const std::string &Body, int64_t Size) {
+    Function F = exitOnError(
+        Function::parse(uncached().Owner, "func f(x: f32[N]) {" + Body + "}"));
+    std::vector<Array> Inputs = {counting({Size})};
+    return valuesOf(F.run(Call(views(Inputs))));
+  };
+  // The bounds checks of idle threads would wrap around.
+  EXPECT_THAT(Run(R"(
+    wide = pad(x, [[58095135, 365803123]])
+    rest = concatenate([wide, -wide], 0)[653207830:]
+    return pad(rest, [[661565277, 84390859]])[80439199::188116964] + 1)",
+                  20000),
+              ElementsAre(1, 1, 1, 1, 1));
+  // The address is the small difference of two large numbers.
+  EXPECT_THAT(Run(R"(
+    wide = flip(pad(x[::387][: (N + 386) / 774], [[2, 358895560]]), 0)
+    return repeat(wide, 2, 0)[717791125:717791130] + 1)",
+                  4097),
+              ElementsAre(775, 388, 388, 1, 1));
+}
+
+TEST(JitTest, LongFormulaCompilesFromASmallStack) {
+  Jit F = jit(
+      [](Tensor X) {
+        for (int I = 0; I < 1000; ++I)
+          X = abs(X + 1);
+        return X;
+      },
+      uncached());
+  llvm::thread(std::optional(256U << 10), [&] {
+    EXPECT_THAT(valuesOf(F(counting({2}))), ElementsAre(1000, 1001));
+  }).join();
 }
 } // namespace

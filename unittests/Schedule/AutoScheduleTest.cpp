@@ -71,27 +71,42 @@ TEST(SymbolicSizesTest, RowNormCompilesRarely) {
   }
 }
 
-TEST(SymbolicSizesTest, KernelsAreRightAtOtherSizesThanTheirFirst) {
-  for (StringRef Body : {"return softmax(x)", "return sum(x, 0), x + 1",
-                         "return cumsum(x, 1)"}) {
-    Module M = parsed(program("x: f32[B, N]", Body));
-    Function F(testContext(), M);
-    Device &Simulator = cantFail(testContext()->simulator("sm_90"));
-    std::pair<int64_t, int64_t> Shapes[] = {{20, 200}, {1, 136},  {32, 256},
-                                            {7, 201},  {32, 131}, {3, 255},
-                                            {0, 9},    {9, 0}};
-    for (auto [B, N] : Shapes) {
-      auto Inputs = cantFail(randomInputs(M.Function, {{"B", B}, {"N", N}}, 1));
-      std::vector<HostTensor> Outputs;
-      ASSERT_TRUE(
-          succeeds(runFunction(F, Simulator, Inputs).moveInto(Outputs)));
+/// Calls one function at each of \p Calls, and counts its specialisations.
+size_t checkCalls(StringRef Text, ArrayRef<SymbolValues> Calls) {
+  Module M = parsed(Text);
+  Function F(testContext(), M);
+  Device &Simulator = cantFail(testContext()->simulator("sm_90"));
+  for (const SymbolValues &Sizes : Calls) {
+    SCOPED_TRACE(Text.str() + testing::PrintToString(Sizes));
+    auto Inputs = cantFail(randomInputs(M.Function, Sizes, 1));
+    std::vector<HostTensor> Outputs;
+    EXPECT_TRUE(succeeds(runFunction(F, Simulator, Inputs).moveInto(Outputs)));
+    if (!Outputs.empty())
       EXPECT_EQ(cantFail(compareWithInterpreter(M.Function, Inputs, Outputs))
                     .Mismatch,
-                "")
-          << Body.str() << " at " << B << " by " << N;
-    }
-    EXPECT_LT(F.numSpecializations(), std::size(Shapes));
+                "");
   }
+  return F.numSpecializations();
+}
+
+TEST(SymbolicSizesTest, KernelsAreRightAtOtherSizesThanTheirFirst) {
+  std::pair<int64_t, int64_t> Shapes[] = {{20, 200}, {1, 136},  {32, 256},
+                                          {7, 201},  {32, 131}, {3, 255},
+                                          {0, 9},    {9, 0}};
+  std::vector<SymbolValues> Calls;
+  for (auto [B, N] : Shapes)
+    Calls.push_back({{"B", B}, {"N", N}});
+  for (StringRef Body :
+       {"return softmax(x)", "return sum(x, 0), x + 1", "return cumsum(x, 1)"})
+    EXPECT_LT(checkCalls(program("x: f32[B, N]", Body), Calls), Calls.size());
+}
+
+TEST(SymbolicSizesTest, ArithmeticOnSizesMayPass32Bits) {
+  // The kernel for the first size would serve the second, but for its width.
+  for (StringRef Body :
+       {"return x[: N * 900001 / 1000000] + 1", "return x[N * N * N % 7 :] + 1",
+        "return x[: min(N * N * N, 9)] + 1"})
+    checkCalls(program("x: f32[N]", Body), {{{"N", 1001}}, {{"N", 6001}}});
 }
 
 TEST(AutoScheduleTest, RandomNumbersDoNotDependOnTheSchedule) {

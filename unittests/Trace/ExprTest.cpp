@@ -269,7 +269,7 @@ TEST(ExprTest, DenseAxesRejoinAtAnyOffset) {
   for (int64_t Offset : {0, 3, 1024, 5123}) {
     Expr At = Thread * 4 + Offset;
     EXPECT_EQ(dot(unflatten(At, {64, 14, 14}), {50176, 14, 1}).str(),
-              (At + At / 196 * (50176 - 196)).str());
+              (At / 196 * 50176 + At % 196).str());
     // Each coordinate is simplified on its own, and they still add up.
     Expr Open = Expr::variable(1, 100352),
          Far = At + Expr::variable(2, 7) * 14336;
