@@ -79,6 +79,12 @@ DIFFERENTIABLE: dict[str, Family] = {
         *(F.max_pool2d(x, 3, 2, 1), F.max_pool2d(y, 2), F.max_pool2d(x, (2, 3), (1, 2), 1, 2, ceil_mode=True)),
         F.max_pool2d(y, 2, 3),
     ),
+    "averages": lambda x, y, i: (
+        *(F.avg_pool2d(x, 2), F.avg_pool2d(y, 3, 1, 1, count_include_pad=False), F.avg_pool1d(x, 3, 2, 1)),
+        *(F.avg_pool2d(x, (2, 3), (3, 2), 1, ceil_mode=True), F.avg_pool2d(y, 3, divisor_override=2)),
+        *(F.avg_pool2d(y, 6), F.avg_pool3d(x[None], (2, 3, 2), 2)),
+        *(F.adaptive_avg_pool2d(x, (3, 2)), F.adaptive_avg_pool2d(y, (4, 11)), F.adaptive_avg_pool3d(x[None], 3)),
+    ),
 }
 
 OTHERS: dict[str, Family] = {
@@ -136,7 +142,7 @@ def test_gradients(ctx: Context, family: str) -> None:
     ctx.agrees(loss, x.requires_grad_(), y.requires_grad_(), i, grad=ctx.tensor(0.5), tolerance=3e-4)
 
 
-@pytest.mark.parametrize("family", ["views", "joins", "norms", "pooling"])
+@pytest.mark.parametrize("family", ["views", "joins", "norms", "pooling", "averages"])
 def test_symbolic_sizes(ctx: Context, family: str) -> None:
     ctx.agrees(ctx.compile(DIFFERENTIABLE[family], dynamic=True), *operands(ctx))
 

@@ -24,7 +24,7 @@ _ADDED = """
     triu_indices rrelu_with_noise_backward softshrink_backward hardshrink_backward permute_copy narrow_copy
     unbind_copy view_copy upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
     _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
-    _adaptive_avg_pool2d as_strided_copy grid_sampler_2d
+    as_strided_copy grid_sampler_2d
 """.split()
 # Library calls, which their decompositions would spell out.
 _REMOVED = """

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from weft._torch.editing import ALIASES, insert, redefine
 from weft._torch.layouts import prefer_channels_last
 from weft._torch.nodes import hints_of, is_item, is_ours, operand, tensors_of, traced
-from weft._torch.ops import networks
+from weft._torch.ops import networks, pooling
 from weft._torch.ops.table import translation_of
 from weft._torch.sizes import dense_order, estimate, plain, shape_of, strides_of
 
@@ -28,7 +28,6 @@ _POOLS = {
     aten.max_pool2d_with_indices.default: (2, aten.max_pool2d_with_indices_backward.default),
     aten.max_pool3d_with_indices.default: (3, aten.max_pool3d_with_indices_backward.default),
 }
-_LARGEST_WINDOW = 27  # elements, each of which is a load in the kernel's code
 # cuBLAS is several times slower on rows that do not start at multiples of 16 bytes. Padding them costs about as much as
 # this many slow multiply-adds for each element that is copied, and this many for the launches.
 _PADDING_COST_EACH, _PADDING_COST = 128, 10**9
@@ -102,21 +101,19 @@ class Rewriter:
 
     def _pool_with_places(self, node: Node) -> None:
         rank, backward = _POOLS[node.target]  # type: ignore[index]
-        given: list[Any] = list(node.args[1:5])
-        size, stride, padding, dilation = given + [None, 0, 1][len(given) - 1 :]
-        window = list(zip(*(_each_axis(setting, rank) for setting in (size, stride or size, padding, dilation))))
+        window = pooling.window_of(rank, *node.args[1:5])
         indices = [item for item in node.users if item.args[1] == 1]
         gradients = [user for item in indices for user in _users_through_aliases(item)]
         if (
-            not all(isinstance(number, int) for axis in window for number in axis)
+            not pooling.is_static(window)
             or not traced(operand(node)).is_floating_point()
-            or math.prod(axis[0] for axis in window) > _LARGEST_WINDOW
-            or math.prod(networks.spans(window)) > 127
+            or math.prod(axis[0] for axis in window) > pooling.LARGEST_WINDOW
+            or math.prod(pooling.spans(window)) > 127
             or any(user.target is not backward for user in gradients)
         ):
             return
         maxima = traced(node)[0]
-        redefine(node, networks.max_pool, node.args[0], window, list(maxima.shape), list(maxima.stride()))
+        redefine(node, pooling.max_pool, node.args[0], window, list(maxima.shape), list(maxima.stride()))
         with maxima.fake_mode:
             node.meta["val"] = maxima, maxima.new_empty_strided(maxima.shape, maxima.stride(), dtype=torch.int8)
         for item in indices:
@@ -125,7 +122,7 @@ class Rewriter:
             result = traced(user)
             redefine(
                 user,
-                networks.max_pool_backward,
+                pooling.max_pool_backward,
                 user.args[0],
                 indices[0],
                 window,
@@ -194,11 +191,6 @@ class Rewriter:
             widths = [width for extra in reversed(more) for width in (0, extra)]
             self._padded[x, tuple(more)] = insert(before, aten.constant_pad_nd.default, x, widths, like=like)
         return self._padded[x, tuple(more)]
-
-
-def _each_axis(setting: Any, rank: int) -> Sequence[Any]:
-    values = list(setting) if isinstance(setting, list | tuple) else [setting]
-    return values * rank if len(values) == 1 else values
 
 
 def _users_through_aliases(node: Node) -> list[Node]:

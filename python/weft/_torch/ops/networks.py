@@ -3,8 +3,6 @@
 The plain functions are nodes that `rewrites` puts into the graph. Their bodies run only on fake tensors.
 """
 
-import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +11,7 @@ from torch import Tensor
 
 from weft._torch.ops.table import Op, translates
 from weft._torch.program import Value, compute_type
-from weft._torch.sizes import Size, dense_order, floor_div, plain, product, strides_of
+from weft._torch.sizes import Size, dense_order, floor_div, product, strides_of
 
 # Normalisation
 
@@ -130,76 +128,3 @@ def _seeded(op: Op, seed: Value, stream: int, distribution: str, shape: Any, dty
     stored = [op.shape[axis] for axis in order]
     values = seed.derive(distribution, stored, dtype, stream, shape=stored, dtype=dtype)
     return values.permute([order.index(axis) for axis in range(len(order))])
-
-
-# Max pooling that remembers a byte for each window, rather than its input and 8-byte indices
-
-# For each of the last axes: the kernel's size, stride, padding and dilation.
-Window = Sequence[tuple[int, int, int, int]]
-
-
-def max_pool(x: Tensor, window: Window, shape: Sequence[Size], strides: Sequence[Size]) -> tuple[Tensor, Tensor]:
-    """The maxima, and the `place` of each."""
-    return x.new_empty_strided(shape, strides), x.new_empty_strided(shape, strides, dtype=torch.int8)
-
-
-def max_pool_backward(
-    grad: Tensor, places: Tensor, window: Window, shape: Sequence[Size], strides: Sequence[Size]
-) -> Tensor:
-    return grad.new_empty_strided(shape, strides)
-
-
-def spans(window: Window) -> list[int]:
-    return [(size - 1) * dilation + 1 for size, _, _, dilation in window]
-
-
-def _place(displacements: Sequence[Any], window: Window) -> Any:
-    """Numbers the elements that a window spans, in row-major order."""
-    place = displacements[0]
-    for displacement, span in zip(displacements[1:], spans(window)[1:]):
-        place = place * span + displacement
-    return place
-
-
-@translates(max_pool)
-def _max_pool(op: Op, x: Value, window: Window, *layout: Any) -> list[Value]:
-    first, program = x.rank - len(window), op.program
-    widths, starts = [(0, 0)] * first, []
-    for axis, (_, stride, padding, dilation), span in zip(range(first, x.rank), window, spans(window)):
-        widths.append((padding, plain((op.shape[axis] - 1) * stride + span - padding - x.shape[axis])))
-        outside = (padding - program.iota(op.shape[axis], axis, x.rank, torch.int32) * stride).apply("maximum", 0)
-        starts.append((outside + (dilation - 1)).apply("floor_divide", dilation) * dilation)
-    padded = x.pad_all(widths, -math.inf)
-    best, place = x.like(-math.inf), _place(starts, window)  # the first element that is not padding
-    for displacements in itertools.product(*(range(0, span, w[3]) for w, span in zip(window, spans(window)))):
-        tap = padded
-        for axis, displacement, (_, stride, _, _) in zip(range(first, x.rank), displacements, window):
-            tap = tap.slice(axis, displacement, op.shape[axis], stride)
-        place = place.like(_place(displacements, window)).where((tap > best) | tap.ne(tap), place)
-        best = best.apply("maximum", tap)
-    return [best, place]
-
-
-@translates(max_pool_backward)
-def _max_pool_backward(op: Op, grad: Value, places: Value, window: Window, *layout: Any) -> Value:
-    """Gathers: element `stride * u + r` lies in the windows `u + shift`, for a few shifts."""
-    first, rank = grad.rank - len(window), grad.rank + len(window)
-    groups = [floor_div(extent + w[1] - 1, w[1]) for extent, w in zip(op.shape[first:], window)]
-    shifts = [range(-((span - 1 - p) // s), (s - 1 + p) // s + 1) for (_, s, p, _), span in zip(window, spans(window))]
-    split = (*grad.shape[:first], *(n for count in groups for n in (count, 1)))
-    total = grad.widen().like(0)
-    for shift in itertools.product(*shifts):
-        widths = [(0, 0)] * first + [(-d, plain(n + d - m)) for d, n, m in zip(shift, groups, grad.shape[first:])]
-        displacements = [
-            op.program.iota(stride, first + 2 * i + 1, rank, torch.int32) + (padding - stride * d)
-            for i, (d, (_, stride, padding, _)) in enumerate(zip(shift, window))
-        ]
-        wanted = _place(displacements, window)
-        for displacement, span in zip(displacements, spans(window)):
-            wanted = wanted.where((displacement >= 0) & (displacement < span), -1)
-        hit = wanted.eq(places.pad_all(widths).reshape(split))
-        total = total + grad.pad_all(widths).reshape(split).widen().where(hit, 0)
-    total = total.reshape((*grad.shape[:first], *(count * w[1] for count, w in zip(groups, window))))
-    for axis in range(first, grad.rank):
-        total = total.slice(axis, 0, op.shape[axis])
-    return total
