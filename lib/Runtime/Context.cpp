@@ -57,12 +57,15 @@ Expected<Device &> Context::gpu(unsigned Ordinal) {
                     [&] { return Device::openGPU(Ordinal); });
 }
 
-Expected<Device &> Context::simulator(StringRef Architecture) {
-  return findOrOpen(*Self, Architecture, ~0U,
+Expected<Device &> Context::simulator(StringRef Architecture,
+                                      unsigned Multiprocessors) {
+  return findOrOpen(*Self, Architecture, ~Multiprocessors,
                     [&]() -> Expected<std::unique_ptr<Device>> {
                       Expected<Target> T = Target::get(Architecture);
                       if (!T)
                         return T.takeError();
+                      if (Multiprocessors)
+                        T->Multiprocessors = Multiprocessors;
                       return Device::createSimulator(*T);
                     });
 }

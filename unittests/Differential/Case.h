@@ -10,6 +10,7 @@ struct Case {
   ProgramText Program;
   CompileOptions Options = {.LibraryMatmul = true};
   std::string Architecture = "sm_90";
+  unsigned Multiprocessors = 0; ///< Of the simulator, if not the usual number.
   /// Unless 0, picks other sizes for a second call of the same function.
   uint64_t Resize = 0;
 

@@ -15,6 +15,7 @@ Case Case::random(uint64_t Seed, bool Scheduled) {
   C.Options.AliasViews = !Draw(1, 4);
   C.Options.Candidate = Draw(2, 3) ? 0 : Draw(3, 12);
   C.Architecture = Draw(4, 6) ? "sm_90" : "sm_80";
+  C.Multiprocessors = Draw(6, 3) ? 0 : 1 + Draw(7, 4);
   C.Resize = C.Program.Sizes.empty() ? 0 : 1 + Draw(5, 1000);
   return C;
 }
@@ -40,6 +41,8 @@ std::string Case::str() const {
   std::string Text = "// --arch " + Architecture + Dimensions(Program.Sizes);
   if (Resize)
     Text += ", then" + Dimensions(otherSizes(*this));
+  if (Multiprocessors)
+    Text += ", " + std::to_string(Multiprocessors) + " multiprocessors";
   if (Options.Strict)
     Text += ", strict";
   if (Options.AliasViews)
@@ -69,8 +72,7 @@ static Error checkLayouts(const Graph &G, const LaunchPlan &Plan,
 }
 
 /// The printed schedule must give the same PTX.
-static Error checkCompilation(const Module &M, const Case &C) {
-  Target T = cantFail(Target::get(C.Architecture));
+static Error checkCompilation(const Module &M, const Case &C, const Target &T) {
   CompileOptions Options = C.Options;
   Options.LibraryMatmul = C.Program.Statements.size() % 2;
   Expected<Compilation> First =
@@ -133,12 +135,13 @@ static Error checkCase(const Case &C, bool OnGPU, Coverage &Covered) {
   Expected<Module> M = parseModule(C.Program.str());
   if (!M)
     return M.takeError();
-  if (Error Err = checkCompilation(*M, C))
-    return Err;
   Expected<Device &> On =
-      OnGPU ? testContext()->gpu() : testContext()->simulator(C.Architecture);
+      OnGPU ? testContext()->gpu()
+            : testContext()->simulator(C.Architecture, C.Multiprocessors);
   if (!On)
     return On.takeError();
+  if (Error Err = checkCompilation(*M, C, On->target()))
+    return Err;
   Function F(testContext(), *M, C.Options);
   if (Error Err = checkValues(F, *On, C.Program.Sizes, Covered))
     return Err;

@@ -100,6 +100,7 @@ static std::vector<Case> simplerCases(const Case &C) {
   Cases.emplace_back(C).Options.AliasViews = false;
   Cases.emplace_back(C).Options.Candidate = 0;
   Cases.emplace_back(C).Architecture = Case().Architecture;
+  Cases.emplace_back(C).Multiprocessors = 0;
 
   auto Smaller = [](int64_t Size) {
     return llvm::filter_to_vector(

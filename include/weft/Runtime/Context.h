@@ -40,7 +40,10 @@ public:
   /// Each device is opened once and lives as long as the context. Finding an
   /// open one takes no lock and allocates nothing.
   Expected<Device &> gpu(unsigned Ordinal = 0);
-  Expected<Device &> simulator(StringRef Architecture = "sm_90");
+  /// Few \p Multiprocessors give small tensors the tilings of large ones. With
+  /// 0 it has as many as the usual card.
+  Expected<Device &> simulator(StringRef Architecture = "sm_90",
+                               unsigned Multiprocessors = 0);
 
   CacheStatistics statistics() const;
 
