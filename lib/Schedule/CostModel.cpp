@@ -284,8 +284,9 @@ CostModel::Effort CostModel::Trial::effort() const {
                     (3 * Shuffles + (CrossesWarps ? 8 : 0) +
                      (C.Cluster > 1 ? 16 + 2.0 * C.Cluster / G.InWarp : 0));
   // Each run of a scan shuffles, and reads the total of every warp.
+  int64_t WarpsAcross = G.Across / G.InWarp;
   double Runs = Scans * States * G.Rows * (C.AlongInner ? C.InnerUnroll : 1) *
-                4 * (std::log2(G.InWarp) + G.Across / G.InWarp);
+                4 * (std::log2(G.InWarp) + WarpsAcross);
   bool Ragged = !C.Inner.empty() && !C.Transposes &&
                 (C.Bound || C.Pitch || G.Inner % C.innerStep());
   double Masks = ((C.Pitch && !C.Transposes ? 5 : 0) + (Ragged ? States : 0)) /
