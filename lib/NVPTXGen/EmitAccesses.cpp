@@ -367,9 +367,8 @@ void KernelEmitter::emitCopies(ArrayRef<unsigned> Which) {
       return ValueList();
     });
     Wide.push_back(Next);
-    ByLane.push_back(B.CreateAnd(Next.Fills, Lanes));
-    if (Lanes == B.getFalse())
-      ByLane.back() = Lanes;
+    ByLane.push_back(Lanes == B.getFalse() ? Lanes
+                                           : B.CreateAnd(Next.Fills, Lanes));
   }
   rarely(ByLane, {}, [&](size_t I) {
     const Pending &C = Wide[I];

@@ -99,9 +99,8 @@ std::optional<StepId> Planner::foldIndices(const Step &S) {
   // Comparing a quotient multiplies the other side.
   if (Test.Value.min() < INT32_MIN || Test.Value.max() > INT32_MAX)
     return std::nullopt;
-  std::optional<Predicate> Holds = Predicate();
-  require(Holds, Test);
   return choose(
-      Holds, [&] { return constant(DType::Bool, S.Opcode != Op::NotEqual); },
+      only(Test),
+      [&] { return constant(DType::Bool, S.Opcode != Op::NotEqual); },
       [&] { return constant(DType::Bool, S.Opcode == Op::NotEqual); });
 }

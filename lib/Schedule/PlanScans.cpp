@@ -7,12 +7,6 @@
 using namespace weft;
 using Class = LoopGraph::Class;
 
-static std::optional<Predicate> only(const Condition &C) {
-  std::optional<Predicate> When = Predicate();
-  require(When, C);
-  return When;
-}
-
 /// The join of the lanes before this one. \p Total takes them in.
 Planner::State Planner::scanLanes(const Accumulation &A, State &Total) {
   const Spread &S = A.Threads;

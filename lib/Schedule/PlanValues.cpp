@@ -32,6 +32,12 @@ SmallVector<StepId> Step::dependencies() const {
   return Needed;
 }
 
+std::optional<Predicate> weft::only(const Condition &C) {
+  std::optional<Predicate> When = Predicate();
+  require(When, C);
+  return When;
+}
+
 void weft::require(std::optional<Predicate> &When, const Condition &C) {
   if (!When || llvm::is_contained(*When, C))
     return;

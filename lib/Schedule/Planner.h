@@ -25,8 +25,7 @@ struct KernelContext {
 
   unsigned parameter(LaunchArgument Argument, bool Written = false);
   /// Widens the indices, unless \p E and its operands fit 32 bits at all
-  /// points.
-  /// An address may wrap, since it lies in its buffer wherever it is used.
+  /// points. An address may wrap, as it lies in its buffer wherever it is used.
   void fitIndices(const Expr &E, bool IsAddress = false);
 };
 
@@ -279,6 +278,8 @@ private:
   State scanSlots(const Accumulation &A, size_t Which, State &Carry);
 };
 
+/// The predicate of \p C alone, or none if that can never hold.
+std::optional<Predicate> only(const Condition &C);
 /// Adds \p C to \p When, which becomes none if that can never hold.
 void require(std::optional<Predicate> &When, const Condition &C);
 /// The same for 0 <= \p Index < \p Extent.

@@ -418,6 +418,10 @@ static bool isDivision(const Term &T) {
   return T.Of->Kind == Atom::Div || T.Of->Kind == Atom::Mod;
 }
 
+static bool isNestedDivision(const Term &T) {
+  return isDivision(T) && llvm::any_of(T.Of->Operands[0].terms(), isDivision);
+}
+
 /// \p E without remainders, and with (X / M + Y) / B as (X + Y * M) / (M * B).
 /// Equal quotients then cancel, in whatever order they were simplified.
 static Expr inQuotients(const Expr &E, unsigned Depth) {
@@ -479,13 +483,7 @@ static Expr rejoin(Expr E) {
     E = *Simpler;
   }
   auto Divisions = llvm::count_if(E.terms(), isDivision);
-  if (Divisions < 2 || llvm::none_of(
-                           E.terms(),
-                           [](const Term &T) {
-                             return isDivision(T) &&
-                                    llvm::any_of(T.Of->Operands[0].terms(),
-                                                 isDivision);
-                           }))
+  if (Divisions < 2 || llvm::none_of(E.terms(), isNestedDivision))
     return E;
   // A remainder knows its range, which a difference may not.
   Expr Plain = inQuotients(E, /*Depth=*/3);

@@ -33,8 +33,7 @@ Value *shuffleUp(Builder &B, Value *V, unsigned Distance);
 
 /// Copies 4, 8 or 16 aligned bytes, which are zeros unless \p Reads. They
 /// arrive when the issuing thread has committed their group and waited until at
-/// most
-/// \p Pending groups are left.
+/// most \p Pending groups are left.
 void copyAsync(Builder &B, Value *Shared, Value *Global, unsigned Bytes,
                Value *Reads);
 void commitCopies(Builder &B);
