@@ -5,6 +5,7 @@
 #include "weft/NVPTXGen/Elementwise.h"
 #include "Library.h"
 #include "Math.h"
+#include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/IR/InlineAsm.h"
 #include "llvm/IR/IntrinsicsNVPTX.h"
 #include "llvm/IR/PatternMatch.h"
@@ -155,47 +156,68 @@ Value *ElementwiseEmitter::decodeE4M3(Value *V) {
 
 /// Rounds to nearest even. What rounds past the largest finite value gets the
 /// next code, which is NaN in e4m3 and infinity in e5m2.
-Value *ElementwiseEmitter::encodeFP8(Value *V, DType To) {
+static Value *encodeFP8(IRBuilder<> &B, Value *V, DType To) {
   const bool E4M3 = To == DType::F8E4M3;
   auto Float = [&](double C) { return ConstantFP::get(B.getFloatTy(), C); };
   Value *Size = B.CreateUnaryIntrinsic(Intrinsic::fabs, V);
+  const int Fraction = E4M3 ? 3 : 2, Bias = E4M3 ? 7 : 15;
+  const int Dropped = 23 - Fraction;
+  // Adding a float whose last place is the subnormals' rounds them.
+  const float Rounder = std::ldexp(1.0F, Dropped + 1 - Bias);
+  Value *Subnormal = B.CreateSub(
+      B.CreateBitCast(B.CreateFAdd(Size, Float(Rounder)), B.getInt32Ty()),
+      B.getInt32(std::bit_cast<uint32_t>(Rounder)));
+  Value *Bits = B.CreateBitCast(Size, B.getInt32Ty());
+  Value *Odd = B.CreateAnd(B.CreateLShr(Bits, Dropped), 1);
+  Value *Rebiased = B.CreateAdd(
+      Bits, like(Bits, (1 << (Dropped - 1)) - 1 - ((127 - Bias) << 23)));
+  Value *Normal = B.CreateBinaryIntrinsic(
+      Intrinsic::umin, B.CreateLShr(B.CreateAdd(Rebiased, Odd), Dropped),
+      B.getInt32(E4M3 ? 0x7f : 0x7c));
+  Value *Code = B.CreateSelect(
+      B.CreateFCmpOLT(Size, Float(std::ldexp(1, 1 - Bias))), Subnormal, Normal);
+  if (!E4M3)
+    Code = B.CreateSelect(B.CreateFCmpUNO(V, V), B.getInt32(0x7f), Code);
   Value *Top = B.CreateLShr(B.CreateBitCast(V, B.getInt32Ty()), 24);
-  Value *Code = nullptr;
-  if (T.SM >= FirstWithFP8) {
-    // The hardware stops at the largest finite value.
-    Code =
-        B.CreateZExt(B.CreateIntrinsic(E4M3 ? Intrinsic::nvvm_ff_to_e4m3x2_rn
-                                            : Intrinsic::nvvm_ff_to_e5m2x2_rn,
-                                       {Float(0), V}),
-                     B.getInt32Ty());
-    if (Clamp(V).isWithin(E4M3 ? 448 : 57344))
-      return B.CreateTrunc(Code, B.getInt8Ty());
-    if (!E4M3)
-      Code = B.CreateAdd(Code, B.CreateZExt(B.CreateFCmpOGE(Size, Float(61440)),
-                                            B.getInt32Ty()));
-  } else {
-    const int Fraction = E4M3 ? 3 : 2, Bias = E4M3 ? 7 : 15;
-    const int Dropped = 23 - Fraction;
-    // Adding a float whose last place is the subnormals' rounds them.
-    const float Rounder = std::ldexp(1.0F, Dropped + 1 - Bias);
-    Value *Subnormal = B.CreateSub(
-        B.CreateBitCast(B.CreateFAdd(Size, Float(Rounder)), B.getInt32Ty()),
-        B.getInt32(std::bit_cast<uint32_t>(Rounder)));
-    Value *Bits = B.CreateBitCast(Size, B.getInt32Ty());
-    Value *Odd = B.CreateAnd(B.CreateLShr(Bits, Dropped), 1);
-    Value *Rebiased = B.CreateAdd(
-        Bits, like(Bits, (1 << (Dropped - 1)) - 1 - ((127 - Bias) << 23)));
-    Value *Normal = B.CreateBinaryIntrinsic(
-        Intrinsic::umin, B.CreateLShr(B.CreateAdd(Rebiased, Odd), Dropped),
-        B.getInt32(E4M3 ? 0x7f : 0x7c));
-    Code = B.CreateSelect(B.CreateFCmpOLT(Size, Float(std::ldexp(1, 1 - Bias))),
-                          Subnormal, Normal);
-    Code = B.CreateOr(Code, B.CreateAnd(Top, 0x80));
+  return B.CreateOr(Code, B.CreateAnd(Top, 0x80));
+}
+
+Value *ElementwiseEmitter::packFP8(ArrayRef<Value *> Lanes, DType From,
+                                   DType To) {
+  Value *Word = B.getInt32(0);
+  auto Wide =
+      map_to_vector(Lanes, [&](Value *V) { return cast(V, From, DType::F32); });
+  if (T.SM < FirstWithFP8) {
+    for (auto [I, V] : enumerate(Wide))
+      Word = B.CreateOr(B.CreateShl(encodeFP8(B, V, To), 8 * I), Word);
+    return B.CreateTrunc(Word, B.getIntNTy(8 * Lanes.size()));
   }
-  Value *IsNaN =
-      E4M3 ? B.CreateFCmpUGT(Size, Float(464)) : B.CreateFCmpUNO(V, V);
-  return B.CreateTrunc(B.CreateSelect(IsNaN, B.CreateOr(Top, 0x7f), Code),
-                       B.getInt8Ty());
+  const bool E4M3 = To == DType::F8E4M3;
+  auto Float = [&](double C) { return ConstantFP::get(B.getFloatTy(), C); };
+  for (size_t I = 0; I < Wide.size(); I += 2) {
+    Value *Pair = B.CreateIntrinsic(
+        E4M3 ? Intrinsic::nvvm_ff_to_e4m3x2_rn
+             : Intrinsic::nvvm_ff_to_e5m2x2_rn,
+        {I + 1 < Wide.size() ? Wide[I + 1] : Float(0), Wide[I]});
+    Word = B.CreateOr(B.CreateShl(B.CreateZExt(Pair, B.getInt32Ty()), 8 * I),
+                      Word);
+  }
+  // The hardware stops at the largest finite value.
+  for (auto [I, V] : enumerate(Wide)) {
+    if (Clamp(V).isWithin(E4M3 ? 448 : 57344))
+      continue;
+    Value *Size = B.CreateUnaryIntrinsic(Intrinsic::fabs, V);
+    Value *Overflows = E4M3 ? B.CreateFCmpOGT(Size, Float(464))
+                            : B.CreateFCmpOGE(Size, Float(61440));
+    Word = B.CreateSelect(Overflows, B.CreateAdd(Word, B.getInt32(1 << 8 * I)),
+                          Word);
+    // It also drops the sign of a NaN, which means nothing after arithmetic.
+    if (!isa<BinaryOperator>(V)) {
+      Value *Sign = B.CreateLShr(B.CreateBitCast(V, B.getInt32Ty()), 31);
+      Word = B.CreateOr(B.CreateShl(Sign, 8 * I + 7), Word);
+    }
+  }
+  return B.CreateTrunc(Word, B.getIntNTy(8 * Lanes.size()));
 }
 
 /// From \p From to its computeType().
@@ -221,7 +243,8 @@ Value *ElementwiseEmitter::widen(Value *V, DType From) {
 Value *ElementwiseEmitter::narrow(Value *V, DType To) {
   if (To == computeType(To))
     return V;
-  return sizeOf(To) == 1 ? encodeFP8(V, To) : B.CreateFPTrunc(V, typeOf(To));
+  return sizeOf(To) == 1 ? packFP8(V, DType::F32, To)
+                         : B.CreateFPTrunc(V, typeOf(To));
 }
 
 Value *ElementwiseEmitter::cast(Value *V, DType From, DType To) {

@@ -421,14 +421,34 @@ void KernelEmitter::emitAtomic(const Step &S, Value *Address) {
   B.SetInsertPoint(Done);
 }
 
-void KernelEmitter::emitStore(const Run &R) {
+/// What \p R stores, in a stretch that begins at \p First.
+Value *KernelEmitter::storedVector(const Run &R, StepId First) {
+  DType Type = Steps[R[0]].Type;
+  const Step &Lead = Steps[Steps[R[0]].Operands[0]];
+  ValueList Lanes, Sources;
+  for (StepId Id : R) {
+    StepId Stored = Steps[Id].Operands[0];
+    Lanes.push_back(B.CreateZExtOrBitCast(Values[Stored], memoryType(Type, 1)));
+    if (const Step &S = Steps[Stored];
+        Stored >= First && S.Kind == Step::Compute && S.Opcode == Op::Cast &&
+        Sources.size() + 1 == Lanes.size() &&
+        Steps[S.Operands[0]].Type == Steps[Lead.Operands[0]].Type)
+      Sources.push_back(Values[S.Operands[0]]);
+  }
+  if (!isFloat(Type) || sizeOf(Type) > 1 || Sources.size() < R.size())
+    return join(Lanes);
+  ValueList Words;
+  for (size_t I = 0; I < R.size(); I += 4)
+    Words.push_back(Math.packFP8(ArrayRef(Sources).drop_front(I).take_front(4),
+                                 Steps[Lead.Operands[0]].Type, Type));
+  return B.CreateBitCast(join(Words), memoryType(Type, R.size()));
+}
+
+void KernelEmitter::emitStore(const Run &R, StepId First) {
   const Step &S = Steps[R[0]];
   Value *Address = address(S.Buffer, S.Index, S.Type), *Whole = allLanes(R);
   llvm::Type *Element = memoryType(S.Type, 1);
-  auto Lanes = llvm::map_to_vector(R, [&](StepId Id) {
-    return B.CreateZExtOrBitCast(Values[Steps[Id].Operands[0]], Element);
-  });
-  Value *Vector = join(Lanes);
+  Value *Vector = storedVector(R, First);
   when(Whole, [&] {
     if (S.Join == Combiner::Replace)
       B.CreateAlignedStore(Vector, Address, Align(R.size() * sizeOf(S.Type)));

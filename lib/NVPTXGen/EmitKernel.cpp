@@ -80,7 +80,7 @@ void KernelEmitter::emitStretch(StepId First, StepId End) {
       Variables[S.Bits] = Values[S.Operands[0]];
     } else if (S.Kind == Step::Store &&
                Id == *llvm::max_element(Runs[RunOf[Id]])) {
-      emitStore(Runs[RunOf[Id]]);
+      emitStore(Runs[RunOf[Id]], First);
     } else if (S.Kind == Step::Send) {
       if (!std::exchange(MailboxesReady, true))
         gpu::clusterWait(B);

@@ -146,7 +146,8 @@ private:
               Value *Address);
   Value *loadLanes(const Run &R, Value *Address);
   void emitLoads(ArrayRef<unsigned> Which);
-  void emitStore(const Run &R);
+  Value *storedVector(const Run &R, StepId First);
+  void emitStore(const Run &R, StepId First);
   void emitAtomic(const Step &S, Value *Address);
   void emitCopies(ArrayRef<unsigned> Which);
 };

@@ -21,6 +21,9 @@ public:
   /// Widens a bf16 in one instruction if \p V extracts a constant lane from a
   /// vector, so keep whole vectors in phis.
   llvm::Value *cast(llvm::Value *V, DType From, DType To);
+  /// Casts up to four values to fp8, and gives their bytes as one integer. That
+  /// takes half the instructions of single casts.
+  llvm::Value *packFP8(ArrayRef<llvm::Value *> Lanes, DType From, DType To);
   /// Any elementwise op but Cast, Custom and WrapIndex. \p From is the type of
   /// the last operand and \p To the result's.
   llvm::Value *emit(Op Opcode, DType From, DType To,
@@ -35,7 +38,6 @@ private:
   llvm::Value *widen(llvm::Value *V, DType From);
   llvm::Value *narrow(llvm::Value *V, DType To);
   llvm::Value *decodeE4M3(llvm::Value *V);
-  llvm::Value *encodeFP8(llvm::Value *V, DType To);
   llvm::Value *emitOnBits(Op Opcode, DType Type,
                           ArrayRef<llvm::Value *> Operands);
 
