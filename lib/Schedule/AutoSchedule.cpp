@@ -231,14 +231,19 @@ void AutoScheduler::limitRegisters(ArrayRef<Job *> Parts) {
   // The estimate does not hold for long formulas.
   constexpr int64_t MaxWork = 128;
   const Tiling &First = *Parts[0]->Chosen;
-  int64_t Needed = std::ceil(First.Blocks / T.Multiprocessors);
-  int64_t Count = First.Resident ? Needed : T.BlocksPerSM;
-  bool Helps = Needed > 1;
+  int64_t Count = T.BlocksPerSM;
+  double Blocks = 0;
+  bool Helps = true;
   for (Job *J : Parts) {
+    Blocks += J->Chosen->Blocks;
     Count = std::min<int64_t>(Count, J->Chosen->BlocksPerSM);
     Helps &= J->Loops->Work <= MaxWork;
   }
-  if (Helps || First.Resident)
+  // A symbolic grid may grow far beyond its hint.
+  int64_t Needed = std::ceil(Blocks / multiprocessorsFor(First, T));
+  if (First.Resident || S.sizes().conditions().empty())
+    Count = std::min(Count, Needed);
+  if ((Helps && Needed > 1) || First.Resident)
     Out.run("min_blocks", Expr(Count));
 }
 

@@ -132,8 +132,7 @@ void CostModel::countWork() {
       for (ValueId Operand : N.Operands)
         (Role.Late ? LateStates : States) +=
             divideCeil(sizeOf(F[Operand].Type), 4);
-      RevisitsBatch |= N.Opcode == Op::Scan || N.Join == Combiner::Moments ||
-                       N.Join == Combiner::MaxSumExp;
+      RevisitsBatch |= N.Opcode == Op::Scan || N.Operands.size() > 1;
       if (!Role.Late)
         Exchanges = std::max(Exchanges, Phase[V] + 1);
     }
@@ -156,7 +155,7 @@ int64_t CostModel::extent(ArrayRef<Factor> Factors) const {
 }
 
 /// Clusters leave some multiprocessors of each group idle.
-double CostModel::multiprocessors(const Tiling &C) const {
+double weft::multiprocessorsFor(const Tiling &C, const Target &T) {
   return T.Multiprocessors * (C.Cluster > 8 ? 0.85 : C.Cluster > 2 ? 0.93 : 1);
 }
 
@@ -206,7 +205,8 @@ struct CostModel::Trial {
   bool occupy();
   /// How many blocks run at a time.
   double slots() const {
-    return std::floor(C.BlocksPerSM * Model.multiprocessors(C) / C.Cluster) *
+    return std::floor(C.BlocksPerSM * multiprocessorsFor(C, Model.T) /
+                      C.Cluster) *
            C.Cluster;
   }
   double waves() const { return std::max(G.Blocks / slots(), 1.0); }
@@ -224,7 +224,9 @@ double CostModel::Trial::registers() const {
   double Ends =
       C.Pitch && !C.Transposes ? 0.77 * std::min(G.Elements, 32.0) : 0;
   double Fitted =
-      13 + 0.195 * Moves.HeldBytes + 0.2 * Moves.SharedBytes * !C.Transposes +
+      13 + 0.195 * Moves.HeldBytes +
+      (C.Resident && C.Keep == Tiling::Shared ? 0.1 : 0.2) * Moves.SharedBytes *
+          !C.Transposes +
       2 * G.Columns + 1.5 * G.Rows * Model.States +
       Live * (C.Keep == Tiling::Loaded ? 0.58 : 0.17) + Ends +
       0.073 * std::min(G.Elements, 16.0) * std::min(Model.Work, 16.0);
@@ -369,7 +371,7 @@ double CostModel::Trial::micros() const {
   double Waiting =
       (waves() + 0.21 * (std::ceil(waves()) - waves())) * E.Latency;
   // The blocks of the multiprocessor that has the most.
-  double Busiest = std::ceil(G.Blocks / Model.multiprocessors(C));
+  double Busiest = std::ceil(G.Blocks / multiprocessorsFor(C, Model.T));
   double Micros = smoothMax(
       4.8, {smoothMax(2.3, {Memory, Waiting}), G.Blocks * BlockTime,
             Busiest * iterations() * Moves.CacheBytes / CacheBytes,

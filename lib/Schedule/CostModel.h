@@ -23,8 +23,6 @@ public:
   int64_t extent(ArrayRef<Factor> Factors) const;
   /// Whether \p A is among the accesses that decide the time.
   bool isLarge(const Frame::Access &A) const { return A.Bytes * 8 >= Largest; }
-  /// How many multiprocessors \p C's clusters can occupy.
-  double multiprocessors(const Tiling &C) const;
 
   double Bytes = 0;   ///< That must pass through DRAM.
   int64_t Widest = 1; ///< The most elements in a large access's vector.

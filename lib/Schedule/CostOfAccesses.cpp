@@ -79,6 +79,7 @@ private:
   double splitShare(const Access &A, int64_t Width) const;
   void addStaged(const Access &A, int64_t Width);
   void addForeign(const Access &A);
+  bool addInterleaved(const Access &A, double Vectors, int64_t Most);
   void addDirect(const Access &A);
   void addVectors(const Access &A, double Vectors, int64_t Width);
 };
@@ -174,6 +175,28 @@ bool CostModel::TrafficCounter::isCutOut(const Access &A, int64_t Width) const {
          (Along.size() == 1 || Model.extent(Along.back()) % C.Vector == 0);
 }
 
+/// A vector that spans the innermost factor loads a shorter one for each of its
+/// values. False if those are not contiguous either.
+bool CostModel::TrafficCounter::addInterleaved(const Access &A, double Vectors,
+                                               int64_t Most) {
+  int64_t Ways = Along.size() > 1 ? Model.extent(Along.back()) : 0;
+  if (A.IsStore || C.Transposes || !Ways || Ways >= C.Vector || C.Vector % Ways)
+    return false;
+  int64_t Each = C.Vector / Ways;
+  int64_t Width = Model.width(A, FactorList(ArrayRef(Along).drop_back()),
+                              std::min(Each, Most));
+  if (Width < 2)
+    return false;
+  double Elements = Vectors * Each * (A.stride(Along.back()) ? Ways : 1),
+         Moved = Elements * A.ElementBytes;
+  Sum.Instructions += 2.5 * Elements / Width + Elements / 2;
+  Sum.Wavefronts += Moved * Target::WarpSize / LineBytes;
+  Sum.LoadedBytes += Moved;
+  Sum.HeldBytes += Moved;
+  Sum.CacheBytes += Moved;
+  return true;
+}
+
 void CostModel::TrafficCounter::addDirect(const Access &A) {
   double Vectors = countVectors(A);
   int64_t Most =
@@ -191,6 +214,8 @@ void CostModel::TrafficCounter::addDirect(const Access &A) {
   }
   if (C.CopyWidth && isCached(A))
     Width = C.CopyWidth;
+  if (Width == 1 && addInterleaved(A, Vectors, Most))
+    return;
   if (isCutOut(A, Width)) {
     Width = Most;
     Sum.Instructions += 22 * Vectors;

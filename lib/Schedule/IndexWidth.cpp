@@ -52,8 +52,7 @@ void KernelContext::fitIndices(const Expr &E, bool IsAddress) {
     return;
   for (const Term &T : E.terms())
     if (T.Of->Kind > Atom::Variable)
-      for (const Expr &Operand :
-           ArrayRef(T.Of->Operands).drop_back(T.Of->Kind == Atom::Mod))
+      for (const Expr &Operand : T.Of->arguments())
         fitIndices(Operand);
   if (IsAddress)
     return;

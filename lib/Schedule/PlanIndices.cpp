@@ -1,5 +1,6 @@
 //===- PlanIndices.cpp - Tensors whose values are indices -----------------===//
 #include "Planner.h"
+#include <cmath>
 
 using namespace weft;
 
@@ -11,11 +12,9 @@ static bool isModest(const Expr &E, int &Budget) {
              [&](const Term &T) {
                return --Budget > 0 &&
                       (T.Of->Kind <= Atom::Variable ||
-                       llvm::all_of(ArrayRef(T.Of->Operands)
-                                        .drop_back(T.Of->Kind == Atom::Mod),
-                                    [&](const Expr &Part) {
-                                      return isModest(Part, Budget);
-                                    }));
+                       llvm::all_of(T.Of->arguments(), [&](const Expr &Part) {
+                         return isModest(Part, Budget);
+                       }));
              });
 }
 
@@ -74,9 +73,48 @@ static std::optional<Expr> applyToIndices(Op Opcode, const Expr &A,
   }
 }
 
+constexpr int64_t FixedOne = 64;
+
+/// A float that is computed from indices and never rounded, as a count of
+/// 1 / FixedOne. Such are the positions at which an image is resampled.
+std::optional<Expr> Planner::asFixedPoint(StepId Id, unsigned Depth) const {
+  constexpr int64_t ExactInF32 = 1 << 24;
+  const Step &S = Now.Plan.Steps[Id];
+  if (S.Type < DType::F32 || !Depth)
+    return std::nullopt;
+  std::optional<Expr> E;
+  if (S.Kind == Step::Constant) {
+    double Count = decodeFloat(S.Bits, S.Type) * FixedOne;
+    if (std::abs(Count) < ExactInF32 && Count == std::trunc(Count))
+      E = int64_t(Count);
+  } else if (S.Kind == Step::Compute && S.Opcode == Op::Cast) {
+    if ((E = asIndex(S.Operands[0])))
+      E = *E * FixedOne;
+  } else if (S.Kind == Step::Compute) {
+    Shape In;
+    for (StepId Operand : S.Operands)
+      if (std::optional<Expr> Known = asFixedPoint(Operand, Depth - 1))
+        In.push_back(*Known);
+      else
+        return std::nullopt;
+    if (S.Opcode == Op::Mul || S.Opcode == Op::Fma) {
+      if ((E = exactDiv(In[0] * In[1], FixedOne)) && S.Opcode == Op::Fma)
+        E = *E + In[2];
+    } else if (S.Opcode != Op::FloorDiv && !In.empty()) {
+      E = applyToIndices(S.Opcode, In.front(), In.back());
+    }
+  }
+  return E && E->min() > -ExactInF32 && E->max() < ExactInF32 ? E
+                                                              : std::nullopt;
+}
+
 /// Keeps arithmetic on iotas in index expressions, where it takes 32 bits and
 /// the lanes of a vector share it.
 std::optional<StepId> Planner::foldIndices(const Step &S) {
+  if (S.Opcode == Op::Cast && S.Type == DType::I64)
+    if (std::optional<Expr> E = asFixedPoint(S.Operands[0], /*Depth=*/6);
+        E && E->isNonNegative() && isModest(*E / FixedOne))
+      return add({Step::Number, DType::I64, {}, *E / FixedOne});
   if (S.Operands.size() > 2 || S.Operands.empty() ||
       Now.Plan.Steps[S.Operands[0]].Type != DType::I64)
     return std::nullopt;

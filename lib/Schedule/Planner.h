@@ -214,6 +214,7 @@ private:
 
   // Values that are indices: PlanIndices.cpp.
   std::optional<Expr> asIndex(StepId Id) const;
+  std::optional<Expr> asFixedPoint(StepId Id, unsigned Depth) const;
   bool isWithin(StepId Id, const Expr &Extent) const;
   Expr position(StepId Id, const Expr &Extent);
   std::optional<StepId> foldIndices(const Step &S);

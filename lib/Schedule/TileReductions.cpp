@@ -348,7 +348,7 @@ void Enumerator::kept(Tiling C) {
 void Enumerator::resident(Tiling C) {
   int64_t Tiles =
       divideCeil(Model.extent(C.Outer), C.OuterThreads * C.OuterUnroll);
-  int64_t Usable = Model.multiprocessors(C);
+  int64_t Usable = multiprocessorsFor(C, T);
   for (Tiling::KeepTy Keep : {Tiling::Computed, Tiling::Shared}) {
     C.Keep = Keep;
     // The fewest blocks tell how many fit a multiprocessor.

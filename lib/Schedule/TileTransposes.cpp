@@ -135,6 +135,11 @@ void Enumerator::transposes() {
     C.Outer.push_back(X);
     Run.push_back(X);
   }
+  int64_t Narrowest = Model.Widest;
+  for (const Access &A : Loops.Accesses)
+    if (Model.isLarge(A))
+      Narrowest =
+          std::min<int64_t>(Narrowest, Target::VectorBytes / A.ElementBytes);
   for (int64_t OuterTile : tileSides(Run))
     for (int64_t InnerTile : tileSides(C.Inner))
       for (int64_t Threads : {256, 128}) {
@@ -147,9 +152,18 @@ void Enumerator::transposes() {
         C.InnerTile = InnerTile;
         C.OuterThreads = Threads;
         chooseTileVectors(C, Run);
-        chooseLine(C, *Lead);
-        C.OuterUnroll = llvm::divideCeil(Elements, Threads * C.Vector);
-        add(C);
-        alignTile(C, *Lead);
+        // A vector of the narrowest type would leave gaps in a wider one's
+        // requests.
+        for (int64_t Vector : {std::min(C.Vector, Narrowest), C.Vector}) {
+          Tiling With = C;
+          With.Vector = Vector;
+          chooseLine(With, *Lead);
+          With.OuterUnroll = llvm::divideCeil(Elements, Threads * Vector);
+          add(With);
+          if (Vector == C.Vector) {
+            alignTile(With, *Lead);
+            break;
+          }
+        }
       }
 }

@@ -361,9 +361,10 @@ void TilingWriter::addCache(ValueId Input) {
   bool Ahead = Plain && !Role.HasInner && C.Resident &&
                !(C.Cached.empty() && C.Staged.empty());
   // What all rows share is off its alignment, and so is dear to load.
-  bool Once = Plain && C.Phases > 1 && llvm::all_of(Own, [&](Factor X) {
-                return Loops.isOuter(X) != C.AlongInner;
-              });
+  bool Once =
+      Plain && (C.Phases > 1 || C.Resident) && llvm::all_of(Own, [&](Factor X) {
+        return Loops.isOuter(X) != C.AlongInner;
+      });
   if (!Shared && !Ahead && !Once)
     return;
   std::string Name = Out.make("cache_after", name(Input), "_row");

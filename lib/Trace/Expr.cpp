@@ -524,9 +524,8 @@ bool Expr::mentions(llvm::function_ref<bool(const Atom &)> Test) const {
   return llvm::any_of(terms(), [&](const Term &T) {
     if (isLeaf(*T.Of))
       return Test(*T.Of);
-    return llvm::any_of(
-        ArrayRef(T.Of->Operands).drop_back(T.Of->Kind == Atom::Mod),
-        [&](const Expr &E) { return E.mentions(Test); });
+    return llvm::any_of(T.Of->arguments(),
+                        [&](const Expr &E) { return E.mentions(Test); });
   });
 }
 
@@ -554,7 +553,7 @@ static std::optional<Expr> substituteSum(const Expr &E, Expr::Replacer With) {
 static std::optional<Expr> substituteAtom(const Atom &A, Expr::Replacer With) {
   if (isLeaf(A))
     return With(A);
-  SmallVector<Expr, 2> New(ArrayRef(A.Operands).drop_back(A.Kind == Atom::Mod));
+  SmallVector<Expr, 2> New(A.arguments());
   bool Changed = false;
   for (Expr &E : New)
     if (std::optional<Expr> Replaced = substituteSum(E, With)) {

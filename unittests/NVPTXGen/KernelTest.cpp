@@ -172,6 +172,33 @@ TEST(KernelTest, QuantizingIsOneConversion) {
     CHECK:       store <8 x i8>)");
 }
 
+TEST(KernelTest, NeighboursBecomeFP8InPairs) {
+  for (const char *Type : {"f8e4m3", "f8e5m2"})
+    checkKernel("x: bf16[1027]",
+                std::string("y = astype(exp(9 * x) * x, ") + Type +
+                    "); return y",
+                Vectors, R"(
+    CHECK-LABEL:   define ptx_kernel
+    CHECK-COUNT-4: x2.rn(float %{{.*}}, float %
+    CHECK:         store <8 x i8>)");
+}
+
+TEST(KernelTest, ResampledPositionsAreIntegers) {
+  auto Resample = [](const std::string &Position) {
+    return "i = arange(1024, dtype=f32); y = take(x, astype(" + Position +
+           ", i64), 0); return y";
+  };
+  for (const char *Exact : {"i * 0.5", "maximum((i + 0.5) * 0.25 - 0.5, 0)"})
+    checkKernel("x: f32[512]", Resample(Exact), Vectors, R"(
+    CHECK-LABEL: define ptx_kernel
+    CHECK-NOT:   {{tofp|icmp|br |store i32}}
+    CHECK:       ret void)");
+  // These are rounded, or truncated upwards.
+  for (const char *Inexact :
+       {"i * 0.1", "(i + 16777216) * 0.5 - 8388608", "i * 0.5 - 0.5"})
+    checkProgram(program("x: f32[513]", Resample(Inexact)));
+}
+
 TEST(KernelTest, BlockWithPartOfAWarpJoinsInTwoSteps) {
   std::string Text = scheduled(
       program("x: f32[3, 49]", "y = sum(x, 1); return y"),

@@ -98,6 +98,9 @@ std::vector<Tiling> enumerateTilings(const Fragment &F, const Frame &Loops,
                                      const Target &T, const Guards &Sizes,
                                      const TilingOptions &Options);
 
+/// How many multiprocessors \p C's clusters can occupy.
+double multiprocessorsFor(const Tiling &C, const Target &T);
+
 /// Whether cutting a persistent frame at its reductions beats its \p Best
 /// tiling.
 bool isBetterCut(const Tiling &Best, const Frame &Loops, const Target &T);

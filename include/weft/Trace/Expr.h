@@ -94,6 +94,11 @@ struct Atom {
   SmallVector<Expr, 2> Operands;
   int64_t Lowest = 0, Highest = 0;
   uint64_t Hash = 0;
+
+  /// The operands without a remainder's quotient.
+  ArrayRef<Expr> arguments() const {
+    return ArrayRef(Operands).drop_back(Kind == Mod);
+  }
 };
 
 inline Expr operator-(const Expr &A) { return A * -1; }
