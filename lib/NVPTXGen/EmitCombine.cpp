@@ -2,6 +2,7 @@
 // All combiners work on a batch, as sums and extremes over it. So the lanes of
 // a warp get the same bits, and share the dear steps.
 #include "KernelEmitter.h"
+#include "llvm/IR/PatternMatch.h"
 #include <cmath>
 
 using namespace weft;
@@ -43,6 +44,7 @@ struct BatchJoiner {
   }
   Value *total(ArrayRef<Value *> Batch, Op Opcode, DType As);
   Value *sum(ArrayRef<Value *> Batch) { return total(Batch, Op::Add, Type); }
+  Value *addProducts(Value *Sum, ArrayRef<Value *> Terms);
   State extremeAndIndex(Combiner Join, ArrayRef<Value *> Values,
                         ArrayRef<Value *> Indices, DType IndexType);
   State maxAndSumExp(ArrayRef<Value *> Maxima, ArrayRef<Value *> Sums);
@@ -65,6 +67,22 @@ Value *BatchJoiner::total(ArrayRef<Value *> Batch, Op Opcode, DType As) {
     V = Math.emit(Opcode, As, As, {V, Other});
   }
   return V;
+}
+
+/// One instruction for each of the \p Terms, also where it is masked. Null
+/// unless all are products that may be contracted.
+Value *BatchJoiner::addProducts(Value *Sum, ArrayRef<Value *> Terms) {
+  using namespace llvm::PatternMatch;
+  for (Value *Term : Terms) {
+    Value *Real = B.getTrue(), *X, *Y;
+    auto Product = m_FMul(m_Value(X), m_Value(Y));
+    if (Math.isStrict() ||
+        !match(Term, m_CombineOr(Product, m_Select(m_Value(Real), Product,
+                                                   m_AnyZeroFP()))))
+      return nullptr;
+    Sum = apply(Op::Select, {Real, apply(Op::Fma, {X, Y, Sum}), Sum});
+  }
+  return Sum;
 }
 
 /// Of equal values the lowest index wins, and a NaN beats any number.
@@ -147,6 +165,10 @@ State KernelEmitter::emitCombine(const Step &S, ArrayRef<Value *> Operands) {
     // A loop's state joins last: the next iteration then waits for one step,
     // and the moments of the same elements share the rest.
     Op Opcode = joinOp(S.Join, Type);
+    if (S.Buffer && Opcode == Op::Add && In[0].size() <= 3)
+      if (Value *Sum =
+              Joiner.addProducts(In[0][0], ArrayRef(In[0]).drop_front()))
+        return {Sum};
     if (S.Buffer && In[0].size() > 1)
       In[0] = {In[0][0],
                Joiner.total(ArrayRef(In[0]).drop_front(), Opcode, Type)};

@@ -11,7 +11,7 @@ constexpr double DRAMBytes = 32300, CacheBytes = 69000, Wavefronts = 1700,
                  WarpInstructions = 6600;
 // In microseconds.
 constexpr double LaunchTime = 0.9, SecondKernelTime = 1, BlockTime = 0.0009,
-                 MemoryLatency = 0.49, StagingLatency = 0.94,
+                 MemoryLatency = 0.49, StagingLatency = 0.8,
                  BarrierLatency = 0.032, ClusterLatency = 0.19,
                  ShuffleLatency = 0.005, InstructionLatency = 0.0014;
 
@@ -213,6 +213,9 @@ struct CostModel::Trial {
   /// Of all threads of a block.
   double iterations() const { return C.block() * G.Rounds * G.Steps; }
   Effort effort() const;
+  double surchargeToHold() const;
+  double surchargeToStream() const;
+  double surchargeToStay() const;
   double surcharge() const;
   double micros() const;
 };
@@ -320,41 +323,67 @@ CostModel::Effort CostModel::Trial::effort() const {
   return E;
 }
 
+/// For blocks that hold a row until its reduction is known, and then end.
+double CostModel::Trial::surchargeToHold() const {
+  // Memory idles while a lone block exchanges.
+  double Share = 0.15 / C.BlocksPerSM;
+  if (C.Keep == Tiling::Shared) {
+    Share += 0.04 * Model.Work / G.Elements;
+    // Each vector of a head has an address of its own.
+    if (!C.Head.empty())
+      Share += 0.018 * (C.InnerUnroll - 6) + 0.0001 * (C.block() - 256);
+  }
+  // One other block does not cover a cluster's wait, least of all with scalars.
+  if (C.Cluster > 1 && waves() > 1)
+    Share +=
+        0.05 * (C.BlocksPerSM <= 2) + 0.1 * (C.Vector == 1 && Model.Widest > 2);
+  return Share;
+}
+
+/// For blocks that let their rows go by.
+double CostModel::Trial::surchargeToStream() const {
+  // Those that store as well drift apart.
+  double Share =
+      Moves.Stores && !Model.Loops.Scans ? 0.01 * std::log2(G.Steps) : 0;
+  if (C.AlongInner || C.Splits == 1 || (!C.Pitch && G.Outer % 8 == 0))
+    return Share;
+  // Strips of odd rows take unequal times, which a single wave cannot level. In
+  // several, what two strips share of a sector is fetched twice.
+  double Strip = C.OuterThreads * C.Vector;
+  if (waves() == 1)
+    return Share + 0.06;
+  return Share + (!C.Pitch && Strip < G.Outer ? 4 / Strip : 0);
+}
+
+/// Resident blocks drift apart, and the largest are short of registers.
+double CostModel::Trial::surchargeToStay() const {
+  return 0.028 * std::log2(std::max(G.Blocks / Model.T.Multiprocessors, 1.0)) +
+         0.1 * (C.block() > 512) + 0.03 * (C.Cluster > 1 && C.BlocksPerSM > 1) +
+         0.32 / G.Elements;
+}
+
 /// What sweeps show beyond the limits of micros(), as a share of the time.
 double CostModel::Trial::surcharge() const {
-  bool Holds = Model.Loops.Persistent && !C.Resident;
+  double Share = C.Resident               ? surchargeToStay()
+                 : Model.Loops.Persistent ? surchargeToHold()
+                                          : surchargeToStream();
   // Large tiles and narrow vectors spread a warp's requests.
-  double Share =
-      0.0005 * Moves.LoadedBytes + 0.025 * C.Transposes * G.Elements / 16 +
-      0.04 * std::log2(std::max(double(Model.Widest) / C.Vector, 1.0)) +
-      0.006 * (G.Steps > 1);
+  Share += 0.0005 * Moves.LoadedBytes + 0.006 * (G.Steps > 1);
+  if (C.Transposes)
+    Share += 0.0016 * G.Elements + (C.Vector == 1 ? 4e-6 * C.SharedBytes : 0);
+  else if (C.Staged.empty() || C.Resident)
+    Share += 0.04 * std::log2(std::max(double(Model.Widest) / C.Vector, 1.0));
+  else
+    Share += 0.025 * (std::log2(C.InnerThreads) + C.InnerUnroll / 32.0);
   // A warp that has the end of a row goes lane by lane.
-  if (C.Pitch)
+  if (C.Pitch && !C.Transposes)
     Share += 0.015 + (C.Keep == Tiling::Shared ? 4.0 / C.InnerThreads : 0);
-  // Memory idles while the last wave ends, or a lone block exchanges.
-  Share += 0.02 * (waves() > 1) / waves() + 0.15 * Holds / C.BlocksPerSM;
+  // Memory idles while the last wave ends.
+  Share += 0.02 * (waves() > 1) / waves();
   if (C.Cluster > 1)
     Share += 0.025 + 400 / (Moves.LoadedBytes * iterations() + 2048);
   // A second pass repeats work.
-  Share += 0.012 * int(C.Keep);
-  if (Holds && C.Keep == Tiling::Shared)
-    Share += 0.04 * Model.Work / G.Elements;
-  // One other block does not cover a cluster's wait, least of all with scalars.
-  if (Holds && C.Cluster > 1 && waves() > 1)
-    Share +=
-        0.05 * (C.BlocksPerSM <= 2) + 0.1 * (C.Vector == 1 && Model.Widest > 2);
-  // Blocks that store as they stream drift apart.
-  if (Moves.Stores && !Model.Loops.Persistent && !C.Resident &&
-      !Model.Loops.Scans)
-    Share += 0.01 * std::log2(G.Steps);
-  if (!C.Staged.empty() && !C.Transposes && !C.Resident)
-    Share += 0.06 * (std::log2(C.InnerThreads) + C.InnerUnroll / 32.0);
-  // Resident blocks drift apart, and the largest are short of registers.
-  if (C.Resident)
-    Share +=
-        0.04 * std::log2(std::max(G.Blocks / Model.T.Multiprocessors, 1.0)) +
-        0.05 * (C.block() > 512);
-  return Share;
+  return Share + 0.012 * int(C.Keep);
 }
 
 double CostModel::Trial::micros() const {
@@ -364,7 +393,7 @@ double CostModel::Trial::micros() const {
                    : 4.0 * Model.LateStates * C.Resident * G.Inner * G.Pieces;
   double Reread = C.Keep == Tiling::Nowhere ? Moves.LoadedBytes * E.Passes : 0;
   double Memory = (Model.Bytes + Partials +
-                   (2.2 * Moves.WastedBytes + 2.5 * Moves.SplitBytes + Reread) *
+                   (2.2 * Moves.WastedBytes + 3.5 * Moves.SplitBytes + Reread) *
                        G.Blocks * iterations()) /
                   (DRAMBytes * Model.T.Multiprocessors);
   // A last wave that is not full has more bandwidth for each block.

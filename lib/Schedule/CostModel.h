@@ -21,6 +21,9 @@ public:
   int64_t width(const Frame::Access &A, const FactorList &Factors,
                 int64_t Most);
   int64_t extent(ArrayRef<Factor> Factors) const;
+  /// The passes that a warp takes to read one element of each of its staged
+  /// rows' lanes.
+  double bankPasses(const Tiling &C, int64_t ElementBytes) const;
   /// Whether \p A is among the accesses that decide the time.
   bool isLarge(const Frame::Access &A) const { return A.Bytes * 8 >= Largest; }
 

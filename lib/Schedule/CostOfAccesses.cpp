@@ -46,6 +46,24 @@ int64_t CostModel::width(const Access &A, const FactorList &Factors,
   return 1;
 }
 
+double CostModel::bankPasses(const Tiling &C, int64_t ElementBytes) const {
+  constexpr int64_t Banks = 32, WordBytes = 4;
+  int64_t Apart = C.RowGap * extent(C.Inner);
+  double Mean = 0;
+  // Every other row of narrow elements starts within a word.
+  for (int64_t Start : {0, 1}) {
+    std::array<int64_t, Banks> Words = {};
+    for (int64_t Lane = 0, Last = -1; Lane < Target::WarpSize; ++Lane) {
+      int64_t At =
+          Start + Lane / C.InnerThreads * Apart + Lane % C.InnerThreads;
+      int64_t Word = At * ElementBytes / WordBytes;
+      Words[Word % Banks] += std::exchange(Last, Word) != Word;
+    }
+    Mean += *llvm::max_element(Words) / 2.0;
+  }
+  return Mean;
+}
+
 /// Adds up the accesses of one thread.
 class CostModel::TrafficCounter {
 public:
@@ -121,7 +139,9 @@ void CostModel::TrafficCounter::add(const Access &A) {
 void CostModel::TrafficCounter::addStaged(const Access &A, int64_t Width) {
   double Size = A.ElementBytes, Moved = G.Elements * Size;
   Sum.Instructions += G.Elements * (2.0 + 3.0 / Width);
-  Sum.Wavefronts += G.Elements * (1 + Size / 2 + 1.0 / Width);
+  double Passes = C.Transposes ? 1 + Size / 2
+                               : Model.bankPasses(C, A.ElementBytes) + Size / 4;
+  Sum.Wavefronts += G.Elements * (Passes + 1.0 / Width);
   Sum.SharedBytes += Moved;
   Sum.LoadedBytes += A.IsStore ? 0 : Moved;
   Sum.HeldBytes += Width * Size < MinCopyBytes ? 4 * G.Elements : 0;
@@ -241,7 +261,9 @@ double CostModel::TrafficCounter::splitShare(const Access &A,
   double Even = llvm::MinAlign(Step * A.ElementBytes, Target::SectorBytes);
   double Run = C.Pitch ? Strip / C.Vector
                        : std::min<double>(Strip, Target::WarpSize * C.Vector);
-  return (SectorBytes - Even) / (Run * A.ElementBytes);
+  // Where the rows lie end to end, the block soon fills the rest.
+  return (hasWholeSide(A) ? 0.5 : 1) * (SectorBytes - Even) /
+         (Run * A.ElementBytes);
 }
 
 /// So many of the tiling's \p Vectors, each in requests of \p Width elements.
@@ -273,6 +295,9 @@ void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
     Sum.SplitBytes += Moved * splitShare(A, Width);
   if (A.IsStore) {
     Sum.Stores = true;
+    // A lane's next request fills the other half of its sectors.
+    if (Model.isLarge(A) && C.Vector * Size > Target::VectorBytes)
+      Sum.SplitBytes += 0.04 * Moved;
     // A store reaches L2 as it is, in whole sectors.
     double InLine = std::min<double>(Lanes, Warp) * C.Vector * Size;
     Sum.CacheBytes +=

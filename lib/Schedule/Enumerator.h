@@ -69,6 +69,7 @@ private:
   void reductions(Tiling C);
   void lanesAcrossRows(Tiling C);
   void lanesAlongRows(Tiling C);
+  void chooseRowGap(Tiling &C) const;
   void shortRows(Tiling C);
   void placeRows(Tiling C);
   void streamed(Tiling C);

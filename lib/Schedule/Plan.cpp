@@ -186,8 +186,15 @@ void LaunchPlanner::addKernel(KernelContext &K, const Kernel &Scheduled,
   auto [Entry, New] = KernelNamed.try_emplace(Name, Result.Kernels.size());
   Next.Kernel = Entry->second;
   if (New) {
+    // Clusters that start between the last blocks of the kernel before leave
+    // gaps. If they stay for the whole kernel, one may then find no room.
+    bool Stays = K.Kernel.Cluster > 1 &&
+                 llvm::any_of(Scheduled.Parts, [](const Part &P) {
+                   return llvm::any_of(
+                       P.Tensors, std::mem_fn(&ScheduledTensor::Prefetched));
+                 });
     Calls.Kernels.push_back({Name, K.Kernel.Block, K.Kernel.Cluster,
-                             K.Kernel.SharedBytes, T.EarlyLaunch});
+                             K.Kernel.SharedBytes, T.EarlyLaunch && !Stays});
     Result.Kernels.push_back(std::move(K.Kernel));
   }
 }

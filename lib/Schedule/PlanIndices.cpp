@@ -87,6 +87,9 @@ std::optional<Expr> Planner::asFixedPoint(StepId Id, unsigned Depth) const {
     double Count = decodeFloat(S.Bits, S.Type) * FixedOne;
     if (std::abs(Count) < ExactInF32 && Count == std::trunc(Count))
       E = int64_t(Count);
+  } else if (S.Kind == Step::Number) {
+    if (isModest(S.Index))
+      E = S.Index * FixedOne;
   } else if (S.Kind == Step::Compute && S.Opcode == Op::Cast) {
     if ((E = asIndex(S.Operands[0])))
       E = *E * FixedOne;

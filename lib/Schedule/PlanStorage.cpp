@@ -54,11 +54,16 @@ SmallVector<unsigned> Planner::storageLoops(ValueId V) const {
   }
   if (ArrayRef<int64_t> Order = P.Tensors[V].Order; !Order.empty()) {
     Shape Index = resultIndex(F.Nodes, V, Domain.index());
-    auto Rank = [&](unsigned At) {
-      return llvm::find_if(Order, [&](int64_t Axis) {
-        return Domain.inLoops(Index[Axis])
-            .mentions(Domain.loops()[At].variable());
-      });
+    // By axis, and within one by the step that the loop takes along it.
+    auto Rank = [&](unsigned At) -> std::pair<size_t, int64_t> {
+      Expr Loop = Domain.loops()[At].variable();
+      for (auto [Place, Axis] : llvm::enumerate(Order))
+        if (Expr I = Domain.inLoops(Index[Axis]); I.mentions(Loop))
+          return {
+              Place,
+              -std::abs(
+                  (I.substitute(Loop, 1) - I.substitute(Loop, 0)).constant())};
+      return {Order.size(), 0};
     };
     llvm::stable_sort(
         Stored, [&](unsigned A, unsigned B) { return Rank(A) < Rank(B); });

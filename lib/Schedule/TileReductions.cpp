@@ -162,6 +162,19 @@ void Enumerator::lanesAlongRows(Tiling C) {
     }
 }
 
+void Enumerator::chooseRowGap(Tiling &C) const {
+  auto Passes = [&](int64_t Gap) {
+    C.RowGap = Gap;
+    double Sum = 0;
+    for (const Tiling::Stage &S : C.Staged)
+      Sum += Model.bankPasses(C, Loops.Accesses[S.Access].ElementBytes);
+    return Sum;
+  };
+  SmallVector<int64_t> Gaps =
+      powersOfTwo(1, C.block() / Target::WarpSize * C.OuterUnroll);
+  C.RowGap = *std::ranges::min_element(Gaps, {}, Passes);
+}
+
 /// Rows too short or too odd for vectors of their own pass through shared
 /// memory, to and from vectors that run across them.
 void Enumerator::shortRows(Tiling C) {
@@ -191,6 +204,7 @@ void Enumerator::shortRows(Tiling C) {
         C.OuterUnroll = Unroll;
         if (C.OuterThreads * Unroll % Model.Widest)
           continue;
+        chooseRowGap(C);
         if (Loops.LateReductions)
           resident(C);
         else

@@ -23,6 +23,7 @@ std::string Tiling::str() const {
   Add(Pitch.has_value(), "aligned");
   Add(Phases > 1, "phases", Phases);
   Add(!Staged.empty() && !Transposes, "staged");
+  Add(RowGap > 1, "gap", RowGap);
   return Text +
          llvm::formatv(" (r{0} b{1} {2:f1}us)", Registers, BlocksPerSM, Micros)
              .str();
@@ -166,10 +167,11 @@ std::vector<Tiling> Enumerator::rank() {
   // A short kernel hardly shows a conflict of layouts in the model, but wastes
   // most of each sector all the same.
   constexpr int64_t OneTile = 4096;
+  constexpr double ShortMicros = 20;
   if (Model.extent(Loops.Order) >= OneTile &&
       llvm::any_of(Found, std::mem_fn(&Tiling::Transposes)))
     for (Tiling &C : Found)
-      C.Micros *= C.Transposes ? 1 : 2;
+      C.Micros += C.Transposes ? 0 : std::min(C.Micros, ShortMicros);
   llvm::stable_sort(Found, [](const Tiling &A, const Tiling &B) {
     return A.Micros < B.Micros;
   });

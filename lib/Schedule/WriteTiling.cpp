@@ -19,6 +19,7 @@ enum Slot : unsigned {
   InnerPieces,
   InnerUnroll,
   HighThreads,
+  RowsOfWarp,
   LowThreads,
   HeadThreads,
   ScanUnroll,
@@ -157,6 +158,7 @@ struct TilingWriter {
   void groupFactors(LoopWriter &W, const Frame::Reference &Ref, bool IsFirst);
   void alignRows(LoopWriter &W);
   void divideAmongBlocks(LoopWriter &W);
+  void spreadRows(LoopWriter &W);
   void divideAmongThreads(LoopWriter &W);
   void defer(const LoopWriter &W);
   void addStages();
@@ -271,6 +273,18 @@ void TilingWriter::divideAmongBlocks(LoopWriter &W) {
     Out.run("reverse", W.Name, W.find(OuterGrid));
 }
 
+/// Between two rows of a warp lie those of other warps, and then its later
+/// ones.
+void TilingWriter::spreadRows(LoopWriter &W) {
+  int64_t Warps = C.block() / Target::WarpSize,
+          Between = std::min(C.RowGap, Warps);
+  W.split(Outer, Between, HighThreads);
+  W.split(Outer, C.RowGap / Between, OuterUnroll);
+  W.split(Outer, Target::WarpSize / C.InnerThreads, RowsOfWarp);
+  W.split(Outer, Warps / Between, HighThreads);
+  W.rename(Outer, OuterUnroll);
+}
+
 void TilingWriter::divideAmongThreads(LoopWriter &W) {
   if (C.Transposes) {
     if (C.Pitch)
@@ -279,6 +293,8 @@ void TilingWriter::divideAmongThreads(LoopWriter &W) {
     W.split(Outer, C.Pitch || exactDiv(Side, C.Line) ? C.Line : Side, Head);
     return W.flattenTile(C.Vector, C.block());
   }
+  if (C.RowGap > 1)
+    spreadRows(W);
   W.split(Head, C.Vector, Vector);
   W.rename(Head, HeadThreads);
   for (bool OnInner : {false, true}) {

@@ -196,7 +196,10 @@ TEST(KernelTest, ResampledPositionsAreIntegers) {
   // These are rounded, or truncated upwards.
   for (const char *Inexact :
        {"i * 0.1", "(i + 16777216) * 0.5 - 8388608", "i * 0.5 - 0.5"})
-    checkProgram(program("x: f32[513]", Resample(Inexact)));
+    checkKernel("x: i64[1024]",
+                std::string("i = arange(1024, dtype=f32); y = x + astype(") +
+                    Inexact + ", i64); return y",
+                Vectors, "CHECK: fptosi");
 }
 
 TEST(KernelTest, BlockWithPartOfAWarpJoinsInTwoSteps) {

@@ -253,6 +253,42 @@ static RunOptions candidateWith(StringRef Text, StringRef Word) {
   return {};
 }
 
+TEST(AutoScheduleTest, StagedRowsAreSpreadOverTheBanks) {
+  for (auto [Input, Gap] : {std::pair("x: f32[16001, 33]", "t4u9 staged gap4"),
+                            {"x: bf16[32001, 63]", "t8u8 staged gap16"}}) {
+    std::string Text =
+        program(Input, "return x * rsqrt(mean(x * x, -1, true))");
+    EXPECT_EQ(checkRoundTrip(Text, candidateWith(Text, Gap)).BankConflicts, 0u)
+        << Input;
+  }
+  for (StringRef Length : {"9", "65"}) {
+    std::string Text =
+        normBackward(llvm::itostr(900001 / std::stoi(Length.str())), Length);
+    checkRoundTrip(Text, candidateWith(Text, "gap"));
+  }
+}
+
+TEST(AutoScheduleTest, ColumnTotalsAddProductsInOneStep) {
+  std::string Text = normBackward("32768", "4096");
+  auto Count = [&](bool Strict, StringRef Word) {
+    return StringRef(
+               Compiled(Text, {.Compile = {.Strict = Strict}}).emit("llvm"))
+        .count(Word);
+  };
+  EXPECT_EQ(Count(true, "call float @llvm.fma"), 0u);
+  // One for each element of the gradient, and one for each total.
+  EXPECT_GE(Count(false, "call float @llvm.fma"),
+            2 * Count(false, "fptrunc float"));
+}
+
+TEST(AutoScheduleTest, ResidentClustersAreNotLaunchedEarly) {
+  auto IsEarly = [](StringRef Length) {
+    return Compiled(normBackward("4096", Length)).plan().Kernels[0].EarlyLaunch;
+  };
+  EXPECT_TRUE(IsEarly("4096"));
+  EXPECT_FALSE(IsEarly("65536"));
+}
+
 TEST(AutoScheduleTest, GroupsOfOddWidthAreCopiedInWholeVectors) {
   std::string Text = program(
       "x: bf16[2, 1024, 8, 20]",

@@ -16,6 +16,7 @@ public:
   ElementwiseEmitter(llvm::IRBuilder<> &B, const Target &T, bool Strict)
       : B(B), T(T), Strict(Strict) {}
 
+  bool isStrict() const { return Strict; }
   llvm::Type *typeOf(DType Type) const;
   llvm::Constant *constant(DType Type, uint64_t Bits) const;
   /// Widens a bf16 in one instruction if \p V extracts a constant lane from a

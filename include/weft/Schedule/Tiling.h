@@ -63,6 +63,9 @@ struct Tiling {
   /// If not 0, their copies have loops of their own, with vectors this wide.
   int64_t CopyWidth = 0;
   SmallVector<Stage> Staged;
+  /// The staged rows that a warp reads at once are so many apart, which spreads
+  /// them over the banks.
+  int64_t RowGap = 1;
 
   unsigned Registers = 0, SharedBytes = 0, BlocksPerSM = 1;
   double Blocks = 1, Micros = 0;
