@@ -84,8 +84,13 @@ struct Family {
 };
 
 struct OpenDevice {
-  std::string Architecture; ///< A simulator's.
-  unsigned Ordinal = 0;     ///< A GPU's.
+  struct Identity {
+    std::optional<unsigned> Ordinal = {}; ///< A GPU's.
+    /// A simulator's.
+    std::string Architecture = {};
+    unsigned Multiprocessors = 0;
+    bool operator==(const Identity &) const = default;
+  } Asked;
   std::unique_ptr<Device> Self;
   SharedTable<SharedKernel, 64> Kernels;
   SharedTable<Family, 64> Families;

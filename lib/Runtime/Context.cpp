@@ -34,10 +34,10 @@ Context::Context(ContextOptions Options)
 Context::~Context() = default;
 
 static Expected<Device &>
-findOrOpen(ContextState &State, StringRef Architecture, unsigned Ordinal,
+findOrOpen(ContextState &State, const OpenDevice::Identity &Asked,
            llvm::function_ref<Expected<std::unique_ptr<Device>>()> Open) {
   auto Matches = [&](const std::unique_ptr<OpenDevice> &D) {
-    return D->Architecture == Architecture && D->Ordinal == Ordinal;
+    return D->Asked == Asked;
   };
   if (auto *Found = State.Devices.find(Matches))
     return *(*Found)->Self;
@@ -45,21 +45,19 @@ findOrOpen(ContextState &State, StringRef Architecture, unsigned Ordinal,
   if (auto *Found = State.Devices.find(Matches))
     return *(*Found)->Self;
   auto New = std::make_unique<OpenDevice>();
-  New->Architecture = Architecture;
-  New->Ordinal = Ordinal;
+  New->Asked = Asked;
   if (Error Err = Open().moveInto(New->Self))
     return Err;
   return *State.Devices.append(std::move(New))->Self;
 }
 
 Expected<Device &> Context::gpu(unsigned Ordinal) {
-  return findOrOpen(*Self, "gpu", Ordinal,
-                    [&] { return Device::openGPU(Ordinal); });
+  return findOrOpen(*Self, {Ordinal}, [&] { return Device::openGPU(Ordinal); });
 }
 
 Expected<Device &> Context::simulator(StringRef Architecture,
                                       unsigned Multiprocessors) {
-  return findOrOpen(*Self, Architecture, ~Multiprocessors,
+  return findOrOpen(*Self, {{}, Architecture.str(), Multiprocessors},
                     [&]() -> Expected<std::unique_ptr<Device>> {
                       Expected<Target> T = Target::get(Architecture);
                       if (!T)
