@@ -269,7 +269,8 @@ TEST(AutoScheduleTest, StagedRowsAreSpreadOverTheBanks) {
 }
 
 TEST(AutoScheduleTest, ColumnTotalsAddProductsInOneStep) {
-  std::string Text = normBackward("32768", "4096");
+  // These rows are so long that a block takes one at a time.
+  std::string Text = normBackward("8192", "16384");
   auto Count = [&](bool Strict, StringRef Word) {
     return StringRef(
                Compiled(Text, {.Compile = {.Strict = Strict}}).emit("llvm"))
