@@ -333,11 +333,8 @@ double CostModel::Trial::surchargeToHold() const {
     if (!C.Head.empty())
       Share += 0.018 * (C.InnerUnroll - 6) + 0.0001 * (C.block() - 256);
   }
-  // One other block does not cover a cluster's wait, least of all with scalars.
-  if (C.Cluster > 1 && waves() > 1)
-    Share +=
-        0.05 * (C.BlocksPerSM <= 2) + 0.1 * (C.Vector == 1 && Model.Widest > 2);
-  return Share;
+  // One other block does not cover a cluster's wait.
+  return Share + 0.05 * (C.Cluster > 1 && waves() > 1 && C.BlocksPerSM <= 2);
 }
 
 /// For blocks that let their rows go by.
@@ -382,6 +379,10 @@ double CostModel::Trial::surcharge() const {
   Share += 0.02 * (waves() > 1) / waves();
   if (C.Cluster > 1)
     Share += 0.025 + 400 / (Moves.LoadedBytes * iterations() + 2048);
+  // Scalar loads are too few bytes in flight to catch up after each exchange.
+  if (C.Cluster > 1 && C.Vector == 1 && Model.Widest > 2 &&
+      (C.Resident || (Model.Loops.Persistent && waves() > 1)))
+    Share += 0.1;
   // A second pass repeats work.
   return Share + 0.012 * int(C.Keep);
 }
