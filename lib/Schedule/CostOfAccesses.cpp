@@ -306,12 +306,10 @@ void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
     return;
   }
   Sum.LoadedBytes += Moved;
-  if (isCached(A)) {
-    Sum.SharedBytes += Moved;
+  if (isCached(A))
     Sum.CopiesAhead |= Width * Size >= MinCopyBytes;
-  } else {
+  else
     Sum.HeldBytes += Requests * std::max(Width * Size, 4.0);
-  }
   Sum.CacheBytes += A.Bytes < BytesInL1
                         ? Moved / 8
                         : Moved * std::min(Gap, SectorBytes / Size);
@@ -321,5 +319,8 @@ CostModel::Traffic CostModel::trafficOf(const Tiling &C, const Geometry &G) {
   TrafficCounter Counter(*this, C, G);
   for (const Access &A : Loops.Accesses)
     Counter.add(A);
+  // A copy holds the whole tile, however much of it each access reads.
+  for (ValueId V : C.Cached)
+    Counter.Sum.SharedBytes += G.Elements * sizeOf(F[V].Type);
   return Counter.Sum;
 }

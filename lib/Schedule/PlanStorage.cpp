@@ -181,7 +181,7 @@ void Planner::write(ValueId V, PointId At, StepId Value) {
 void Planner::fetch(ValueId V, const Scope *Loop, const Expr &Iteration) {
   for (PointId At : points(V)) {
     const Element &E = element(ownIndex(V), At);
-    Step Load = globalAccess(Step::Load, F[V].Operands[0], E.Index, {});
+    Step Load = globalAccess(Step::Load, F[V].Operands[0], E.Index, E.Exists);
     std::optional<Predicate> When = E.Exists;
     if (Loop)
       Load.Index = Load.Index.substitute(Loop->Variable, Iteration);

@@ -334,15 +334,15 @@ StepId Planner::value(ValueId V, IndexId Index, PointId At) {
 }
 
 Step Planner::globalAccess(Step::KindTy Kind, ValueId V, ArrayRef<Expr> Index,
-                           const Predicate &When) {
+                           const std::optional<Predicate> &When) {
   ValueId Origin = F.Origin[V];
   Step S{.Kind = Kind,
          .Type = F[V].Type,
          .Index = dot(Index, K.S.strides(Origin)),
-         .When = When};
+         .When = When.value_or(Predicate{Condition::less(0, 0)})};
   S.Buffer = K.parameter({LaunchArgument::Address, K.BufferOf[Origin]},
                          Kind == Step::Store);
-  if (Kind != Step::Store &&
+  if (When && Kind != Step::Store &&
       K.Buffers[K.BufferOf[Origin]].Place == Buffer::Input)
     Now.Loads.push_back({S.Buffer, S.Index, Now.Stretch, V});
   return S;
@@ -444,7 +444,7 @@ StepId Planner::compute(ValueId V, IndexId Root, PointId At) {
           {.Kind = Step::Scalar,
            .Type = N.Type,
            .Buffer = K.parameter({LaunchArgument::HostScalar, From.Index})});
-    return add(globalAccess(Step::Load, V, E.Index, *E.Exists));
+    return add(globalAccess(Step::Load, V, E.Index, E.Exists));
   }
   case Op::Constant:
     return constant(N.Type, N.Bits);

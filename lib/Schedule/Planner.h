@@ -209,8 +209,9 @@ private:
   StepId computeGather(ValueId V, IndexId Root, PointId At);
   StepId computeElementwise(ValueId V, IndexId Root, PointId At);
   Predicate whereIndexCounts(IndexId Root, PointId At);
+  /// Without \p When, it never happens.
   Step globalAccess(Step::KindTy Kind, ValueId V, ArrayRef<Expr> Index,
-                    const Predicate &When);
+                    const std::optional<Predicate> &When);
 
   // Values that are indices: PlanIndices.cpp.
   std::optional<Expr> asIndex(StepId Id) const;

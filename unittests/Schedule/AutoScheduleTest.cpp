@@ -35,10 +35,13 @@ static unsigned countCandidates(StringRef Text, StringRef Architecture) {
                        .c_str());
 }
 
-static void expectLegalCandidates(StringRef Text) {
-  for (unsigned I = 0, Count = countCandidates(Text, "sm_90"); I < Count; ++I)
-    EXPECT_TRUE(
-        succeeds(tryCompile(Text, {.Compile = {.Candidate = I}}).takeError()))
+static void expectLegalCandidates(StringRef Text,
+                                  StringRef Architecture = "sm_90") {
+  for (unsigned I = 0, Count = countCandidates(Text, Architecture); I < Count;
+       ++I)
+    EXPECT_TRUE(succeeds(tryCompile(Text, {.Architecture = Architecture,
+                                           .Compile = {.Candidate = I}})
+                             .takeError()))
         << "candidate " << I;
 }
 
@@ -369,6 +372,18 @@ TEST(AutoScheduleTest, LongChainOfTangledReshapesCompiles) {
   for (unsigned I = 0; I < 100; ++I)
     Body += "x = reshape(transpose(x), [6, 4]) + 1; ";
   checkProgram(program("x: f32[6, 4]", Body + "return x"));
+}
+
+TEST(AutoScheduleTest, SharedCopyOfASlicedInputCountsWhole) {
+  expectLegalCandidates(
+      program("x: f16[131072]", "return x * argmin(x[65536:], 0, true)"),
+      "sm_80");
+}
+
+TEST(AutoScheduleTest, RowsThatDoNotExistAreNoObstacleToAnUpdate) {
+  expectLegalCandidates(program(
+      "x: f32[2, 2], y: f16[2, 2]",
+      "return update(y, x), std(x, 1, true), x * mean(x, 0, true), x - y"));
 }
 
 TEST(AutoScheduleTest, EveryCandidateOfSeveralTransposesIsLegal) {

@@ -28,9 +28,15 @@ std::string weft::scheduled(StringRef Function, StringRef Commands) {
 
 Expected<Compilation> weft::tryCompile(StringRef Text,
                                        const RunOptions &Options) {
-  return Compilation::create(parsed(Text), Options.Sizes,
-                             cantFail(Target::get(Options.Architecture)),
-                             Options.Compile);
+  Expected<Compilation> Done = Compilation::create(
+      parsed(Text), Options.Sizes, cantFail(Target::get(Options.Architecture)),
+      Options.Compile);
+  // Unfused kernels would hide the scheduler's fault.
+  if (Done)
+    if (std::string Segments = cantFail(Done->emit("segments"));
+        StringRef(Segments).contains("the automatic schedule is refused"))
+      return makeError(ErrorCode::Internal, Segments);
+  return Done;
 }
 
 Compiled::Compiled(StringRef Text, const RunOptions &Options) {
