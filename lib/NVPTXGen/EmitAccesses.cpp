@@ -188,12 +188,14 @@ Value *KernelEmitter::load(unsigned Buffer, const Expr &At, DType Type,
 Value *KernelEmitter::loadLanes(const Run &R, Value *Address) {
   const Step &S = Steps[R[0]];
   llvm::Type *Element = memoryType(S.Type, 1);
-  auto Load = [&](unsigned Lane) {
-    return load(S.Buffer, source(Steps[R[Lane]]), S.Type, 1,
-                B.CreateConstGEP1_32(Element, Address, Lane));
-  };
   if (R.size() == 1)
-    return Load(0);
+    return load(S.Buffer, source(S), S.Type, 1, Address);
+  // Unless they are volatile, ptxas may join the lanes into one vector again,
+  // which reaches past the end of the buffer.
+  auto Load = [&](unsigned Lane) {
+    return B.CreateLoad(Element, B.CreateConstGEP1_32(Element, Address, Lane),
+                        /*isVolatile=*/S.Buffer != Step::Shared);
+  };
   ValueList Lanes;
   Index.enterScope();
   for (unsigned Lane = 0; Lane < R.size(); ++Lane)

@@ -44,6 +44,14 @@ TEST(KernelTest, RaggedEndKeepsTheVectors) {
   EXPECT_EQ(C.BytesWritten, 1003 * 2u);
 }
 
+TEST(KernelTest, LastLanesOfABufferStayApart) {
+  checkKernel("x: bf16[1003]", "y = -x; return y", Vectors, R"(
+    CHECK:     load <8 x bfloat>
+    CHECK-NOT: load bfloat
+    CHECK:     load volatile bfloat
+    CHECK-NOT: load bfloat)");
+}
+
 TEST(KernelTest, InteriorTilesHaveNoBoundsChecks) {
   checkKernel("x: f32[4611]", "y = -x; return y",
               "split(y, 0, 32); split(y, 0, 16); parallelize(y, 0, grid); "
