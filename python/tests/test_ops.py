@@ -28,7 +28,7 @@ DIFFERENTIABLE: dict[str, Family] = {
     ),
     "activations": lambda x, y, i: (
         *(F.gelu(x), F.gelu(y, approximate="tanh"), F.silu(x), x.sigmoid(), x.relu(), F.leaky_relu(x), F.elu(x)),
-        *(F.softplus(x), F.hardswish(x), F.glu(x)),
+        *(F.softplus(x), F.mish(x), F.hardswish(x), F.glu(x)),
     ),
     "views": lambda x, y, i: (
         *(

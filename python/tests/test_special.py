@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import pytest
 import torch
+import torch.nn.functional as F
 from harness import Context, same
 from torch import Tensor, special
 from weft.torch import explain
@@ -30,6 +31,7 @@ FUNCTIONS = {
     "i1e": (special.i1e, special.i1e, (-math.inf, math.inf), lambda x: 1),
     "digamma": (torch.digamma, torch.digamma, (0, math.inf), lambda x: 1 + 1 / x.digamma().abs()),
     "trigamma": (*polygamma(1), (0, 1e20), lambda x: 1),
+    "mish": (F.mish, F.mish, (-80, math.inf), lambda x: 1 - x.clamp_max(0) / 16),
     "polygamma_4": (*polygamma(4), (0, 1e20), lambda x: 1),
     "polygamma_16": (*polygamma(16), (0, 1e10), lambda x: 4),
 }

@@ -160,6 +160,13 @@ def _silu_backward(grad: Value, x: Value) -> Value:
     return grad * gate * (1 + x * (1 - gate))
 
 
+def _mish(x: Value) -> Value:
+    """tanh(log(1 + e)) is n / (n + 2) with n = e (e + 2), and rounds to 1 from x = 20 on."""
+    power = x.apply("minimum", 20).apply("exp")
+    top = power * (power + 2)
+    return x * (top / (top + 2))
+
+
 for _name in "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal sigmoid silu erf erfc lgamma".split():
     arithmetic(_name, unary(_name))
 for _name in "sin cos tan sinh cosh tanh".split():
@@ -187,6 +194,7 @@ arithmetic("addcmul", lambda x, y, z, value=1: x + _scaled(y, value) * z)
 arithmetic("addcdiv", lambda x, y, z, value=1: x + _scaled(y / z, value))
 arithmetic("gelu", lambda x, approximate="none": x * _tanh_gelu_gate(x) if approximate == "tanh" else x.apply("gelu"))
 arithmetic("gelu_backward", _gelu_backward)
+arithmetic("mish", _mish)
 arithmetic("silu_backward", _silu_backward)
 arithmetic("native_dropout_backward", lambda grad, mask, scale: grad * mask * scale, cheap=True)
 arithmetic("sigmoid_backward", lambda grad, y: grad * (1 - y) * y)
