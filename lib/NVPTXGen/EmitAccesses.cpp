@@ -368,9 +368,22 @@ void KernelEmitter::emitCopies(ArrayRef<unsigned> Which) {
       continue;
     }
     auto [Whole, Lanes] = howToMove(R);
+    Value *Otherwise = B.getInt32(0);
+    // A copy can stop at the end of its buffer.
+    if (Lanes != B.getFalse() && mayOverread(R)) {
+      Expr Size = Code.Parameters[S.Buffer].Size,
+           Left = Size % int64_t(R.size());
+      Otherwise = B.CreateSelect(
+          Index.emit(Condition::equal(S.Other, Size - Left)),
+          B.CreateTrunc(Index.emit(Left * sizeOf(S.Type)), B.getInt32Ty()),
+          Otherwise);
+      Lanes = B.getFalse();
+    }
+    Value *Read = B.getInt32(Next.Bytes.value());
     when(B.CreateAnd(Next.Fills, B.CreateNot(Lanes)), [&] {
-      gpu::copyAsync(B, Next.To, Next.From, Next.Bytes.value(),
-                     Whole == Next.Fills ? B.getTrue() : Whole);
+      gpu::copyAsync(
+          B, Next.To, Next.From, Next.Bytes.value(),
+          Whole == Next.Fills ? Read : B.CreateSelect(Whole, Read, Otherwise));
       return ValueList();
     });
     Wide.push_back(Next);

@@ -314,7 +314,10 @@ TEST_F(SimulatorTest, WritingOneValueTwiceIsNoRace) {
   auto Read = [&] {
     store(Out, Tid, load(Shared, B.CreateLShr(shuffleXor(B, Tid, 1), 1)));
   };
-  expectValues([&] { Write(), Read(); }, [](int I) { return I / 2; });
+  // This is the simulator's rule alone; racecheck warns of it on a GPU.
+  ASSERT_TRUE(succeeds(run(simulator(), [&] { Write(), Read(); })));
+  for (unsigned I = 0; I < Info.Block; ++I)
+    EXPECT_EQ(Result[I], int(I / 2));
   EXPECT_TRUE(faults("races with a write", [&] {
     when(B.CreateIsNull(B.CreateAnd(Tid, 1)), Write);
     Read();
@@ -347,7 +350,7 @@ TEST_F(SimulatorTest, AsynchronousCopiesArriveWhenAwaited) {
     return [=, this] {
       for (int Group : {0, 1}) {
         Value *Index = add(mul(Tid, 4), 256 * Group);
-        copyAsync(B, at(Shared, Index), at(In, Index), Bytes, B.getTrue());
+        copyAsync(B, at(Shared, Index), at(In, Index), Bytes, k(Bytes));
         commitCopies(B);
       }
       awaitCopies(B, Pending);
@@ -363,7 +366,7 @@ TEST_F(SimulatorTest, AsynchronousCopiesArriveWhenAwaited) {
   EXPECT_TRUE(faults("nobody has awaited", Copy(16, 1, 1, false)));
   EXPECT_TRUE(faults("races with a write", Copy(16, 0, 0, true)));
   EXPECT_TRUE(faults("nobody has awaited", [&] {
-    copyAsync(B, at(Shared, Tid), at(In, Tid), 4, B.getTrue());
+    copyAsync(B, at(Shared, Tid), at(In, Tid), 4, k(4));
     awaitCopies(B, 0);
     store(Out, Tid, load(Shared, Tid));
   })) << "a copy that is not committed";
@@ -377,12 +380,26 @@ TEST_F(SimulatorTest, CopyThatReadsNothingGivesZeros) {
         Value *Odd = B.CreateAnd(Tid, 1);
         copyAsync(B, at(Shared, Tid),
                   at(In, B.CreateAdd(Tid, mul(Odd, 1 << 20))), 4,
-                  B.CreateIsNull(Odd));
+                  mul(B.CreateXor(Odd, 1), 4));
         commitCopies(B);
         awaitCopies(B, 0);
         store(Out, Tid, load(Shared, Tid));
       },
       [](int I) { return I % 2 ? 0 : I; });
+}
+
+TEST_F(SimulatorTest, CopyThatReadsAPartFillsTheRestWithZeros) {
+  expectValues(
+      [&] {
+        when(below(16), [&] {
+          copyAsync(B, at(Shared, mul(Tid, 4)), at(In, mul(Tid, 4)), 16, k(12));
+        });
+        commitCopies(B);
+        awaitCopies(B, 0);
+        barrier(B);
+        store(Out, Tid, load(Shared, Tid));
+      },
+      [](int I) { return I % 4 == 3 ? 0 : I; });
 }
 
 TEST_F(SimulatorTest, ClustersExchangeThroughMailboxes) {
