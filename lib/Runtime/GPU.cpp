@@ -335,14 +335,22 @@ Expected<std::vector<double>> GPU::time(llvm::function_ref<Error(Stream)> Work,
 /// A binary is a cubin. A limit on registers is lifted if the driver's compiler
 /// reports that many of them spill.
 Expected<std::string> GPU::compile(llvm::Module &M, const KernelInfo &Info) {
-  constexpr unsigned MaxSpill = 16;
   Expected<std::string> PTX = emitPTX(M, Description);
   if (!PTX)
     return PTX.takeError();
   unsigned Spilled = 0;
   Expected<std::string> Cubin = assemble(*PTX, Info, Spilled);
   size_t Limit = PTX->find(".minnctapersm");
-  if (!Cubin || Spilled <= MaxSpill || Limit == std::string::npos)
+  if (!Cubin || Limit == std::string::npos)
+    return Cubin;
+  // The fewer blocks there are, the more it costs to lose one.
+  unsigned Blocks = 1;
+  StringRef(*PTX)
+      .substr(Limit)
+      .split(' ')
+      .second.split('\n')
+      .first.getAsInteger(10, Blocks);
+  if (Spilled <= std::max(16u, 256 / (Blocks * Blocks)))
     return Cubin;
   return assemble(PTX->insert(Limit, "// "), Info, Spilled);
 }

@@ -215,15 +215,20 @@ TEST_F(FakeDriverTest, LimitOnRegistersIsLiftedIfManySpill) {
   Driver.cuLinkComplete = [](void *, void **Cubin, size_t *Bytes) {
     return *Cubin = Seen->Usage, *Bytes = 1, 0;
   };
-  Compilation C = cantFail(tryCompile(Crowded));
-  for (auto [Spilled, Tries] : {std::pair(16u, 1u), {20u, 2u}}) {
+  for (auto [Blocks, Spilled, Tries] : {std::tuple("8", 16u, 1u),
+                                        {"8", 20u, 2u},
+                                        {"2", 64u, 1u},
+                                        {"2", 68u, 2u}}) {
+    auto [Before, After] = Crowded.split("min_blocks(8)");
+    Compilation C = cantFail(
+        tryCompile((Before + "min_blocks(" + Blocks + ")" + After).str()));
     Seen->Spilled = Spilled;
     Seen->Assembled.clear();
     llvm::LLVMContext Context;
     cantFail(cantFail(Driver.openDevice(0))
                  ->compile(*cantFail(C.buildKernel(0, Context)), {}));
     ASSERT_EQ(Seen->Assembled.size(), Tries);
-    EXPECT_EQ(StringRef(Seen->Assembled.back()).contains("\n.minnctapersm 8"),
+    EXPECT_EQ(StringRef(Seen->Assembled.back()).contains("\n.minnctapersm "),
               Tries == 1);
   }
 }
