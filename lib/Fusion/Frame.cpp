@@ -36,6 +36,12 @@ Expr Frame::extent(ArrayRef<Factor> Factors) const {
   return Total;
 }
 
+bool Frame::conflicts(const Access &A) const {
+  return isLarge(A) && !Order.empty() &&
+         A.stride(Order.back()) * A.ElementBytes > 4 &&
+         A.Strides.back().first != Order.back() && A.Strides.back().second == 1;
+}
+
 namespace {
 struct Analysis {
   const Fragment &F;
@@ -262,6 +268,7 @@ void Analysis::findAccesses(llvm::function_ref<Shape(ValueId)> StridesOf) {
                       [](auto &X, auto &Y) { return X.second > Y.second; });
     A.Bytes =
         std::min(A.Bytes, double(Size) * Sizes.hint(product(F[V].Extents)));
+    R.Largest = std::max(R.Largest, A.Bytes / Size * std::max(Size, 2u));
     R.Accesses.push_back(std::move(A));
   };
 

@@ -46,6 +46,7 @@ private:
   double bytes(ValueId V) const { return bytesOf(G[V], Sizes); }
   unsigned groupOf(ValueId V) const { return Values[V].Group; }
   SmallVector<ValueId> resultsOf(ArrayRef<ValueId> Members) const;
+  Fragment fragmentOf(ArrayRef<ValueId> Members) const;
   bool hasDetour(unsigned From, unsigned To) const;
   Error checkUpdates(const Fragment &F, const Frame &Loops) const;
   Error merge(unsigned A, unsigned B);
@@ -63,6 +64,13 @@ SmallVector<ValueId> Segmenter::resultsOf(ArrayRef<ValueId> Members) const {
       Results.push_back(V);
   llvm::sort(Results);
   return Results;
+}
+
+Fragment Segmenter::fragmentOf(ArrayRef<ValueId> Members) const {
+  llvm::DenseSet<ValueId> Inside(Members.begin(), Members.end());
+  return extractFragment(G.nodes(), resultsOf(Members), [&](ValueId V) {
+    return Values[V].IsRead && !Inside.contains(V);
+  });
 }
 
 /// Whether \p To depends on \p From through a third group.
@@ -128,9 +136,7 @@ Error Segmenter::merge(unsigned A, unsigned B) {
   if (hasDetour(A, B) || hasDetour(B, A))
     return refuse("another kernel must run in between");
 
-  Fragment F = extractFragment(G.nodes(), resultsOf(Members), [&](ValueId V) {
-    return Values[V].IsRead && !Inside(V);
-  });
+  Fragment F = fragmentOf(Members);
   size_t Buffers = llvm::count(F.IsResult, true) +
                    llvm::count_if(F.Nodes, [](const Node &N) {
                      return N.Opcode == Op::Input;
@@ -144,7 +150,10 @@ Error Segmenter::merge(unsigned A, unsigned B) {
     return refuse("the kernel would grow too large");
   if (Error Err = checkUpdates(F, *Loops))
     return Err;
-  if (Error Err = Check(F, *Loops))
+  if (Error Err = Check(F, *Loops, [&] {
+        return std::array{fragmentOf(Groups[A].Members),
+                          fragmentOf(Groups[B].Members)};
+      }))
     return Err;
 
   for (ValueId V : Groups[B].Members)

@@ -158,7 +158,9 @@ Predicate KernelEmitter::interiorOf(StepId First, StepId End) const {
 /// Emits a stretch once without the checks that the interior passes, and once
 /// with them.
 void KernelEmitter::emitVersions(StepId First, StepId End) {
-  Predicate Interior = interiorOf(First, End);
+  // A warp at an edge runs both, and each round of a cluster would wait for it.
+  bool InStep = llvm::any_of(Loops, std::mem_fn(&OpenLoop::Sends));
+  Predicate Interior = InStep ? Predicate() : interiorOf(First, End);
   if (Interior.empty())
     return emitStretch(First, End);
   Value *Inside = Index.emit(Interior);
@@ -209,15 +211,17 @@ void KernelEmitter::emitVersions(StepId First, StepId End) {
 
 void KernelEmitter::beginLoop(StepId Id) {
   std::map<uint64_t, Value *> Changed;
+  bool Sends = false;
   for (StepId Inner = Id + 1, Depth = 1; Depth; ++Inner) {
     const Step &S = Steps[Inner];
     Depth += (S.Kind == Step::Begin) - (S.Kind == Step::End);
     if (auto Outer = Variables.find(S.Bits);
         S.Kind == Step::Set && Outer != Variables.end())
       Changed.insert(*Outer);
-    if (S.Kind == Step::Send && !std::exchange(MailboxesReady, true))
-      gpu::clusterWait(B);
+    Sends |= S.Kind == Step::Send;
   }
+  if (Sends && !std::exchange(MailboxesReady, true))
+    gpu::clusterWait(B);
   Value *Count = Index.emit(Steps[Id].Other);
   BasicBlock *Before = B.GetInsertBlock(),
              *Body = BasicBlock::Create(B.getContext(), "loop",
@@ -229,7 +233,7 @@ void KernelEmitter::beginLoop(StepId Id) {
     Phi->addIncoming(Start, Before);
     return Phi;
   };
-  OpenLoop &Loop = Loops.emplace_back(Count, Carry(Index.emit(Expr(0))));
+  OpenLoop &Loop = Loops.emplace_back(Count, Carry(Index.emit(Expr(0))), Sends);
   for (auto [Name, Start] : Changed)
     Variables[Name] = Loop.Carried.emplace_back(Name, Carry(Start)).second;
   Index.enterScope();

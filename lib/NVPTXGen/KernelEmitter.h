@@ -73,6 +73,7 @@ private:
   struct OpenLoop {
     Value *Count;
     llvm::PHINode *Counter;
+    bool Sends; ///< To other blocks, in each iteration.
     SmallVector<std::pair<uint64_t, llvm::PHINode *>> Carried;
   };
 

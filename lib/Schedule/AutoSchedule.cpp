@@ -125,6 +125,12 @@ private:
 
   const std::vector<Tiling> &tile(const Fragment &F, const Frame &Loops,
                                   bool MaySplit);
+  Expected<Frame> frameOf(const Fragment &F) const {
+    return Frame::analyse(
+        F, [&](ValueId V) { return S.strides(V); }, S.sizes());
+  }
+  Error checkMerge(const Fragment &F, const Frame &Loops,
+                   llvm::function_ref<std::array<Fragment, 2>()> Pieces);
   Error prepare(Job &J, ArrayRef<ValueId> Results, bool MaySplit);
   void assumeFor(const Job &J);
   void write(ArrayRef<Job *> Parts);
@@ -156,13 +162,37 @@ AutoScheduler::tile(const Fragment &F, const Frame &Loops, bool MaySplit) {
   return Entry->second;
 }
 
+/// A merge stands unless the \p Pieces take less time one after the other.
+Error AutoScheduler::checkMerge(
+    const Fragment &F, const Frame &Loops,
+    llvm::function_ref<std::array<Fragment, 2>()> Pieces) {
+  if (!mayBeBetterCut(Loops))
+    return Error::success();
+  ArrayRef<Tiling> Tilings = tile(F, Loops, true);
+  if (!Tilings.empty()) {
+    if (!isSlowerThanTwoPasses(Tilings[0], Loops, T))
+      return Error::success();
+    double Apart = 0;
+    for (const Fragment &Piece : Pieces())
+      if (std::optional<Frame> Own = llvm::expectedToOptional(frameOf(Piece)))
+        for (const Tiling &C : ArrayRef(tile(Piece, *Own, true)).take_front())
+          Apart += C.Micros;
+    if (Tilings[0].Micros < Apart)
+      return Error::success();
+  }
+  return makeError(ErrorCode::InvalidSchedule,
+                   Loops.canSplit() && !Loops.LateReductions
+                       ? "a reduction has no tile that suits both layouts"
+                       : "what a reduction runs over does not stay on chip "
+                         "until its result is known");
+}
+
 Error AutoScheduler::prepare(Job &J, ArrayRef<ValueId> Results, bool MaySplit) {
   J.Results.assign(Results.begin(), Results.end());
   J.F = extractFragment(S.nodes(), Results, [&](ValueId V) {
     return S.isStored(V) && (V >= IsRead.size() || IsRead[V]);
   });
-  Expected<Frame> Loops =
-      Frame::analyse(J.F, [&](ValueId V) { return S.strides(V); }, S.sizes());
+  Expected<Frame> Loops = frameOf(J.F);
   if (!Loops)
     return Loops.takeError();
   J.Tilings = tile(J.F, J.Loops.emplace(std::move(*Loops)), MaySplit);
@@ -299,18 +329,9 @@ Error AutoScheduler::run(StringRef Unfused) {
   Segmentation Cut = segment(
       G, [&](ValueId V) { return S.strides(V); },
       [&](ValueId V) { return S.isWindow(V); }, S.sizes(),
-      [&](const Fragment &F, const Frame &Loops) -> Error {
-        if (!Unfused.empty())
-          return makeError(ErrorCode::Internal, Unfused);
-
-        if (!Loops.LateReductions && (Loops.canSplit() || !Loops.Reductions))
-          return Error::success();
-        ArrayRef<Tiling> Tilings = tile(F, Loops, true);
-        if (Tilings.empty() || isBetterCut(Tilings[0], Loops, T))
-          return makeError(ErrorCode::InvalidSchedule,
-                           "what a reduction runs over does not stay on chip "
-                           "until its result is known");
-        return Error::success();
+      [&](const Fragment &F, const Frame &Loops, auto Pieces) {
+        return Unfused.empty() ? checkMerge(F, Loops, Pieces)
+                               : makeError(ErrorCode::Internal, Unfused);
       });
   IsRead = std::move(Cut.IsRead);
   Done.Cuts = std::move(Cut.Cuts);

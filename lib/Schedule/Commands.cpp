@@ -215,11 +215,16 @@ void CommandRunner::align() {
   Expr Pitch = Arguments[3] ? size(3) : loops()[Axis].Extent;
   check(To.isConstant() && To.constant() > 0, "'to' must be a positive number");
   transform([=](LoopDomain &D, unsigned &Id) {
-    Expr Row, Iteration;
+    // Which row it is, and where in that the loop starts.
+    Expr Row, Iteration, Start;
     SmallVector<unsigned> Own;
     for (const Nest::Base &B : D.nest().Bases)
-      if (D.loops()[Axis].dependsOn(B.Id))
+      if (D.loops()[Axis].dependsOn(B.Id)) {
         Own.push_back(B.Id);
+        Start = Start * B.Extent + B.Value;
+      }
+    for (const Nest::Loop &L : D.loops().drop_front(Axis))
+      Start = Start.substitute(L.variable(), 0);
     for (const Nest::Loop &L : D.loops().take_front(Axis)) {
       // The tiles of the same axis are in one row.
       if (L.dependsOn(Own))
@@ -227,7 +232,8 @@ void CommandRunner::align() {
       Row = Row * L.Extent + L.Coordinate;
       Iteration = Iteration * L.Extent + L.variable();
     }
-    D.widen(Axis, Iteration * Pitch % To, Row * Pitch % To,
+    D.widen(Axis, (Iteration * Pitch + Start) % To,
+            (Row * Pitch + D.inBases(Start)) % To,
             D.loops()[Axis].Extent + To - 1, Id);
   });
 }

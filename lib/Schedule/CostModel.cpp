@@ -61,11 +61,21 @@ std::vector<bool> weft::findKeptTensors(const Fragment &F, const Frame &Loops,
   return Kept;
 }
 
-bool weft::isBetterCut(const Tiling &Best, const Frame &Loops,
-                       const Target &T) {
+static bool hasConflict(const Frame &Loops) {
+  return llvm::any_of(Loops.Accesses,
+                      [&](auto &A) { return Loops.conflicts(A); });
+}
+
+bool weft::mayBeBetterCut(const Frame &Loops) {
+  return Loops.LateReductions ||
+         (Loops.Reductions && (!Loops.canSplit() || hasConflict(Loops)));
+}
+
+bool weft::isSlowerThanTwoPasses(const Tiling &Best, const Frame &Loops,
+                                 const Target &T) {
   // The pieces would walk such rows no better, and read them twice.
   if (Best.AlongInner && Best.Cluster == 1 && Best.Keep != Tiling::Nowhere &&
-      !Best.Resident)
+      !Best.Resident && !hasConflict(Loops))
     return false;
   std::map<std::pair<ValueId, bool>, double> Bytes;
   for (const Frame::Access &A : Loops.Accesses) {
@@ -92,13 +102,11 @@ void CostModel::countBytes() {
     double Whole = Sizes.hint(product(F[A.Tensor].Extents));
     double &Sum = Moved[{A.Tensor, A.IsStore}];
     Sum = std::min(Sum + A.Bytes, Whole * A.ElementBytes);
-    Largest = std::max(Largest,
-                       A.Bytes / A.ElementBytes * std::max(A.ElementBytes, 2u));
   }
   for (auto [Key, Sum] : Moved)
     Bytes += Sum;
   for (const Frame::Access &A : Loops.Accesses)
-    if (isLarge(A))
+    if (Loops.isLarge(A))
       Widest = std::max<int64_t>(Widest, Target::VectorBytes / A.ElementBytes);
 }
 
@@ -132,7 +140,7 @@ void CostModel::countWork() {
       for (ValueId Operand : N.Operands)
         (Role.Late ? LateStates : States) +=
             divideCeil(sizeOf(F[Operand].Type), 4);
-      RevisitsBatch |= N.Opcode == Op::Scan || N.Operands.size() > 1;
+      Batches += N.Opcode == Op::Scan || N.Operands.size() > 1;
       if (!Role.Late)
         Exchanges = std::max(Exchanges, Phase[V] + 1);
     }
@@ -201,6 +209,11 @@ struct CostModel::Trial {
   Traffic Moves;
 
   double registers() const;
+  /// Of the inputs in shared memory.
+  double prefetchedShare() const {
+    return C.Unprefetched ? 1 - double(C.Unprefetched) / C.Cached.size()
+                          : C.Resident > 0;
+  }
   double sharedBytes() const;
   bool occupy();
   /// How many blocks run at a time.
@@ -217,6 +230,7 @@ struct CostModel::Trial {
   double surchargeToStream() const;
   double surchargeToStay() const;
   double surcharge() const;
+  double microsInStep(double Memory, double Instructions) const;
   double micros() const;
 };
 
@@ -234,12 +248,15 @@ double CostModel::Trial::registers() const {
       2 * G.Columns + 1.5 * G.Rows * Model.States +
       Live * (C.Keep == Tiling::Loaded ? 0.58 : 0.17) + Ends +
       0.073 * std::min(G.Elements, 16.0) * std::min(Model.Work, 16.0);
+  // A row that waits in shared memory can be taken in any order.
+  if (C.Resident && C.Keep == Tiling::Shared && G.Elements >= 32)
+    Fitted = std::min(Fitted, 40 + Moves.HeldBytes / 4 + 1.5 * G.Columns);
   // A batch stays widened until its maximum or its mean is known, and a row
   // with its addresses while the cluster's states come in.
   double Batch = 0;
-  if (Model.RevisitsBatch && C.Keep != Tiling::Shared)
+  if (Model.Batches && C.Keep != Tiling::Shared)
     Batch =
-        11 + G.Elements + G.Rows * Model.States +
+        11 + Model.Batches * G.Elements + G.Rows * Model.States +
         (Live && C.Cluster > 1 ? 5 * Model.States + C.InnerUnroll + Ends : 0);
   return std::max(
       {Fitted, Batch,
@@ -248,7 +265,6 @@ double CostModel::Trial::registers() const {
 }
 
 double CostModel::Trial::sharedBytes() const {
-  double Buffers = C.Resident ? 2 : 1;
   double Tiles =
       Moves.SharedBytes * C.block() * (C.Keep == Tiling::Shared ? G.Steps : 1);
   double Slots = 0;
@@ -257,7 +273,8 @@ double CostModel::Trial::sharedBytes() const {
                                                (C.Cluster + 2) *
                                                (G.InWarp > 1 ? G.Warps : 1);
   double Totals = C.OuterThreads > 1 ? 5.0 * G.Columns * C.block() : 0;
-  return (Tiles + 4.0 * Model.States * G.Rows * Slots) * Buffers + Totals;
+  return Tiles * (1 + prefetchedShare()) +
+         4.0 * Model.States * G.Rows * Slots * (C.Resident ? 2 : 1) + Totals;
 }
 
 /// Fills in what a block takes of a multiprocessor. False if that is too much.
@@ -267,17 +284,20 @@ bool CostModel::Trial::occupy() {
   double Registers = registers(), Shared = sharedBytes();
   int64_t Threads = G.Warps * Target::WarpSize;
   C.Registers = llvm::alignTo(Registers, 8);
-  if (Registers > MaxRegisters ||
-      C.Registers * Threads > Target::RegistersPerSM ||
+  // Each of four schedulers has a quarter of the registers for its warps. Most
+  // kernels make do with fewer, but column totals would spill.
+  int64_t Warps =
+      llvm::alignDown(Target::RegistersPerSM / (C.Registers * Target::WarpSize),
+                      C.Resident ? 4 : 1);
+  if (Registers > MaxRegisters || Warps < G.Warps ||
       Shared * 1.05 + 2048 > T.sharedPerBlock())
     return false;
   C.SharedBytes = Shared;
   C.Blocks = G.Blocks;
-  C.BlocksPerSM =
-      std::min<int64_t>({T.BlocksPerSM, T.ThreadsPerSM / Threads,
-                         Target::RegistersPerSM / (C.Registers * Threads),
-                         T.SharedPerSM / (C.SharedBytes + 1280)});
-  return !C.Resident || G.Blocks <= slots() * C.Phases;
+  C.BlocksPerSM = std::min<int64_t>({T.BlocksPerSM, T.ThreadsPerSM / Threads,
+                                     Warps / G.Warps,
+                                     T.SharedPerSM / (C.SharedBytes + 1280)});
+  return !C.Resident || G.Blocks <= slots();
 }
 
 CostModel::Effort CostModel::Trial::effort() const {
@@ -314,7 +334,7 @@ CostModel::Effort CostModel::Trial::effort() const {
   // Waits for memory in a round. Operands beside a shared row come from L2.
   double Loads = G.Steps * (C.Keep == Tiling::Nowhere ? 1 + E.Passes : 1);
   if (C.Resident)
-    Loads = Moves.CopiesAhead ? 0.26 : 2;
+    Loads = !Moves.CopiesAhead ? 2 : 0.26 + C.Unprefetched;
   else if (C.Keep == Tiling::Shared)
     Loads = (Moves.CopiesAhead ? 1.1 : G.Steps) +
             0.4 * G.Steps * (Moves.HeldBytes > 0);
@@ -335,7 +355,9 @@ double CostModel::Trial::surchargeToHold() const {
       Share += 0.018 * (C.InnerUnroll - 6) + 0.0001 * (C.block() - 256);
   }
   // One other block does not cover a cluster's wait.
-  return Share + 0.05 * (C.Cluster > 1 && waves() > 1 && C.BlocksPerSM <= 2);
+  if (C.Cluster > 1 && waves() > 1 && C.BlocksPerSM <= 2)
+    Share += C.BlocksPerSM == 1 ? 0.25 : 0.05;
+  return Share;
 }
 
 /// For blocks that let their rows go by.
@@ -361,7 +383,7 @@ double CostModel::Trial::surchargeToStay() const {
       0.035 * std::log2(C.block() / 256.0) + 0.05 * (C.block() > 512) +
       0.03 * (C.Cluster > 1 && C.BlocksPerSM > 1) + 0.32 / G.Elements +
       0.015 * std::log2(C.OuterUnroll);
-  // Each of four schedulers has a quarter of the registers for its warps.
+  // The last registers of a scheduler are dear.
   double Blocks = std::min<double>(
       std::ceil(G.Blocks / multiprocessorsFor(C, Model.T)), C.BlocksPerSM);
   double Taken = C.Registers * Target::WarpSize * 4 *
@@ -385,7 +407,7 @@ double CostModel::Trial::surcharge() const {
   Share += 0.0005 * Moves.LoadedBytes + 0.006 * (G.Steps > 1);
   if (C.Transposes)
     Share += 0.0016 * G.Elements + (C.Vector == 1 ? 4e-6 * C.SharedBytes : 0);
-  else if (C.Staged.empty() || C.Resident)
+  else if (C.Staged.empty() || C.Resident || C.Turns)
     Share += 0.04 * std::log2(std::max(double(Model.Widest) / C.Vector, 1.0));
   else
     Share += 0.025 * (std::log2(C.InnerThreads) + C.InnerUnroll / 32.0);
@@ -404,11 +426,28 @@ double CostModel::Trial::surcharge() const {
   return Share + 0.012 * int(C.Keep);
 }
 
+/// For clusters whose copies are shifted. Their barriers keep a block's warps
+/// in step, so a round's waits and its work add up, and only the copies overlap
+/// them.
+double CostModel::Trial::microsInStep(double Memory,
+                                      double Instructions) const {
+  double Blocks = std::ceil(G.Blocks / multiprocessorsFor(C, Model.T));
+  double Issue = 1.36 * Instructions * llvm::alignTo(Blocks * G.Warps, 4) /
+                 WarpInstructions;
+  double Exposed = Moves.LoadedBytes * C.block() * (1 - prefetchedShare());
+  double Rounds =
+      G.Rounds * (0.55 + 0.047 * G.Warps + 1.8 * Exposed / CacheBytes) +
+      0.35 * (Instructions * InstructionLatency + Issue / Blocks);
+  return smoothMax(8.5, {Memory, Rounds, Issue}) *
+         (1.24 + 1.2 / G.Elements + 0.06 * std::log2(C.outerStep()));
+}
+
 double CostModel::Trial::micros() const {
   Effort E = effort();
   double Partials =
-      C.Splits > 1 ? 4.0 * Model.States * G.Outer * C.Splits
-                   : 4.0 * Model.LateStates * C.Resident * G.Inner * G.Pieces;
+      C.Transposes   ? 4.0 * Model.States * G.Blocks
+      : C.Splits > 1 ? 4.0 * Model.States * G.Outer * C.Splits
+                     : 4.0 * Model.LateStates * C.Resident * G.Inner * G.Pieces;
   double Reread = C.Keep == Tiling::Nowhere ? Moves.LoadedBytes * E.Passes : 0;
   double Memory = (Model.Bytes + Partials +
                    (2.2 * Moves.WastedBytes + 3.5 * Moves.SplitBytes + Reread) *
@@ -424,7 +463,9 @@ double CostModel::Trial::micros() const {
             Busiest * iterations() * Moves.CacheBytes / CacheBytes,
             Busiest * iterations() / 32 * Moves.Wavefronts / Wavefronts,
             Busiest * G.Warps * E.Instructions / WarpInstructions});
-  Micros = Micros * (1 + surcharge()) + LaunchTime;
+  Micros = (C.CopyPitch ? microsInStep(Memory, E.Instructions)
+                        : Micros * (1 + surcharge())) +
+           LaunchTime;
   if (Partials)
     Micros += SecondKernelTime + 0.002 * (C.Splits + C.Resident);
   // Of equals, the one that compiles faster.

@@ -21,11 +21,14 @@ public:
   int64_t width(const Frame::Access &A, const FactorList &Factors,
                 int64_t Most);
   int64_t extent(ArrayRef<Factor> Factors) const;
+  /// For a warp whose lanes have \p Vector neighbours each along the merged
+  /// \p Factors: the lines that a request for one element of \p A touches, and
+  /// the sectors that all of them do.
+  std::pair<double, double>
+  footprint(const Frame::Access &A, const FactorList &Factors, int64_t Vector);
   /// The passes that a warp takes to read one element of each of its staged
   /// rows' lanes.
   double bankPasses(const Tiling &C, int64_t ElementBytes) const;
-  /// Whether \p A is among the accesses that decide the time.
-  bool isLarge(const Frame::Access &A) const { return A.Bytes * 8 >= Largest; }
 
   double Bytes = 0;   ///< That must pass through DRAM.
   int64_t Widest = 1; ///< The most elements in a large access's vector.
@@ -73,7 +76,6 @@ private:
   const Target &T;
   const Guards &Sizes;
   const TilingOptions &Options;
-  double Largest = 0;
   /// Instructions: for one element, those of them that a second pass repeats,
   /// and for one row.
   double Work = 0, Rework = 0, RowWork = 0;
@@ -82,12 +84,15 @@ private:
   /// Of the reductions along each axis: 32-bit words of state, and how many
   /// must follow one another.
   unsigned States = 0, LateStates = 0, Exchanges = 0;
-  /// Whether a scan or a combiner goes twice over what it joins at once.
-  bool RevisitsBatch = false;
+  /// The scans and combiners that go twice over what they join at once.
+  unsigned Batches = 0;
   /// Whether the elements' loads wait for their indices.
   bool Gathers = false;
   std::map<std::tuple<const Frame::Access *, FactorList, int64_t>, int64_t>
       Widths;
+  std::map<std::tuple<const Frame::Access *, FactorList, int64_t>,
+           std::pair<double, double>>
+      Footprints;
   mutable std::map<Factor, int64_t> Extents;
 
   void countBytes();

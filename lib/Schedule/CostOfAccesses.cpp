@@ -1,5 +1,6 @@
 //===- CostOfAccesses.cpp - What a tiling's loads and stores take ---------===//
 #include "CostModel.h"
+#include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/SmallSet.h"
 #include <cmath>
 
@@ -44,6 +45,26 @@ int64_t CostModel::width(const Access &A, const FactorList &Factors,
       return Entry->second = Width;
   }
   return 1;
+}
+
+std::pair<double, double> CostModel::footprint(const Access &A,
+                                               const FactorList &Factors,
+                                               int64_t Vector) {
+  auto [Entry, New] = Footprints.try_emplace({&A, Factors, Vector});
+  if (!New)
+    return Entry->second;
+  llvm::SmallDenseSet<int64_t> Lines, Sectors;
+  for (int64_t I = 0; I < Target::WarpSize * Vector; ++I) {
+    int64_t Byte = 0, Rest = I;
+    for (Factor X : llvm::reverse(Factors)) {
+      Byte += Rest % extent(X) * A.stride(X) * A.ElementBytes;
+      Rest /= extent(X);
+    }
+    Sectors.insert(Byte / Target::SectorBytes);
+    if (I % Vector == 0)
+      Lines.insert(Byte / int64_t(LineBytes));
+  }
+  return Entry->second = {Lines.size(), Sectors.size()};
 }
 
 double CostModel::bankPasses(const Tiling &C, int64_t ElementBytes) const {
@@ -139,16 +160,19 @@ void CostModel::TrafficCounter::add(const Access &A) {
 void CostModel::TrafficCounter::addStaged(const Access &A, int64_t Width) {
   double Size = A.ElementBytes, Moved = G.Elements * Size;
   Sum.Instructions += G.Elements * (2.0 + 3.0 / Width);
-  double Passes = C.Transposes ? 1 + Size / 2
-                               : Model.bankPasses(C, A.ElementBytes) + Size / 4;
+  double Passes =
+      C.Turns ? 1 + Size / 2 : Model.bankPasses(C, A.ElementBytes) + Size / 4;
   Sum.Wavefronts += G.Elements * (Passes + 1.0 / Width);
   Sum.SharedBytes += Moved;
   Sum.LoadedBytes += A.IsStore ? 0 : Moved;
   Sum.HeldBytes += Width * Size < MinCopyBytes ? 4 * G.Elements : 0;
   Sum.CopiesAhead |= !A.IsStore && Width * Size >= MinCopyBytes;
   Sum.CacheBytes += Moved;
-  if (C.Transposes && C.InnerTile < G.Inner)
-    Sum.WastedBytes += Moved * std::pow(24 / (C.InnerTile * Size), 2);
+  auto [Side, All] = C.AlongInner ? std::pair(C.outerStep(), G.Outer)
+                                  : std::pair(C.innerStep(), G.Inner);
+  bool Continues = !C.Transposes && A.stride(Along.back()) <= Side;
+  if (C.Turns && Side < All && !Continues)
+    Sum.WastedBytes += Moved * std::pow(24 / (Side * Size), 2);
 }
 
 /// Another reference has vectors and lanes like the first's.
@@ -243,7 +267,7 @@ void CostModel::TrafficCounter::addDirect(const Access &A) {
     Sum.HeldBytes += 3.5 * Target::VectorBytes * Vectors;
   }
   if (C.Transposes && C.OuterTile % Most)
-    Width = Model.isLarge(A) ? Most : 1;
+    Width = Loops.isLarge(A) ? Most : 1;
   if (Width && movesAlong(A, Along))
     return addVectors(A, Vectors, Width);
   // One element serves a whole vector.
@@ -282,11 +306,21 @@ void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
   double Lines = std::max(
       {1.0, Warp * Apart / LineBytes,
        Lanes < Warp ? Warp / Lanes * std::min(Pitch / LineBytes, 1.0) : 0});
+  double Fetched = std::min(Gap, SectorBytes / Size);
+  // Lanes that leave a short innermost factor come back to the same lines.
+  if (Gap > 1 && !A.IsStore && Lanes >= Warp && !C.Transposes &&
+      Model.extent(Along.back()) < Warp &&
+      Model.extent(Along) >= Warp * C.Vector) {
+    auto [Touched, Sectors] = Model.footprint(A, Along, C.Vector);
+    Lines = std::min(Lines, Touched);
+    Fetched =
+        std::min(Fetched, Sectors * SectorBytes / (Warp * C.Vector * Size));
+  }
   Sum.Instructions +=
       Requests + Vectors * (Width * Size < 4 && C.Vector > 1 ? 4 : 1.5);
   Sum.Wavefronts += Requests * Lines;
   if (double Length = Strip * Size;
-      Model.isLarge(A) && !Whole && !hasWholeSide(A))
+      Loops.isLarge(A) && !Whole && !hasWholeSide(A))
     Sum.WastedBytes +=
         Moved * (std::pow((C.Transposes ? 40 : 20) / Length, 2) +
                  (std::fmod(Length, SectorBytes) ? 16 / Length : 0));
@@ -296,7 +330,7 @@ void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
   if (A.IsStore) {
     Sum.Stores = true;
     // A lane's next request fills the other half of its sectors.
-    if (Model.isLarge(A) && C.Vector * Size > Target::VectorBytes)
+    if (Loops.isLarge(A) && C.Vector * Size > Target::VectorBytes)
       Sum.SplitBytes += 0.04 * Moved;
     // A store reaches L2 as it is, in whole sectors.
     double InLine = std::min<double>(Lanes, Warp) * C.Vector * Size;
@@ -310,9 +344,7 @@ void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
     Sum.CopiesAhead |= Width * Size >= MinCopyBytes;
   else
     Sum.HeldBytes += Requests * std::max(Width * Size, 4.0);
-  Sum.CacheBytes += A.Bytes < BytesInL1
-                        ? Moved / 8
-                        : Moved * std::min(Gap, SectorBytes / Size);
+  Sum.CacheBytes += A.Bytes < BytesInL1 ? Moved / 8 : Moved * Fetched;
 }
 
 CostModel::Traffic CostModel::trafficOf(const Tiling &C, const Geometry &G) {
@@ -320,7 +352,17 @@ CostModel::Traffic CostModel::trafficOf(const Tiling &C, const Geometry &G) {
   for (const Access &A : Loops.Accesses)
     Counter.add(A);
   // A copy holds the whole tile, however much of it each access reads.
+  double Slots = G.Elements;
+  if (C.CopyPitch)
+    Slots =
+        C.CopyWidth *
+        llvm::divideCeil(C.outerStep() *
+                             (llvm::divideCeil(C.innerStep(), C.CopyWidth) + 2),
+                         C.block());
   for (ValueId V : C.Cached)
-    Counter.Sum.SharedBytes += G.Elements * sizeOf(F[V].Type);
+    if (!C.Turns || llvm::none_of(C.Staged, [&](const Tiling::Stage &S) {
+          return Loops.Accesses[S.Access].Tensor == V;
+        }))
+      Counter.Sum.SharedBytes += Slots * sizeOf(F[V].Type);
   return Counter.Sum;
 }

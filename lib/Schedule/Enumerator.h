@@ -49,13 +49,19 @@ private:
   std::vector<Tiling> rank();
 
   // TileTransposes.cpp
-  bool conflicts(const Access &A) const;
+  bool mustTurn(const Access &A) const {
+    return canStage(A) && Loops.conflicts(A);
+  }
   FactorList contiguousFactors(const Access &A) const;
   SmallVector<int64_t> tileSides(const FactorList &Side) const;
+  void stageAlong(Tiling &C, const FactorList &Along, Factor X);
+  int64_t widestDirect(const FactorList &Along, Factor X);
   void chooseTileVectors(Tiling &C, const FactorList &Run);
+  void fitPadding(Tiling &C, int64_t Lanes, int64_t Side) const;
   void chooseLine(Tiling &C, const Access &Lead) const;
   void alignTile(Tiling C, const Access &Lead);
   void transposes();
+  void turnedRows(Tiling C);
 
   // TileReductions.cpp
   /// Whether a row must stay on chip, or else be read again.
@@ -75,6 +81,8 @@ private:
   void streamed(Tiling C);
   void spreadOverBlocks(Tiling C, int64_t Tiles, int64_t Steps);
   void kept(Tiling C);
+  void shiftCopies(Tiling &C);
+  void divideColumns(Tiling C, int64_t Length);
   void resident(Tiling C);
 };
 

@@ -78,7 +78,8 @@ unsigned Inliner::matchDepth(ValueId Reader, const LoopGraph::Read &R) {
   if (std::optional<Shape> Point = From.coordinatesOf(
           R.Index, rootShape(F.Nodes, R.Of),
           F[R.Of].Opcode == Op::Reduce ? F[R.Of].Axes : AxisList(), To.nest()))
-    while (Sure < Depth && (*Point)[Sure] == To.loops()[Sure].Coordinate &&
+    while (Sure < Depth &&
+           To.nest().hasCoordinate(To.loops()[Sure], (*Point)[Sure]) &&
            (!(*Point)[Sure].isConstant() || To.loops()[Sure].Extent == 1))
       ++Sure;
   auto PositionIn = [](const LoopDomain &D, const Atom &A) -> size_t {

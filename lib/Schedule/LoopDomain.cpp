@@ -22,6 +22,12 @@ const Nest::Base *Nest::findBase(unsigned Id) const {
   return Found == Bases.end() ? nullptr : Found;
 }
 
+bool Nest::hasCoordinate(const Loop &L, const Expr &Coordinate) const {
+  return L.Coordinate == Coordinate || llvm::any_of(Bases, [&](const Base &B) {
+           return B.Repeats == Coordinate && L.Coordinate == B.variable();
+         });
+}
+
 LoopDomain::LoopDomain(ArrayRef<Expr> Root, unsigned &NextId)
     : Shared(std::make_shared<Nest>()), Axes(Root.size()) {
   for (auto [Axis, Extent] : llvm::enumerate(Root))
@@ -70,6 +76,15 @@ Expr LoopDomain::inLoops(const Expr &E) const {
     const Nest::Base *B =
         A.Kind == Atom::Variable ? Shared->findBase(A.Id) : nullptr;
     return B ? std::optional(B->Value) : std::nullopt;
+  });
+}
+
+Expr LoopDomain::inBases(const Expr &E) const {
+  return E.substitute([&](const Atom &A) -> std::optional<Expr> {
+    for (const Nest::Loop &L : loops())
+      if (A.Kind == Atom::Variable && A.Id == L.Id)
+        return L.Coordinate;
+    return std::nullopt;
   });
 }
 

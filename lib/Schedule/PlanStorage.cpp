@@ -179,6 +179,15 @@ void Planner::write(ValueId V, PointId At, StepId Value) {
 
 /// Starts loading \p V, for the given iteration of \p Loop if there is one.
 void Planner::fetch(ValueId V, const Scope *Loop, const Expr &Iteration) {
+  // The overhang of a tile would read the next one's elements. But along a loop
+  // that the tensor lacks, an idle point may fill the slot for the others.
+  SmallVector<Condition, 2> Limits = P.domain(V).nest().Limits;
+  for (auto [L, Varies] :
+       llvm::zip_equal(P.domain(V).loops(), Loops.Tensors[V].Varies))
+    if (!Varies)
+      llvm::erase_if(Limits, [&](const Condition &C) {
+        return C.Value.mentions(L.variable());
+      });
   for (PointId At : points(V)) {
     const Element &E = element(ownIndex(V), At);
     Step Load = globalAccess(Step::Load, F[V].Operands[0], E.Index, E.Exists);
@@ -215,6 +224,12 @@ void Planner::fetch(ValueId V, const Scope *Loop, const Expr &Iteration) {
       continue;
     for (const Condition &C : *Fills)
       require(When, C);
+    for (const Condition &Limit : Limits) {
+      Expr Margin = Points[At].evaluate(Limit.Value);
+      if (Loop)
+        Margin = Margin.substitute(Loop->Variable, Iteration);
+      require(When, Condition::lessEqual(0, Margin));
+    }
     add({.Kind = Step::Copy,
          .Type = Load.Type,
          .Index = Slot->Index + Iteration % 2 * storage(V).Stage,
@@ -223,7 +238,14 @@ void Planner::fetch(ValueId V, const Scope *Loop, const Expr &Iteration) {
          .Other = Load.Index,
          .Fills = *Fills});
     storage(V).Copying = !Loop || Iteration != 0;
+    storage(V).Batch = Now.Batches;
   }
+}
+
+/// Ends a batch of copies, and waits until at most \p Pending are under way.
+void Planner::await(unsigned Pending) {
+  add({.Kind = Step::Await, .Bits = Pending});
+  ++Now.Batches;
 }
 
 void Planner::barrier() {
@@ -238,10 +260,10 @@ void Planner::settle(ValueId V) {
     bool OnlyAhead = true;
     for (auto &[Other, Held] : Now.Storages)
       if (std::exchange(Held.Copying, false)) {
-        OnlyAhead &= P.Tensors[Other].Prefetched;
+        OnlyAhead &= P.Tensors[Other].Prefetched || Held.Batch < Now.Batches;
         Held.Written = true;
       }
-    add({.Kind = Step::Await, .Bits = OnlyAhead});
+    await(OnlyAhead);
   }
   if (storage(V).Written && Known.CrossThread.contains(V))
     barrier();
@@ -264,7 +286,8 @@ bool Planner::locate(ValueId V, Shape &Wanted, PointId At, bool &SameThread) {
     bool IsStored = llvm::is_contained(Stored, I);
     Expr &Coordinate = Wanted[I];
     for (const Nest::Loop &Shared : Points[At].Of->Loops)
-      if (!IsStored && Shared.Id == L.Id && Shared.Coordinate == Coordinate &&
+      if (!IsStored && Shared.Id == L.Id &&
+          Points[At].Of->hasCoordinate(Shared, Coordinate) &&
           !Coordinate.isConstant())
         Coordinate = Shared.variable();
     Coordinate = T.Varies[I] ? Points[At].evaluate(Coordinate) : 0;

@@ -94,8 +94,16 @@ void Planner::emitStatement(ValueId V) {
     return scan(V);
   if (isFetched(V)) {
     const Scope &Loop = Now.Scopes.back();
-    return P.Tensors[V].Prefetched ? fetch(V, &Loop, Loop.Variable + 1)
-                                   : fetch(V, nullptr, 0);
+    if (!P.Tensors[V].Prefetched)
+      return fetch(V, nullptr, 0);
+    // A batch of their own spares this iteration's copies the wait for the
+    // next's.
+    if (hasStorage(V) && llvm::any_of(Now.Storages, [&](auto &Entry) {
+          return Entry.second.Copying && Entry.second.Batch == Now.Batches &&
+                 !P.Tensors[Entry.first].Prefetched;
+        }))
+      await(2);
+    return fetch(V, &Loop, Loop.Variable + 1);
   }
   if (isLazy(V))
     return;
@@ -136,7 +144,7 @@ void Planner::emitLoop(ArrayRef<const Item *> Items, size_t Depth) {
     }
   }
   if (Copies)
-    add({.Kind = Step::Await, .Bits = 1});
+    await(1);
 
   add({.Kind = Step::Begin, .Index = L.variable(), .Other = L.Extent});
   Now.Scopes.push_back(std::move(Body));
@@ -193,6 +201,8 @@ void Planner::emitLevel(ArrayRef<const Item *> Items, size_t Depth) {
            K.Buffers[K.BufferOf[F.Origin[V]]].Place == Buffer::Input;
   };
 
+  EmitPlain(
+      [&](ValueId V) { return isFetched(V) && !P.Tensors[V].Prefetched; });
   EmitPlain([&](ValueId V) { return isFetched(V) || hasStorage(V); });
   while (!Left.empty() && !Failure) {
     if (EmitPlain([&](ValueId V) { return !IsUpdate(V); }))

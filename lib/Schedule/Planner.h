@@ -90,6 +90,7 @@ private:
     size_t Depth = 0;
     unsigned Scope = 0; ///< The loop body in which it is valid.
     int64_t Stage = 0;  ///< From one iteration's elements to the next's.
+    unsigned Batch = 0; ///< The one that has its latest copies.
     bool Copying = false, Written = false, InUse = false;
 
     Expr slot(ArrayRef<Expr> Coordinates, std::optional<Predicate> &When) const;
@@ -174,7 +175,7 @@ private:
     std::map<ValueId, Accumulation> Accumulations;
     std::vector<Access> Loads, Updates;
     uint64_t SharedBytes = 0;
-    unsigned NextScope = 1, Exchanges = 0;
+    unsigned NextScope = 1, Exchanges = 0, Batches = 0;
     size_t Stretch = 0;
     ValueId Current = 0;
     /// What kept the last read from its element, naming an axis.
@@ -247,6 +248,7 @@ private:
   void choosePadding(ValueId V, const Expr &Slot);
   std::optional<StepId> read(ValueId V, IndexId Root, PointId At);
   void settle(ValueId V);
+  void await(unsigned Pending);
   void barrier();
 
   // Reductions: PlanReductions.cpp.

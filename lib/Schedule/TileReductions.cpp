@@ -30,7 +30,7 @@ const Frame::Access &Enumerator::leadingAccess() const {
 bool Enumerator::canCutOut(const Tiling &C, const Access &Lead) const {
   return !C.AlongInner && C.Vector == Model.Widest && Lead.ElementBytes <= 2 &&
          llvm::none_of(Loops.Accesses, [&](const Access &A) {
-           return A.IsStore && Model.isLarge(A);
+           return A.IsStore && Loops.isLarge(A);
          });
 }
 
@@ -339,7 +339,7 @@ void Enumerator::kept(Tiling C) {
     Held.InnerUnroll = Each;
     if (Loops.LateReductions) {
       Held.Cached = Cached;
-      resident(Held);
+      divideColumns(Held, Length);
       continue;
     }
     add(Held);
@@ -356,6 +356,47 @@ void Enumerator::kept(Tiling C) {
         add(Held);
     }
   }
+}
+
+/// A thread must keep its columns in all rows, but copies need not. So in odd
+/// rows they can start at sectors and have whole vectors, at the price of two
+/// barriers.
+void Enumerator::shiftCopies(Tiling &C) {
+  auto Lead = llvm::find_if(Loops.Accesses, [&](const Access &A) {
+    return !A.IsStore && llvm::is_contained(C.Cached, A.Tensor);
+  });
+  if (Lead == Loops.Accesses.end() || C.Turns)
+    return;
+  Tiling Whole = C;
+  Whole.Vector = Model.Widest;
+  int64_t Most = Target::VectorBytes / Lead->ElementBytes;
+  if (C.Vector < Whole.Vector && Model.width(*Lead, C.Inner, Most) < Most &&
+      alignRows(Whole, *Lead)) {
+    C.CopyWidth = Whole.Vector;
+    C.CopyPitch = Whole.Pitch;
+  }
+}
+
+/// The blocks of \p C divide a row of \p Length, and keep column totals.
+void Enumerator::divideColumns(Tiling C, int64_t Length) {
+  constexpr int64_t LargeTile = 48 * 1024;
+  if (C.Cluster > 1) {
+    // With even shares only a thread's last vectors can be idle. Else the last
+    // block checks all of them, and each round waits for it.
+    C.InnerTile = std::min<int64_t>(
+        C.innerStep(),
+        llvm::alignTo(divideCeil(Length, C.Cluster), Target::WarpSize));
+    // Few clusters fit, and so few phases.
+    shiftCopies(C);
+    if (C.Phases > 1 && !C.CopyPitch)
+      return;
+  }
+  int64_t Bytes = 0;
+  for (ValueId V : C.Cached)
+    Bytes += sizeOf(F[V].Type) * C.outerStep() * C.innerStep();
+  do
+    resident(C);
+  while (Bytes > LargeTile && ++C.Unprefetched <= C.Cached.size());
 }
 
 /// One wave of blocks loops over the rows, with the column totals in registers
@@ -379,10 +420,5 @@ void Enumerator::resident(Tiling C) {
         C.Resident = Clusters;
         add(C);
       }
-    // Where the phases do not divide one wave, a few waves do.
-    int64_t Wave = Usable * Most / C.Cluster;
-    C.Resident = std::lcm(Wave, C.Phases);
-    if (Wave % C.Phases && Wave < 8 * C.Phases && C.Resident <= Tiles)
-      add(C);
   }
 }

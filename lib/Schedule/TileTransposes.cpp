@@ -9,13 +9,7 @@ using namespace weft;
 /// A side that is taken whole continues into the other side in memory. A short
 /// one always is, and a middling one may be if tiles would not divide it.
 constexpr int64_t ShortSide = 48, MiddlingSide = 288;
-
-/// Whether \p A is contiguous along another factor than the loops' innermost.
-bool Enumerator::conflicts(const Access &A) const {
-  Factor Innermost = Loops.Order.back();
-  return canStage(A) && A.stride(Innermost) * A.ElementBytes > 4 &&
-         A.Strides.back().first != Innermost && A.Strides.back().second == 1;
-}
+constexpr int64_t LineBytes = 128;
 
 /// The innermost factors of \p A, enough of them for the side of a tile.
 FactorList Enumerator::contiguousFactors(const Access &A) const {
@@ -46,6 +40,32 @@ SmallVector<int64_t> Enumerator::tileSides(const FactorList &Side) const {
   return Sides;
 }
 
+/// Stages the accesses that are contiguous along \p X, in vectors that walk
+/// \p Along.
+void Enumerator::stageAlong(Tiling &C, const FactorList &Along, Factor X) {
+  C.Staged.clear();
+  for (const Access &A : Loops.Accesses)
+    if (mustTurn(A) && A.Strides.back().first == X)
+      stage(
+          C, A,
+          std::max<int64_t>(
+              Model.width(A, Along, Target::VectorBytes / A.ElementBytes), 1));
+}
+
+/// The vector with which the other large accesses can walk \p Along.
+int64_t Enumerator::widestDirect(const FactorList &Along, Factor X) {
+  int64_t Vector = Model.Widest;
+  for (const Access &A : Loops.Accesses) {
+    if (!Loops.isLarge(A) || (mustTurn(A) && A.Strides.back().first == X))
+      continue;
+    int64_t Most = Target::VectorBytes / A.ElementBytes,
+            Width = Model.width(A, Along, Most);
+    if (Width && Width < Most)
+      Vector = std::min(Vector, Width);
+  }
+  return Vector;
+}
+
 /// Stages the accesses that conflict, and finds the width of all vectors.
 /// \p Run is what is contiguous of the outer side.
 void Enumerator::chooseTileVectors(Tiling &C, const FactorList &Run) {
@@ -57,37 +77,30 @@ void Enumerator::chooseTileVectors(Tiling &C, const FactorList &Run) {
       C.InnerTile == Model.extent(C.Inner) ? Both(C.Outer, C.Inner) : C.Inner;
   FactorList AlongOuter =
       C.OuterTile == Model.extent(Run) ? Both(C.Inner, Run) : C.Outer;
-  C.Staged.clear();
-  C.Vector = Model.Widest;
-  for (const Access &A : Loops.Accesses) {
-    int64_t Most = Target::VectorBytes / A.ElementBytes;
-    if (conflicts(A) && A.Strides.back().first == C.Inner.back()) {
-      stage(C, A, std::max<int64_t>(Model.width(A, AlongInner, Most), 1));
-      continue;
-    }
-    int64_t Width = Model.width(A, AlongOuter, Most);
-    if (Model.isLarge(A) && Width && Width < Most)
-      C.Vector = std::min(C.Vector, Width);
-  }
+  stageAlong(C, AlongInner, C.Inner.back());
+  C.Vector = widestDirect(AlongOuter, C.Inner.back());
 }
 
-/// A line of 128 bytes lets padding of one vector put all lanes in different
+/// Padding puts the \p Lanes that read across a tile's \p Side in different
 /// banks. The copies must not be wider than that padding.
-void Enumerator::chooseLine(Tiling &C, const Access &Lead) const {
-  constexpr int64_t LineBytes = 128;
-  int64_t Lanes = std::clamp<int64_t>(
-      LineBytes / (C.Vector * Lead.ElementBytes), 8, Target::WarpSize);
-  C.Line = Lanes * C.Vector;
-  if (C.OuterTile % C.Line) {
-    C.Line = C.OuterTile;
-    return;
-  }
+void Enumerator::fitPadding(Tiling &C, int64_t Lanes, int64_t Side) const {
   for (Tiling::Stage &S : C.Staged) {
     const Access &A = Loops.Accesses[S.Access];
-    if (!A.IsStore && C.InnerTile * A.ElementBytes * C.Vector % 64 == 0)
+    if (!A.IsStore && Side * A.ElementBytes * C.Vector % 64 == 0)
       S.Width =
           std::clamp<int64_t>(LineBytes / Lanes / A.ElementBytes, 1, S.Width);
   }
+}
+
+/// A line of 128 bytes needs padding of just one vector.
+void Enumerator::chooseLine(Tiling &C, const Access &Lead) const {
+  int64_t Lanes = std::clamp<int64_t>(
+      LineBytes / (C.Vector * Lead.ElementBytes), 8, Target::WarpSize);
+  C.Line = Lanes * C.Vector;
+  if (C.OuterTile % C.Line)
+    C.Line = C.OuterTile;
+  else
+    fitPadding(C, Lanes, C.InnerTile);
 }
 
 /// Stores that fill part of a sector are slow. Where the rows of a tile start
@@ -95,7 +108,7 @@ void Enumerator::chooseLine(Tiling &C, const Access &Lead) const {
 void Enumerator::alignTile(Tiling C, const Access &Lead) {
   constexpr int64_t MinSlots = 64, MaxEach = 36;
   auto Store = llvm::find_if(Loops.Accesses, [&](const Access &A) {
-    return A.IsStore && Model.isLarge(A) && A.stride(C.Outer.back()) == 1;
+    return A.IsStore && Loops.isLarge(A) && A.stride(C.Outer.back()) == 1;
   });
   if (Store == Loops.Accesses.end() || !isDense(*Store, C.Outer) ||
       !isDense(*Store, C.Inner) || Model.Bytes < ManyBytes ||
@@ -120,12 +133,12 @@ void Enumerator::alignTile(Tiling C, const Access &Lead) {
 }
 
 void Enumerator::transposes() {
-  auto Lead = llvm::find_if(Loops.Accesses, [&](const Access &A) {
-    return !Loops.Order.empty() && conflicts(A);
-  });
+  auto Lead = llvm::find_if(Loops.Accesses,
+                            [&](const Access &A) { return mustTurn(A); });
   if (Lead == Loops.Accesses.end())
     return;
-  Tiling C{.Inner = contiguousFactors(*Lead), .Transposes = true};
+  Tiling C{
+      .Inner = contiguousFactors(*Lead), .Transposes = true, .Turns = true};
   FactorList Run;
   for (Factor X : Loops.Order) {
     if (llvm::is_contained(C.Inner, X)) {
@@ -137,7 +150,7 @@ void Enumerator::transposes() {
   }
   int64_t Narrowest = Model.Widest;
   for (const Access &A : Loops.Accesses)
-    if (Model.isLarge(A))
+    if (Loops.isLarge(A))
       Narrowest =
           std::min<int64_t>(Narrowest, Target::VectorBytes / A.ElementBytes);
   for (int64_t OuterTile : tileSides(Run))
@@ -166,4 +179,42 @@ void Enumerator::transposes() {
           }
         }
       }
+}
+
+/// A reduction whose layouts conflict has the tile of a transpose: a few lanes
+/// along one axis, and enough of the other for the staged accesses.
+void Enumerator::turnedRows(Tiling C) {
+  auto Turns = [&](const Access &A) {
+    return mustTurn(A) && Loops.isOuter(A.Strides.back().first) == C.AlongInner;
+  };
+  auto Turned = llvm::find_if(Loops.Accesses, Turns);
+  if (Turned == Loops.Accesses.end() || Loops.Scans ||
+      Loops.References.size() > 1 || !C.Head.empty() || !C.Pieces.empty())
+    return;
+  // No other access depends on the order within this axis.
+  FactorList &Across = C.AlongInner ? C.Outer : C.Inner;
+  llvm::stable_sort(Across, [&](Factor X, Factor Y) {
+    return uint64_t(Turned->stride(X) - 1) > uint64_t(Turned->stride(Y) - 1);
+  });
+  C.Turns = true;
+  int64_t Widest =
+      widestDirect(C.AlongInner ? C.Inner : C.Outer, Across.back());
+  for (int64_t Vector : powersOfTwo(std::max<int64_t>(Widest / 2, 1), Widest))
+    for (int64_t Lanes : powersOfTwo(4, 64))
+      for (int64_t Block : {128, 256, 512})
+        for (int64_t Unroll : powersOfTwo(1, C.AlongInner ? 4 : 1)) {
+          int64_t Side = Block / Lanes * Unroll;
+          if (Side < 8 || Side > nextPowerOfTwo(std::max<int64_t>(
+                                     Model.extent(Across), 32)))
+            continue;
+          C.Vector = Vector;
+          C.InnerThreads = C.AlongInner ? Lanes : Block / Lanes;
+          C.OuterThreads = Block / C.InnerThreads;
+          C.OuterUnroll = Unroll;
+          stageAlong(C, Across, Across.back());
+          for (Tiling::Stage &S : C.Staged)
+            S.Width = std::min(S.Width, Side);
+          fitPadding(C, std::min<int64_t>(Lanes, Target::WarpSize), Side);
+          placeRows(C);
+        }
 }

@@ -15,6 +15,7 @@ std::string Tiling::str() const {
   };
   Add(HeadThreads > 1, "head", HeadThreads);
   Add(CopyWidth, "copy", CopyWidth);
+  Add(Unprefetched, "unprefetched", Unprefetched);
   Add(Cluster > 1, "cluster", Cluster);
   Add(Splits > 1, "splits", Splits);
   Add(Resident, "resident", Resident);
@@ -22,7 +23,7 @@ std::string Tiling::str() const {
   Add(Reuse.has_value(), "reuse", Reuse.value_or(0));
   Add(Pitch.has_value(), "aligned");
   Add(Phases > 1, "phases", Phases);
-  Add(!Staged.empty() && !Transposes, "staged");
+  Add(!Staged.empty() && !Transposes, Turns ? "turned" : "staged");
   Add(RowGap > 1, "gap", RowGap);
   return Text +
          llvm::formatv(" (r{0} b{1} {2:f1}us)", Registers, BlocksPerSM, Micros)
@@ -126,7 +127,7 @@ Expr Enumerator::pitchOf(const Access &A, Factor X) const {
 
 bool Enumerator::canStage(const Access &A) const {
   const Frame::Role &Role = Loops.Roles[A.Holder];
-  return Model.isLarge(A) && !Options.IsInPlace(F.Origin[A.Tensor]) &&
+  return Loops.isLarge(A) && !Options.IsInPlace(F.Origin[A.Tensor]) &&
          !Role.Recomputed && Role.Follows == 0 && !isCollective(F[A.Holder]) &&
          (A.IsStore || !F.IsResult[A.Holder]);
 }
@@ -200,6 +201,9 @@ std::vector<Tiling> Enumerator::run() {
   if (Loops.Reductions || Loops.Scans) {
     shortRows(Plain);
     reductions(Plain);
+    turnedRows(Plain);
+    if (Loops.Outer.empty() && Loops.canSplit() && Options.MaySplit)
+      transposes();
   } else {
     pointwise(Plain);
     transposes();

@@ -81,6 +81,12 @@ public:
     Loops.insert(Loops.begin() + At + 1, {Low, Size});
   }
 
+  void align(unsigned Which, int64_t To, const Expr &Pitch) {
+    Out.run("align", Name, find(Which), To, Pitch);
+    Expr &Extent = Loops[find(Which)].second;
+    Extent = Extent + To - 1;
+  }
+
   /// Sorts the loops by \p Rank.
   void arrange(llvm::function_ref<size_t(unsigned)> Rank) {
     AxisList Order = axisRange(0, Loops.size());
@@ -147,9 +153,10 @@ struct TilingWriter {
   SmallVector<std::pair<std::string, int64_t>> Staged;
   /// Values that are staged loads themselves, or are read through one.
   llvm::SmallDenseSet<ValueId> IsStaged;
-  /// Copies of inputs: in shared memory, loaded for each iteration of the rows'
-  /// loop, and loaded once before a serial loop.
-  SmallVector<std::string> InShared, EachRound, Hoisted;
+  /// Copies of inputs: in shared memory, and loaded once before a serial loop.
+  SmallVector<std::string> InShared, Hoisted;
+  /// Those for each iteration of the rows' loop, and whether to prefetch them.
+  SmallVector<std::pair<std::string, bool>> EachRound;
 
   const std::string &name(ValueId V) const { return Out.S.name(F.Origin[V]); }
   int64_t vectorOf(bool OnInner) const {
@@ -160,6 +167,7 @@ struct TilingWriter {
   void divideAmongBlocks(LoopWriter &W);
   void spreadRows(LoopWriter &W);
   void divideAmongThreads(LoopWriter &W);
+  void divideStage(LoopWriter &W, int64_t Width);
   void defer(const LoopWriter &W);
   void addStages();
   void addCache(ValueId Input);
@@ -228,9 +236,7 @@ void TilingWriter::alignRows(LoopWriter &W) {
     return;
   if (!C.AlongInner)
     W.arrange([&](unsigned L) { return L == Along ? Unit : L; });
-  Out.run("align", W.Name, W.find(Along), C.Alignment, *C.Pitch);
-  Expr &Extent = W.Loops[W.find(Along)].second;
-  Extent = Extent + C.Alignment - 1;
+  W.align(Along, C.Alignment, *C.Pitch);
   W.split(Across, C.Phases, PhaseGrid);
 }
 
@@ -253,13 +259,9 @@ void TilingWriter::divideAmongBlocks(LoopWriter &W) {
     W.split(Rest, Size, Axis, /*KeepOuter=*/Ways > 1);
     W.split(Rest, Ways, Among);
   };
-  int64_t OuterTile =
-      vectorOf(false) * C.OuterThreads * (C.Reuse ? 1 : C.OuterUnroll);
-  Divide(Outer, C.Transposes ? C.OuterTile : OuterTile,
-         C.Resident ? OuterSerial : OuterGrid,
+  Divide(Outer, C.outerStep(), C.Resident ? OuterSerial : OuterGrid,
          std::max<int64_t>(C.Resident / C.Phases, 1), OuterGrid);
-  Divide(Inner, C.Transposes ? C.InnerTile : C.innerStep(),
-         C.Transposes ? InnerGrid : InnerSerial,
+  Divide(Inner, C.innerStep(), C.Transposes ? InnerGrid : InnerSerial,
          C.Splits > 1 ? C.Splits / C.Phases : C.Cluster,
          C.Splits > 1 ? InnerGrid : InnerCluster);
   // With the side that has fewer tiles fastest, neighbours along both sides run
@@ -311,6 +313,17 @@ void TilingWriter::divideAmongThreads(LoopWriter &W) {
   }
 }
 
+/// Deals a staged tensor's tile to the threads in the order of its own memory.
+void TilingWriter::divideStage(LoopWriter &W, int64_t Width) {
+  if (C.CopyPitch) {
+    constexpr int64_t InSector = Target::SectorBytes / Target::VectorBytes;
+    W.align(Inner, InSector * Width, *C.CopyPitch);
+    W.split(Inner, std::exchange(Width, 1), Vector);
+  }
+  W.flattenTile(Width, C.block(), C.Turns == C.AlongInner ? Inner : Outer);
+  W.parallelize();
+}
+
 /// Leaves what is reduced across the grid to a second kernel.
 void TilingWriter::defer(const LoopWriter &W) {
   auto IsInner = [&](unsigned L) {
@@ -324,13 +337,13 @@ void TilingWriter::defer(const LoopWriter &W) {
   SmallVector<std::string> Deferred;
   for (ValueId V = 0; V < F.size(); ++V) {
     bool Late = Loops.Roles[V].Late;
-    if (F[V].Opcode != Op::Reduce || (!Late && C.Splits == 1) ||
-        F.leader(V) != V)
+    if (F[V].Opcode != Op::Reduce ||
+        (!Late && C.Splits == 1 && !C.Transposes) || F.leader(V) != V)
       continue;
     AxisList InBlock;
     for (auto [At, L] : llvm::enumerate(W.Loops))
       if (kindOf(L.first) != LoopKind::Grid && L.first != Unit &&
-          IsInner(L.first) != Late)
+          (C.Transposes || IsInner(L.first) != Late))
         InBlock.push_back(At);
     Out.make("rfactor", name(V), "_partial", InBlock);
     Deferred.push_back(name(V));
@@ -345,7 +358,7 @@ void TilingWriter::addStages() {
     if (A.IsStore) {
       Staged.push_back(
           {Out.make("cache_fork", name(A.Holder), "_tile"), Width});
-      if (C.Transposes)
+      if (C.Turns)
         continue;
       // The rows lie end to end in shared memory, as they do in the result.
       AxisList Order = axisRange(0, F[A.Tensor].rank());
@@ -364,7 +377,7 @@ void TilingWriter::addStages() {
     Staged.push_back({Name, Width});
     InShared.push_back(Name);
     if (IsInput && C.Resident)
-      EachRound.push_back(Name);
+      EachRound.push_back({Name, true});
   }
 }
 
@@ -388,9 +401,15 @@ void TilingWriter::addCache(ValueId Input) {
     Staged.push_back({Name, C.CopyWidth});
   else
     Followers[0].push_back(Name);
-  if (Shared)
+  // ptxas may move a prefetch into registers behind the wait for the copies.
+  // Shifted copies have a barrier anyway.
+  if (Shared || (Ahead && C.CopyPitch))
     InShared.push_back(Name);
-  (Once ? Hoisted : EachRound).push_back(Name);
+  if (Once)
+    return Hoisted.push_back(Name);
+  bool Waits =
+      llvm::is_contained(ArrayRef(C.Cached).take_front(C.Unprefetched), Input);
+  EachRound.push_back({Name, !Waits});
 }
 
 /// Says whether \p V follows a reference, or is recomputed.
@@ -412,10 +431,10 @@ void TilingWriter::assignTensor(ValueId V, bool Kept) {
 void TilingWriter::placeCaches(const LoopWriter &W) {
   for (const std::string &Name : InShared)
     Out.run("set_memory", Name, "shared");
-  for (const std::string &Name : EachRound) {
+  for (const auto &[Name, Ahead] : EachRound) {
     Out.run("inline_at", Name,
             W.has(OuterSerial) ? W.find(OuterSerial) + 1 : 0);
-    if (W.has(OuterSerial))
+    if (W.has(OuterSerial) && Ahead)
       Out.run("prefetch", Name);
   }
   for (const std::string &Name : Hoisted)
@@ -441,8 +460,7 @@ void TilingWriter::run() {
       LoopWriter Own = W;
       Own.Name = Name;
       Out.run("set_loop_domain", Name, Out.named("like", W.Name));
-      Own.flattenTile(Width, C.block(), C.CopyWidth ? Inner : Outer);
-      Own.parallelize();
+      divideStage(Own, Width);
     }
     divideAmongThreads(W);
     W.parallelize();

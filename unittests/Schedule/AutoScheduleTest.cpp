@@ -299,9 +299,93 @@ TEST(AutoScheduleTest, ResidentClusterExchangesOnceForTwoRows) {
   checkProgram(Text, candidateWith(Text, "outer t1u2"));
 }
 
-TEST(AutoScheduleTest, EdgeOfAResidentClusterComparesInEachRound) {
+TEST(AutoScheduleTest, LongOddRowsAreCopiedInWholeVectorsByOneWave) {
+  for (StringRef Length : {"65537", "131071", "131073", "262143"}) {
+    Compiled Long(normBackward("1023", Length));
+    EXPECT_LE(std::stoi(Long.report("kernels/0/grid")), 2 * 132)
+        << Length.str();
+    std::string IR = Long.emit("llvm");
+    EXPECT_THAT(IR, HasSubstr("cp.async.cg"));
+    EXPECT_THAT(IR, testing::Not(HasSubstr("load atomic i16")));
+    EXPECT_FALSE(
+        StringRef(IR).split("\nloop:").second.split("\ndone:").first.contains(
+            "edge"));
+  }
+  // The last vector reaches past the end of the inputs.
+  std::string Text = normBackward("29", "20001");
+  checkRoundTrip(Text, candidateWith(Text, "copy8"));
+}
+
+TEST(AutoScheduleTest, ColumnTotalMayReadAShiftedCopyDirectly) {
+  std::string Text = program("g: f32[29, 20001], x: f32[29, 20001]",
+                             "return g - x * mean(g * x, -1, true), sum(g, 0)");
+  checkProgram(Text, candidateWith(Text, "copy4"));
+  expectLegalCandidates(Text);
+}
+
+TEST(AutoScheduleTest, RowWithoutRoomForASecondBufferIsReadOnce) {
+  auto Program = [](const std::string &Rows) {
+    return program("g: f32[" + Rows + ", 262144], x: f32[" + Rows + ", 262144]",
+                   "return g - x * mean(g * x, -1, true), sum(g * x, 0)");
+  };
+  EXPECT_THAT(Compiled(Program("256")).report("kernels/0/choice"),
+              HasSubstr("unprefetched1"));
+  Counters Count =
+      checkProgram(Program("9"), candidateWith(Program("9"), "unprefetched1"));
+  // Two inputs, and at most a row of totals from each of seven clusters.
+  EXPECT_LE(Count.BytesRead, (2 * 9 + 7) * 262144 * 4u);
+}
+
+TEST(AutoScheduleTest, ReductionsOverConflictingLayoutsFillTheirSectors) {
+  constexpr double Matrix = 1024 * 1536 * 2;
+  struct {
+    StringRef Body;
+    int Reads, Writes;
+  } Cases[] = {
+      {"return layout(transpose(x), order=[0, 1]), sum(astype(x, f32), 0)", 1,
+       1},
+      {"return layout(transpose(x), order=[0, 1]), sum(astype(x, f32), 1)", 1,
+       1},
+      {"return -x, layout(transpose(x), order=[0, 1]), max(abs(x))", 1, 2},
+      {"return sum(astype(x, f32) * transpose(y), 1)", 2, 0},
+      {"return layout(transpose(x - max(x, 1, true)), order=[0, 1])", 1, 1}};
+  for (auto [Body, Reads, Writes] : Cases) {
+    Counters Count = checkRoundTrip(
+        program("x: bf16[1024, 1536], y: bf16[1536, 1024]", Body));
+    // The rest is for partial results.
+    EXPECT_LT(Count.SectorsRead * 32, (Reads + 0.15) * Matrix) << Body.str();
+    EXPECT_LT(Count.SectorsWritten * 32, (Writes + 0.15) * Matrix)
+        << Body.str();
+    for (unsigned Candidate : {0, 4})
+      checkProgram(
+          program("x: bf16[M, 333], y: bf16[333, M]", Body),
+          {.Sizes = {{"M", 1001}}, .Compile = {.Candidate = Candidate}});
+  }
+}
+
+TEST(AutoScheduleTest, MergeStandsIfItsPiecesWouldBeSlower) {
+  // Arithmetic bounds this, and two passes would repeat it.
+  EXPECT_EQ(Compiled(program("x: bf16[512, 256000]",
+                             "return astype(softmax(tanh(astype(x, f32) / 30) "
+                             "* 30, 1), bf16)"))
+                .launches(),
+            1u);
+}
+
+TEST(AutoScheduleTest, ShortInterleavedAxisNeedsNoTile) {
+  EXPECT_EQ(Compiled(program("x: bf16[768, 3, 14, 16, 14, 16]",
+                             "return layout(transpose(x, [0, 2, 4, 3, 5, 1]), "
+                             "order=[0, 1, 2, 3, 4, 5])"))
+                .report("kernels/0/shared_bytes"),
+            "0");
+}
+
+TEST(AutoScheduleTest, EdgeInALoopComparesInEachIteration) {
   EXPECT_TRUE(matchesFileCheck(
-      Compiled(normBackward("1024", "131073")).emit("llvm"), R"(
+      Compiled(program("x: bf16[32760, 4097]", "return sum(astype(x, f32), 0)"))
+          .emit("llvm"),
+      R"(
+    CHECK: {{^}}loop:
     CHECK: {{^}}edge{{[0-9]*}}:
     CHECK: [[AT:%.*]] = freeze i32
     CHECK: icmp {{.*}} [[AT]])"));

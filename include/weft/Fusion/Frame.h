@@ -54,6 +54,8 @@ struct Frame {
   FactorList Order;
   std::vector<Role> Roles;
   std::vector<Access> Accesses;
+  /// The most bytes of an access, with two for each element at least.
+  double Largest = 0;
   /// Instructions for one element, roughly.
   unsigned Work = 0;
   unsigned Reductions = 0, LateReductions = 0, Scans = 0;
@@ -67,6 +69,11 @@ struct Frame {
     return !Persistent && !Scans && References.size() == 1;
   }
   Expr extent(ArrayRef<Factor> Factors) const;
+  /// Whether \p A is among the accesses that decide the time.
+  bool isLarge(const Access &A) const { return A.Bytes * 8 >= Largest; }
+  /// Whether \p A is large, and contiguous along another factor than the loops'
+  /// innermost.
+  bool conflicts(const Access &A) const;
 
   /// The error says why \p F needs more than one kernel. \p StridesOf takes a
   /// value of the whole graph.

@@ -26,8 +26,11 @@ struct Segmentation {
   std::vector<bool> IsRead;
 };
 
-/// Refuses, with a reason, a frame that has no good schedule on the target.
-using FrameCheck = llvm::function_ref<Error(const Fragment &, const Frame &)>;
+/// Refuses, with a reason, a frame that has no good schedule on the target. The
+/// last argument gives the two fragments that it would replace.
+using FrameCheck =
+    llvm::function_ref<Error(const Fragment &, const Frame &,
+                             llvm::function_ref<std::array<Fragment, 2>()>)>;
 
 /// Gives each reduction, output and dear value a segment, with the cheap values
 /// that it needs, and merges segments greedily by the bytes that this saves.

@@ -38,6 +38,8 @@ struct Nest {
   SmallVector<Condition, 2> Limits;
 
   const Base *findBase(unsigned Id) const;
+  /// Whether \p L has that coordinate, or had it until rfactor left it over.
+  bool hasCoordinate(const Loop &L, const Expr &Coordinate) const;
 };
 
 /// A root axis as Offset + Step * (the row-major position in some bases).
@@ -66,6 +68,8 @@ public:
   Shape index() const;
   /// \p E with the bases' variables replaced by their values.
   Expr inLoops(const Expr &E) const;
+  /// \p E with the loops' variables replaced by their coordinates.
+  Expr inBases(const Expr &E) const;
   Shape extentsOf(const AxisMap &Map) const;
   /// Whether \p Map reaches every position of an axis of \p Extent.
   bool covers(const AxisMap &Map, const Expr &Extent) const;

@@ -32,7 +32,10 @@ struct Tiling {
   /// share operands. None takes it from the merged axis.
   std::optional<Factor> Reuse;
   bool AlongInner = false; ///< Which axis has the vector and the lanes.
+  /// Whether a tile's elements are dealt to the threads as one axis.
   bool Transposes = false;
+  /// Whether the staged accesses are contiguous along the other axis.
+  bool Turns = false;
 
   int64_t Vector = 1, HeadThreads = 1;
   int64_t OuterThreads = 1, OuterUnroll = 1;
@@ -44,8 +47,9 @@ struct Tiling {
   int64_t Resident = 0;
   /// If not 0, the inner extent is symbolic and assumed to be at most this.
   int64_t Bound = 0;
-  /// A transpose's tile, whose elements are dealt to the threads as one axis.
-  int64_t OuterTile = 1, InnerTile = 1;
+  /// What a block has of each axis in one iteration, where that is not all that
+  /// its threads could take.
+  int64_t OuterTile = 0, InnerTile = 0;
   /// The lanes of a warp cover this much of the tile's outer side, then move on
   /// along the inner one.
   int64_t Line = 1;
@@ -62,6 +66,10 @@ struct Tiling {
   SmallVector<ValueId> Cached;
   /// If not 0, their copies have loops of their own, with vectors this wide.
   int64_t CopyWidth = 0;
+  /// Those loops start at sectors, in rows that are so far apart.
+  std::optional<Expr> CopyPitch;
+  /// So many of the cached inputs of a resident block have no second buffer.
+  size_t Unprefetched = 0;
   SmallVector<Stage> Staged;
   /// The staged rows that a warp reads at once are so many apart, which spreads
   /// them over the banks.
@@ -76,9 +84,13 @@ struct Tiling {
   int64_t outerVector() const {
     return AlongInner || !Head.empty() ? 1 : Vector;
   }
-  /// What a block has of the inner axis in one iteration.
+  /// What a block has of each axis in one iteration.
   int64_t innerStep() const {
-    return innerVector() * InnerThreads * InnerUnroll;
+    return InnerTile ? InnerTile : innerVector() * InnerThreads * InnerUnroll;
+  }
+  int64_t outerStep() const {
+    return OuterTile ? OuterTile
+                     : outerVector() * OuterThreads * (Reuse ? 1 : OuterUnroll);
   }
   /// The iterations that aligning adds to each axis.
   int64_t innerSlack() const { return AlongInner ? Alignment - 1 : 0; }
@@ -104,9 +116,11 @@ std::vector<Tiling> enumerateTilings(const Fragment &F, const Frame &Loops,
 /// How many multiprocessors \p C's clusters can occupy.
 double multiprocessorsFor(const Tiling &C, const Target &T);
 
-/// Whether cutting a persistent frame at its reductions beats its \p Best
-/// tiling.
-bool isBetterCut(const Tiling &Best, const Frame &Loops, const Target &T);
+/// Whether a frame could be faster if it were cut at its reductions.
+bool mayBeBetterCut(const Frame &Loops);
+/// Whether its \p Best tiling is slower than two passes over memory.
+bool isSlowerThanTwoPasses(const Tiling &Best, const Frame &Loops,
+                           const Target &T);
 
 /// The tensors with inner factors that are needed again after a reduction, and
 /// those that they are computed from.
