@@ -81,6 +81,8 @@ private:
   void streamed(Tiling C);
   void spreadOverBlocks(Tiling C, int64_t Tiles, int64_t Steps);
   void kept(Tiling C);
+
+  // TileColumnTotals.cpp
   void shiftCopies(Tiling &C);
   void divideColumns(Tiling C, int64_t Length);
   void resident(Tiling C);
