@@ -371,6 +371,47 @@ def upsample(x: Tensor) -> Tensor:
     return F.interpolate(x, scale_factor=2.0)
 
 
+# Reductions over conflicting layouts
+
+
+@workload("layout", tensor(16, 96, 224, 224), *[tensor(96)] * 2)
+def layernorm_to_nhwc(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return (standardize(x.permute(0, 2, 3, 1), (-1,)) * weight + bias).to(BF16).contiguous()
+
+
+@workload("layout", tensor(64, 3136, 384), *[tensor(384)] * 2)
+def layernorm_to_nchw(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return (standardize(x, (-1,)) * weight + bias).to(BF16).transpose(1, 2).contiguous()
+
+
+@workload("layout", tensor(64, 768, 1024), tensor(1024, 768), *[tensor(768)] * 2)
+def patch_layernorm(x: Tensor, position: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return (standardize(x.float().transpose(1, 2) + position, (-1,)) * weight + bias).to(BF16).contiguous()
+
+
+@workload("layout", tensor(16384, 4096))
+def transpose_bias_grad(x: Tensor) -> Tensors:
+    return x.t().contiguous(), x.float().sum(0)
+
+
+@workload("layout", tensor(16384, 4096), tensor(1, dtype=F32, positive=True))
+def cast_transpose_amax(x: Tensor, scale: Tensor) -> Tensors:
+    y = (x.float() * scale).clamp(-448, 448).to(FP8)
+    return y, y.t().contiguous(), x.float().abs().amax()
+
+
+@workload("layout", tensor(16384, 4096))
+def quantize_columns(x: Tensor) -> Tensors:
+    groups = x.float().reshape(128, 128, 4096)
+    scale = groups.abs().amax(1, keepdim=True) / 448
+    return (groups / scale).to(FP8).reshape(x.shape).t().contiguous(), scale
+
+
+@workload("layout", tensor(8, 8, 1024, 1024), tensor(8, 1024, 1024, 8))
+def pair_bias_softmax(scores: Tensor, bias: Tensor) -> Tensor:
+    return torch.softmax(scores.float() + bias.permute(0, 3, 1, 2), -1).to(BF16)
+
+
 # Decoding
 
 
