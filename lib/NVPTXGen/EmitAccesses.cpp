@@ -184,8 +184,10 @@ Value *KernelEmitter::load(unsigned Buffer, const Expr &At, DType Type,
   return Load;
 }
 
-/// The vector of \p R, with only the lanes loaded whose conditions hold.
-Value *KernelEmitter::loadLanes(const Run &R, Value *Address) {
+/// The vector of \p R, with only the lanes loaded whose conditions hold, or the
+/// first \p Count.
+Value *KernelEmitter::loadLanes(const Run &R, Value *Address,
+                                std::optional<Expr> Count) {
   const Step &S = Steps[R[0]];
   llvm::Type *Element = memoryType(S.Type, 1);
   if (R.size() == 1)
@@ -205,7 +207,9 @@ Value *KernelEmitter::loadLanes(const Run &R, Value *Address) {
   Index.enterScope();
   for (unsigned Lane = 0; Lane < R.size(); ++Lane)
     Lanes.append(when(
-        Index.emit(Steps[R[Lane]].When), [&] { return ValueList{Load(Lane)}; },
+        Count ? Index.emit(Condition::less(Lane, *Count))
+              : Index.emit(Steps[R[Lane]].When),
+        [&] { return ValueList{Load(Lane)}; },
         llvm::Constant::getNullValue(Element)));
   Index.leaveScope();
   return join(Lanes);
@@ -347,6 +351,7 @@ void KernelEmitter::emitCopies(ArrayRef<unsigned> Which) {
     const Run *R;
     Value *From, *To, *Fills, *Loaded;
     Align Bytes;
+    std::optional<Expr> Left;
   };
   // Copies of under four bytes pass through a register.
   SmallVector<Pending> Wide, Narrow;
@@ -368,22 +373,18 @@ void KernelEmitter::emitCopies(ArrayRef<unsigned> Which) {
       continue;
     }
     auto [Whole, Lanes] = howToMove(R);
-    Value *Otherwise = B.getInt32(0);
-    // A copy can stop at the end of its buffer.
+    Value *From = Next.From;
+    // Only a buffer's last vector is left, which is the same in all iterations.
+    // A copy could stop short, but memcheck would report it.
     if (Lanes != B.getFalse() && mayOverread(R)) {
-      Expr Size = Code.Parameters[S.Buffer].Size,
-           Left = Size % int64_t(R.size());
-      Otherwise = B.CreateSelect(
-          Index.emit(Condition::equal(S.Other, Size - Left)),
-          B.CreateTrunc(Index.emit(Left * sizeOf(S.Type)), B.getInt32Ty()),
-          Otherwise);
-      Lanes = B.getFalse();
+      Expr Size = Code.Parameters[S.Buffer].Size;
+      Next.Left = Size % int64_t(R.size());
+      Next.From = address(S.Buffer, Size - *Next.Left, S.Type);
+      Lanes = Index.emit(Condition::equal(S.Other, Size - *Next.Left));
     }
-    Value *Read = B.getInt32(Next.Bytes.value());
     when(B.CreateAnd(Next.Fills, B.CreateNot(Lanes)), [&] {
-      gpu::copyAsync(
-          B, Next.To, Next.From, Next.Bytes.value(),
-          Whole == Next.Fills ? Read : B.CreateSelect(Whole, Read, Otherwise));
+      gpu::copyAsync(B, Next.To, From, Next.Bytes.value(),
+                     Whole == Next.Fills ? B.getTrue() : Whole);
       return ValueList();
     });
     Wide.push_back(Next);
@@ -392,7 +393,7 @@ void KernelEmitter::emitCopies(ArrayRef<unsigned> Which) {
   }
   rarely(ByLane, {}, [&](size_t I) {
     const Pending &C = Wide[I];
-    B.CreateAlignedStore(loadLanes(*C.R, C.From), C.To, C.Bytes);
+    B.CreateAlignedStore(loadLanes(*C.R, C.From, C.Left), C.To, C.Bytes);
     return ValueList();
   });
   for (const Pending &C : Narrow)

@@ -149,7 +149,8 @@ private:
               llvm::function_ref<ValueList(size_t)> Body);
   Value *load(unsigned Buffer, const Expr &At, DType Type, size_t Lanes,
               Value *Address);
-  Value *loadLanes(const Run &R, Value *Address);
+  Value *loadLanes(const Run &R, Value *Address,
+                   std::optional<Expr> Count = {});
   void emitLoads(ArrayRef<unsigned> Which);
   Value *storedVector(const Run &R, StepId First);
   void emitStore(const Run &R, StepId First);

@@ -79,14 +79,15 @@ Value *weft::gpu::shuffleUp(Builder &B, Value *V, unsigned Distance) {
 }
 
 void weft::gpu::copyAsync(Builder &B, Value *Shared, Value *Global,
-                          unsigned Bytes, Value *Read) {
+                          unsigned Bytes, Value *Reads) {
   assert((Bytes == 4 || Bytes == 8 || Bytes == 16) && "no such copy");
   // Only the widest form can bypass L1.
   B.CreateIntrinsic(Bytes == 16 ? Intrinsic::nvvm_cp_async_cg_shared_global_16_s
                     : Bytes == 8
                         ? Intrinsic::nvvm_cp_async_ca_shared_global_8_s
                         : Intrinsic::nvvm_cp_async_ca_shared_global_4_s,
-                    {Shared, Global, Read});
+                    {Shared, Global,
+                     B.CreateSelect(Reads, B.getInt32(Bytes), B.getInt32(0))});
 }
 
 void weft::gpu::commitCopies(Builder &B) {

@@ -421,16 +421,14 @@ static void storeShared(Thread &T, Site Where, char *Address,
 template <unsigned Size>
 static void copyAsync(Thread &T, Site Where, char *To, const char *From,
                       uint32_t Read) {
-  assert(Read <= Size && "the GPU leaves that undefined");
-  char Data[Size] = {};
-  Where.Alignment = Size;
-  if ((Where.Bytes = Read)) {
+  static constexpr char Zeros[Size] = {};
+  assert((!Read || Read == Size) && "no kernel copies a part");
+  Where.Bytes = Where.Alignment = Size;
+  if (Read)
     accessGlobal<false>(T, Where, reinterpret_cast<uint64_t>(From));
-    std::memcpy(Data, From, Read);
-  }
-  Where.Bytes = Size;
   ByteRange Bytes = accessShared(T, Where, To);
-  check(T, Bytes, T.Home->Memory.startWrite(&T.View, Bytes, Data));
+  check(T, Bytes,
+        T.Home->Memory.startWrite(&T.View, Bytes, Read ? From : Zeros));
   T.Copies.push_back({Bytes, T.Commits});
 }
 

@@ -438,8 +438,10 @@ double CostModel::Trial::microsInStep(double Memory,
   double Rounds =
       G.Rounds * (0.55 + 0.047 * G.Warps + 1.8 * Exposed / CacheBytes) +
       0.35 * (Instructions * InstructionLatency + Issue / Blocks);
+  // Near the most registers, the addresses of the copies spill.
   return smoothMax(8.5, {Memory, Rounds, Issue}) *
-         (1.24 + 1.2 / G.Elements + 0.06 * std::log2(C.outerStep()));
+         (1.24 + 1.2 / G.Elements + 0.06 * std::log2(C.outerStep()) +
+          0.15 * (C.Registers > 216));
 }
 
 double CostModel::Trial::micros() const {

@@ -350,7 +350,7 @@ TEST_F(SimulatorTest, AsynchronousCopiesArriveWhenAwaited) {
     return [=, this] {
       for (int Group : {0, 1}) {
         Value *Index = add(mul(Tid, 4), 256 * Group);
-        copyAsync(B, at(Shared, Index), at(In, Index), Bytes, k(Bytes));
+        copyAsync(B, at(Shared, Index), at(In, Index), Bytes, B.getTrue());
         commitCopies(B);
       }
       awaitCopies(B, Pending);
@@ -366,7 +366,7 @@ TEST_F(SimulatorTest, AsynchronousCopiesArriveWhenAwaited) {
   EXPECT_TRUE(faults("nobody has awaited", Copy(16, 1, 1, false)));
   EXPECT_TRUE(faults("races with a write", Copy(16, 0, 0, true)));
   EXPECT_TRUE(faults("nobody has awaited", [&] {
-    copyAsync(B, at(Shared, Tid), at(In, Tid), 4, k(4));
+    copyAsync(B, at(Shared, Tid), at(In, Tid), 4, B.getTrue());
     awaitCopies(B, 0);
     store(Out, Tid, load(Shared, Tid));
   })) << "a copy that is not committed";
@@ -380,26 +380,12 @@ TEST_F(SimulatorTest, CopyThatReadsNothingGivesZeros) {
         Value *Odd = B.CreateAnd(Tid, 1);
         copyAsync(B, at(Shared, Tid),
                   at(In, B.CreateAdd(Tid, mul(Odd, 1 << 20))), 4,
-                  mul(B.CreateXor(Odd, 1), 4));
+                  B.CreateIsNull(Odd));
         commitCopies(B);
         awaitCopies(B, 0);
         store(Out, Tid, load(Shared, Tid));
       },
       [](int I) { return I % 2 ? 0 : I; });
-}
-
-TEST_F(SimulatorTest, CopyThatReadsAPartFillsTheRestWithZeros) {
-  expectValues(
-      [&] {
-        when(below(16), [&] {
-          copyAsync(B, at(Shared, mul(Tid, 4)), at(In, mul(Tid, 4)), 16, k(12));
-        });
-        commitCopies(B);
-        awaitCopies(B, 0);
-        barrier(B);
-        store(Out, Tid, load(Shared, Tid));
-      },
-      [](int I) { return I % 4 == 3 ? 0 : I; });
 }
 
 TEST_F(SimulatorTest, ClustersExchangeThroughMailboxes) {

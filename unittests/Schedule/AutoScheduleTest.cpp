@@ -306,20 +306,19 @@ TEST(AutoScheduleTest, LongOddRowsAreCopiedInWholeVectorsByOneWave) {
         << Length.str();
     std::string IR = Long.emit("llvm");
     EXPECT_THAT(IR, HasSubstr("cp.async.cg"));
-    EXPECT_THAT(IR, testing::Not(HasSubstr("load atomic i16")));
     EXPECT_FALSE(
         StringRef(IR).split("\nloop:").second.split("\ndone:").first.contains(
             "edge"));
   }
   // The last vector reaches past the end of the inputs.
   std::string Text = normBackward("29", "20001");
-  checkRoundTrip(Text, candidateWith(Text, "copy8"));
+  checkRoundTrip(Text, candidateWith(Text, "copy8 cluster8"));
 }
 
 TEST(AutoScheduleTest, ColumnTotalMayReadAShiftedCopyDirectly) {
   std::string Text = program("g: f32[29, 20001], x: f32[29, 20001]",
                              "return g - x * mean(g * x, -1, true), sum(g, 0)");
-  checkProgram(Text, candidateWith(Text, "copy4"));
+  checkProgram(Text, candidateWith(Text, "copy4 cluster8"));
   expectLegalCandidates(Text);
 }
 

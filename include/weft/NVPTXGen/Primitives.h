@@ -31,11 +31,11 @@ void barrier(Builder &B);
 Value *shuffleXor(Builder &B, Value *V, unsigned Mask);
 Value *shuffleUp(Builder &B, Value *V, unsigned Distance);
 
-/// Copies 4, 8 or 16 aligned bytes, which are zeros after the first \p Read.
-/// They arrive when the issuing thread has committed their group and waited
-/// until at most \p Pending groups are left.
+/// Copies 4, 8 or 16 aligned bytes, which are zeros unless \p Reads. They
+/// arrive when the issuing thread has committed their group and waited until at
+/// most \p Pending groups are left.
 void copyAsync(Builder &B, Value *Shared, Value *Global, unsigned Bytes,
-               Value *Read);
+               Value *Reads);
 void commitCopies(Builder &B);
 void awaitCopies(Builder &B, unsigned Pending);
 
