@@ -10,6 +10,9 @@ ACROSS_BLOCKS = {
     "moments": ((1 << 16, 64), lambda x: x.var(0)),
     "cluster": ((8, 131072), lambda x: x.softmax(-1)[:, ::4096].contiguous()),
     "rows_and_columns": ((4096, 1024), lambda x: (x - x.mean(1, keepdim=True)).square().sum(0)),
+    "odd_rows_and_columns": ((64, 40001), lambda x: (x - x.mean(1, keepdim=True)).square().sum(0)),
+    "whole_in_tiles": ((2, 2048, 2048), lambda x: (x[0] - x[1].t()).square().sum()),
+    "turned_rows": ((2, 256 * 16384), lambda x: (x[0].view(256, -1) - x[1].view(-1, 256).t()).square().sum(1)),
     "scan": ((1 << 20,), lambda x: x.cumsum(0)[::4096].contiguous()),
 }
 
