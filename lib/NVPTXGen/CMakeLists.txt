@@ -19,10 +19,14 @@ list(JOIN kept , kept)
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS Library.ll
              ${WEFT_LIBCLC})
+# The tables move to global memory, as constant memory serves a warp one address
+# at a time.
 execute_process(
   COMMAND ${LLVM_TOOLS_BINARY_DIR}/llvm-link ${WEFT_LIBCLC} Library.ll
   COMMAND ${LLVM_TOOLS_BINARY_DIR}/opt -passes=internalize,globaldce,strip
-          -internalize-public-api-list=${kept} -strip-named-metadata
+          -internalize-public-api-list=${kept} -strip-named-metadata -S
+  COMMAND sed "s/addrspace(4)/addrspace(1)/g"
+  COMMAND ${LLVM_TOOLS_BINARY_DIR}/llvm-as
           -o ${CMAKE_CURRENT_BINARY_DIR}/Library.bc
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
   COMMAND_ERROR_IS_FATAL ANY)

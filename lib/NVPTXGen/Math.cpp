@@ -112,6 +112,61 @@ static Real fastLog(Real X, double LnBase) {
   return fastLog(X - 1, Log2, LnBase);
 }
 
+/// log2(X) as a sum of two floats, to some 29 bits. Of 0 and of what is not
+/// finite, the second is a small number that means nothing.
+static std::pair<Real, Real> longLog2(Real X) {
+  constexpr double HighLog2e = float(log2e);
+  constexpr uint32_t RootOfHalf = 0x3f3504f3, ExponentBits = 0xff800000;
+  IRBuilder<> &B = *X.B;
+  Value *Tiny = X < 0x1p-126;
+  Real Normal = choose(Tiny, X * 0x1p24, X);
+  Value *Bits = B.CreateBitCast(Normal.V, B.getInt32Ty());
+  Value *Scale =
+      B.CreateAnd(B.CreateSub(Bits, B.getInt32(RootOfHalf)), ExponentBits);
+  Real F =
+      X.with(B.CreateBitCast(B.CreateSub(Bits, Scale), B.getFloatTy())) - 1;
+  Real Bias = choose(Tiny, X.number(-24), X.number(0));
+  Real Exponent = fma(X.with(B.CreateSIToFP(Scale, B.getFloatTy())),
+                      X.number(0x1p-23), Bias);
+
+  // The series of fastLog, and what S lacks of the exact quotient.
+  Real Inverse = rcp(fma(F, X.number(0.5), X.number(1)));
+  Real S = F * Inverse, Square = S * S, Gap = F - S;
+  Real Lack = Inverse * fma(S * -0.5, F, Gap);
+  Real High = fma(S, X.number(HighLog2e), Exponent);
+  Real Low = fma(S, X.number(HighLog2e), Exponent - High);
+  Low = fma(Lack, polynomial(Square, {log2e, log2e / 4}), Low);
+  Low = fma(S,
+            polynomial(Square, {log2e - HighLog2e, 0.120224588F, 0.018033836F,
+                                0.00321650179F, 0.000664301275F}),
+            Low);
+  Real Sum = High + Low, Rough = Normal.apply(Intrinsic::nvvm_lg2_approx_ftz_f);
+  Real Rest = High - Sum + Low;
+  return {choose(abs(Rough) < INFINITY, Sum, Rough), Rest};
+}
+
+/// 2 to the power of Y log2 |X|, corrected for what that product loses.
+static Real fastPow(Real X, Real Y) {
+  IRBuilder<> &B = *X.B;
+  Real Size = abs(X), Zero = X.number(0);
+  auto [Log, Rest] = longLog2(Size);
+  // These give 1 even beside an infinity or a NaN.
+  Log = choose(Y.isZero(), Zero, Log);
+  Real Times = choose(Size == X.number(1), Zero, Y), Product = Times * Log;
+  // Only the correction can tell whether the largest results overflow.
+  Real Exponent = Product.apply(Intrinsic::minimum, X.number(0x1.fffffep6));
+  Real Lost = fma(Times, Rest, fma(Times, Log, -Exponent)) * ln2;
+  Real Rough = Exponent.apply(Intrinsic::nvvm_ex2_approx);
+  Real Power = fma(Rough, choose(abs(Product) < 256, Lost, X.number(1)), Rough);
+
+  auto IsWhole = [](Real V) { return V.apply(Intrinsic::roundeven) == V; };
+  Value *Whole = IsWhole(Y), *Even = IsWhole(Y * 0.5);
+  Value *Negative = X < 0, *Finite = Size < INFINITY;
+  Real Signed = choose(Even, Power, copySign(Power, X));
+  return choose(Whole, Signed,
+                choose(B.CreateAnd(Negative, Finite), X.number(NAN), Power));
+}
+
 static Real fastExpm1(Real X) {
   Real Near =
       X * polynomial(X, {1, 0.50000006F, 0.166666687F, 0.0416649543F,
@@ -207,6 +262,8 @@ static std::optional<Real> emitShortForm(Op Opcode, Real X, Real Y) {
     return fastLog(X, std::numbers::ln10);
   case Op::Log1p:
     return fastLog(X, (X + 1).apply(Intrinsic::nvvm_lg2_approx_ftz_f), 1);
+  case Op::Pow:
+    return fastPow(X, Y);
   case Op::Tanh:
     return fastTanh(X);
   case Op::Sigmoid:

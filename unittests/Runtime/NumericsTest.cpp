@@ -1,10 +1,13 @@
 //===- NumericsTest.cpp - The values that kernels compute -----------------===//
+#include "Support/Compiled.h"
 #include "Support/ElementwiseOps.h"
 #include "Support/RunProgram.h"
+#include "Support/Testing.h"
 #include "weft/Trace/Interpreter.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/Format.h"
 #include "llvm/Support/MemoryBuffer.h"
+#include "gmock/gmock.h"
 #include <cmath>
 #include <random>
 
@@ -442,4 +445,40 @@ TEST(NumericsTest, FunctionsKeepTheManualsBounds) {
   for (const auto &[Opcode, Line] : Report)
     llvm::outs() << llvm::left_justify(nameOf(Opcode), 12) << Line << '\n';
   llvm::outs().flush();
+}
+
+TEST(NumericsTest, PowerKeepsItsBoundWhereTheLogarithmIsMagnified) {
+  // Bases near 1, and exponents that reach from below the subnormals to both
+  // sides of the largest number.
+  std::mt19937_64 Engine;
+  std::uniform_real_distribution<double> Base(0.7, 1.43), Log(-152, 129);
+  std::vector<double> X, Y;
+  for (int I = 0; I < 1 << 16; ++I) {
+    X.push_back(float(Base(Engine)));
+    Y.push_back(float((I % 8 ? Log(Engine) : 128) / std::log2(X.back())));
+  }
+  VectorProgram P;
+  P.output(Op::Pow, DType::F32,
+           {P.input({DType::F32, {1 << 16}, X}),
+            P.input({DType::F32, {1 << 16}, Y})});
+  auto Manual = llvm::MemoryBuffer::getFile("docs/numerics.md");
+  ASSERT_TRUE(bool(Manual));
+  Bound B((*Manual)->getBuffer(), Op::Pow, DType::F32, /*Strict=*/false);
+  HostTensor Got = cantFail(P.run(bestDevice(), /*Strict=*/false))[0];
+  double Worst = 0;
+  for (int64_t I = 0; I < Got.size(); ++I) {
+    Measure M = measure(B, DType::F32, X[I], Got[I], powl(X[I], Y[I]));
+    ASSERT_TRUE(M.Allowed) << std::setprecision(9) << X[I] << ", " << Y[I];
+    Worst = std::max(Worst, M.Error);
+  }
+  llvm::outs() << llvm::format("Worst error in ulps: %.3f\n", Worst);
+}
+
+TEST(NumericsTest, FunctionsReadNoTableFromConstantMemory) {
+  // The lanes of a warp would take turns.
+  EXPECT_THAT(Compiled(program("x: f64[64]", "return log(x)")).emit("ptx"),
+              testing::AllOf(testing::HasSubstr(".global .align"),
+                             testing::Not(testing::HasSubstr(".const"))));
+  EXPECT_THAT(Compiled(program("x: f32[64]", "return x ** 2.2")).emit("ptx"),
+              testing::Not(testing::HasSubstr("call")));
 }
