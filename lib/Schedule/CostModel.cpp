@@ -13,7 +13,8 @@ constexpr double DRAMBytes = 32300, CacheBytes = 69000, Wavefronts = 1700,
 constexpr double LaunchTime = 0.9, SecondKernelTime = 1, BlockTime = 0.0009,
                  MemoryLatency = 0.49, StagingLatency = 0.8,
                  BarrierLatency = 0.032, ClusterLatency = 0.19,
-                 ShuffleLatency = 0.005, InstructionLatency = 0.0014;
+                 CrowdLatency = 0.6, ShuffleLatency = 0.005,
+                 InstructionLatency = 0.0014;
 
 static double smoothMax(double Power, std::initializer_list<double> Times) {
   double Sum = 0;
@@ -250,7 +251,12 @@ double CostModel::Trial::registers() const {
       0.073 * std::min(G.Elements, 16.0) * std::min(Model.Work, 16.0);
   // A row that waits in shared memory can be taken in any order.
   if (C.Resident && C.Keep == Tiling::Shared && G.Elements >= 32)
-    Fitted = std::min(Fitted, 40 + Moves.HeldBytes / 4 + 1.5 * G.Columns);
+    Fitted = std::min(Fitted, 40 + Moves.HeldBytes / 4 +
+                                  (C.CopyPitch ? 1.5 : 1.75) * G.Columns);
+  // Without column totals, what all rows share takes most of them.
+  if (C.Resident && !G.Columns)
+    Fitted = 24 + 1.05 * (Moves.HeldBytes / 4 +
+                          G.Elements / (C.Keep == Tiling::Shared ? 2 : 1));
   // A batch stays widened until its maximum or its mean is known, and a row
   // with its addresses while the cluster's states come in.
   double Batch = 0;
@@ -258,6 +264,9 @@ double CostModel::Trial::registers() const {
     Batch =
         11 + Model.Batches * G.Elements + G.Rows * Model.States +
         (Live && C.Cluster > 1 ? 5 * Model.States + C.InnerUnroll + Ends : 0);
+  // In a loop any vector may be an end, and moments count each lane.
+  if (Batch && HasEnds && G.Steps > 1 && Model.States > 2 * Model.Batches)
+    Batch += G.Elements;
   return std::max(
       {Fitted, Batch,
        24 + G.Columns + (C.Keep == Tiling::Computed ? Live * 0.7 : 0),
@@ -331,6 +340,9 @@ CostModel::Effort CostModel::Trial::effort() const {
                  (Shuffles * ShuffleLatency +
                   (CrossesWarps ? BarrierLatency * (1 + G.Warps / 8.0) : 0) +
                   (C.Cluster > 1 ? ClusterLatency : 0));
+  // Each warp of a cluster sends to each block, which holds up the largest.
+  if (C.Resident && C.Cluster * G.Warps > 128)
+    Waits += CrowdLatency;
   // Waits for memory in a round. Operands beside a shared row come from L2.
   double Loads = G.Steps * (C.Keep == Tiling::Nowhere ? 1 + E.Passes : 1);
   if (C.Resident)
@@ -346,10 +358,15 @@ CostModel::Effort CostModel::Trial::effort() const {
 
 /// For blocks that hold a row until its reduction is known, and then end.
 double CostModel::Trial::surchargeToHold() const {
-  // Memory idles while a lone block exchanges.
-  double Share = 0.15 / C.BlocksPerSM;
+  // Memory idles while a lone block exchanges, and lanes across the rows have
+  // many states to exchange.
+  bool Across = !C.AlongInner && C.Head.empty() && !C.Turns;
+  double Share =
+      (Across && C.Keep < Tiling::Shared ? 0.45 : 0.15) / C.BlocksPerSM;
   if (C.Keep == Tiling::Shared) {
     Share += 0.04 * Model.Work / G.Elements;
+    // Only copies of whole vectors bypass L1.
+    Share += 0.1 * (C.Vector < Model.Widest && !C.CopyWidth && !C.Turns);
     // Each vector of a head has an address of its own.
     if (!C.Head.empty())
       Share += 0.018 * (C.InnerUnroll - 6) + 0.0001 * (C.block() - 256);
@@ -395,6 +412,8 @@ double CostModel::Trial::surchargeToStay() const {
     Share += C.Vector == Model.Widest
                  ? 0.045
                  : 0.07 * std::log2(Model.Widest / 2.0 / C.Vector);
+  else
+    Share += 0.035 * (C.Vector > 1 && C.Vector < Model.Widest);
   return Share;
 }
 
@@ -411,8 +430,12 @@ double CostModel::Trial::surcharge() const {
     Share += 0.04 * std::log2(std::max(double(Model.Widest) / C.Vector, 1.0));
   else
     Share += 0.025 * (std::log2(C.InnerThreads) + C.InnerUnroll / 32.0);
-  // A warp that has the end of a row goes lane by lane.
-  if (C.Pitch && !C.Transposes)
+  // A warp that has the end of a row goes lane by lane. In a transpose it has
+  // several such rows, and their last tiles are partly idle.
+  if (C.Pitch && C.Transposes)
+    Share += 0.02 * (double(C.InnerTile) / G.Warps - 4) +
+             0.4 * (1 - double(G.Outer) / llvm::alignTo(G.Outer, C.OuterTile));
+  else if (C.Pitch)
     Share += 0.015 + (C.Keep == Tiling::Shared ? 4.0 / C.InnerThreads : 0);
   // Memory idles while the last wave ends.
   Share += 0.02 * (waves() > 1) / waves();

@@ -277,14 +277,17 @@ void CostModel::TrafficCounter::addDirect(const Access &A) {
 }
 
 /// The share of a tile's stored sectors that several requests fill. In rows
-/// that start off a sector, each request of a warp has one. Aligned rows have
-/// them only at their ends, where the lanes of a vector go one by one.
+/// that start off a sector, each request of a warp has one, and vectors hardly
+/// help. Aligned rows have them only at their ends, where a vector that is cut
+/// goes lane by lane.
 double CostModel::TrafficCounter::splitShare(const Access &A,
                                              int64_t Width) const {
   int64_t Step = hasWholeSide(A) ? Width : A.stride(C.Inner.back());
   double Even = llvm::MinAlign(Step * A.ElementBytes, Target::SectorBytes);
-  double Run = C.Pitch ? Strip / C.Vector
-                       : std::min<double>(Strip, Target::WarpSize * C.Vector);
+  double Run =
+      C.Pitch ? Strip / std::max(C.Vector * A.ElementBytes / Even, 1.0)
+              : std::min<double>(Strip, Target::WarpSize *
+                                            (hasWholeSide(A) ? C.Vector : 1));
   // Where the rows lie end to end, the block soon fills the rest.
   return (hasWholeSide(A) ? 0.5 : 1) * (SectorBytes - Even) /
          (Run * A.ElementBytes);

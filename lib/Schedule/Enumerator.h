@@ -82,7 +82,8 @@ private:
   void spreadOverBlocks(Tiling C, int64_t Tiles, int64_t Steps);
   void kept(Tiling C);
 
-  // TileColumnTotals.cpp
+  // TileResident.cpp
+  void holdOperands(Tiling C);
   void shiftCopies(Tiling &C);
   void divideColumns(Tiling C, int64_t Length);
   void resident(Tiling C);

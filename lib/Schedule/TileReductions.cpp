@@ -50,7 +50,7 @@ bool Enumerator::alignRows(Tiling &C, const Access &Lead) const {
   C.Alignment = C.Vector;
   if (!C.Pitch->isUniform())
     return false;
-  if (C.AlongInner && !Loops.LateReductions)
+  if (C.AlongInner && !C.Resident)
     return C.Vector == Model.Widest;
   // Narrower vectors have fewer phases, which a few large clusters may need.
   C.Phases = C.Vector / std::gcd(C.Vector, C.Pitch->divisor());
@@ -124,8 +124,7 @@ void Enumerator::lanesAlongRows(Tiling C) {
       C.Vector);
   SmallVector<int64_t> Lanes = powersOfTwo(
       Along > 1024 ? 64 : std::max<int64_t>(nextPowerOfTwo(Along) / 32, 1),
-      std::min<int64_t>(nextPowerOfTwo(Along),
-                        Loops.LateReductions ? 1024 : 512));
+      std::min<int64_t>(nextPowerOfTwo(Along), C.Resident ? 1024 : 512));
   // Whole warps that leave few lanes idle, in one block or a cluster.
   for (int64_t Each : {2, 3, 4, 6, 8, 12, 16})
     for (int64_t Blocks : {1, 8}) {
@@ -136,7 +135,7 @@ void Enumerator::lanesAlongRows(Tiling C) {
         Lanes.push_back(Threads);
     }
   SmallVector<Factor> Sharing;
-  if (Loops.Persistent && !Loops.LateReductions && !C.Pitch)
+  if (Loops.Persistent && !C.Resident && !C.Pitch)
     Sharing = sharingFactors(C);
 
   for (int64_t Threads : Lanes)
@@ -149,7 +148,7 @@ void Enumerator::lanesAlongRows(Tiling C) {
       if (Block > 128 && C.OuterThreads == std::max<int64_t>(128 / Threads, 1))
         continue;
       // Resident blocks halve their exchanges with two rows at a time.
-      int64_t Most = Along <= 2 * Threads ? 8 : Loops.LateReductions ? 2 : 1;
+      int64_t Most = Along <= 2 * Threads ? 8 : C.Resident ? 2 : 1;
       for (int64_t Unroll : powersOfTwo(1, Rows > 1 ? Most : 1)) {
         C.OuterUnroll = Unroll;
         C.Reuse.reset();
@@ -223,7 +222,7 @@ void Enumerator::placeRows(Tiling C) {
            Loops.Roles[A.Tensor].HasInner;
   });
   C.Keep = Tiling::Nowhere;
-  if (!Loops.LateReductions && !InPlace && C.OuterUnroll == 1 &&
+  if (!C.Resident && !InPlace && C.OuterUnroll == 1 &&
       (C.block() == 512 || Found.empty()))
     streamed(C);
 }
@@ -291,11 +290,12 @@ Enumerator::cacheableInputs(const std::vector<bool> &Kept) const {
   return Inputs;
 }
 
-/// A vector stays within a head, but the block's heads lie side by side, so
-/// their copies can be wider. 0 if they cannot.
+/// Where the lanes run across the rows, a vector is narrow to stay within a
+/// head or to have few states. The block's strip can be copied in wider ones. 0
+/// if it cannot.
 int64_t Enumerator::copyWidth(const Tiling &C) {
-  if (C.Head.empty() || C.Vector == Model.Widest ||
-      C.OuterThreads * Model.extent(C.Head) % Model.Widest)
+  if (C.AlongInner || C.Turns || C.Pitch || C.Vector == Model.Widest ||
+      C.outerStep() * Model.extent(C.Head) % Model.Widest)
     return 0;
   FactorList Strip = C.Outer;
   Strip.append(C.Head);
@@ -325,7 +325,7 @@ void Enumerator::kept(Tiling C) {
   });
   // With rows for every multiprocessor, a cluster is only for what does not
   // fit.
-  bool FillsGPU = !Loops.LateReductions && TileBytes &&
+  bool FillsGPU = !C.Resident && TileBytes &&
                   Model.extent(C.Outer) >= Rows * T.Multiprocessors;
 
   for (int64_t Cluster : powersOfTwo(1, C.block() >= 128 ? T.MaxCluster : 1)) {
@@ -337,7 +337,7 @@ void Enumerator::kept(Tiling C) {
     Tiling Held = C;
     Held.Cluster = Cluster;
     Held.InnerUnroll = Each;
-    if (Loops.LateReductions) {
+    if (C.Resident) {
       Held.Cached = Cached;
       divideColumns(Held, Length);
       continue;

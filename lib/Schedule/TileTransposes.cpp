@@ -110,8 +110,17 @@ void Enumerator::alignTile(Tiling C, const Access &Lead) {
   auto Store = llvm::find_if(Loops.Accesses, [&](const Access &A) {
     return A.IsStore && Loops.isLarge(A) && A.stride(C.Outer.back()) == 1;
   });
-  if (Store == Loops.Accesses.end() || !isDense(*Store, C.Outer) ||
-      !isDense(*Store, C.Inner) || Model.Bytes < ManyBytes ||
+  if (Store == Loops.Accesses.end())
+    return;
+  // In a batch of matrices, the stored rows of one follow those of another.
+  while (!isDense(*Store, C.Outer)) {
+    auto Lower = [&](Factor X) {
+      return Store->stride(X) < Store->stride(C.Outer[0]);
+    };
+    C.Inner.insert(llvm::find_if(C.Inner, Lower), C.Outer[0]);
+    C.Outer.erase(C.Outer.begin());
+  }
+  if (!isDense(*Store, C.Inner) || Model.Bytes < ManyBytes ||
       C.OuterTile < MinSlots || C.OuterTile >= Model.extent(C.Outer) ||
       !llvm::isPowerOf2_64(C.OuterTile) ||
       C.OuterTile * C.InnerTile > MaxEach * C.block())

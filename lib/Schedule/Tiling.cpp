@@ -55,7 +55,7 @@ bool Enumerator::add(Tiling &C) {
 /// A tiling that says only which factors make up its axes.
 Tiling Enumerator::groupFactors() const {
   constexpr int64_t MaxPieces = 4, MaxWorkOfPieces = 160, MaxHeadVectors = 8;
-  Tiling C;
+  Tiling C{.Resident = Loops.LateReductions > 0};
   bool Plain = !Loops.Scans && !Loops.LateReductions;
   FactorList Order;
   int64_t Inside = 1;
@@ -202,6 +202,7 @@ std::vector<Tiling> Enumerator::run() {
     shortRows(Plain);
     reductions(Plain);
     turnedRows(Plain);
+    holdOperands(Plain);
     if (Loops.Outer.empty() && Loops.canSplit() && Options.MaySplit)
       transposes();
   } else {

@@ -381,6 +381,17 @@ void TilingWriter::addStages() {
   }
 }
 
+/// Whether the next row's scalars come through shared memory. In registers they
+/// keep the blocks in step, but in a long loop body ptxas tends to make each
+/// round wait for their loads.
+static bool sharesScalars(const Tiling &C) {
+  bool WideEnds = C.Pitch && C.Vector > 2, TwoRows = C.OuterUnroll > 1 &&
+                                                     C.OuterThreads == 1 &&
+                                                     C.Keep != Tiling::Shared;
+  // It takes two barriers, which shifted copies have anyway.
+  return C.CopyPitch || (C.Cluster == 1 && (WideEnds || TwoRows));
+}
+
 void TilingWriter::addCache(ValueId Input) {
   const Frame::Role &Role = Loops.Roles[Input];
   FactorList Own = Loops.Ids.factors(Input);
@@ -401,9 +412,7 @@ void TilingWriter::addCache(ValueId Input) {
     Staged.push_back({Name, C.CopyWidth});
   else
     Followers[0].push_back(Name);
-  // ptxas may move a prefetch into registers behind the wait for the copies.
-  // Shifted copies have a barrier anyway.
-  if (Shared || (Ahead && C.CopyPitch))
+  if (Shared || (Ahead && sharesScalars(C)))
     InShared.push_back(Name);
   if (Once)
     return Hoisted.push_back(Name);

@@ -5,6 +5,7 @@
 #include "llvm/ADT/Sequence.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
+#include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/MemoryBuffer.h"
 #include "gmock/gmock.h"
 
@@ -407,13 +408,57 @@ TEST(AutoScheduleTest, GroupsOfOddWidthAreCopiedInWholeVectors) {
   EXPECT_EQ(checkRoundTrip(Text, Options).BytesRead, 2 * 1024 * 160 * 2u);
 }
 
+TEST(AutoScheduleTest, ColumnsAreCopiedInWholeVectors) {
+  auto Softmax = [](StringRef X) {
+    return program(X, "return astype(softmax(astype(x, f32), 1), bf16)");
+  };
+  Compiled Large(Softmax("x: bf16[64, 1024, 1024]"));
+  EXPECT_THAT(Large.report("kernels/0/choice"), HasSubstr("copy8"));
+  EXPECT_THAT(Large.emit("ptx"), HasSubstr("cp.async.cg"));
+  // A block's strip spans two matrices, and the last overhangs.
+  std::string Text = Softmax("x: bf16[3, 1001, 200]");
+  EXPECT_EQ(checkRoundTrip(Text, candidateWith(Text, "copy8")).BytesRead,
+            3 * 1001 * 200 * 2u);
+}
+
+TEST(AutoScheduleTest, WeightsOfLongOddRowsAreLoadedOnce) {
+  auto Norm = [](const std::string &Rows) {
+    return program(
+        "x: bf16[" + Rows + ", 16385], w: bf16[16385], " + "b: bf16[16385]",
+        "f = astype(x, f32); d = f - mean(f, -1, true); return "
+        "astype(d * rsqrt(var(f, -1, keepdims=true)) * w + b, bf16)");
+  };
+  EXPECT_THAT(Compiled(Norm("8191")).report("kernels/0/choice"),
+              HasSubstr("resident"));
+  std::string Text = Norm("301");
+  EXPECT_LT(checkRoundTrip(Text, candidateWith(Text, "resident")).BytesRead,
+            2 * 301 * 16385 * 2u);
+}
+
+TEST(AutoScheduleTest, ScalarsOfOddRowsComeThroughSharedMemory) {
+  auto Gradient = [](const std::string &Rows) {
+    return program("g: bf16[" + Rows + ", 1001], r: f32[" + Rows + ", 1]",
+                   "s = g * r; "
+                   "return astype(s - mean(s, -1, true), bf16), sum(s, 0)");
+  };
+  EXPECT_THAT(Compiled(Gradient("134083")).emit("schedule"),
+              HasSubstr("set_memory(r_row, shared)"));
+  std::string Text = Gradient("1203");
+  checkRoundTrip(Text, candidateWith(Text, "phases4"));
+}
+
 TEST(AutoScheduleTest, TransposeOfOddRowsFillsWholeSectors) {
-  for (auto [Type, Bytes] : {std::pair("f32", 4), {"bf16", 2}}) {
-    std::string Text = program(std::string("x: ") + Type + "[8191, 256]",
-                               "return layout(transpose(x), order=[0, 1])");
-    Counters C = checkRoundTrip(Text);
-    EXPECT_LT(C.SectorsWritten * 32, 8191 * 256 * Bytes * 1.2) << Type;
-  }
+  for (auto [Type, Bytes] : {std::pair("f32", 4), {"bf16", 2}})
+    // Short rows take short tiles, which have more ends.
+    for (auto [Batch, Rows, Most] :
+         {std::tuple(1, 8191, 1.2), {15, 577, 1.3}, {6, 1500, 1.15}}) {
+      std::string Text = program(
+          llvm::formatv("x: {0}[{1}, {2}, 256]", Type, Batch, Rows).str(),
+          "return layout(transpose(x, [0, 2, 1]), order=[0, 1, 2])");
+      Counters C = checkRoundTrip(Text);
+      EXPECT_LT(C.SectorsWritten * 32, Batch * Rows * 256 * Bytes * Most)
+          << Text;
+    }
 }
 
 TEST(AutoScheduleTest, TransposeTakesAnOddSideWhole) {

@@ -43,7 +43,8 @@ struct Tiling {
   int64_t Cluster = 1;
   /// Blocks on the inner axis, for a second kernel to join.
   int64_t Splits = 1;
-  /// If not 0, so many clusters loop over the outer axis.
+  /// If not 0, so many clusters loop over the outer axis. It is 1 until that
+  /// number is chosen.
   int64_t Resident = 0;
   /// If not 0, the inner extent is symbolic and assumed to be at most this.
   int64_t Bound = 0;

@@ -1,11 +1,30 @@
-//===- TileColumnTotals.cpp - Tilings that reduce rows and columns --------===//
-// The gradient of a norm is one. Each thread keeps the totals of its columns
-// while the rows go by, and a second kernel joins those of the blocks.
+//===- TileResident.cpp - Tilings whose blocks loop over the rows ---------===//
+// Each thread keeps its columns while the rows go by. So it loads their
+// operands once, and can keep their totals, as the gradient of a norm needs. A
+// second kernel joins those of the blocks.
 #include "Enumerator.h"
 #include "llvm/Support/MathExtras.h"
 
 using namespace weft;
 using llvm::divideCeil;
+
+/// What all rows share, such as a norm's weights, may outweigh a long row, and
+/// is dearer still off its alignment. A resident block loads it once.
+void Enumerator::holdOperands(Tiling C) {
+  constexpr double OddBytes = 24 * 1024, AlignedBytes = 1 << 20;
+  if (C.Resident || !C.AlongInner || !Loops.Persistent || Loops.Scans ||
+      Loops.References.size() > 1 || !C.Pieces.empty())
+    return;
+  double Shared = 0, Length = Model.extent(C.Inner);
+  for (const Access &A : Loops.Accesses)
+    if (llvm::none_of(C.Outer, [&](Factor X) { return A.stride(X); }))
+      Shared += A.Bytes;
+  bool Odd = Model.extent(C.Inner) % Model.Widest;
+  C.Resident = 1;
+  if (Shared > std::max(Odd ? OddBytes : AlignedBytes,
+                        1.5 * Length * leadingAccess().ElementBytes))
+    reductions(C);
+}
 
 /// A thread must keep its columns in all rows, but copies need not. So in odd
 /// rows they can start at sectors and have whole vectors, at the price of two
@@ -26,7 +45,7 @@ void Enumerator::shiftCopies(Tiling &C) {
   }
 }
 
-/// The blocks of \p C divide a row of \p Length, and keep column totals.
+/// The blocks of \p C divide the columns of rows of \p Length.
 void Enumerator::divideColumns(Tiling C, int64_t Length) {
   constexpr int64_t LargeTile = 48 * 1024;
   if (C.Cluster > 1) {
@@ -48,7 +67,7 @@ void Enumerator::divideColumns(Tiling C, int64_t Length) {
   while (Bytes > LargeTile && ++C.Unprefetched <= C.Cached.size());
 }
 
-/// One wave of blocks loops over the rows, with the column totals in registers
+/// One wave of blocks loops over the rows, with any column totals in registers
 /// and the next row on its way.
 void Enumerator::resident(Tiling C) {
   int64_t Tiles =
