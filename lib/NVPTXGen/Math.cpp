@@ -162,7 +162,11 @@ static Real fastPow(Real X, Real Y) {
   auto IsWhole = [](Real V) { return V.apply(Intrinsic::roundeven) == V; };
   Value *Whole = IsWhole(Y), *Even = IsWhole(Y * 0.5);
   Value *Negative = X < 0, *Finite = Size < INFINITY;
-  Real Signed = choose(Even, Power, copySign(Power, X));
+  // A whole result is often cast to an integer, so it must not fall short.
+  Value *WholeBase = IsWhole(X), *Grows = Y > 0;
+  Real Rounded = choose(B.CreateAnd(WholeBase, Grows),
+                        Power.apply(Intrinsic::roundeven), Power);
+  Real Signed = choose(Even, Rounded, copySign(Rounded, X));
   return choose(Whole, Signed,
                 choose(B.CreateAnd(Negative, Finite), X.number(NAN), Power));
 }

@@ -239,6 +239,24 @@ TEST(NumericsTest, Log2AndExp2AreExactOnPowersOfTwo) {
   }
 }
 
+TEST(NumericsTest, SmallPowersOfWholeNumbersAreExact) {
+  std::vector<double> X, Y, Want;
+  for (int Base = -1000; Base <= 1000; ++Base)
+    for (int Exponent = 0, Power = 1;
+         Exponent <= 19 && std::abs(Power) < 1 << 19;
+         ++Exponent, Power *= Base) {
+      X.push_back(Base);
+      Y.push_back(Exponent);
+      Want.push_back(Power);
+    }
+  VectorProgram P;
+  int64_t Count = X.size();
+  P.output(
+      Op::Pow, DType::F32,
+      {P.input({DType::F32, {Count}, X}), P.input({DType::F32, {Count}, Y})});
+  EXPECT_EQ(cantFail(P.run(bestDevice(), /*Strict=*/false))[0].values(), Want);
+}
+
 TEST(NumericsTest, CustomOpsBranchLoopAndNeverTrap) {
   VectorProgram P;
   P.G.CustomOps = {{"gcd", R"(
