@@ -340,8 +340,8 @@ CostModel::Effort CostModel::Trial::effort() const {
                  (Shuffles * ShuffleLatency +
                   (CrossesWarps ? BarrierLatency * (1 + G.Warps / 8.0) : 0) +
                   (C.Cluster > 1 ? ClusterLatency : 0));
-  // Each warp of a cluster sends to each block, which holds up the largest.
-  if (C.Resident && C.Cluster * G.Warps > 128)
+  // Each warp of a cluster sends its states to each block.
+  if (C.Resident && C.Cluster * G.Warps > 128 && States > 1)
     Waits += CrowdLatency;
   // Waits for memory in a round. Operands beside a shared row come from L2.
   double Loads = G.Steps * (C.Keep == Tiling::Nowhere ? 1 + E.Passes : 1);
@@ -437,6 +437,11 @@ double CostModel::Trial::surcharge() const {
              0.4 * (1 - double(G.Outer) / llvm::alignTo(G.Outer, C.OuterTile));
   else if (C.Pitch)
     Share += 0.015 + (C.Keep == Tiling::Shared ? 4.0 / C.InnerThreads : 0);
+  // Short rows of narrow elements take longer than their requests suggest,
+  // unless all go in whole vectors.
+  if (C.AlongInner && C.Staged.empty() && (C.Vector == 1 || Moves.CutsOut) &&
+      Model.Widest > 4 && G.Inner > 128 && G.Inner <= 320)
+    Share += 0.17;
   // Memory idles while the last wave ends.
   Share += 0.02 * (waves() > 1) / waves();
   if (C.Cluster > 1)

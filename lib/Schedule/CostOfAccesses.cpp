@@ -262,6 +262,7 @@ void CostModel::TrafficCounter::addDirect(const Access &A) {
     return;
   if (isCutOut(A, Width)) {
     Width = Most;
+    Sum.CutsOut = true;
     Sum.Instructions += 22 * Vectors;
     Sum.Wavefronts += 6 * Vectors;
     Sum.HeldBytes += 3.5 * Target::VectorBytes * Vectors;

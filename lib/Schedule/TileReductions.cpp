@@ -51,7 +51,7 @@ bool Enumerator::alignRows(Tiling &C, const Access &Lead) const {
   if (!C.Pitch->isUniform())
     return false;
   if (C.AlongInner && !C.Resident)
-    return C.Vector == Model.Widest;
+    return C.Vector == Model.Widest && isDense(Lead, Along);
   // Narrower vectors have fewer phases, which a few large clusters may need.
   C.Phases = C.Vector / std::gcd(C.Vector, C.Pitch->divisor());
   bool Joins = C.AlongInner || (Options.MaySplit && Loops.canSplit() &&
