@@ -123,10 +123,6 @@ private:
   void addVectors(const Access &A, double Vectors, int64_t Width);
 };
 
-static bool movesAlong(const Access &A, ArrayRef<Factor> Factors) {
-  return llvm::any_of(Factors, [&](Factor X) { return A.stride(X); });
-}
-
 CostModel::TrafficCounter::TrafficCounter(CostModel &Model, const Tiling &C,
                                           const Geometry &G)
     : Model(Model), Loops(Model.Loops), C(C), G(G) {
@@ -195,14 +191,14 @@ double CostModel::TrafficCounter::countVectors(const Access &A) {
   for (int64_t I = 0; I < C.OuterUnroll; ++I) {
     int64_t Position =
         C.Reuse ? Constant + I * A.stride(*C.Reuse)
-                : Constant * C.OuterUnroll + (movesAlong(A, C.Outer) ? I : 0);
+                : Constant * C.OuterUnroll + (A.movesAlong(C.Outer) ? I : 0);
     Vectors += Seen.insert({A.Tensor * 2 + A.IsStore,
                             (A.Address - Constant).hash(), Position})
                    .second;
   }
-  if (movesAlong(A, C.Inner))
+  if (A.movesAlong(C.Inner))
     Vectors *= C.InnerUnroll;
-  if (movesAlong(A, C.Pieces) &&
+  if (A.movesAlong(C.Pieces) &&
       (A.IsStore || !Loops.Roles[A.Tensor].Recomputed))
     Vectors *= G.Pieces;
   return Vectors;
@@ -247,8 +243,8 @@ void CostModel::TrafficCounter::addDirect(const Access &A) {
       std::min<int64_t>(C.Vector, Target::VectorBytes / A.ElementBytes);
   int64_t Width = Model.width(A, Along, Most);
   // Aligning the rows of the large tensors shifts what all rows share.
-  if (C.Pitch && movesAlong(A, Along)) {
-    bool InEachRow = movesAlong(A, C.AlongInner ? C.Outer : C.Inner);
+  if (C.Pitch && A.movesAlong(Along)) {
+    bool InEachRow = A.movesAlong(C.AlongInner ? C.Outer : C.Inner);
     Width = InEachRow ? Most : std::min<int64_t>(Width, 1);
     // With one shift for all rows, it is loaded once.
     if (!InEachRow && C.Phases > 1) {
@@ -269,7 +265,7 @@ void CostModel::TrafficCounter::addDirect(const Access &A) {
   }
   if (C.Transposes && C.OuterTile % Most)
     Width = Loops.isLarge(A) ? Most : 1;
-  if (Width && movesAlong(A, Along))
+  if (Width && A.movesAlong(Along))
     return addVectors(A, Vectors, Width);
   // One element serves a whole vector.
   Sum.Instructions += 2 * Vectors;

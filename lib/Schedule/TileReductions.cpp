@@ -43,7 +43,7 @@ bool Enumerator::alignRows(Tiling &C, const Access &Lead) const {
   int64_t Length = C.AlongInner ? rowLength(C) : Model.extent(C.Outer);
   if (Along.empty() || Across.empty() || !C.Pieces.empty() || Loops.Scans ||
       Length < MinVectors * Model.Widest || Model.Bytes < ManyBytes ||
-      Lead.stride(Along.back()) != 1 ||
+      Lead.stride(Along.back()) != 1 || !isDense(Lead, Along) ||
       Options.AlignmentOf(F.Origin[Lead.Tensor]) < Target::VectorBytes)
     return false;
   C.Pitch = pitchOf(Lead, Across.back());
@@ -51,13 +51,13 @@ bool Enumerator::alignRows(Tiling &C, const Access &Lead) const {
   if (!C.Pitch->isUniform())
     return false;
   if (C.AlongInner && !C.Resident)
-    return C.Vector == Model.Widest && isDense(Lead, Along);
+    return C.Vector == Model.Widest;
   // Narrower vectors have fewer phases, which a few large clusters may need.
   C.Phases = C.Vector / std::gcd(C.Vector, C.Pitch->divisor());
   bool Joins = C.AlongInner || (Options.MaySplit && Loops.canSplit() &&
                                 C.Vector == Model.Widest);
   return Joins && C.Phases > 1 && Loops.extent(Along).isConstant() &&
-         isDense(Lead, Along) && isDense(Lead, Across);
+         isDense(Lead, Across);
 }
 
 void Enumerator::reductions(Tiling C) {
@@ -205,7 +205,7 @@ void Enumerator::shortRows(Tiling C) {
         if (C.OuterThreads * Unroll % Model.Widest)
           continue;
         chooseRowGap(C);
-        if (Loops.LateReductions)
+        if (C.Resident)
           resident(C);
         else
           add(C);

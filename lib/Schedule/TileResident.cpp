@@ -17,7 +17,7 @@ void Enumerator::holdOperands(Tiling C) {
     return;
   double Shared = 0, Length = Model.extent(C.Inner);
   for (const Access &A : Loops.Accesses)
-    if (llvm::none_of(C.Outer, [&](Factor X) { return A.stride(X); }))
+    if (!A.movesAlong(C.Outer))
       Shared += A.Bytes;
   bool Odd = Model.extent(C.Inner) % Model.Widest;
   C.Resident = 1;

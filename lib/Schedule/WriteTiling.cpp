@@ -385,9 +385,9 @@ void TilingWriter::addStages() {
 /// keep the blocks in step, but in a long loop body ptxas tends to make each
 /// round wait for their loads.
 static bool sharesScalars(const Tiling &C) {
-  bool WideEnds = C.Pitch && C.Vector > 2, TwoRows = C.OuterUnroll > 1 &&
-                                                     C.OuterThreads == 1 &&
-                                                     C.Keep != Tiling::Shared;
+  bool WideEnds = C.Pitch && C.Vector > 2;
+  bool TwoRows =
+      C.OuterUnroll > 1 && C.OuterThreads == 1 && C.Keep != Tiling::Shared;
   // It takes two barriers, which shifted copies have anyway.
   return C.CopyPitch || (C.Cluster == 1 && (WideEnds || TwoRows));
 }

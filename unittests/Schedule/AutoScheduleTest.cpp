@@ -424,7 +424,7 @@ TEST(AutoScheduleTest, ColumnsAreCopiedInWholeVectors) {
 TEST(AutoScheduleTest, WeightsOfLongOddRowsAreLoadedOnce) {
   auto Norm = [](const std::string &Rows) {
     return program(
-        "x: bf16[" + Rows + ", 16385], w: bf16[16385], " + "b: bf16[16385]",
+        "x: bf16[" + Rows + ", 16385], w: bf16[16385], b: bf16[16385]",
         "f = astype(x, f32); d = f - mean(f, -1, true); return "
         "astype(d * rsqrt(var(f, -1, keepdims=true)) * w + b, bf16)");
   };

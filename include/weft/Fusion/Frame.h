@@ -44,6 +44,9 @@ struct Frame {
     bool IsStore;
 
     int64_t stride(Factor F) const;
+    bool movesAlong(ArrayRef<Factor> Factors) const {
+      return llvm::any_of(Factors, [&](Factor X) { return stride(X); });
+    }
   };
 
   IdModel Ids;
