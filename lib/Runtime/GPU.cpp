@@ -3,8 +3,10 @@
 #include "Driver.h"
 #include "weft/NVPTXGen/Backend.h"
 #include "llvm/ADT/ScopeExit.h"
+#include "llvm/ADT/StringExtras.h"
 #include <atomic>
 #include <mutex>
+#include <random>
 
 using namespace weft;
 using cuda::Handle;
@@ -126,9 +128,10 @@ private:
   Error ensure(std::atomic<void *> &Slot, const char *What,
                llvm::function_ref<cuda::Result(void **)> Create);
   Error takeIndexError();
-  /// Gives the cubin, and sets the bytes of a thread that are \p Spilled.
+  /// Gives the cubin, and sets the bytes of a thread that are \p Spilled if the
+  /// driver's compiler ran.
   Expected<std::string> assemble(std::string &PTX, const KernelInfo &Info,
-                                 unsigned &Spilled);
+                                 std::optional<unsigned> &Spilled);
 
   int Id = 0;
   Handle Context = nullptr;
@@ -338,11 +341,17 @@ Expected<std::string> GPU::compile(llvm::Module &M, const KernelInfo &Info) {
   Expected<std::string> PTX = emitPTX(M, Description);
   if (!PTX)
     return PTX.takeError();
-  unsigned Spilled = 0;
+  std::optional<unsigned> Spilled;
   Expected<std::string> Cubin = assemble(*PTX, Info, Spilled);
   size_t Limit = PTX->find(".minnctapersm");
   if (!Cubin || Limit == std::string::npos)
     return Cubin;
+  // The driver's own cache keeps no reports, so go past it with a new text.
+  if (!Spilled) {
+    *PTX += "// " + llvm::utostr(std::random_device()()) + "\n";
+    if (!(Cubin = assemble(*PTX, Info, Spilled)))
+      return Cubin;
+  }
   // The fewer blocks there are, the more it costs to lose one.
   unsigned Blocks = 1;
   StringRef(*PTX)
@@ -350,13 +359,13 @@ Expected<std::string> GPU::compile(llvm::Module &M, const KernelInfo &Info) {
       .split(' ')
       .second.split('\n')
       .first.getAsInteger(10, Blocks);
-  if (Spilled <= std::max(16u, 256 / (Blocks * Blocks)))
+  if (Spilled.value_or(0) <= std::max(16u, 256 / (Blocks * Blocks)))
     return Cubin;
   return assemble(PTX->insert(Limit, "// "), Info, Spilled);
 }
 
 Expected<std::string> GPU::assemble(std::string &PTX, const KernelInfo &Info,
-                                    unsigned &Spilled) {
+                                    std::optional<unsigned> &Spilled) {
   Setup Scope(*this);
   char Log[2048] = "", Usage[sizeof(Log)] = "";
   void *Room = reinterpret_cast<void *>(sizeof(Log) - 1);
@@ -377,10 +386,10 @@ Expected<std::string> GPU::assemble(std::string &PTX, const KernelInfo &Info,
   if (Error Err = check(Status ? Status : cuLinkComplete(Link, &Cubin, &Bytes),
                         "compile kernel '" + Info.Name + "' (" + Log + ")"))
     return Err;
-  StringRef(Usage)
-      .split(" bytes spill stores")
-      .first.rsplit(' ')
-      .second.getAsInteger(10, Spilled);
+  auto [Before, After] = StringRef(Usage).split(" bytes spill stores");
+  if (unsigned Count;
+      !After.empty() && llvm::to_integer(Before.rsplit(' ').second, Count))
+    Spilled = Count;
   return std::string(static_cast<char *>(Cubin), Bytes);
 }
 

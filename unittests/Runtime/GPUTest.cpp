@@ -205,11 +205,15 @@ TEST_F(FakeDriverTest, LimitOnRegistersIsLiftedIfManySpill) {
   };
   Driver.cuLinkAddData = [](void *, int, void *PTX, size_t, const char *,
                             unsigned, int *, void **) {
+    // As in the driver, a text that is in its cache gets no report.
+    bool Cached = llvm::is_contained(Seen->Assembled, static_cast<char *>(PTX));
     Seen->Assembled.push_back(static_cast<char *>(PTX));
-    std::snprintf(Seen->Usage, 100,
-                  "    8 bytes stack frame, %u bytes spill stores, 4 bytes "
-                  "spill loads",
-                  Seen->Spilled);
+    std::snprintf(
+        Seen->Usage, 100,
+        Cached ? "info    : %u bytes gmem"
+               : "    8 bytes stack frame, %u bytes spill stores, 4 bytes "
+                 "spill loads",
+        Seen->Spilled);
     return 0;
   };
   Driver.cuLinkComplete = [](void *, void **Cubin, size_t *Bytes) {
@@ -224,12 +228,14 @@ TEST_F(FakeDriverTest, LimitOnRegistersIsLiftedIfManySpill) {
         tryCompile((Before + "min_blocks(" + Blocks + ")" + After).str()));
     Seen->Spilled = Spilled;
     Seen->Assembled.clear();
-    llvm::LLVMContext Context;
-    cantFail(cantFail(Driver.openDevice(0))
-                 ->compile(*cantFail(C.buildKernel(0, Context)), {}));
-    ASSERT_EQ(Seen->Assembled.size(), Tries);
-    EXPECT_EQ(StringRef(Seen->Assembled.back()).contains("\n.minnctapersm "),
-              Tries == 1);
+    for (unsigned Total : {Tries, 2 * Tries + 1}) {
+      llvm::LLVMContext Context;
+      cantFail(cantFail(Driver.openDevice(0))
+                   ->compile(*cantFail(C.buildKernel(0, Context)), {}));
+      ASSERT_EQ(Seen->Assembled.size(), Total);
+      EXPECT_EQ(StringRef(Seen->Assembled.back()).contains("\n.minnctapersm "),
+                Tries == 1);
+    }
   }
 }
 
@@ -279,6 +285,18 @@ TEST_F(GPUTest, DescribesTheCardAndItsKernels) {
        cantFail(F.prepare(*On, W.arguments())).Kernels) {
     EXPECT_NE(K->Handle, nullptr);
     EXPECT_GT(K->Registers, 0U);
+  }
+}
+
+TEST_F(GPUTest, LimitOnRegistersIsLiftedWhateverTheDriverHasCached) {
+  for (int Time : {1, 2}) {
+    Owner = std::make_shared<Context>(ContextOptions());
+    On = &cantFail(Owner->gpu());
+    Function F = make(Crowded);
+    Work W(F, *On, 1);
+    EXPECT_GT(cantFail(F.prepare(*On, W.arguments())).Kernels[0]->Registers,
+              32U)
+        << Time;
   }
 }
 
