@@ -215,6 +215,10 @@ struct CostModel::Trial {
     return C.Unprefetched ? 1 - double(C.Unprefetched) / C.Cached.size()
                           : C.Resident > 0;
   }
+  /// Whether short rows pass through shared memory, end to end.
+  bool stagesRows() const {
+    return !C.Staged.empty() && !C.Transposes && !C.Turns;
+  }
   double sharedBytes() const;
   bool occupy();
   /// How many blocks run at a time.
@@ -350,8 +354,10 @@ CostModel::Effort CostModel::Trial::effort() const {
   else if (C.Keep == Tiling::Shared)
     Loads = (Moves.CopiesAhead ? 1.1 : G.Steps) +
             0.4 * G.Steps * (Moves.HeldBytes > 0);
+  // A thread's staged rows do not wait for one another.
+  double InSeries = stagesRows() && !C.Resident ? 0.6 : 1;
   E.Latency = G.Rounds * ((Loads + Model.Gathers) * MemoryLatency + Waits) +
-              E.Instructions * InstructionLatency +
+              InSeries * E.Instructions * InstructionLatency +
               (C.Staged.empty() ? 0 : StagingLatency);
   return E;
 }
@@ -406,6 +412,10 @@ double CostModel::Trial::surchargeToStay() const {
   double Taken = C.Registers * Target::WarpSize * 4 *
                  std::ceil(Blocks * G.Warps / 4) / Target::RegistersPerSM;
   Share += 0.28 * std::max(Taken - 0.9, 0.0);
+  // Each round of staged rows has its barriers, which narrow elements repay.
+  if (stagesRows())
+    Share += 1 / G.Elements + 0.02 * std::log2(C.InnerThreads) -
+             0.06 * std::log2(Model.Widest / 4.0);
   // Every round waits for the ends of a row, which go lane by lane. Half a
   // vector has half the lanes, and still fills the requests.
   if (C.Pitch)
@@ -423,13 +433,12 @@ double CostModel::Trial::surcharge() const {
                  : Model.Loops.Persistent ? surchargeToHold()
                                           : surchargeToStream();
   // Large tiles and narrow vectors spread a warp's requests.
-  Share += 0.0005 * Moves.LoadedBytes + 0.006 * (G.Steps > 1);
+  Share +=
+      (stagesRows() ? 0 : 0.0005 * Moves.LoadedBytes) + 0.006 * (G.Steps > 1);
   if (C.Transposes)
     Share += 0.0016 * G.Elements + (C.Vector == 1 ? 4e-6 * C.SharedBytes : 0);
-  else if (C.Staged.empty() || C.Resident || C.Turns)
+  else if (!stagesRows())
     Share += 0.04 * std::log2(std::max(double(Model.Widest) / C.Vector, 1.0));
-  else
-    Share += 0.025 * (std::log2(C.InnerThreads) + C.InnerUnroll / 32.0);
   // A warp that has the end of a row goes lane by lane. In a transpose it has
   // several such rows, and their last tiles are partly idle.
   if (C.Pitch && C.Transposes)
@@ -437,11 +446,6 @@ double CostModel::Trial::surcharge() const {
              0.4 * (1 - double(G.Outer) / llvm::alignTo(G.Outer, C.OuterTile));
   else if (C.Pitch)
     Share += 0.015 + (C.Keep == Tiling::Shared ? 4.0 / C.InnerThreads : 0);
-  // Short rows of narrow elements take longer than their requests suggest,
-  // unless all go in whole vectors.
-  if (C.AlongInner && C.Staged.empty() && (C.Vector == 1 || Moves.CutsOut) &&
-      Model.Widest > 4 && G.Inner > 128 && G.Inner <= 320)
-    Share += 0.17;
   // Memory idles while the last wave ends.
   Share += 0.02 * (waves() > 1) / waves();
   if (C.Cluster > 1)

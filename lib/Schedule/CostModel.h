@@ -60,8 +60,6 @@ private:
     double HeldBytes = 0, SharedBytes = 0;
     /// Whether shared memory is filled by copies that no thread waits for.
     bool CopiesAhead = false;
-    /// Whether a load is cut out of two aligned vectors.
-    bool CutsOut = false;
     bool Stores = false; ///< Whether each iteration does.
   };
   /// For one thread.

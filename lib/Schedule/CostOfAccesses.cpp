@@ -258,8 +258,13 @@ void CostModel::TrafficCounter::addDirect(const Access &A) {
     return;
   if (isCutOut(A, Width)) {
     Width = Most;
-    Sum.CutsOut = true;
     Sum.Instructions += 22 * Vectors;
+    // Two warps of each row have one of its ends, and go lane by lane there. A
+    // loop along the row dilutes that.
+    if (C.Pitch && C.AlongInner && G.Steps == 1)
+      Sum.Instructions +=
+          90 * C.OuterUnroll *
+          std::min(1.0, 2.0 * Target::WarpSize / C.InnerThreads);
     Sum.Wavefronts += 6 * Vectors;
     Sum.HeldBytes += 3.5 * Target::VectorBytes * Vectors;
   }
@@ -296,6 +301,14 @@ void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
   constexpr double Warp = Target::WarpSize, BytesInL1 = 64 * 1024;
   double Size = A.ElementBytes, Requests = Vectors * C.Vector / Width,
          Moved = Vectors * C.Vector * Size;
+  double Held = Requests * std::max(Width * Size, 4.0);
+  // A resident thread loads what all rows share once. That saves little where
+  // L1 would hold it.
+  if (C.Resident && !A.IsStore && !A.movesAlong(C.Outer) &&
+      A.Bytes >= BytesInL1) {
+    Sum.HeldBytes += Held;
+    return;
+  }
   double Gap = std::max<int64_t>(A.stride(Along.back()), 1);
   // From one lane's request to the next's, and from one strip to the next.
   double Apart = std::min(Gap * C.Vector * Size, LineBytes);
@@ -343,7 +356,7 @@ void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
   if (isCached(A))
     Sum.CopiesAhead |= Width * Size >= MinCopyBytes;
   else
-    Sum.HeldBytes += Requests * std::max(Width * Size, 4.0);
+    Sum.HeldBytes += Held;
   Sum.CacheBytes += A.Bytes < BytesInL1 ? Moved / 8 : Moved * Fetched;
 }
 

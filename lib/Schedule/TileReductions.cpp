@@ -178,7 +178,10 @@ void Enumerator::chooseRowGap(Tiling &C) const {
 /// Rows too short or too odd for vectors of their own pass through shared
 /// memory, to and from vectors that run across them.
 void Enumerator::shortRows(Tiling C) {
-  constexpr int64_t MaxLength = 512;
+  // Longer rows gain only if they are narrow and stay on chip, and no column
+  // totals take the registers.
+  int64_t MaxLength =
+      Model.Widest > 4 && Loops.Persistent && !C.Resident ? 1280 : 512;
   Expr Length = Loops.extent(C.Inner);
   if (!C.AlongInner || !C.Pieces.empty() || !Length.isConstant() ||
       Length.constant() > MaxLength || Length.constant() % Model.Widest == 0 ||
@@ -195,7 +198,9 @@ void Enumerator::shortRows(Tiling C) {
   }
   if (C.Staged.empty())
     return;
-  for (int64_t Threads : powersOfTwo(1, 16))
+  int64_t MaxThreads =
+      std::max<int64_t>(nextPowerOfTwo(Length.constant()) / 32, 16);
+  for (int64_t Threads : powersOfTwo(1, MaxThreads))
     for (int64_t Block : {128, 256})
       for (int64_t Unroll : powersOfTwo(1, 8)) {
         C.InnerThreads = Threads;

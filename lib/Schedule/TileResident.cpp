@@ -8,8 +8,8 @@
 using namespace weft;
 using llvm::divideCeil;
 
-/// What all rows share, such as a norm's weights, may outweigh a long row, and
-/// is dearer still off its alignment. A resident block loads it once.
+/// What all rows share, such as a norm's weights, may match a long row in size,
+/// and is dearer still off its alignment. A resident block loads it once.
 void Enumerator::holdOperands(Tiling C) {
   constexpr double OddBytes = 24 * 1024, AlignedBytes = 1 << 20;
   if (C.Resident || !C.AlongInner || !Loops.Persistent || Loops.Scans ||
@@ -21,8 +21,8 @@ void Enumerator::holdOperands(Tiling C) {
       Shared += A.Bytes;
   bool Odd = Model.extent(C.Inner) % Model.Widest;
   C.Resident = 1;
-  if (Shared > std::max(Odd ? OddBytes : AlignedBytes,
-                        1.5 * Length * leadingAccess().ElementBytes))
+  if (Shared > (Odd ? OddBytes : AlignedBytes) &&
+      Shared >= Length * leadingAccess().ElementBytes)
     reductions(C);
 }
 

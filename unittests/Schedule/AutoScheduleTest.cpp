@@ -191,31 +191,6 @@ TEST(AutoScheduleTest, AwkwardCombinationsCompileAndReadBack) {
   checkRoundTrip(program("t: f32[B, 0]", "return t"), {.Sizes = {{"B", 0}}});
 }
 
-/// Shifted vectors, aligned rows and staged rows are for large tensors only.
-TEST(AutoScheduleTest, LargeTensorsWithOddRowsAreRight) {
-  std::pair<StringRef, StringRef> Cases[] = {
-      {"x: bf16[131, 4099], w: bf16[4099]",
-       "return x * rsqrt(mean(x * x, -1, true)) * w"},
-      {"x: bf16[11, 50257]", "return softmax(astype(x, f32), -1)"},
-      {"x: bf16[31001, 17]", "return softmax(x, -1)"},
-      {"x: bf16[2051, 1025]", "return max(x, 0)"},
-      {"x: u8[1031, 1025]", "return x[:, 3:] + x[:, :-3]"},
-      {"x: f16[523, 1025] align 2",
-       "return layout(transpose(x), order=[0, 1])"}};
-  for (auto [Inputs, Body] : Cases)
-    for (unsigned Candidate : {0, 5})
-      checkProgram(program(Inputs, Body),
-                   {.Compile = {.Candidate = Candidate}});
-}
-
-static std::string normBackward(StringRef Rows, StringRef Length) {
-  std::string Matrix = ("bf16[" + Rows + ", " + Length + "]").str();
-  return program(
-      "dy: " + Matrix + ", x: " + Matrix + ", w: f32[" + Length.str() + "]",
-      "g = astype(dy, f32); s = g * w; "
-      "return astype(s - x * mean(s * x, -1, true), bf16), sum(g * x, 0)");
-}
-
 /// The first of the scheduler's alternatives whose summary has \p Word.
 static RunOptions candidateWith(StringRef Text, StringRef Word) {
   for (unsigned I = 0, Count = countCandidates(Text, "sm_90"); I < Count; ++I)
@@ -225,6 +200,33 @@ static RunOptions candidateWith(StringRef Text, StringRef Word) {
       return Options;
   ADD_FAILURE() << "no candidate is " << Word.str();
   return {};
+}
+
+/// Shifted vectors, aligned rows and staged rows are for large tensors only.
+TEST(AutoScheduleTest, LargeTensorsWithOddRowsAreRight) {
+  std::pair<StringRef, StringRef> Cases[] = {
+      {"x: bf16[131, 4099], w: bf16[4099]",
+       "return x * rsqrt(mean(x * x, -1, true)) * w"},
+      {"x: bf16[11, 50257]", "return softmax(astype(x, f32), -1)"},
+      {"x: bf16[31001, 17]", "return softmax(x, -1)"},
+      {"x: bf16[523, 8195]", "return max(x, 0)"},
+      {"x: u8[1031, 1025]", "return x[:, 3:] + x[:, :-3]"},
+      {"x: f16[523, 1025] align 2",
+       "return layout(transpose(x), order=[0, 1])"}};
+  for (auto [Inputs, Body] : Cases)
+    for (unsigned Candidate : {0, 5})
+      checkProgram(program(Inputs, Body),
+                   {.Compile = {.Candidate = Candidate}});
+  std::string Text = program("x: bf16[2051, 1025]", "return max(x, 0)");
+  checkProgram(Text, candidateWith(Text, "aligned"));
+}
+
+static std::string normBackward(StringRef Rows, StringRef Length) {
+  std::string Matrix = ("bf16[" + Rows + ", " + Length + "]").str();
+  return program(
+      "dy: " + Matrix + ", x: " + Matrix + ", w: f32[" + Length.str() + "]",
+      "g = astype(dy, f32); s = g * w; "
+      "return astype(s - x * mean(s * x, -1, true), bf16), sum(g * x, 0)");
 }
 
 TEST(AutoScheduleTest, ColumnTotalsOfOddRowsUseVectors) {
@@ -356,7 +358,7 @@ TEST(AutoScheduleTest, ReductionsOverConflictingLayoutsFillTheirSectors) {
     EXPECT_LT(Count.SectorsRead * 32, (Reads + 0.15) * Matrix) << Body.str();
     EXPECT_LT(Count.SectorsWritten * 32, (Writes + 0.15) * Matrix)
         << Body.str();
-    for (unsigned Candidate : {0, 4})
+    for (unsigned Candidate : {0, 2, 6})
       checkProgram(
           program("x: bf16[M, 333], y: bf16[333, M]", Body),
           {.Sizes = {{"M", 1001}}, .Compile = {.Candidate = Candidate}});
@@ -417,8 +419,9 @@ TEST(AutoScheduleTest, ColumnsAreCopiedInWholeVectors) {
   EXPECT_THAT(Large.emit("ptx"), HasSubstr("cp.async.cg"));
   // A block's strip spans two matrices, and the last overhangs.
   std::string Text = Softmax("x: bf16[3, 1001, 200]");
-  EXPECT_EQ(checkRoundTrip(Text, candidateWith(Text, "copy8")).BytesRead,
-            3 * 1001 * 200 * 2u);
+  EXPECT_EQ(
+      checkRoundTrip(Text, candidateWith(Text, "copy8 cluster8")).BytesRead,
+      3 * 1001 * 200 * 2u);
 }
 
 TEST(AutoScheduleTest, WeightsOfLongOddRowsAreLoadedOnce) {
@@ -430,9 +433,30 @@ TEST(AutoScheduleTest, WeightsOfLongOddRowsAreLoadedOnce) {
   };
   EXPECT_THAT(Compiled(Norm("8191")).report("kernels/0/choice"),
               HasSubstr("resident"));
+  EXPECT_THAT(
+      Compiled(rowNorm("bf16", "2047", "65537")).report("kernels/0/choice"),
+      HasSubstr("resident"));
   std::string Text = Norm("301");
   EXPECT_LT(checkRoundTrip(Text, candidateWith(Text, "resident")).BytesRead,
             2 * 301 * 16385 * 2u);
+}
+
+TEST(AutoScheduleTest, WeightsThatWouldCrowdL2AreLoadedOnce) {
+  Compiled Norm(program("x: f32[335, 200000], w: f32[200000], b: f32[200000]",
+                        "return (x - mean(x, -1, true)) * w + b"));
+  EXPECT_THAT(Norm.report("kernels/0/choice"), HasSubstr("resident"));
+}
+
+TEST(AutoScheduleTest, NormsOfShortOddRowsAreStaged) {
+  // Their weights would be off the alignment of each row's own vectors.
+  for (std::string Length : {"385", "451", "1001"}) {
+    EXPECT_THAT(
+        Compiled(rowNorm("bf16", "131071", Length)).report("kernels/0/choice"),
+        HasSubstr("staged"))
+        << Length;
+    std::string Text = rowNorm("bf16", "1003", Length);
+    checkRoundTrip(Text, candidateWith(Text, "staged"));
+  }
 }
 
 TEST(AutoScheduleTest, ScalarsOfOddRowsComeThroughSharedMemory) {
