@@ -2,7 +2,7 @@
 # Packs what a GPU machine without LLVM needs, laid out like the checkout:
 #
 #   utils/pack.sh [--quick] [ARCHIVE]      # by default build/weft.tar.xz
-#   tar xf weft.tar.xz && build/bin/AllTests && build/bin/weft-bench    # there
+#   tar xf weft.tar.xz && utils/test-gpu.sh && build/bin/weft-bench    # there
 #
 # --quick leaves out the tests, the fuzzer and the examples' programs.
 set -euo pipefail
@@ -28,7 +28,7 @@ done
 # Debian has Google Benchmark only as a shared library.
 ldd build/bin/weft-bench | awk '/libbenchmark/ { print $3 }' | xargs -r cp -t "$stage/build/lib"
 [[ ! -d build/python/weft ]] || cp -r --parents build/python/weft "$stage"
-git ls-files -z bench examples docs notices tests python/tests pyproject.toml 'unittests/*.weft' |
+git ls-files -z bench examples docs notices tests python/tests pyproject.toml utils/test-gpu.sh 'unittests/*.weft' |
   xargs -0 cp --parents -t "$stage"
 
 tar -C "$stage" --exclude __pycache__ -c . | xz -T0 --x86 --lzma2=preset=1 >"$archive"
