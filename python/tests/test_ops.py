@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Context
+from harness import Context, same
 from torch import Tensor
 
 # Functions of two [4, 6, 8] tensors and 6 distinct indices below 8.
@@ -81,7 +81,11 @@ DIFFERENTIABLE: dict[str, Family] = {
         F.cross_entropy(x[0], i),
         F.cross_entropy(x[1], i, y[0, 0].detach().abs(), ignore_index=3, reduction="none"),
         F.cross_entropy(x.transpose(1, 2), i.expand(4, 6), label_smoothing=0.1),
-        F.mse_loss(x, y),
+        *(F.mse_loss(x, y), F.smooth_l1_loss(x, y), F.smooth_l1_loss(x, y, reduction="none", beta=0.3)),
+    ),
+    "resizing": lambda x, y, i: (
+        *(F.interpolate(x, 13), F.interpolate(y, 5, mode="linear", align_corners=True)),
+        *(F.interpolate(x[None], (9, 5), mode="bilinear"), F.interpolate(y[None], scale_factor=1.5, mode="bicubic")),
     ),
     "pooling": lambda x, y, i: (
         *(F.max_pool2d(x, 3, 2, 1), F.max_pool2d(y, 2), F.max_pool2d(x, (2, 3), (1, 2), 1, 2, ceil_mode=True)),
@@ -192,3 +196,27 @@ def test_hardtanh_gradient_does_not_round_its_bounds(ctx: Context) -> None:
     x = ctx.tensor([-0.71, -0.7, 0.7, 0.71], torch.bfloat16).requires_grad_()  # 0.7 rounds to 0.699
     y = ctx.compile(lambda x: F.hardtanh(x, -0.7, 0.7))(x)
     assert torch.autograd.grad(y.sum(), x)[0].tolist() == [0, 1, 1, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_floats_wrap_into_uint8(ctx: Context, dtype: torch.dtype) -> None:
+    def casts(x: Tensor) -> tuple[Tensor, Tensor]:
+        return x.byte(), torch.empty_like(x, dtype=torch.uint8).copy_(x)
+
+    x = ctx.tensor([-100, -1.5, -0.5, 255, 256, 300, 2.0**33], dtype)
+    ctx.agrees(casts, x, want=(ctx.tensor([156, 255, 0, 255, 0, 44, 0], torch.uint8),) * 2)
+
+
+def test_smooth_l1_gradient_keeps_nan(ctx: Context) -> None:
+    """A gradient scaler looks for it."""
+    x, target = ctx.tensor([torch.nan, torch.inf, -3, 0.25]).requires_grad_(), ctx.tensor([0.0] * 4)
+    loss = ctx.compile(lambda x, target: F.smooth_l1_loss(x, target, beta=0.5))(x, target)
+    same(torch.autograd.grad(loss, x)[0], ctx.tensor([torch.nan, 0.25, -0.25, 0.125]))
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_index_fill_gradient_counts_each_index_once(ctx: Context, fullgraph: bool) -> None:
+    fill = torch.compile(lambda x, i, value: (x * 2).index_fill(1, i, value), backend="weft", fullgraph=fullgraph)
+    x, value = ctx.randn(4, 5).requires_grad_(), ctx.randn().requires_grad_()
+    total = fill(x, ctx.tensor([0, 3, 1, 3]), value).sum()
+    same(torch.autograd.grad(total, (x, value)), (ctx.tensor([[0.0, 0, 2, 0, 2]] * 4), ctx.tensor(12.0)))

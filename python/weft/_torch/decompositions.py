@@ -70,6 +70,11 @@ def _norms(tensors: Sequence[Tensor], order: Any = 2, dtype: torch.dtype | None 
     return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
 
 
+def _unique(x: Tensor, sorted: bool = True, return_inverse: bool = False) -> Any:
+    """The gradient of `index_fill` calls it. PyTorch traces it on zeros, and so expects a single element."""
+    return aten._unique2(x, sorted, return_inverse)[:2]
+
+
 def _on_own_memory(op: Callable[..., Tensor], x: Tensor, *arguments: Any, **keywords: Any) -> Any:
     """These ops are traced with the strides of their first operand, even if it is a broadcast."""
     return op(x.contiguous(), *arguments, **keywords) if may_overlap(x) else NotImplemented
@@ -95,6 +100,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten.native_group_norm.default: _group_norm,
         aten._weight_norm_interface.default: _weight_norm,
         aten._foreach_norm.Scalar: _norms,
+        aten._unique.default: _unique,
     }
     for op in aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default, aten.copy.default:
         table[op] = functools.partial(_on_own_memory, op)

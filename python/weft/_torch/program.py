@@ -101,6 +101,8 @@ class Value:
         return self.program.map("where", condition, self, self.like(otherwise), dtype=self.dtype)
 
     def to(self, dtype: torch.dtype) -> Value:
+        if dtype == torch.uint8 and self.dtype.is_floating_point:
+            return self.to(torch.int64).to(dtype)  # as eager does, so it wraps where Weft's own cast would saturate
         return self if dtype == self.dtype else self.derive("astype", dtype, dtype=dtype)
 
     def widen(self) -> Value:

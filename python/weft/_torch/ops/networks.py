@@ -97,6 +97,17 @@ def weight_norm_backward(op: Op, grad: Value, x: Value, gain: Value, norm: Value
     return [(grad - along * inverse * x) * (inverse * gain.along(dim, x.rank)), along]
 
 
+# Losses
+
+
+@translates("smooth_l1_loss_backward.default")
+def smooth_l1_backward(op: Op, grad: Value, x: Value, target: Value, reduction: int, beta: float) -> Value:
+    """PyTorch's decomposition takes the difference's sign, which turns NaN into 0."""
+    grad, mean = grad.widen(), 1
+    slope = ((grad.like(x) - target) / beta).apply("maximum", -1).apply("minimum", 1)
+    return slope * (grad * _share(grad, product(x.shape)) if reduction == mean else grad)
+
+
 # Log-softmax in two steps, so that the backward pass can redo the second alone
 
 
