@@ -220,3 +220,16 @@ def test_index_fill_gradient_counts_each_index_once(ctx: Context, fullgraph: boo
     x, value = ctx.randn(4, 5).requires_grad_(), ctx.randn().requires_grad_()
     total = fill(x, ctx.tensor([0, 3, 1, 3]), value).sum()
     same(torch.autograd.grad(total, (x, value)), (ctx.tensor([[0.0, 0, 2, 0, 2]] * 4), ctx.tensor(12.0)))
+
+
+def test_alpha_scales_a_number_that_changes(ctx: Context) -> None:
+    fn = ctx.compile(lambda x, y: (x.add(y, alpha=3), x.sub(y, alpha=0.5), torch.add(y, x, alpha=2)), dynamic=True)
+    for y in 0.5, -4.0:
+        ctx.agrees(fn, ctx.randn(7), y)
+        ctx.agrees(fn, ctx.tensor([-100, 3, 127], torch.int8), y)
+
+
+def test_remainders_round_a_scalar_first(ctx: Context) -> None:
+    x = ctx.tensor([100, -100], torch.bfloat16)  # 143 times 0.69921875, which is 0.7 in that type, and 3 / 256
+    want = ctx.tensor([3 / 256, -3 / 256], x.dtype), ctx.tensor([3 / 256, 0.6875], x.dtype)
+    ctx.agrees(lambda x: (x.fmod(0.7), x % 0.7), x, want=want, exact=True)

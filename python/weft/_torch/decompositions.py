@@ -80,6 +80,13 @@ def _on_own_memory(op: Callable[..., Tensor], x: Tensor, *arguments: Any, **keyw
     return op(x.contiguous(), *arguments, **keywords) if may_overlap(x) else NotImplemented
 
 
+def _without_alpha(op: Callable[..., Tensor], x: Any, y: Any, *, alpha: Any = None) -> Any:
+    """PyTorch loses `alpha` when it turns a Python float that changes between calls into a tensor."""
+    symbolic = isinstance(x, torch.SymFloat) or isinstance(y, torch.SymFloat)
+    # With a float for a factor, a tensor of integers cannot wrap.
+    return op(x, y * (alpha * 1.0)) if symbolic and alpha is not None else NotImplemented
+
+
 def _only_for_weft(decompose: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     """Leaves an op whole if PyTorch is going to run it."""
     tensors = [leaf for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, Tensor)]
@@ -104,4 +111,5 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     }
     for op in aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default, aten.copy.default:
         table[op] = functools.partial(_on_own_memory, op)
-    return {op: functools.partial(_only_for_weft, decompose) for op, decompose in table.items()}
+    table = {op: functools.partial(_only_for_weft, decompose) for op, decompose in table.items()}
+    return table | {op: functools.partial(_without_alpha, op) for op in (aten.add.Tensor, aten.sub.Tensor)}

@@ -172,8 +172,11 @@ for _name in "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal sigmoid 
 for _name in "sin cos tan sinh cosh tanh".split():
     arithmetic(_name, unary(_name))
     arithmetic(f"a{_name}", unary(f"arc{_name}"))
-for _name in "remainder fmod floor_divide hypot".split():
+for _name in "floor_divide hypot".split():
     arithmetic(_name, binary(_name))
+for _name in "remainder fmod".split():
+    # Eager rounds a scalar to the result's type here, and the quotient magnifies the difference.
+    _declare(_name, binary(_name), lambda op, operand, _: op.program.convert(operand, op.dtype).widen(), False)
 for _name in "floor ceil trunc".split():
     selection(_name, _rounding(_name))
 for _name in "maximum minimum fmax fmin copysign nextafter".split():
