@@ -229,6 +229,19 @@ def test_alpha_scales_a_number_that_changes(ctx: Context) -> None:
         ctx.agrees(fn, ctx.tensor([-100, 3, 127], torch.int8), y)
 
 
+@pytest.mark.parametrize("alpha", [-1, 0, 2, 2**32])
+def test_alpha_is_a_truth_value_beside_bools(ctx: Context, alpha: int) -> None:
+    x, y, i = ctx.tensor([0, 0, 1, 1], torch.bool), ctx.tensor([0, 1, 0, 1], torch.bool), ctx.tensor([0, 1, 2, 3])
+    want = x | y if alpha else x
+    ctx.agrees(lambda x, y, i: (x.add(y, alpha=alpha), x.index_add(0, i, y, alpha=alpha)), x, y, i, want=(want, want))
+
+
+@pytest.mark.parametrize(("number", "want"), [(float("inf"), 2**31 - 1), (-1e30, -(2**31)), (-2.7, -2)])
+def test_a_number_is_cast_like_a_tensor(ctx: Context, number: float, want: int) -> None:
+    copy = ctx.compile(lambda x: x.clone().copy_(number))
+    same(copy(ctx.tensor([1, 2], torch.int32)), ctx.tensor([want] * 2, torch.int32))
+
+
 def test_remainders_round_a_scalar_first(ctx: Context) -> None:
     x = ctx.tensor([100, -100], torch.bfloat16)  # 143 times 0.69921875, which is 0.7 in that type, and 3 / 256
     want = ctx.tensor([3 / 256, -3 / 256], x.dtype), ctx.tensor([3 / 256, 0.6875], x.dtype)

@@ -244,6 +244,8 @@ class Program:
             fill = float(fill)
         elif dtype == torch.bool:
             fill = bool(fill)
+        elif isinstance(fill, float) and not torch.iinfo(dtype).min <= fill <= torch.iinfo(dtype).max:
+            return self.full(shape, fill, torch.float64).to(dtype)
         else:
             lowest = torch.iinfo(dtype).min
             fill = (int(fill) - lowest) % 2 ** (8 * dtype.itemsize) + lowest

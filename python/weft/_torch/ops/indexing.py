@@ -113,7 +113,9 @@ def index_put(op: Op, x: Value, indices: Indices, values: Value, accumulate: boo
 
 @translates("index_add.default")
 def index_add(op: Op, x: Value, dim: int, index: Value, source: Value, *, alpha: Operand = 1) -> Value:
-    x, source = _at_least_1d(x), source if alpha == 1 else source.widen() * alpha
+    if alpha != 1:
+        source = source.widen() * (x.like(alpha) if x.dtype == torch.bool else alpha)
+    x = _at_least_1d(x)
     return put(x, _on_axis(x.axis(dim), _at_least_1d(index)), source, "add")
 
 

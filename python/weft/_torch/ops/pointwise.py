@@ -34,14 +34,16 @@ def common_type(*operands: Operand) -> torch.dtype:
 
 def _widened(op: Op, operand: Operand) -> Value:
     """An operand of arithmetic. Only scalars skip the rounding to the result's type."""
-    if isinstance(operand, Value) and (operand.rank or not op.dtype.is_floating_point):
-        operand = operand.to(op.dtype)
+    if not op.dtype.is_floating_point or (isinstance(operand, Value) and operand.rank):
+        operand = op.program.convert(operand, op.dtype)
     return op.program.convert(operand, compute_type(op.dtype))
 
 
 def _declare(names: str, formula: Formula, promote: Callable[[Op, Operand, list[Operand]], Value], cheap: bool) -> None:
     def translate(op: Op, *arguments: Any, **keywords: Any) -> Value:
         operands = [a for a in arguments if a is not None and not isinstance(a, str)]
+        if "alpha" in keywords and op.dtype == torch.bool:  # a truth value, like the operands that it scales
+            keywords["alpha"] = promote(op, keywords["alpha"], operands)
         return formula(
             *(a if a is None or isinstance(a, str) else promote(op, a, operands) for a in arguments), **keywords
         )
