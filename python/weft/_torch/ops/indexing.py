@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from weft._torch.ops.pointwise import common_type
+from weft._torch.ops.pointwise import common_type, widened
 from weft._torch.ops.shapes import position, spread, static
 from weft._torch.ops.table import Op, Unsupported, translates
 from weft._torch.program import Operand, Value, broadcast_shapes, replaced
@@ -113,9 +113,7 @@ def index_put(op: Op, x: Value, indices: Indices, values: Value, accumulate: boo
 
 @translates("index_add.default")
 def index_add(op: Op, x: Value, dim: int, index: Value, source: Value, *, alpha: Operand = 1) -> Value:
-    if alpha != 1:
-        source = source.widen() * (x.like(alpha) if x.dtype == torch.bool else alpha)
-    x = _at_least_1d(x)
+    x, source = _at_least_1d(x), source if alpha == 1 else source.widen() * widened(op, alpha)
     return put(x, _on_axis(x.axis(dim), _at_least_1d(index)), source, "add")
 
 

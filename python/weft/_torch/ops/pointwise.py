@@ -32,7 +32,7 @@ def common_type(*operands: Operand) -> torch.dtype:
     return functools.reduce(torch.promote_types, [r[2] for r in ranks if r[:2] == best])
 
 
-def _widened(op: Op, operand: Operand) -> Value:
+def widened(op: Op, operand: Operand) -> Value:
     """An operand of arithmetic. Only scalars skip the rounding to the result's type."""
     if not op.dtype.is_floating_point or (isinstance(operand, Value) and operand.rank):
         operand = op.program.convert(operand, op.dtype)
@@ -42,7 +42,7 @@ def _widened(op: Op, operand: Operand) -> Value:
 def _declare(names: str, formula: Formula, promote: Callable[[Op, Operand, list[Operand]], Value], cheap: bool) -> None:
     def translate(op: Op, *arguments: Any, **keywords: Any) -> Value:
         operands = [a for a in arguments if a is not None and not isinstance(a, str)]
-        if "alpha" in keywords and op.dtype == torch.bool:  # a truth value, like the operands that it scales
+        if keywords.get("alpha", 1) != 1:  # an operand too, and so a truth value beside bools
             keywords["alpha"] = promote(op, keywords["alpha"], operands)
         return formula(
             *(a if a is None or isinstance(a, str) else promote(op, a, operands) for a in arguments), **keywords
@@ -56,7 +56,7 @@ def _declare(names: str, formula: Formula, promote: Callable[[Op, Operand, list[
 
 def arithmetic(names: str, formula: Formula, *, cheap: bool = False) -> None:
     """Computes in the result's type, or in f32 if that is a narrower float."""
-    _declare(names, formula, lambda op, operand, _: _widened(op, operand), cheap)
+    _declare(names, formula, lambda op, operand, _: widened(op, operand), cheap)
 
 
 def selection(names: str, formula: Formula) -> None:
