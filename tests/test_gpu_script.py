@@ -9,10 +9,9 @@ from support import ROOT, run
 STAND_INS = {
     "build/bin/weft-run": '[ -z "$NO_GPU" ]',
     "build/bin/AllTests": 'echo "${TOOL:-plain} $GTEST_SHARD_INDEX/$GTEST_TOTAL_SHARDS" >>ran',
-    "bin/python3": '[ "$1" = -c ] || echo "${TOOL:-plain} ${*: -1}" >>ran',
+    "bin/python3": '[ "$1" = -c ] || echo "${TOOL:-plain} ${*:8}" >>ran',
     "bin/compute-sanitizer": 'export TOOL=$2; while [[ $1 == --* ]]; do shift 2; done; "$@"\n'
     '[ "$TOOL $GTEST_SHARD_INDEX" != "$FAULT" ]',
-    "python/tests/test_one.py": "",
 }
 
 
@@ -34,15 +33,16 @@ def script(tmp_path):
 
 
 def test_every_piece_runs_once_in_every_way(script):
-    pieces = [*(f"{shard}/20" for shard in range(20)), "python/tests/test_one.py"]
-    ways = "plain", "memcheck", "racecheck", "synccheck"
-    assert script()[1] == sorted(f"{way} {piece}" for way in ways for piece in pieces)
+    ways = {"plain": ""} | dict.fromkeys(("memcheck", "racecheck", "synccheck"), " --sanitized")
+    unit = [f"{way} {shard}/20" for way in ways for shard in range(20)]
+    pytorch = [f"{way} --shard {shard}/8{flag}" for way, flag in ways.items() for shard in range(8)]
+    assert script()[1] == sorted(unit + pytorch)
 
 
 def test_a_fault_is_named_and_the_rest_still_run(script):
     output, ran = script("unit", "racecheck", status=1, FAULT="racecheck 7")
     [failure] = [line for line in output.splitlines() if not line.startswith("passed")]
-    assert failure.endswith("racecheck 7, see build/gpu-logs/racecheck-7.log") and len(ran) == 20
+    assert failure.endswith("racecheck unit 7, see build/gpu-logs/racecheck-unit-7.log") and len(ran) == 20
 
 
 def test_nothing_passes_without_a_gpu(script):

@@ -17,30 +17,31 @@ for word; do
   *) echo "weft: '$word' is none of unit, pytorch, plain, memcheck, racecheck and synccheck" >&2 && exit 2 ;;
   esac
 done
-((${#suites[@]})) || suites=(unit pytorch)
+((${#suites[@]})) || suites=(pytorch unit)
 ((${#ways[@]})) || ways=(racecheck memcheck synccheck plain) # The slowest first.
 
-export shards=20 logs=build/gpu-logs
+export logs=build/gpu-logs
 export LD_LIBRARY_PATH=$PWD/build/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} PYTHONPATH=$PWD/build/python
 WEFT_CACHE_DIR=$(mktemp -d)
 export WEFT_CACHE_DIR
 trap 'rm -rf "$WEFT_CACHE_DIR"' EXIT
 
-# run_piece WAY PIECE: a piece is a shard of the unit tests or a Python file.
+# run_piece WAY SUITE SHARD SHARDS
 run_piece() {
-  local way=$1 piece=$2 log=$logs/$1-${2##*/}.log command=(build/bin/AllTests)
+  local way=$1 suite=$2 shard=$3 shards=$4 log=$logs/$1-$2-$3.log command=(build/bin/AllTests)
   # Tests make driver calls fail on purpose.
   local sanitizer=(compute-sanitizer --tool "$way" --error-exitcode 1 --report-api-errors no)
-  if [[ $piece == *.py ]]; then
-    command=(python3 -m pytest -q -rsfE -k cuda "$piece")
+  if [[ $suite == pytorch ]]; then
+    command=(python3 -m pytest python/tests -q -rsfE -k cuda --shard "$shard/$shards")
+    [[ $way == plain ]] || command+=(--sanitized)
     sanitizer+=(--kernel-name kns=weft_) # Not PyTorch's own kernels.
   fi
   [[ $way == plain ]] || command=("${sanitizer[@]}" "${command[@]}")
   SECONDS=0
-  if GTEST_TOTAL_SHARDS=$shards GTEST_SHARD_INDEX=$piece "${command[@]}" >"$log" 2>&1; then
-    echo "passed in $SECONDS s: $way $piece"
+  if GTEST_TOTAL_SHARDS=$shards GTEST_SHARD_INDEX=$shard "${command[@]}" >"$log" 2>&1; then
+    echo "passed in $SECONDS s: $way $suite $shard"
   else
-    echo "FAILED in $SECONDS s: $way $piece, see $log"
+    echo "FAILED in $SECONDS s: $way $suite $shard, see $log"
     return 1
   fi
 }
@@ -48,18 +49,18 @@ export -f run_piece
 
 # Without a GPU the tests would skip, and so pass.
 build/bin/weft-run examples/rmsnorm.weft --device cuda --check
+[[ ${suites[*]} != *pytorch* ]] || python3 -c 'import torch; torch.cuda.init()'
+
+declare -A shards=([unit]=20 [pytorch]=8)
 pieces=()
-for suite in "${suites[@]}"; do
-  if [[ $suite == unit ]]; then
-    pieces+=($(seq 0 $((shards - 1))))
-  else
-    python3 -c 'import torch; torch.cuda.init()'
-    pieces+=(python/tests/test_*.py)
-  fi
+for way in "${ways[@]}"; do
+  for suite in "${suites[@]}"; do
+    for ((shard = 0; shard < shards[$suite]; ++shard)); do
+      pieces+=("$way $suite $shard ${shards[$suite]}")
+    done
+  done
 done
 
 mkdir -p "$logs"
-for way in "${ways[@]}"; do
-  printf "$way %s\n" "${pieces[@]}"
-done | xargs -n 2 -P "$(nproc)" bash -c 'run_piece "$@"' - || exit 1
-echo "all $((${#ways[@]} * ${#pieces[@]})) pieces passed"
+printf '%s\n' "${pieces[@]}" | xargs -n 4 -P "$(nproc)" bash -c 'run_piece "$@"' - || exit 1
+echo "all ${#pieces[@]} pieces passed"

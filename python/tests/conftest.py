@@ -6,6 +6,17 @@ import weft.torch  # noqa: F401 (registers the backend)
 from harness import Context
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--shard", default="0/1", help="I/N runs every N-th test from the I-th on")
+    parser.addoption("--sanitized", action="store_true", help="says that compute-sanitizer runs the tests")
+
+
+@pytest.hookimpl(trylast=True)  # after -k has chosen
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    index, count = map(int, config.getoption("--shard", "0/1").split("/"))
+    items[:] = items[index::count]
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def ctx(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Context:
     if request.param == "cuda" and not torch.cuda.is_available():

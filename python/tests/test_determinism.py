@@ -19,14 +19,15 @@ ACROSS_BLOCKS = {
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("name", ACROSS_BLOCKS)
-def test_same_bits_on_two_busy_cuda_streams(name):
+def test_same_bits_on_two_busy_cuda_streams(name, pytestconfig):
     shape, function = ACROSS_BLOCKS[name]
     torch.compiler.reset()
     compiled, x = torch.compile(function, backend="weft"), torch.randn(shape, device="cuda")
     first, streams, results = compiled(x), [torch.cuda.Stream() for _ in range(2)], []
     torch.testing.assert_close(first, function(x), rtol=1e-3, atol=1e-2)
     torch.cuda.synchronize()
-    for turn in range(2000):
+    # A sanitizer runs one kernel at a time, and slowly.
+    for turn in range(2 if pytestconfig.getoption("--sanitized", False) else 2000):
         with torch.cuda.stream(streams[turn % 2]):
             if turn % 200 < 2:
                 torch.cuda._sleep(20_000_000)  # lets the queues fill, so that the streams overlap

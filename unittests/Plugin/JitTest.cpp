@@ -259,10 +259,13 @@ TEST(JitTest, ScheduleSpreadsAReductionOverKernels) {
 
 TEST(JitTest, TimingLeavesTheInputsAlone) {
   Jit F = jit([](Tensor X) { return update(X, X + 1); }, uncached());
+  // Filling L2 would take thousands of copies of a small tensor.
+  constexpr int64_t Size = 1 << 20;
   Array X =
-      exitOnError(F.context().copy(counting({2}), F.context().bestDevice()));
+      exitOnError(F.context().copy(counting({Size}), F.context().bestDevice()));
   EXPECT_GT(exitOnError(exitOnError(F.trace({X})).time(Call({X}))), 0);
-  EXPECT_THAT(valuesOf(std::vector<Array>{X}), ElementsAre(0, 1));
+  EXPECT_EQ(valuesOf(std::vector<Array>{X}),
+            valuesOf(std::vector<Array>{counting({Size})}));
 }
 
 TEST(JitTest, EightThreadsTraceAndCallAtOnce) {
