@@ -67,6 +67,7 @@ def test_views_cost_no_kernel_and_share_memory(ctx: Context) -> None:
     assert (part.data_ptr(), flat.data_ptr()) == (y.data_ptr(), x.data_ptr())
 
 
+@pytest.mark.half_matmul
 def test_casts_are_redone_rather_than_stored(ctx: Context) -> None:
     def fn(x: Tensor, w: Tensor) -> Tensor:
         wide = x.float()

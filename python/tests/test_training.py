@@ -34,6 +34,7 @@ def test_transformer_layer_with_dynamic_sizes(ctx: Context) -> None:
     steps_agree(layer, ctx.randn(3, 5, 16), ctx.randn(2, 9, 16), dynamic=True)
 
 
+@pytest.mark.half_matmul
 def test_transformer_layer_under_autocast(ctx: Context) -> None:
     layer = nn.TransformerEncoderLayer(16, 2, 24, 0.0, "gelu", batch_first=True, device=ctx.device)
     with torch.autocast(ctx.device, torch.bfloat16):
@@ -57,6 +58,7 @@ def test_convolutional_network(ctx: Context, layout: torch.memory_format) -> Non
     assert left <= {"aten.convolution.default", "aten.convolution_backward.default", "aten.as_strided.default"}
 
 
+@pytest.mark.half_matmul
 def test_half_precision_convolutions_run_channels_last(ctx: Context) -> None:
     layers = nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16), nn.SiLU(), nn.Conv2d(16, 16, 3, groups=16), nn.GroupNorm(2, 16)
     model = nn.Sequential(*layers, nn.ConvTranspose2d(16, 8, 2)).to(ctx.device, torch.float16)
@@ -82,6 +84,7 @@ def test_optimiser_step(ctx: Context, foreach: bool) -> None:
     same(ours, theirs)
 
 
+@pytest.mark.half_matmul
 def test_unaligned_matmul_is_padded(ctx: Context, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(rewrites, "_PADDING_COST", 0)
     monkeypatch.setattr(rewrites, "_PADDING_COST_EACH", 0)
@@ -90,6 +93,7 @@ def test_unaligned_matmul_is_padded(ctx: Context, monkeypatch: pytest.MonkeyPatc
     assert any("f16[10, 24]" in program.source for program in explain(layer)(x).programs)
 
 
+@pytest.mark.half_matmul
 def test_gradient_of_loss_overwrites_the_logits(ctx: Context) -> None:
     """Nothing else of their size is saved or made."""
 
