@@ -68,6 +68,7 @@ void KernelEmitter::emitStretch(StepId First, StepId End) {
       for (StepId Needed : dependencies(Runs[Id][0]))
         ensure(Needed);
     emitLoads(Loads);
+    packHeld(Loads, End);
   }
 
   for (StepId Id = First; Id < End; ++Id) {

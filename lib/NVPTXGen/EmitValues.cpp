@@ -1,5 +1,6 @@
 //===- EmitValues.cpp - IR for the steps that give a value ----------------===//
 #include "KernelEmitter.h"
+#include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/IR/IntrinsicsNVPTX.h"
 #include "llvm/IR/PatternMatch.h"
@@ -36,6 +37,36 @@ Value *KernelEmitter::emitCompute(const Step &S, ArrayRef<Value *> Operands) {
           llvm::Intrinsic::nvvm_prmt,
           {Word, B.getInt32(0), B.getInt32(Lane % 2 ? 0x3244 : 0x1044)}),
       B.getFloatTy());
+}
+
+/// Of the loads \p Which, in a stretch up to \p End, those of single 16-bit
+/// elements that must outlast a loop share registers in pairs.
+void KernelEmitter::packHeld(ArrayRef<unsigned> Which, StepId End) {
+  StepId Loop = End;
+  while (Loop < Steps.size() && Steps[Loop].Kind != Step::Begin)
+    ++Loop;
+  llvm::MapVector<unsigned, SmallVector<StepId>> OfBuffer;
+  for (unsigned Id : Which)
+    if (StepId Load = Runs[Id][0]; Runs[Id].size() == 1 &&
+                                   sizeOf(Steps[Load].Type) == 2 &&
+                                   LastUse[Load] > Loop)
+      OfBuffer[Steps[Load].Buffer].push_back(Load);
+  auto Word = [&](StepId Id) {
+    return B.CreateZExt(B.CreateBitCast(Vectors[Id].first, B.getInt16Ty()),
+                        B.getInt32Ty());
+  };
+  for (auto &[Buffer, Held] : OfBuffer)
+    for (size_t I = 1; Held.size() >= Target::MinPackedLoads && I < Held.size();
+         I += 2) {
+      // Plain inserts into a vector would be folded with the extracts.
+      Value *Pair =
+          B.CreateBitCast(B.CreateIntrinsic(llvm::Intrinsic::nvvm_prmt,
+                                            {Word(Held[I - 1]), Word(Held[I]),
+                                             B.getInt32(0x5410)}),
+                          memoryType(Steps[Held[I]].Type, 2));
+      Vectors[Held[I - 1]] = {Pair, 0};
+      Vectors[Held[I]] = {Pair, 1};
+    }
 }
 
 Value *KernelEmitter::emitValue(StepId Id) {

@@ -125,6 +125,7 @@ private:
 
   // EmitValues.cpp
   Value *emitValue(StepId Id);
+  void packHeld(ArrayRef<unsigned> Which, StepId End);
   Value *emitCompute(const Step &S, ArrayRef<Value *> Operands);
 
   // EmitCombine.cpp

@@ -255,8 +255,9 @@ double CostModel::Trial::registers() const {
       0.073 * std::min(G.Elements, 16.0) * std::min(Model.Work, 16.0);
   // A row that waits in shared memory can be taken in any order.
   if (C.Resident && C.Keep == Tiling::Shared && G.Elements >= 32)
-    Fitted = std::min(Fitted, 40 + Moves.HeldBytes / 4 +
-                                  (C.CopyPitch ? 1.5 : 1.75) * G.Columns);
+    Fitted = std::min(Fitted, 40 + Moves.HeldBytes / 4 + G.Columns +
+                                  (C.CopyPitch ? 0.5 : 0.7) * G.Elements /
+                                      C.OuterUnroll);
   // Without column totals, what all rows share takes most of them.
   if (C.Resident && !G.Columns)
     Fitted = 24 + 1.05 * (Moves.HeldBytes / 4 +
@@ -292,7 +293,8 @@ double CostModel::Trial::sharedBytes() const {
 
 /// Fills in what a block takes of a multiprocessor. False if that is too much.
 bool CostModel::Trial::occupy() {
-  constexpr double MaxRegisters = 232;
+  // The estimate is closest where little is in registers but what stays there.
+  double MaxRegisters = C.Resident && C.Keep == Tiling::Shared ? 248 : 232;
   const Target &T = Model.T;
   double Registers = registers(), Shared = sharedBytes();
   int64_t Threads = G.Warps * Target::WarpSize;
@@ -470,10 +472,15 @@ double CostModel::Trial::microsInStep(double Memory,
   double Rounds =
       G.Rounds * (0.55 + 0.047 * G.Warps + 1.8 * Exposed / CacheBytes) +
       0.35 * (Instructions * InstructionLatency + Issue / Blocks);
+  // Each warp joins the states of all, so further warps repeat that work.
+  double Repeated = 0.02 * (Model.States - 1.0) *
+                    std::log2(std::max(Blocks * G.Warps / 8, 1.0));
+  // A long row in registers leaves ptxas none to load ahead with.
+  double Tight = C.Keep == Tiling::Shared ? 0 : 0.001 * G.Elements;
   // Near the most registers, the addresses of the copies spill.
   return smoothMax(8.5, {Memory, Rounds, Issue}) *
-         (1.24 + 1.2 / G.Elements + 0.06 * std::log2(C.outerStep()) +
-          0.15 * (C.Registers > 216));
+         (1.24 + 1.2 / G.Elements + 0.06 * std::log2(C.outerStep()) + Repeated +
+          Tight + 0.15 * (C.Registers > 216));
 }
 
 double CostModel::Trial::micros() const {

@@ -237,6 +237,12 @@ bool CostModel::TrafficCounter::addInterleaved(const Access &A, double Vectors,
   return true;
 }
 
+/// The bytes of registers that so many \p Loads take while a loop runs.
+static double heldInLoop(double Loads, double Bytes) {
+  bool Packed = Bytes == 2 && Loads >= Target::MinPackedLoads;
+  return Loads * (Packed ? Bytes : std::max(Bytes, 4.0));
+}
+
 void CostModel::TrafficCounter::addDirect(const Access &A) {
   double Vectors = countVectors(A);
   int64_t Most =
@@ -248,7 +254,7 @@ void CostModel::TrafficCounter::addDirect(const Access &A) {
     Width = InEachRow ? Most : std::min<int64_t>(Width, 1);
     // With one shift for all rows, it is loaded once.
     if (!InEachRow && C.Phases > 1) {
-      Sum.HeldBytes += 4 * Vectors * C.Vector;
+      Sum.HeldBytes += heldInLoop(Vectors * C.Vector, A.ElementBytes);
       return;
     }
   }
@@ -306,7 +312,7 @@ void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
   // L1 would hold it.
   if (C.Resident && !A.IsStore && !A.movesAlong(C.Outer) &&
       A.Bytes >= BytesInL1) {
-    Sum.HeldBytes += Held;
+    Sum.HeldBytes += heldInLoop(Requests, Width * Size);
     return;
   }
   double Gap = std::max<int64_t>(A.stride(Along.back()), 1);

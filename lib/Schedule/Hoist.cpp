@@ -1,7 +1,8 @@
 //===- Hoist.cpp - Steps that can run earlier -----------------------------===//
 // Inlining puts a value beside its readers, so what a whole row shares is
 // computed in each iteration, and loaded only once the threads have met. ptxas
-// mends neither. Both moves cost registers, and so have a budget.
+// mends neither. Both moves cost registers, and so have a budget. A third, of
+// the joins of reductions, saves registers.
 #include "Planner.h"
 #include "llvm/ADT/BitVector.h"
 #include "llvm/ADT/MapVector.h"
@@ -15,6 +16,7 @@ public:
       : Kernel(Kernel), Steps(Steps) {}
   void leaveLoop(StepId Begin, StepId End);
   void loadBefore(StepId Wait);
+  void joinEarly();
 
 private:
   const KernelPlan &Kernel;
@@ -22,6 +24,7 @@ private:
 
   llvm::BitVector findMovable(StepId Point, StepId End,
                               const Expr *Variable) const;
+  void reorder(ArrayRef<StepId> Order);
   void moveBefore(StepId Point, const llvm::BitVector &Chosen);
 };
 } // namespace
@@ -51,10 +54,7 @@ llvm::BitVector Hoister::findMovable(StepId Point, StepId End,
   return Movable;
 }
 
-void Hoister::moveBefore(StepId Point, const llvm::BitVector &Chosen) {
-  auto Order = llvm::to_vector(llvm::seq<StepId>(Steps.size()));
-  std::stable_partition(Order.begin() + Point, Order.end(),
-                        [&](StepId Id) { return Chosen[Id]; });
+void Hoister::reorder(ArrayRef<StepId> Order) {
   std::vector<StepId> NewId(Steps.size());
   for (auto [New, Old] : llvm::enumerate(Order))
     NewId[Old] = New;
@@ -77,6 +77,13 @@ void Hoister::moveBefore(StepId Point, const llvm::BitVector &Chosen) {
     for (Condition &C : S.When)
       C.Value = C.Value.substitute(Rename);
   }
+}
+
+void Hoister::moveBefore(StepId Point, const llvm::BitVector &Chosen) {
+  auto Order = llvm::to_vector(llvm::seq<StepId>(Steps.size()));
+  std::stable_partition(Order.begin() + Point, Order.end(),
+                        [&](StepId Id) { return Chosen[Id]; });
+  reorder(Order);
 }
 
 /// Computes once what all iterations of a loop have in common.
@@ -132,6 +139,33 @@ void Hoister::loadBefore(StepId Wait) {
   moveBefore(Wait, Last.set(Steps.size() - 1));
 }
 
+/// A thread's joins follow the loop that gives their operands, which all stay
+/// live until then. If they are many, ptxas spills them rather than join
+/// sooner, so each join moves up to its last operand.
+void Hoister::joinEarly() {
+  std::vector<StepId> Place(Steps.size());
+  // Nothing passes a boundary, and no variable is read before it is set.
+  StepId Earliest = 0;
+  std::map<uint64_t, StepId> SetAt;
+  for (auto [Id, S] : llvm::enumerate(Steps)) {
+    if (S.Kind >= Step::Await)
+      Earliest = Id;
+    if (S.Kind == Step::Set)
+      SetAt[S.Bits] = Id;
+    bool Moves = S.Kind == Step::Constant || S.Kind == Step::Get ||
+                 S.Kind == Step::Choose || S.Kind == Step::Component ||
+                 (S.Kind == Step::Combine && !S.Bits);
+    Place[Id] = Moves ? Earliest : Id;
+    if (S.Kind == Step::Get)
+      Place[Id] = std::max(Earliest, SetAt[S.Bits]);
+    for (StepId Needed : Moves ? S.dependencies() : SmallVector<StepId>())
+      Place[Id] = std::max(Place[Id], Place[Needed]);
+  }
+  auto Order = llvm::to_vector(llvm::seq<StepId>(Steps.size()));
+  std::ranges::stable_sort(Order, {}, [&](StepId Id) { return Place[Id]; });
+  reorder(Order);
+}
+
 void weft::hoistSteps(KernelPlan &Kernel) {
   for (PartPlan &Part : Kernel.Parts) {
     std::vector<Step> &Steps = Part.Steps;
@@ -150,5 +184,7 @@ void weft::hoistSteps(KernelPlan &Kernel) {
         break;
       }
     }
+    if (Part.JoinsInParts)
+      H.joinEarly();
   }
 }

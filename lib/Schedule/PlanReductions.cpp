@@ -50,6 +50,19 @@ Planner::State Planner::combine(ValueId V, ArrayRef<State> States,
   return Result;
 }
 
+/// A join needs its whole batch in registers, so a long one goes in parts. Not
+/// so exponentials, which later steps use again if they have the same maximum.
+Planner::State Planner::combineInParts(ValueId V, ArrayRef<State> States) {
+  constexpr size_t Longest = 40, Part = 16;
+  if (States.size() <= Longest || F[V].Join == Combiner::MaxSumExp)
+    return combine(V, States);
+  Now.Plan.JoinsInParts = true;
+  SmallVector<State> Parts;
+  for (size_t First = 0; First < States.size(); First += Part)
+    Parts.push_back(combine(V, States.drop_front(First).take_front(Part)));
+  return combine(V, Parts);
+}
+
 Planner::State Planner::select(const std::optional<Predicate> &When,
                                const State &Then, const State &Else) {
   State Result;
@@ -205,7 +218,8 @@ void Planner::accumulate(ValueId V) {
         Batch.push_back(
             select(Real, States.size() == 1 ? States[0] : combine(V, States),
                    identity(V)));
-      A.States.push_back(combine(V, Batch, 0, Running));
+      A.States.push_back(Running ? combine(V, Batch, 0, Running)
+                                 : combineInParts(V, Batch));
     }
     if (Running)
       carried(V, Group, &A.States.back());

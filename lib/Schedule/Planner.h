@@ -255,6 +255,7 @@ private:
   State identity(ValueId V);
   State combine(ValueId V, ArrayRef<State> States, uint64_t LaneMask = 0,
                 bool Running = false);
+  State combineInParts(ValueId V, ArrayRef<State> States);
   SmallVector<SmallVector<PointId>> groupPoints(ValueId V);
   std::optional<std::pair<State, Predicate>> contribution(ValueId V,
                                                           PointId At);

@@ -194,7 +194,7 @@ std::vector<Tiling> Enumerator::rank() {
 }
 
 std::vector<Tiling> Enumerator::run() {
-  constexpr int64_t MaxInstructions = 2560;
+  constexpr int64_t MaxInstructions = 3072;
   Tiling Plain = groupFactors();
   MaxElements = std::clamp<int64_t>(MaxInstructions / (Loops.Work + 1),
                                     Model.extent(Plain.Pieces), 128);

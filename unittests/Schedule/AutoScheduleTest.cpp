@@ -436,9 +436,31 @@ TEST(AutoScheduleTest, WeightsOfLongOddRowsAreLoadedOnce) {
   EXPECT_THAT(
       Compiled(rowNorm("bf16", "2047", "65537")).report("kernels/0/choice"),
       HasSubstr("resident"));
-  std::string Text = Norm("301");
+  std::string Text = Norm("601");
   EXPECT_LT(checkRoundTrip(Text, candidateWith(Text, "resident")).BytesRead,
-            2 * 301 * 16385 * 2u);
+            2 * 601 * 16385 * 2u);
+}
+
+TEST(AutoScheduleTest, NarrowWeightsOfOddRowsShareRegisters) {
+  std::string Text = rowNorm("f16", "601", "16385");
+  RunOptions Resident = candidateWith(Text, "t512u9 resident");
+  // A thread holds 36 weights.
+  EXPECT_EQ(StringRef(Compiled(Text, Resident).emit("llvm"))
+                .count("call i32 @llvm.nvvm.prmt"),
+            18u);
+  checkProgram(Text, Resident);
+}
+
+TEST(AutoScheduleTest, TwoColumnTotalsOfTheLongestRowsTakeOnePass) {
+  for (std::string Length : {"200001", "262143", "262144"}) {
+    std::string Type = "bf16[512, " + Length + "]";
+    Compiled Gradient(program(
+        "g: " + Type + ", x: " + Type + ", w: bf16[" + Length + "]",
+        "f = astype(g, f32); s = f * w; d = s - mean(s, -1, true) - x * mean(s "
+        "* x, -1, true); return astype(d, bf16), sum(f * x, 0), sum(f, 0)"));
+    // The second finishes the totals.
+    EXPECT_EQ(Gradient.launches(), 2u) << Length;
+  }
 }
 
 TEST(AutoScheduleTest, WeightsThatWouldCrowdL2AreLoadedOnce) {

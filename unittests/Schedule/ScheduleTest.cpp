@@ -501,6 +501,27 @@ TEST(CollectivesTest, ReductionsJoinAcrossEveryKindOfLoop) {
     }
 }
 
+TEST(CollectivesTest, LongBatchIsJoinedInPartsAsItIsComputed) {
+  const char *Commands = "split(s, 1, 32); parallelize(s, 0, grid); "
+                         "parallelize(s, 1, unroll); parallelize(s, 2, "
+                         "thread); propagate(s); inline_most()";
+  // The last part has one element, or one that not all threads have.
+  for (std::string Length : {"1568", "1565", "2048"})
+    for (std::string Reduction :
+         {"sum(y, 1)", "max(y, 1)", "argmax(y, 1)",
+          "reduce(moments, [ones_like(y), y, zeros_like(y)], 1, component=2)"})
+      checked(program("x: f32[3, " + Length + "]",
+                      "y = floor(x * 3); s = " + Reduction + "; return s"),
+              Commands);
+  std::string IR =
+      checked(program("x: f32[3, 2048]", "s = sum(floor(x), 1); return s"),
+              Commands)
+          .emit("llvm");
+  // Else all 64 values would be live at once.
+  EXPECT_EQ(StringRef(IR).split("fadd").first.count("call float @llvm.floor"),
+            16u);
+}
+
 TEST(CollectivesTest, ClusterKeepsItsRowOnChip) {
   for (StringRef Rows : {"parallelize(y, 0, grid); ", ""})
     for (StringRef Memory : {"", "; set_memory(e, shared)"}) {

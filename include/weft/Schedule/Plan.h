@@ -80,6 +80,7 @@ struct PartPlan {
   Expr Clusters; ///< Its share of the grid.
   std::vector<Step> Steps;
   SmallVector<unsigned> Mailboxes; ///< Bytes into shared memory.
+  bool JoinsInParts = false; ///< Whether a thread has a long batch to join.
   bool operator==(const PartPlan &) const = default;
 };
 

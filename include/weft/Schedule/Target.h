@@ -20,6 +20,8 @@ struct Target {
   static constexpr unsigned MaxBlock = 1024;
   static constexpr unsigned RegistersPerSM = 65536;
   static constexpr unsigned VectorBytes = 16, SectorBytes = 32;
+  /// From so many 16-bit loads of a tensor on, a loop holds them in pairs.
+  static constexpr unsigned MinPackedLoads = 24;
 
   unsigned sharedPerBlock() const { return SharedPerSM - 1024; }
   /// The usual card of an architecture such as "sm_90".
