@@ -253,11 +253,13 @@ double CostModel::Trial::registers() const {
       2 * G.Columns + 1.5 * G.Rows * Model.States +
       Live * (C.Keep == Tiling::Loaded ? 0.58 : 0.17) + Ends +
       0.073 * std::min(G.Elements, 16.0) * std::min(Model.Work, 16.0);
-  // A row that waits in shared memory can be taken in any order.
-  if (C.Resident && C.Keep == Tiling::Shared && G.Elements >= 32)
-    Fitted = std::min(Fitted, 40 + Moves.HeldBytes / 4 + G.Columns +
-                                  (C.CopyPitch ? 0.5 : 0.7) * G.Elements /
-                                      C.OuterUnroll);
+  // A row that waits in shared memory can be taken in any order, and a part at
+  // a time. Whole vectors make larger parts.
+  if (C.Resident && C.Keep == Tiling::Shared && G.Elements >= 32) {
+    double Part = C.CopyPitch ? 0.5 * G.Elements / C.OuterUnroll
+                              : std::min(0.75 * G.Columns, 44.0);
+    Fitted = std::min(Fitted, 40 + Moves.HeldBytes / 4 + G.Columns + Part);
+  }
   // Without column totals, what all rows share takes most of them.
   if (C.Resident && !G.Columns)
     Fitted = 24 + 1.05 * (Moves.HeldBytes / 4 +

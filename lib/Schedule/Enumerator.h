@@ -31,8 +31,6 @@ private:
   CostModel Model;
   std::vector<Tiling> Found;
   double Best = INFINITY;
-  /// Elements a thread, so that the code stays small.
-  int64_t MaxElements = 1;
 
   // Tiling.cpp
   /// Estimates \p C, and says whether it fits the target.

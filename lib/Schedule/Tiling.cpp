@@ -40,8 +40,12 @@ bool Enumerator::add(Tiling &C) {
   if ((C.Outer.empty() && C.OuterThreads * C.OuterUnroll > 1) ||
       (C.Inner.empty() && C.InnerThreads > 1))
     return false;
-  int64_t Elements =
-      C.Vector * C.OuterUnroll * C.InnerUnroll * Model.extent(C.Pieces);
+  int64_t Pieces = Model.extent(C.Pieces);
+  int64_t Elements = C.Vector * C.OuterUnroll * C.InnerUnroll * Pieces;
+  // The code stays small, less so where a row must fit one wave of blocks.
+  int64_t MaxInstructions = C.Resident ? 3072 : 2560;
+  int64_t MaxElements =
+      std::clamp<int64_t>(MaxInstructions / (Loops.Work + 1), Pieces, 128);
   if (C.block() > Target::MaxBlock || Elements > MaxElements ||
       !Model.estimate(C))
     return false;
@@ -194,10 +198,7 @@ std::vector<Tiling> Enumerator::rank() {
 }
 
 std::vector<Tiling> Enumerator::run() {
-  constexpr int64_t MaxInstructions = 3072;
   Tiling Plain = groupFactors();
-  MaxElements = std::clamp<int64_t>(MaxInstructions / (Loops.Work + 1),
-                                    Model.extent(Plain.Pieces), 128);
   if (Loops.Reductions || Loops.Scans) {
     shortRows(Plain);
     reductions(Plain);
