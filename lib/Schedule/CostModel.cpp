@@ -253,13 +253,10 @@ double CostModel::Trial::registers() const {
       2 * G.Columns + 1.5 * G.Rows * Model.States +
       Live * (C.Keep == Tiling::Loaded ? 0.58 : 0.17) + Ends +
       0.073 * std::min(G.Elements, 16.0) * std::min(Model.Work, 16.0);
-  // A row that waits in shared memory can be taken in any order, and a part at
-  // a time. Whole vectors make larger parts.
-  if (C.Resident && C.Keep == Tiling::Shared && G.Elements >= 32) {
-    double Part = C.CopyPitch ? 0.5 * G.Elements / C.OuterUnroll
-                              : std::min(0.75 * G.Columns, 44.0);
-    Fitted = std::min(Fitted, 40 + Moves.HeldBytes / 4 + G.Columns + Part);
-  }
+  // A row that waits in shared memory can be taken in any order.
+  if (C.Resident && C.Keep == Tiling::Shared && G.Elements >= 32)
+    Fitted = std::min(Fitted, 40 + Moves.HeldBytes / 4 +
+                                  (C.CopyPitch ? 1.5 : 1.75) * G.Columns);
   // Without column totals, what all rows share takes most of them.
   if (C.Resident && !G.Columns)
     Fitted = 24 + 1.05 * (Moves.HeldBytes / 4 +
@@ -295,10 +292,16 @@ double CostModel::Trial::sharedBytes() const {
 
 /// Fills in what a block takes of a multiprocessor. False if that is too much.
 bool CostModel::Trial::occupy() {
-  // The estimate is closest where little is in registers but what stays there.
-  double MaxRegisters = C.Resident && C.Keep == Tiling::Shared ? 248 : 232;
+  // A fit needs more of a margin than a count of what stays in registers.
+  constexpr double MaxRegisters = 232, MaxCounted = 248;
   const Target &T = Model.T;
   double Registers = registers(), Shared = sharedBytes();
+  // ptxas spends what packed weights and joins in parts save on loading ahead.
+  // So they give no more blocks, but let a longer row fit.
+  double Counted = 40 + (Moves.HeldBytes - Moves.PackedBytes) / 4 + G.Columns +
+                   G.Elements / 2;
+  if (C.Resident && C.Keep == Tiling::Shared && Counted <= MaxCounted)
+    Registers = std::min(Registers, MaxRegisters);
   int64_t Threads = G.Warps * Target::WarpSize;
   C.Registers = llvm::alignTo(Registers, 8);
   // Each of four schedulers has a quarter of the registers for its warps. Most
@@ -474,15 +477,10 @@ double CostModel::Trial::microsInStep(double Memory,
   double Rounds =
       G.Rounds * (0.55 + 0.047 * G.Warps + 1.8 * Exposed / CacheBytes) +
       0.35 * (Instructions * InstructionLatency + Issue / Blocks);
-  // Each warp joins the states of all, so further warps repeat that work.
-  double Repeated = 0.02 * (Model.States - 1.0) *
-                    std::log2(std::max(Blocks * G.Warps / 8, 1.0));
-  // A long row in registers leaves ptxas none to load ahead with.
-  double Tight = C.Keep == Tiling::Shared ? 0 : 0.001 * G.Elements;
   // Near the most registers, the addresses of the copies spill.
   return smoothMax(8.5, {Memory, Rounds, Issue}) *
-         (1.24 + 1.2 / G.Elements + 0.06 * std::log2(C.outerStep()) + Repeated +
-          Tight + 0.15 * (C.Registers > 216));
+         (1.24 + 1.2 / G.Elements + 0.06 * std::log2(C.outerStep()) +
+          0.15 * (C.Registers > 216));
 }
 
 double CostModel::Trial::micros() const {

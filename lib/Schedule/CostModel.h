@@ -58,6 +58,7 @@ private:
     double LoadedBytes = 0;
     /// What the loads occupy in registers, and in shared memory.
     double HeldBytes = 0, SharedBytes = 0;
+    double PackedBytes = 0; ///< Of those held, freed by packing pairs.
     /// Whether shared memory is filled by copies that no thread waits for.
     bool CopiesAhead = false;
     bool Stores = false; ///< Whether each iteration does.

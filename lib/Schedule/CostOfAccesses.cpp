@@ -119,6 +119,7 @@ private:
   void addStaged(const Access &A, int64_t Width);
   void addForeign(const Access &A);
   bool addInterleaved(const Access &A, double Vectors, int64_t Most);
+  void holdInLoop(double Loads, double Bytes);
   void addDirect(const Access &A);
   void addVectors(const Access &A, double Vectors, int64_t Width);
 };
@@ -237,10 +238,11 @@ bool CostModel::TrafficCounter::addInterleaved(const Access &A, double Vectors,
   return true;
 }
 
-/// The bytes of registers that so many \p Loads take while a loop runs.
-static double heldInLoop(double Loads, double Bytes) {
-  bool Packed = Bytes == 2 && Loads >= Target::MinPackedLoads;
-  return Loads * (Packed ? Bytes : std::max(Bytes, 4.0));
+/// So many \p Loads of \p Bytes each stay in registers while a loop runs.
+void CostModel::TrafficCounter::holdInLoop(double Loads, double Bytes) {
+  Sum.HeldBytes += Loads * std::max(Bytes, 4.0);
+  if (Bytes == 2 && Loads >= Target::MinPackedLoads)
+    Sum.PackedBytes += Loads * Bytes;
 }
 
 void CostModel::TrafficCounter::addDirect(const Access &A) {
@@ -253,10 +255,8 @@ void CostModel::TrafficCounter::addDirect(const Access &A) {
     bool InEachRow = A.movesAlong(C.AlongInner ? C.Outer : C.Inner);
     Width = InEachRow ? Most : std::min<int64_t>(Width, 1);
     // With one shift for all rows, it is loaded once.
-    if (!InEachRow && C.Phases > 1) {
-      Sum.HeldBytes += heldInLoop(Vectors * C.Vector, A.ElementBytes);
-      return;
-    }
+    if (!InEachRow && C.Phases > 1)
+      return holdInLoop(Vectors * C.Vector, A.ElementBytes);
   }
   if (C.CopyWidth && isCached(A))
     Width = C.CopyWidth;
@@ -311,10 +311,8 @@ void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
   // A resident thread loads what all rows share once. That saves little where
   // L1 would hold it.
   if (C.Resident && !A.IsStore && !A.movesAlong(C.Outer) &&
-      A.Bytes >= BytesInL1) {
-    Sum.HeldBytes += heldInLoop(Requests, Width * Size);
-    return;
-  }
+      A.Bytes >= BytesInL1)
+    return holdInLoop(Requests, Width * Size);
   double Gap = std::max<int64_t>(A.stride(Along.back()), 1);
   // From one lane's request to the next's, and from one strip to the next.
   double Apart = std::min(Gap * C.Vector * Size, LineBytes);

@@ -42,12 +42,16 @@ bool Enumerator::add(Tiling &C) {
     return false;
   int64_t Pieces = Model.extent(C.Pieces);
   int64_t Elements = C.Vector * C.OuterUnroll * C.InnerUnroll * Pieces;
-  // The code stays small, less so where a row must fit one wave of blocks.
-  int64_t MaxInstructions = C.Resident ? 3072 : 2560;
-  int64_t MaxElements =
-      std::clamp<int64_t>(MaxInstructions / (Loops.Work + 1), Pieces, 128);
-  if (C.block() > Target::MaxBlock || Elements > MaxElements ||
-      !Model.estimate(C))
+  auto Exceeds = [&](int64_t Instructions) {
+    return Elements >
+           std::clamp<int64_t>(Instructions / (Loops.Work + 1), Pieces, 128);
+  };
+  // The code stays small. It may be longer for a row that one wave of blocks
+  // holds, if their threads are so few that each has all the registers it can.
+  constexpr int64_t Short = 2560, Long = 3200, FewThreads = 256;
+  if (C.block() > Target::MaxBlock || Exceeds(C.Resident ? Long : Short) ||
+      !Model.estimate(C) ||
+      (Exceeds(Short) && C.block() * C.BlocksPerSM > FewThreads))
     return false;
   // What is far behind the best so far is of no interest, even to a sweep.
   Best = std::min(Best, C.Micros);
