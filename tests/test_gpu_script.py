@@ -33,8 +33,12 @@ def script(tmp_path):
 
 
 def test_every_piece_runs_once_in_every_way(script):
-    ways = {"plain": "", "memcheck": " --sanitized", "synccheck": " --sanitized"}
-    ways["racecheck"] = " --sanitized -m not half_matmul"
+    ways = {
+        "plain": "",
+        "memcheck": " --sanitized",
+        "racecheck": " --sanitized -m not half_matmul",
+        "synccheck": " --sanitized -m not cluster_of_16",
+    }
     unit = [f"{way} {shard}/20" for way in ways for shard in range(20)]
     pytorch = [f"{way} --shard {shard}/8{flag}" for way, flag in ways.items() for shard in range(8)]
     assert script()[1] == sorted(unit + pytorch)

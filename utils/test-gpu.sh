@@ -34,7 +34,9 @@ run_piece() {
   if [[ $suite == pytorch ]]; then
     command=(python3 -m pytest python/tests -q -rsfE -k cuda --shard "$shard/$shards")
     [[ $way == plain ]] || command+=(--sanitized)
-    [[ $way != racecheck ]] || command+=(-m 'not half_matmul') # See docs/runtime.md.
+    # What crashes the tools is in docs/runtime.md.
+    [[ $way != racecheck ]] || command+=(-m 'not half_matmul')
+    [[ $way != synccheck ]] || command+=(-m 'not cluster_of_16')
     sanitizer+=(--kernel-name kns=weft_) # Not PyTorch's own kernels.
   fi
   [[ $way == plain ]] || command=("${sanitizer[@]}" "${command[@]}")
