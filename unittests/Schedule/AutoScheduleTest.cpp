@@ -436,9 +436,9 @@ TEST(AutoScheduleTest, WeightsOfLongOddRowsAreLoadedOnce) {
   EXPECT_THAT(
       Compiled(rowNorm("bf16", "2047", "65537")).report("kernels/0/choice"),
       HasSubstr("resident"));
-  std::string Text = Norm("601");
+  std::string Text = Norm("301");
   EXPECT_LT(checkRoundTrip(Text, candidateWith(Text, "resident")).BytesRead,
-            2 * 601 * 16385 * 2u);
+            2 * 301 * 16385 * 2u);
 }
 
 TEST(AutoScheduleTest, NarrowWeightsOfOddRowsShareRegisters) {
