@@ -7,7 +7,9 @@
 max-autotune. The floor is each input read once and each output written once, at the
 device-to-device copy bandwidth measured in the same run. PyTorch backends are timed as CUDA
 graph replays over two alternating input sets. XLA is timed as the sum of its kernel durations,
-which leaves out the gaps between its kernels and so favours it.
+which leaves out the gaps between its kernels and so favours it. The host can take longer to replay
+a small workload than the GPU to run it, so those get a second line with that sum for every backend.
+Their first column is the replay of a kernel on one element, in place of the floor.
 """
 
 import argparse
@@ -54,6 +56,10 @@ def kernel_durations(call: Callable, wait: Callable) -> list[float]:
     return [e.device_time for e in trace.events() if e.device_type == torch.autograd.DeviceType.CUDA]
 
 
+def per_call(durations: list[float]) -> dict:
+    return {"in_kernels_us": sum(durations) / CALLS, "kernels": len(durations) / CALLS}
+
+
 def verify(results: list[torch.Tensor], expected: list[torch.Tensor]) -> None:
     for index, (got, want) in enumerate(zip(results, expected, strict=True)):
         assert got.shape == want.shape, f"output {index} has shape {got.shape}, not {want.shape}"
@@ -83,8 +89,8 @@ def measure_torch(work: Workload, backend: str, sets: list[list[torch.Tensor]], 
     def call(i: int) -> Any:
         return function(*sets[i])
 
-    kernels = len(kernel_durations(call, lambda _: torch.cuda.synchronize())) / CALLS
-    return {"us": replay_us(call), "kernels": kernels, "first_call_s": first_call}
+    durations = kernel_durations(call, lambda _: torch.cuda.synchronize())
+    return {"us": replay_us(call), "first_call_s": first_call} | per_call(durations)
 
 
 def measure_xla(work: Workload, sets: list[list[torch.Tensor]], expected: list[torch.Tensor]) -> dict:
@@ -97,7 +103,7 @@ def measure_xla(work: Workload, sets: list[list[torch.Tensor]], expected: list[t
     first_call = time.perf_counter() - began
     verify([to_torch(r, e) for r, e in zip(results, expected)], expected)
     durations = kernel_durations(lambda i: function(*arrays[i]), jax.block_until_ready)
-    return {"us": sum(durations) / CALLS, "kernels": len(durations) / CALLS, "first_call_s": first_call}
+    return {"us": sum(durations) / CALLS, "first_call_s": first_call} | per_call(durations)
 
 
 def copy_bytes_per_us() -> float:
@@ -118,12 +124,15 @@ def measure(work: Workload, backends: list[str], bandwidth: float) -> dict:
             row[backend] = measure_xla(work, sets, expected) if is_xla else measure_torch(work, backend, sets, expected)
         except Exception as error:
             row[backend] = {"error": f"{type(error).__name__}: {error}"[:300]}
+    if work.family == "small":
+        element = torch.ones(1, device="cuda")
+        row["floor_us"] = replay_us(lambda _: element.neg_())
     torch.cuda.empty_cache()
     return row
 
 
-def cell(result: dict) -> str:
-    return f"{result['us']:9.1f} ({result['kernels']:2.0f})" if "us" in result else f"{'FAILED':>14}"
+def cell(result: dict, key: str = "us") -> str:
+    return f"{result[key]:9.1f} ({result['kernels']:2.0f})" if "us" in result else f"{'FAILED':>14}"
 
 
 def summarise(rows: list[dict], backends: list[str]) -> None:
@@ -161,6 +170,8 @@ def main() -> int:
         if re.search(options.only, f"{work.family}/{work.name}"):
             rows.append(row := measure(work, backends, bandwidth))
             print(f"{work.name:24}{row['floor_us']:8.1f}" + "".join(cell(row[b]) for b in backends), flush=True)
+            if work.family == "small":
+                print(f"{'  in kernels':32}" + "".join(cell(row[b], "in_kernels_us") for b in backends))
             if options.json:
                 with open(options.json, "w") as file:
                     json.dump(rows, file, indent=1)
