@@ -48,15 +48,12 @@ def replay_us(call: Callable) -> float:
     return statistics.median(times)
 
 
-def kernel_durations(call: Callable, wait: Callable) -> list[float]:
+def profile_kernels(call: Callable, wait: Callable) -> dict:
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         for i in range(CALLS):
             results = call(i % 2)
         wait(results)
-    return [e.device_time for e in trace.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-
-
-def per_call(durations: list[float]) -> dict:
+    durations = [e.device_time for e in trace.events() if e.device_type == torch.autograd.DeviceType.CUDA]
     return {"in_kernels_us": sum(durations) / CALLS, "kernels": len(durations) / CALLS}
 
 
@@ -89,8 +86,8 @@ def measure_torch(work: Workload, backend: str, sets: list[list[torch.Tensor]], 
     def call(i: int) -> Any:
         return function(*sets[i])
 
-    durations = kernel_durations(call, lambda _: torch.cuda.synchronize())
-    return {"us": replay_us(call), "first_call_s": first_call} | per_call(durations)
+    profiled = profile_kernels(call, lambda _: torch.cuda.synchronize())
+    return {"us": replay_us(call), "first_call_s": first_call} | profiled
 
 
 def measure_xla(work: Workload, sets: list[list[torch.Tensor]], expected: list[torch.Tensor]) -> dict:
@@ -102,8 +99,8 @@ def measure_xla(work: Workload, sets: list[list[torch.Tensor]], expected: list[t
     results = jax.block_until_ready(function(*arrays[0]))
     first_call = time.perf_counter() - began
     verify([to_torch(r, e) for r, e in zip(results, expected)], expected)
-    durations = kernel_durations(lambda i: function(*arrays[i]), jax.block_until_ready)
-    return {"us": sum(durations) / CALLS, "first_call_s": first_call} | per_call(durations)
+    profiled = profile_kernels(lambda i: function(*arrays[i]), jax.block_until_ready)
+    return {"us": profiled["in_kernels_us"], "first_call_s": first_call} | profiled
 
 
 def copy_bytes_per_us() -> float:
