@@ -139,7 +139,7 @@ typedef struct WeftCounters {
   uint64_t BankConflicts;
 } WeftCounters;
 
-/** A call that needs a new specialisation is WeftErrorNotCompiled. */
+/** A call that no cache can serve is WeftErrorNotCompiled. */
 enum { WeftCallNoCompile = 1 };
 
 /** Everything about one call. Whatever is not needed stays zero. */

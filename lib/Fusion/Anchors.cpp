@@ -22,14 +22,18 @@ struct Cone {
 
 class AnchorFinder {
 public:
-  AnchorFinder(const Graph &G, const Guards &Sizes)
-      : G(G), Sizes(Sizes), Values(G.size()), Cones(G.size()),
-        Uses(countUses(G)), Overwritten(G.size()), Expanded(G.size()) {}
+  AnchorFinder(const Graph &G, StrideLookup StridesOf, const Guards &Sizes,
+               const Refusals &Refused)
+      : G(G), StridesOf(StridesOf), Sizes(Sizes), Refused(Refused),
+        Values(G.size()), Cones(G.size()), Uses(countUses(G)),
+        Overwritten(G.size()), Expanded(G.size()) {}
   std::vector<Anchoring> run(llvm::function_ref<bool(ValueId)> IsWindow);
 
 private:
   const Graph &G;
+  StrideLookup StridesOf;
   const Guards &Sizes;
+  const Refusals &Refused;
   std::vector<Anchoring> Values;
   std::vector<Cone> Cones;
   std::vector<unsigned> Uses;
@@ -49,18 +53,12 @@ private:
   void storeOutput(const Output &O);
   void noteOperands(ValueId V);
   void capWork(ValueId V);
+  void capParameters(ValueId V);
   void growCone(ValueId V);
   bool isBetterRead(ValueId V) const;
   void findSources(ValueId Anchor);
 };
 } // namespace
-
-/// Whether a reshape does more than add and drop axes of one element.
-static bool regroups(Shape To, Shape From) {
-  llvm::erase(To, 1);
-  llvm::erase(From, 1);
-  return To != From;
-}
 
 /// A scatter works in its target's memory, and the library reads from memory.
 bool AnchorFinder::needsMemory(const Node &N, size_t Operand) const {
@@ -101,7 +99,10 @@ void AnchorFinder::noteOperands(ValueId V) {
 
 /// Has \p V read its dearest operands, until the rest is within the cap.
 void AnchorFinder::capWork(ValueId V) {
-  constexpr unsigned ReshapeWork = 4, MinSaved = 8;
+  constexpr unsigned ReshapeWork = 4;
+  const Refusals::Limit *Lower = Refused.find(V);
+  size_t Cap = Lower ? std::min<size_t>(Lower->Nodes, MaxCone) : MaxCone,
+         MinSaved = std::clamp<size_t>(Cap / 2, 2, 8);
   const Node &N = G[V];
   unsigned &Work = Cones[V].Work;
   for (;;) {
@@ -117,7 +118,7 @@ void AnchorFinder::capWork(ValueId V) {
       if (Dearest == NoValue || workOf(behindCopies(Operand)) > workOf(Dearest))
         Dearest = behindCopies(Operand);
     }
-    if (Work <= MaxCone || Dearest == NoValue || workOf(Dearest) < MinSaved ||
+    if (Work <= Cap || Dearest == NoValue || workOf(Dearest) < MinSaved ||
         Overwritten[Dearest])
       return;
     Values[Dearest].IsRead = true;
@@ -128,22 +129,47 @@ void AnchorFinder::capWork(ValueId V) {
   }
 }
 
+/// Collects \p V's leaves. It reads the operands that have the most, until a
+/// kernel has parameters for the rest.
+void AnchorFinder::capParameters(ValueId V) {
+  for (;;) {
+    llvm::SmallSetVector<ValueId, 8> Leaves;
+    ValueId Widest = NoValue;
+    size_t Most = 1;
+    for (ValueId Operand : G[V].Operands) {
+      ValueId Source = behindCopies(Operand);
+      if (Values[Operand].IsRead || Values[Source].IsRead) {
+        Leaves.insert(Values[Operand].IsRead ? Operand : Source);
+        continue;
+      }
+      Leaves.insert_range(Cones[Operand].Leaves);
+      if (Cones[Operand].Leaves.size() > Most && !Overwritten[Source])
+        Most = Cones[Widest = Source].Leaves.size();
+    }
+    ParameterCount Parameters;
+    for (ValueId Leaf : llvm::concat<const ValueId>(Leaves, ArrayRef(V)))
+      if (Leaves.size() > 2)
+        Parameters.add(G[Leaf].Extents, StridesOf(Leaf));
+    Cones[V].Leaves.assign(Leaves.begin(), Leaves.end());
+    if (Parameters.fit() || Widest == NoValue)
+      return;
+    Values[Widest].IsRead = true;
+  }
+}
+
 void AnchorFinder::growCone(ValueId V) {
   const Node &N = G[V];
   Cone &Own = Cones[V];
   capWork(V);
+  capParameters(V);
   for (ValueId Operand : N.Operands) {
     const Cone &Below = Cones[Operand];
-    bool IsRead = Values[Operand].IsRead;
     Own.Reduces |= Below.Reduces && N.Opcode != Op::Broadcast;
-    Own.Tangles = std::max(Own.Tangles, IsRead ? 0 : Below.Tangles);
-    for (ValueId Leaf : IsRead ? ArrayRef(Operand) : ArrayRef(Below.Leaves))
-      if (!llvm::is_contained(Own.Leaves, Leaf))
-        Own.Leaves.push_back(Leaf);
+    if (!Values[Operand].IsRead)
+      Own.Tangles = std::max(Own.Tangles, Below.Tangles);
   }
   Own.Reduces |= N.Opcode == Op::Reduce;
-  Own.Tangles +=
-      N.Opcode == Op::Reshape && regroups(N.Extents, G[N.Operands[0]].Extents);
+  Own.Tangles += regroups(G.nodes(), V);
 }
 
 /// Whether \p V's readers should not compute it themselves.
@@ -162,7 +188,7 @@ bool AnchorFinder::isBetterRead(ValueId V) const {
   // What follows a reduction is finished before a broadcast repeats it.
   if (Expanded[V] && (Own.Reduces || Own.Work > MaxRecomputed))
     return true;
-  double Elements = Sizes.hint(product(N.Extents)), Reread = 0;
+  double Elements = Sizes.extentHint(product(N.Extents)), Reread = 0;
   for (ValueId Leaf : Own.Leaves)
     Reread +=
         std::min(bytesOf(G[Leaf], Sizes), Elements * sizeOf(G[Leaf].Type));
@@ -210,7 +236,8 @@ AnchorFinder::run(llvm::function_ref<bool(ValueId)> IsWindow) {
 }
 
 std::vector<Anchoring>
-weft::findAnchors(const Graph &G, const Guards &Sizes,
-                  llvm::function_ref<bool(ValueId)> IsWindow) {
-  return AnchorFinder(G, Sizes).run(IsWindow);
+weft::findAnchors(const Graph &G, StrideLookup StridesOf,
+                  llvm::function_ref<bool(ValueId)> IsWindow,
+                  const Guards &Sizes, const Refusals &Refused) {
+  return AnchorFinder(G, StridesOf, Sizes, Refused).run(IsWindow);
 }

@@ -3,6 +3,7 @@
 #define WEFT_LIB_FUSION_ANCHORS_H
 
 #include "weft/Fusion/Frame.h"
+#include "weft/Fusion/KernelLimits.h"
 
 namespace weft {
 /// A launch takes about as long as moving this much.
@@ -21,14 +22,16 @@ struct Anchoring {
 };
 
 inline double bytesOf(const Node &N, const Guards &Sizes) {
-  return double(Sizes.hint(product(N.Extents))) * sizeOf(N.Type);
+  return double(Sizes.extentHint(product(N.Extents))) * sizeOf(N.Type);
 }
 
 /// Makes anchors of the outputs that are no windows, of reductions, scans,
 /// scatters and matmuls, and of values that are too dear to recompute. All
 /// others are computed wherever they are read.
-std::vector<Anchoring> findAnchors(const Graph &G, const Guards &Sizes,
-                                   llvm::function_ref<bool(ValueId)> IsWindow);
+std::vector<Anchoring> findAnchors(const Graph &G, StrideLookup StridesOf,
+                                   llvm::function_ref<bool(ValueId)> IsWindow,
+                                   const Guards &Sizes,
+                                   const Refusals &Refused);
 } // namespace weft
 
 #endif // WEFT_LIB_FUSION_ANCHORS_H

@@ -22,6 +22,15 @@ static bool isSameSet(const FactorList &A, const FactorList &B) {
   return A.size() == B.size() && isSubset(A, B);
 }
 
+bool weft::regroups(ArrayRef<Node> Nodes, ValueId V) {
+  if (Nodes[V].Opcode != Op::Reshape)
+    return false;
+  Shape To = Nodes[V].Extents, From = Nodes[Nodes[V].Operands[0]].Extents;
+  llvm::erase(To, 1);
+  llvm::erase(From, 1);
+  return To != From;
+}
+
 int64_t Frame::Access::stride(Factor F) const {
   for (auto [Of, Stride] : Strides)
     if (Of == F)
@@ -109,11 +118,14 @@ Error Analysis::findLooseTensors() {
           "too many reshapes without common factors follow one another");
     for (ValueId Operand : N.Operands)
       Nested[Operand] = std::max(Nested[Operand], Nested[V] + Tangles);
+    // Offsets on either side of a regrouping are along different axes, so they
+    // must not add up or cancel.
+    uint64_t Scale = regroups(F.Nodes, V) ? mixHash(V, 1) | 1 : 1;
     for (auto [Operand, Move] : llvm::zip_equal(N.Operands, Moves))
       for (uint64_t At : Positions[V])
         if (Positions[Operand].size() < MaxPositions &&
-            !llvm::is_contained(Positions[Operand], At + Move))
-          Positions[Operand].push_back(At + Move);
+            !llvm::is_contained(Positions[Operand], At * Scale + Move))
+          Positions[Operand].push_back(At * Scale + Move);
   }
   return Error::success();
 }
@@ -184,7 +196,7 @@ Error Analysis::findReferences() {
       Anchors.push_back(V);
   }
   auto Rank = [&](ValueId V) {
-    return std::pair(Sizes.hint(R.extent(Factors[V])), !R.Roles[V].Late);
+    return std::pair(Sizes.extentHint(R.extent(Factors[V])), !R.Roles[V].Late);
   };
   llvm::stable_sort(Anchors,
                     [&](ValueId A, ValueId B) { return Rank(A) > Rank(B); });
@@ -262,12 +274,12 @@ void Analysis::findAccesses(llvm::function_ref<Shape(ValueId)> StridesOf) {
       int64_t Step = Sizes.hint(A.Address.substitute(R.Ids.variable(X), 1) -
                                 Sizes.hint(A.Address));
       A.Strides.push_back({X, std::max<int64_t>(std::abs(Step), 1)});
-      A.Bytes *= Sizes.hint(R.Ids.extent(X));
+      A.Bytes *= Sizes.extentHint(R.Ids.extent(X));
     }
     llvm::stable_sort(A.Strides,
                       [](auto &X, auto &Y) { return X.second > Y.second; });
-    A.Bytes =
-        std::min(A.Bytes, double(Size) * Sizes.hint(product(F[V].Extents)));
+    A.Bytes = std::min(A.Bytes,
+                       double(Size) * Sizes.extentHint(product(F[V].Extents)));
     R.Largest = std::max(R.Largest, A.Bytes / Size * std::max(Size, 2u));
     R.Accesses.push_back(std::move(A));
   };

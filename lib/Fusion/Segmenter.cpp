@@ -14,10 +14,11 @@ constexpr size_t MaxNodes = 600, MaxBuffers = 96;
 namespace {
 class Segmenter {
 public:
-  Segmenter(const Graph &G, llvm::function_ref<Shape(ValueId)> StridesOf,
-            const Guards &Sizes, FrameCheck Check,
+  Segmenter(const Graph &G, StrideLookup StridesOf, const Guards &Sizes,
+            const Refusals &Refused, FrameCheck Check,
             std::vector<Anchoring> Anchors)
-      : G(G), StridesOf(StridesOf), Sizes(Sizes), Check(Check) {
+      : G(G), StridesOf(StridesOf), Sizes(Sizes), Refused(Refused),
+        Check(Check) {
     for (Anchoring &One : Anchors)
       Values.push_back({std::move(One)});
   }
@@ -37,8 +38,9 @@ private:
     llvm::SmallSetVector<ValueId, 4> After;
   };
   const Graph &G;
-  llvm::function_ref<Shape(ValueId)> StridesOf;
+  StrideLookup StridesOf;
   const Guards &Sizes;
+  const Refusals &Refused;
   FrameCheck Check;
   std::vector<Value> Values;
   std::vector<Group> Groups;
@@ -49,6 +51,7 @@ private:
   Fragment fragmentOf(ArrayRef<ValueId> Members) const;
   bool hasDetour(unsigned From, unsigned To) const;
   Error checkUpdates(const Fragment &F, const Frame &Loops) const;
+  Error checkEmptiness(const Fragment &F, const Frame &Loops) const;
   Error merge(unsigned A, unsigned B);
   void place(ValueId Anchor);
 };
@@ -122,6 +125,20 @@ Error Segmenter::checkUpdates(const Fragment &F, const Frame &Loops) const {
   return Error::success();
 }
 
+/// A loop nest does not run if one of its extents is 0, so each result must
+/// then be empty too.
+Error Segmenter::checkEmptiness(const Fragment &F, const Frame &Loops) const {
+  if (!Sizes.hasOpenSymbols())
+    return Error::success();
+  for (const Frame::Reference &Ref : Loops.References)
+    for (Factor X : Loops.Ids.factors(Ref.Tensor))
+      if (Sizes.mayBeEmpty(Loops.Ids.extent(X)))
+        for (ValueId V = 0; V < F.size(); ++V)
+          if (F.IsResult[V] && !llvm::is_contained(Loops.Ids.factors(V), X))
+            return refuse("one result may be empty where another is not");
+  return Error::success();
+}
+
 Error Segmenter::merge(unsigned A, unsigned B) {
   SmallVector<ValueId> Members = Groups[A].Members;
   Members.append(Groups[B].Members);
@@ -141,14 +158,21 @@ Error Segmenter::merge(unsigned A, unsigned B) {
                    llvm::count_if(F.Nodes, [](const Node &N) {
                      return N.Opcode == Op::Input;
                    });
-  if (F.size() > MaxNodes || Buffers > MaxBuffers)
+  ParameterCount Parameters;
+  Parameters.add(F, StridesOf);
+  if (F.size() > MaxNodes || Buffers > MaxBuffers || !Parameters.fit())
     return refuse("the kernel would grow too large");
+  for (ValueId V : Members)
+    if (const Refusals::Limit *L = Refused.find(V); L && F.size() > L->Nodes)
+      return refuse(L->Reason);
   Expected<Frame> Loops = Frame::analyse(F, StridesOf, Sizes);
   if (!Loops)
     return Loops.takeError();
   if (Loops->Work > MaxWork)
     return refuse("the kernel would grow too large");
   if (Error Err = checkUpdates(F, *Loops))
+    return Err;
+  if (Error Err = checkEmptiness(F, *Loops))
     return Err;
   if (Error Err = Check(F, *Loops, [&] {
         return std::array{fragmentOf(Groups[A].Members),
@@ -239,10 +263,11 @@ Segmentation Segmenter::run() {
   return Result;
 }
 
-Segmentation weft::segment(const Graph &G,
-                           llvm::function_ref<Shape(ValueId)> StridesOf,
+Segmentation weft::segment(const Graph &G, StrideLookup StridesOf,
                            llvm::function_ref<bool(ValueId)> IsWindow,
-                           const Guards &Sizes, FrameCheck Check) {
-  return Segmenter(G, StridesOf, Sizes, Check, findAnchors(G, Sizes, IsWindow))
+                           const Guards &Sizes, const Refusals &Refused,
+                           FrameCheck Check) {
+  return Segmenter(G, StridesOf, Sizes, Refused, Check,
+                   findAnchors(G, StridesOf, IsWindow, Sizes, Refused))
       .run();
 }

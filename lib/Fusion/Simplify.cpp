@@ -467,7 +467,7 @@ Graph weft::simplify(Graph G, const SimplifyOptions &Options,
     bool Changed = Next.nodes() != G.nodes();
     G = std::move(Next);
     if (!Changed && (Contract || Options.Strict))
-      return separateBuffers(G);
+      return separateBuffers(guardEmptyReductions(G, Sizes));
     Contract = !Changed;
   }
 }

@@ -155,6 +155,8 @@ Value *KernelEmitter::allLanes(const Run &R) {
 /// only in their bounds share the loosest, which for the last lanes may be
 /// none.
 Value *KernelEmitter::someLane(const Run &R) {
+  if (R.size() == 1)
+    return Index.emit(Steps[R[0]].When);
   Predicate Loosest;
   for (Condition C : Steps[R[0]].When) {
     size_t Lanes = 0;

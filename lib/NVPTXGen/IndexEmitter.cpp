@@ -20,7 +20,8 @@ void IndexEmitter::bind(const Expr &Variable, Value *V) {
 }
 
 IndexEmitter::Division IndexEmitter::divide(const Expr &A, const Expr &By) {
-  Value *Divisor = emit(By);
+  // An empty tensor's index is computed too, although nothing is read there.
+  Value *Divisor = emit(maximum(By, 1));
   if (By.isConstant() && llvm::isPowerOf2_64(By.constant()) &&
       By.constant() <= INT32_MAX)
     return {0, B.CreateAShr(emit(A), llvm::Log2_64(By.constant())),

@@ -33,7 +33,7 @@ static Error readScheduleBlock(const Module &M, Guards &Sizes,
   for (const Command &C : *M.Schedule)
     for (const Argument &A : C.Arguments)
       if (A.Kind == Argument::Test &&
-          (!Sizes.hint(A.Holds) || A.Holds.Value.overflowed()))
+          (!Sizes.holds(A.Holds) || A.Holds.Value.overflowed()))
         return makeError(
             ErrorCode::InvalidSchedule,
             "the sizes do not meet the assumption " + A.Holds.str(), C.Where);
@@ -60,12 +60,31 @@ static Graph foldSizes(const Graph &G, const Guards &Sizes) {
   return G.mapExprs([&](const Expr &E) { return Sizes.fold(E); });
 }
 
+/// Limits \p K's values, so that the next attempt makes it smaller: first by
+/// giving each part a launch of its own.
+static Error blame(Refusals &Refused, const Kernel &K, Error Why) {
+  std::string Reason = llvm::toString(std::move(Why));
+  Error Result = Error::success();
+  for (const Part &P : K.Parts) {
+    llvm::consumeError(std::move(Result));
+    Result =
+        Refused.add(P.Values, P.Values.size() / (K.Parts.size() > 1 ? 1 : 2),
+                    makeError(ErrorCode::Internal, Reason));
+  }
+  return Result;
+}
+
 Expected<Compilation::Stages>
 Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
-                         const CompileOptions &Options, StringRef Unfused) {
+                         const CompileOptions &Options, Refusals &Refused) {
   SimplifyOptions Rewrites{Options.Strict, Options.LibraryMatmul};
   if (Error Err = readScheduleBlock(M, Sizes, Rewrites))
     return Err;
+  // A schedule block relies on its extents being positive, so code for open
+  // sizes keeps only its assumptions.
+  bool Automatic = !M.Schedule || Sizes.hasOpenSymbols();
+  if (Automatic)
+    Rewrites = {Options.Strict, Options.LibraryMatmul};
   if (Error Err = assumeExtents(M.Function, Sizes))
     return Err;
   // Rewrites remove the empty tensors, so they must see which are.
@@ -74,48 +93,66 @@ Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
     return Err;
 
   Expected<AutoSchedule> Scheduled =
-      M.Schedule ? applySchedule(G, *M.Schedule, Sizes, Options.AliasViews)
-                 : scheduleAutomatically(G, Sizes, T, Options.AliasViews,
-                                         Options.Candidate, Unfused);
+      Automatic ? scheduleAutomatically(G, Sizes, T, Options.AliasViews,
+                                        Options.Candidate, Refused)
+                : applySchedule(G, *M.Schedule, Sizes, Options.AliasViews);
   if (!Scheduled)
     return Scheduled.takeError();
   // A size that the schedule fixes opens further rewrites.
   if (const Guards &Now = Scheduled->Result.sizes();
       foldSizes(G, Now).nodes() != G.nodes())
-    return run(M, Now, T, Options, Unfused);
+    return run(M, Now, T, Options, Refused);
 
-  Expected<Plan> Planned = makePlan(Scheduled->Result, T);
+  Expected<Plan> Planned =
+      makePlan(Scheduled->Result, T, [&](const Kernel &K, Error Why) {
+        return Automatic ? blame(Refused, K, std::move(Why)) : std::move(Why);
+      });
   if (!Planned)
-    return M.Schedule ? Planned.takeError()
-                      : makeError(ErrorCode::Internal,
-                                  "the automatic schedule is refused: " +
-                                      llvm::toString(Planned.takeError()));
+    return Planned.takeError();
   return Stages{
       T, Options, M, std::move(G), std::move(*Scheduled), std::move(*Planned)};
 }
 
+/// The size for symbols without a value: the usual one, or less if a tensor
+/// with many of them would then exceed any GPU.
+static int64_t defaultSize(const Graph &G, const SymbolValues &Values) {
+  constexpr int64_t MaxElements = int64_t(1) << 40;
+  auto Elements = [&](int64_t Size) {
+    Guards Sizes(Values, {}, Size);
+    int64_t Most = 0;
+    for (const Input &I : G.Inputs)
+      Most = std::max(Most, Sizes.hint(product(G[I.Value].Extents)));
+    for (const Output &O : G.Outputs)
+      Most = std::max(Most, Sizes.hint(product(G[O.Value].Extents)));
+    return Most;
+  };
+  int64_t Size = Guards::DefaultSize;
+  while (Size > 2 && Elements(Size) > MaxElements)
+    Size /= 2;
+  return Size;
+}
+
 Expected<Compilation> Compilation::create(const Module &M, SymbolValues Values,
                                           const Target &T,
-                                          const CompileOptions &Options) {
+                                          const CompileOptions &Options,
+                                          OpenSymbols Open) {
   if (Error Err = checkCustomOps(M.Function))
     return Err;
-  Guards Sizes(std::move(Values));
-  std::string Failure;
-  // Every valid graph compiles, if need be one anchor to a kernel. The report
-  // then gives the failure as the reason for its cuts.
-  Expected<Stages> Ran = llvm::handleExpected(
-      Stages::run(M, Sizes, T, Options, ""),
-      [&] { return Stages::run(M, Sizes, T, Options, Failure); },
-      [&](std::unique_ptr<Diagnostic> D) {
-        Failure = D->Message;
-        return D->Code == ErrorCode::Internal ? Error::success()
-                                              : Error(std::move(D));
-      });
-  if (!Ran)
-    return Ran.takeError();
-  Compilation Result;
-  Result.Done = std::make_shared<Stages>(std::move(*Ran));
-  return Result;
+  int64_t Default = defaultSize(M.Function, Values);
+  Guards Sizes(std::move(Values), std::move(Open), Default);
+  // Every valid graph compiles. A kernel that is refused is cut smaller, and
+  // the report gives the refusal as the reason.
+  for (Refusals Refused;;) {
+    Expected<Stages> Ran = Stages::run(M, Sizes, T, Options, Refused);
+    if (Ran) {
+      Compilation Result;
+      Result.Done = std::make_shared<Stages>(std::move(*Ran));
+      return Result;
+    }
+    if (!Options.CutRefusedKernels || !Refused.takeProgress())
+      return Ran.takeError();
+    llvm::consumeError(Ran.takeError());
+  }
 }
 
 const LaunchPlan &Compilation::launchPlan() const {

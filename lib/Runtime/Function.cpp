@@ -2,6 +2,7 @@
 // A warm call keeps all that it needs on the stack, whatever the program's
 // size.
 #include "Caches.h"
+#include "CallHistory.h"
 #include "Overlap.h"
 #include "llvm/ADT/ScopeExit.h"
 #include "llvm/ADT/Sequence.h"
@@ -28,6 +29,8 @@ struct Function::State {
   std::once_flag Digested = {};
   std::string Digest = {};
   std::mutex Adding = {};
+  CallHistory History{Ports, Owner->Self->Options.MaxSpecializations,
+                      Source.Schedule.has_value()};
   GrowingList<Entry> Entries = {};
 
   CompileOptions optionsFor(Device &On, const Arguments &Args) const;
@@ -82,42 +85,46 @@ CompileOptions Function::State::optionsFor(Device &On,
 
 Expected<const Specialization *>
 Function::State::add(Device &On, const Arguments &Args, bool MayCompile) {
-  // Strides that keep changing under a static shape end up as symbols too.
-  constexpr unsigned GeneralizeAfter = 4;
-  Expected<Binding> Bound = Ports.bind(Args, Entries.size() >= GeneralizeAfter);
-  if (!Bound)
-    return Bound.takeError();
-  const std::string &Name = Source.Function.Name;
-  if (!MayCompile)
-    return makeError(ErrorCode::NotCompiled,
-                     "'" + Name + "' has not been compiled for these tensors");
   ContextState &Shared = *Owner->Self;
-  auto TooMany = [&] {
-    return makeError(ErrorCode::LimitExceeded,
-                     "'" + Name + "' needs more than " +
-                         Twine(Shared.Options.MaxSpecializations) +
-                         " specialisations");
-  };
-  if (Entries.size() >= Shared.Options.MaxSpecializations)
-    return TooMany();
   auto *Open = Shared.Devices.find([&](const std::unique_ptr<OpenDevice> &D) {
     return D->Self.get() == &On;
   });
   if (!Open)
     return makeError(ErrorCode::InvalidArgument,
                      "the device belongs to another context");
-
   std::call_once(Digested, [&] { Digest = digestOf(Source, Ports); });
-  auto Found = specialize(Shared, **Open,
-                          {Source, Digest, Args, *Bound, optionsFor(On, Args)});
+
+  std::shared_ptr<const Specialization> Found;
+  auto Obtain = [&](Expected<Binding> Bound) {
+    if (!Bound)
+      return Bound.takeError();
+    return specialize(
+               Shared, **Open,
+               {Source, Digest, Args, *Bound, optionsFor(On, Args), MayCompile})
+        .moveInto(Found);
+  };
+  if (MayCompile) {
+    std::unique_lock Lock(Adding);
+    Expected<Binding> Bound = History.bind(Args, Entries.size());
+    Lock.unlock();
+    if (Error Err = Obtain(std::move(Bound)))
+      return Err;
+  }
+  // Whoever filled the caches may have had any history of calls.
+  for (LayoutRule Rule :
+       {LayoutRule::Exact, LayoutRule::SymbolicGaps, LayoutRule::Any})
+    if (!Found)
+      if (Error Err = Obtain(Ports.bind(Args, Rule)))
+        return Err;
   if (!Found)
-    return Found.takeError();
+    return makeError(ErrorCode::NotCompiled,
+                     "'" + Source.Function.Name +
+                         "' has not been compiled for these tensors");
+
   std::lock_guard Lock(Adding);
-  if (Entries.find([&](const Entry &E) { return E.Compiled == *Found; }))
-    return Found->get();
-  if (Entries.size() >= Shared.Options.MaxSpecializations)
-    return TooMany();
-  return Entries.append({&On, *Found}).Compiled.get();
+  if (!Entries.find([&](const Entry &E) { return E.Compiled == Found; }))
+    Entries.append({&On, Found});
+  return Found.get();
 }
 
 /// Nothing if \p S does not serve \p Args.
@@ -199,7 +206,7 @@ Expected<Compilation> Function::inspect(Device &On,
                                         const Arguments &Args) const {
   if (Error Err = Self->Ports.checkTypes(Args))
     return Err;
-  Expected<Binding> Bound = Self->Ports.bind(Args, /*Generalize=*/false);
+  Expected<Binding> Bound = Self->Ports.bind(Args, LayoutRule::Exact);
   if (!Bound)
     return Bound.takeError();
   return Compilation::create(Bound->apply(source()), Bound->Sizes, On.target(),
@@ -273,7 +280,10 @@ Error Call::findTensors(uint64_t *Bases) const {
 
 Error Call::step(int32_t Index, uint32_t NumArguments,
                  const uint64_t *Frame) const {
-  if (Index >= 0 && !Frame[0])
+  Matmul Problem;
+  if (Index < 0)
+    std::memcpy(&Problem, Frame + 1, sizeof(Problem));
+  if (Index < 0 ? Problem.isEmpty() : !Frame[0])
     return Error::success();
   if (Options.Count)
     ++Options.Count->Launches;
@@ -281,8 +291,6 @@ Error Call::step(int32_t Index, uint32_t NumArguments,
     if (Options.Intercept)
       return makeError(ErrorCode::Unsupported,
                        "a matmul through cuBLASLt has no launch to hand over");
-    Matmul Problem;
-    std::memcpy(&Problem, Frame + 1, sizeof(Problem));
     return On.matmul(Problem, reinterpret_cast<void *>(Frame[0]),
                      Options.Queue);
   }

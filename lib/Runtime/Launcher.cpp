@@ -225,7 +225,7 @@ void LauncherEmitter::checkLayout(const Loaded &T, ArrayRef<Expr> Extents,
       Fits = B.CreateAnd(Fits, B.CreateIsNotNeg(T.Extents[Axis]));
   }
   require(Fits);
-  if (Alignment < Declared) {
+  if (Alignment < Declared && Bound.Layouts != LayoutRule::Any) {
     Value *Low = B.CreateAnd(T.Address, Declared - 1);
     Misalignment = Misalignment ? B.CreateOr(Misalignment, Low) : Low;
   }

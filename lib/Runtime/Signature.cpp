@@ -17,19 +17,11 @@ template <typename RangeTy> static std::string listOf(const RangeTy &Sizes) {
   return "[" + llvm::join(llvm::map_range(Sizes, Print), ", ") + "]";
 }
 
-static void forEachSymbol(const Expr &E,
-                          llvm::function_ref<void(const Atom &)> Visit) {
-  E.mentions([&](const Atom &A) {
-    Visit(A);
-    return false;
-  });
-}
-
 static std::string describeSymbols(ArrayRef<Expr> Of,
                                    const SymbolValues &Sizes) {
   std::set<std::string> Parts;
   for (const Expr &E : Of)
-    forEachSymbol(E, [&](const Atom &A) {
+    E.forEachSymbol([&](const Atom &A) {
       if (auto Found = Sizes.find(A.Name); Found != Sizes.end())
         Parts.insert(A.Name + " = " + std::to_string(Found->second));
     });
@@ -74,7 +66,7 @@ Signature::Signature(const Graph &G) : G(G) {
   std::set<std::string> Unknown;
   auto Collect = [&](ArrayRef<Expr> List) {
     for (const Expr &E : List)
-      forEachSymbol(E, [&](const Atom &A) {
+      E.forEachSymbol([&](const Atom &A) {
         if (!Unknown.insert(A.Name).second)
           return;
         Expr Any = Expr::symbol(A.Name, -Expr::Infinity);
@@ -181,15 +173,19 @@ namespace weft {
 /// The state of one Signature::bind().
 class Binder {
 public:
-  Binder(const Signature &S, const Arguments &Args, bool Generalize)
-      : S(S), Args(Args), Generalize(Generalize) {}
+  Binder(const Signature &S, const Arguments &Args, LayoutRule Layouts)
+      : S(S), Args(Args), B{Layouts} {}
   Expected<Binding> run();
 
 private:
   /// Infinity on overflow.
   int64_t valueOf(const Expr &E) const;
   bool hasStrides(const TensorRef &T, ArrayRef<Expr> Strides) const;
+  std::string defineStride(bool IsOutput, unsigned Index, unsigned Axis,
+                           int64_t Value, int64_t Sign);
   Expr freshStride(bool IsOutput, unsigned Index, unsigned Axis, int64_t Value);
+  Shape anyStrides(bool IsOutput, unsigned Index, const TensorRef &T);
+  void forgetAlignment();
   Shape inferStrides(bool IsOutput, unsigned Index, const TensorRef &T,
                      ArrayRef<Expr> Extents);
   Error checkShape(bool IsOutput, unsigned Index, const TensorRef &T,
@@ -200,7 +196,6 @@ private:
 
   const Signature &S;
   const Arguments &Args;
-  bool Generalize;
   Binding B;
 };
 } // namespace weft
@@ -217,20 +212,55 @@ bool Binder::hasStrides(const TensorRef &T, ArrayRef<Expr> Strides) const {
          });
 }
 
-Expr Binder::freshStride(bool IsOutput, unsigned Index, unsigned Axis,
-                         int64_t Value) {
+/// A new symbol for \p Sign times a stride, which is \p Value in this call.
+std::string Binder::defineStride(bool IsOutput, unsigned Index, unsigned Axis,
+                                 int64_t Value, int64_t Sign) {
   std::string Name =
       (Twine(IsOutput ? "out" : "in") + Twine(Index) + "_stride" + Twine(Axis))
           .str();
-  while (!B.Sizes.try_emplace(Name, std::abs(Value)).second)
+  while (!B.Sizes.try_emplace(Name, Value * Sign).second)
     Name += '_';
-  int64_t Sign = Value < 0 ? -1 : 1;
   B.Definitions.push_back(
       {IsOutput ? Definition::OutputStride : Definition::InputStride, Index,
        Axis, Name, Expr::unknown(B.Definitions.size()) * Sign});
+  return Name;
+}
+
+Expr Binder::freshStride(bool IsOutput, unsigned Index, unsigned Axis,
+                         int64_t Value) {
+  int64_t Sign = Value < 0 ? -1 : 1;
+  Expr Stride = Expr::symbol(defineStride(IsOutput, Index, Axis, Value, Sign));
   // Strides of 0 and 1 deserve kernels of their own.
-  B.Conditions.push_back(Condition::lessEqual(2, Expr::symbol(Name)));
-  return Expr::symbol(Name) * Sign;
+  B.Conditions.push_back(Condition::lessEqual(2, Stride));
+  return Stride * Sign;
+}
+
+Shape Binder::anyStrides(bool IsOutput, unsigned Index, const TensorRef &T) {
+  Shape Strides;
+  for (unsigned Axis = 0; Axis < T.Rank; ++Axis) {
+    // A stride that addresses nothing may be any number, so it is no hint.
+    int64_t Value = isEmpty(T) || T.Extents[Axis] == 1 ? int64_t(T.Rank - Axis)
+                                                       : strideOf(T, Axis);
+    std::string Name = defineStride(IsOutput, Index, Axis, Value, /*Sign=*/1);
+    B.Open[Name] = {Value, /*Unconstrained=*/true};
+    Strides.push_back(Expr::symbol(Name, -Expr::Infinity));
+  }
+  return Strides;
+}
+
+/// If one input is off its element's alignment, the code allows that of all
+/// inputs that it only reads. Otherwise their combinations would each compile.
+void Binder::forgetAlignment() {
+  if (llvm::none_of(llvm::zip_equal(B.Inputs, Args.Inputs), [](auto Pair) {
+        return std::get<0>(Pair).Alignment < sizeOf(std::get<1>(Pair).Type);
+      }))
+    return;
+  std::vector<bool> Updated(B.Inputs.size());
+  for (const Output &O : S.G.Outputs)
+    if (O.Updates)
+      Updated[*O.Updates] = true;
+  for (auto [L, IsUpdated] : llvm::zip_equal(B.Inputs, Updated))
+    L.Alignment = IsUpdated ? L.Alignment : 1;
 }
 
 Shape Binder::inferStrides(bool IsOutput, unsigned Index, const TensorRef &T,
@@ -243,8 +273,8 @@ Shape Binder::inferStrides(bool IsOutput, unsigned Index, const TensorRef &T,
     return std::tuple(std::abs(strideOf(T, Axis)), T.Extents[Axis] > 1, ~Axis);
   };
   llvm::sort(Order, [&](unsigned X, unsigned Y) { return Key(X) < Key(Y); });
-  bool Static =
-      !Generalize && llvm::all_of(Extents, std::mem_fn(&Expr::isConstant));
+  bool Static = B.Layouts == LayoutRule::Exact &&
+                llvm::all_of(Extents, std::mem_fn(&Expr::isConstant));
 
   // From the inside out: an axis either follows densely or starts afresh.
   Expr Dense = 1;
@@ -295,12 +325,20 @@ Expected<Layout> Binder::layoutOf(unsigned Index, const PortTy &Port,
     return Err;
   unsigned Alignment =
       llvm::MinAlign(reinterpret_cast<uint64_t>(T.Data), Port.Alignment);
+  // Other strides will do, unless the declared ones gave a symbol its value.
+  bool Required =
+      !IsOutput && Port.Strides &&
+      llvm::any_of(S.Definitions, [&](const Definition &D) {
+        return D.Kind == Definition::InputStride && D.Index == Index;
+      });
+  if (B.Layouts == LayoutRule::Any) {
+    Alignment = std::min(Alignment, sizeOf(T.Type));
+    if (!Required)
+      return Layout{anyStrides(IsOutput, Index, T), Alignment};
+  }
   if (Port.Strides && hasStrides(T, *Port.Strides))
     return Layout{*Port.Strides, Alignment};
-  // Other strides will do, unless the declared ones gave a symbol its value.
-  if (!IsOutput && llvm::any_of(S.Definitions, [&](const Definition &D) {
-        return D.Kind == Definition::InputStride && D.Index == Index;
-      }))
+  if (Required)
     return invalid(S.nameOf(IsOutput, Index) + " must have the strides " +
                    listOf(*Port.Strides));
   return Layout{inferStrides(IsOutput, Index, T, Extents), Alignment};
@@ -327,9 +365,11 @@ Expected<Binding> Binder::run() {
       return L.takeError();
     B.Inputs.push_back(std::move(*L));
   }
+  if (B.Layouts == LayoutRule::Any)
+    forgetAlignment();
   Guards Values(B.Sizes);
   for (const Condition &C : S.Conditions)
-    if (!Values.hint(C))
+    if (!Values.holds(C))
       return invalid("'" + S.G.Name + "' needs " + describeSizes(C, B.Sizes));
   for (auto [Index, T] : llvm::enumerate(Args.Outputs)) {
     const Output &O = S.G.Outputs[Index];
@@ -342,6 +382,6 @@ Expected<Binding> Binder::run() {
 }
 
 Expected<Binding> Signature::bind(const Arguments &Args,
-                                  bool Generalize) const {
-  return Binder(*this, Args, Generalize).run();
+                                  LayoutRule Layouts) const {
+  return Binder(*this, Args, Layouts).run();
 }

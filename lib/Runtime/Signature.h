@@ -21,9 +21,28 @@ struct Layout {
   unsigned Alignment = 16;
 };
 
+/// How much of a call's layouts a specialisation fixes.
+enum class LayoutRule : uint8_t {
+  /// Strides that are not dense are symbols only where the shape is symbolic.
+  Exact,
+  SymbolicGaps, ///< They are symbols under static shapes too.
+  Any           ///< Every stride is a symbol, and no vector is aligned.
+};
+
+/// How much of a call's sizes a specialisation may fix.
+enum class SizeRule : uint8_t {
+  Tuned,
+  Open,          ///< The symbols that have varied are open.
+  Unconstrained, ///< They are unconstrained.
+  Any            ///< All symbols are.
+};
+
 /// All that a specialisation takes from the call that causes it.
 struct Binding {
+  LayoutRule Layouts = LayoutRule::Exact;
+  SizeRule Rule = SizeRule::Tuned;
   SymbolValues Sizes;
+  OpenSymbols Open;
   std::vector<Definition> Definitions;
   /// What the graph and the layouts need of the symbols.
   std::vector<Condition> Conditions;
@@ -46,9 +65,8 @@ public:
   ArrayRef<Condition> conditions() const { return Conditions; }
   /// Checks what is the same for all sizes: counts, ranks and types.
   Error checkTypes(const Arguments &Args) const;
-  /// Checks the rest, after checkTypes(). Strides that are not dense become
-  /// symbols where the shape is symbolic or if \p Generalize, else constants.
-  Expected<Binding> bind(const Arguments &Args, bool Generalize) const;
+  /// Checks the rest, after checkTypes().
+  Expected<Binding> bind(const Arguments &Args, LayoutRule Layouts) const;
 
   /// Such as "input 'x'" or "output 0".
   std::string nameOf(bool IsOutput, unsigned Index) const;

@@ -50,7 +50,7 @@ static void transfer(ArchiveTy &Archive, Specialization &S) {
       Archive.copy(Fields.data(), Fields.size() * sizeof(Fields[0]))),
      ...);
   };
-  Numbers(S.Launcher.NumValues, S.NeedsFlag);
+  Numbers(S.Launcher.NumValues, S.Rule, S.NeedsFlag);
   Arrays(S.Launcher.Bytes, S.Aliases);
   Archive.length(S.Images);
   for (auto &[Info, Key, Binary] : S.Images) {
@@ -122,8 +122,9 @@ static Error compileKernel(ContextState &State, OpenDevice &On,
 
 static Error compile(ContextState &State, OpenDevice &On, const Request &R,
                      Specialization &S) {
-  Expected<Compilation> C = Compilation::create(
-      R.Bound.apply(R.Source), R.Bound.Sizes, On.Self->target(), R.Options);
+  Expected<Compilation> C =
+      Compilation::create(R.Bound.apply(R.Source), R.Bound.Sizes,
+                          On.Self->target(), R.Options, R.Bound.Open);
   if (!C)
     return C.takeError();
   for (auto [Level, Stage] :
@@ -135,11 +136,12 @@ static Error compile(ContextState &State, OpenDevice &On, const Request &R,
   const LaunchPlan &Plan = C->launchPlan();
   Guards Values(R.Bound.Sizes);
   for (const Condition &Guard : Plan.Guards)
-    if (!Values.hint(Guard))
+    if (!Values.holds(Guard))
       return makeError(ErrorCode::InvalidArgument,
                        "the schedule assumes " +
                            describeSizes(Guard, R.Bound.Sizes));
 
+  S.Rule = R.Bound.Rule;
   for (unsigned Index : Plan.Outputs) {
     const Buffer &Of = Plan.Buffers[Index];
     S.Aliases.push_back(Of.Place == Buffer::Input ? int64_t(Of.Index) : -1);
@@ -169,11 +171,12 @@ static Error compile(ContextState &State, OpenDevice &On, const Request &R,
 static std::string familyKey(const Device &On, const Request &R) {
   auto [SM, Multiprocessors, MaxCluster, Threads, Blocks, Shared, EarlyLaunch] =
       On.target();
-  auto [Strict, LibraryMatmul, AliasViews, Candidate] = R.Options;
+  auto [Strict, LibraryMatmul, AliasViews, Candidate, CutRefused] = R.Options;
   std::string Text = (R.SourceDigest + R.Bound.describeLayouts()).str();
   for (unsigned Number : std::initializer_list<unsigned>{
            On.driverVersion(), SM, Multiprocessors, MaxCluster, Threads, Blocks,
-           Shared, EarlyLaunch, Strict, LibraryMatmul, AliasViews, Candidate})
+           Shared, EarlyLaunch, Strict, LibraryMatmul, AliasViews, Candidate,
+           CutRefused})
     Text += " " + std::to_string(Number);
   return digest(Text);
 }
@@ -227,8 +230,12 @@ weft::specialize(ContextState &State, OpenDevice &On, const Request &R) {
       Members.push_back(std::move(Stored));
     }
     Specialization &S = *Members[Index];
+    // Code that is more general than it need be is slower, and the last place
+    // of a function is for code that serves every call.
+    bool Suits = R.Bound.Rule == SizeRule::Any ? S.Rule == SizeRule::Any
+                                               : S.Rule <= R.Bound.Rule;
     if (std::vector<int64_t> Values(S.Launcher.NumValues);
-        !S.bind(R.Args, Values.data()))
+        (R.MayCompile && !Suits) || !S.bind(R.Args, Values.data()))
       continue;
     if (Error Err = loadKernels(On, S))
       return Err;
@@ -236,6 +243,8 @@ weft::specialize(ContextState &State, OpenDevice &On, const Request &R) {
                             : Found(S, State.FromDisk, "loaded from disk");
   }
 
+  if (!R.MayCompile)
+    return nullptr;
   auto S = std::make_unique<Specialization>();
   if (Error Err = compile(State, On, R, *S))
     return Err;

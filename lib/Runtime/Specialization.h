@@ -20,6 +20,7 @@ struct Specialization {
 
   // What the disk holds.
   launcher::Object Launcher;
+  SizeRule Rule = SizeRule::Tuned;
   bool NeedsFlag = false;
   /// For each output, the input that holds it, or -1.
   std::vector<int64_t> Aliases;
@@ -45,9 +46,11 @@ struct Request {
   const Arguments &Args;
   const Binding &Bound;
   CompileOptions Options;
+  bool MayCompile;
 };
 
-/// Finds a specialisation in memory or on disk, or compiles one.
+/// Finds a specialisation in memory or on disk, or compiles one. Null if there
+/// is none, and the request forbids compiling.
 Expected<std::shared_ptr<const Specialization>>
 specialize(ContextState &State, OpenDevice &On, const Request &R);
 } // namespace weft

@@ -29,7 +29,7 @@ static void spread(Trace &T, const IdModel &Ids, ValueId V,
                    const Guards &Sizes) {
   double Total = 1;
   for (Factor F : Ids.factors(V, Axes))
-    Total *= Sizes.hint(Ids.extent(F));
+    Total *= Sizes.extentHint(Ids.extent(F));
   // A longer axis is squeezed into the span of its source, to keep its rank.
   double Power = Total > Span ? std::log(Span) / std::log(Total) : 1;
   for (int64_t Axis : llvm::reverse(Axes))
@@ -37,7 +37,7 @@ static void spread(Trace &T, const IdModel &Ids, ValueId V,
          auto [Own, F] : llvm::zip_equal(llvm::reverse(T.Strides[Axis]),
                                          llvm::reverse(Factors))) {
       Own = Stride;
-      Stride *= std::pow(Sizes.hint(Ids.extent(F)), Power);
+      Stride *= std::pow(Sizes.extentHint(Ids.extent(F)), Power);
     }
 }
 
@@ -86,7 +86,7 @@ std::vector<AxisList> weft::inferAllocationOrder(const Graph &G,
         if (double Step = std::abs(Sizes.hint(Stride));
             Step && N.Extents[Axis] != 1) {
           spread(Best, Ids, V, int64_t(Axis), Step, INFINITY, Sizes);
-          Bytes *= Sizes.hint(N.Extents[Axis]);
+          Bytes *= Sizes.extentHint(N.Extents[Axis]);
         }
       Best.Reference = {Best.mapped(), Bytes, Sources.data() - Source};
       continue;
@@ -109,7 +109,7 @@ std::vector<AxisList> weft::inferAllocationOrder(const Graph &G,
         }
         double Span = 1;
         for (Factor F : Ids.factors(Operand, L.OperandAxes))
-          Span *= Sizes.hint(Ids.extent(F));
+          Span *= Sizes.extentHint(Ids.extent(F));
         spread(Own, Ids, V, L.Axes, *llvm::min_element(Flat), Span, Sizes);
       }
       // The rows that a gather copies stay whole, whatever picks them.

@@ -6,39 +6,38 @@
 #include "llvm/ADT/SmallVectorExtras.h"
 #include <cmath>
 #include <deque>
+#include <unordered_set>
 
 using namespace weft;
 
-static void forEachSymbol(const Expr &E,
-                          llvm::function_ref<void(const Expr &)> Visit) {
-  E.mentions([&](const Atom &A) { return Visit(Expr::symbol(A.Name)), false; });
-}
-
 Error weft::assumeExtents(const Graph &G, Guards &Sizes) {
-  llvm::DenseSet<uint64_t> Seen;
-  Error Result = Error::success();
-  auto Visit = [&](const Expr &E, bool IsExtent) {
-    if (E.isConstant() || !Seen.insert(E.hash() >> 2 << 1 | IsExtent).second)
-      return;
-    forEachSymbol(
-        E, [&](const Expr &Symbol) { Sizes.test(Condition::less(0, Symbol)); });
-    if (!IsExtent)
-      return;
-    if (Sizes.hint(E) > 0)
-      return Sizes.assume(Condition::less(0, E));
-    forEachSymbol(E, [&](const Expr &Symbol) {
-      Sizes.assume(Condition::equal(Symbol, Sizes.hint(Symbol)));
-    });
-    if (Sizes.hint(E) < 0 && !Result)
-      Result =
-          makeError(ErrorCode::InvalidArgument,
-                    "the extent " + E.str() + " is negative at these sizes");
-  };
-  G.mapExprs([&](const Expr &E) { return Visit(E, false), E; });
+  std::unordered_set<Expr, ExprHash> Seen;
+  G.mapExprs([&](const Expr &E) {
+    if (!E.isConstant() && Seen.insert(E).second)
+      E.forEachSymbol([&](const Atom &A) {
+        Sizes.test(Condition::less(0, Expr::symbol(A.Name)));
+      });
+    return E;
+  });
+  Seen.clear();
   for (const Node &N : G.nodes())
-    for (const Expr &Extent : N.Extents)
-      Visit(Extent, true);
-  return Result;
+    for (const Expr &Written : N.Extents) {
+      if (Written.isConstant() || !Seen.insert(Written).second)
+        continue;
+      Expr Extent = Sizes.fold(Written);
+      int64_t Value = Sizes.value(Extent);
+      if (Value < 0)
+        return makeError(ErrorCode::InvalidArgument,
+                         "the extent " + Written.str() +
+                             " is negative at these sizes");
+      if (Sizes.isUnconstrained(Extent))
+        Sizes.assume(Condition::lessEqual(0, Extent));
+      else if (Value)
+        Sizes.assume(Condition::less(0, Extent));
+      else
+        Sizes.assumeZero(Extent);
+    }
+  return Error::success();
 }
 
 Expected<AutoSchedule> weft::applySchedule(const Graph &G,
@@ -55,11 +54,17 @@ Expected<AutoSchedule> weft::applySchedule(const Graph &G,
 /// Puts each size into a class that one schedule serves well: its order of
 /// magnitude, and whether it keeps the rows of large tensors aligned.
 static void classifySizes(const Graph &G, Guards &Sizes) {
+  auto ForEachTuned = [&](const Expr &E, auto Visit) {
+    E.forEachSymbol([&](const Atom &A) {
+      if (Expr Symbol = Expr::symbol(A.Name); !Sizes.isOpen(Symbol))
+        Visit(Symbol);
+    });
+  };
   int64_t Largest = 0;
   for (const Input &I : G.Inputs) {
     Largest = std::max(Largest, Sizes.hint(product(G[I.Value].Extents)));
     for (const Expr &Extent : G[I.Value].Extents)
-      forEachSymbol(Extent, [&](const Expr &Symbol) {
+      ForEachTuned(Extent, [&](const Expr &Symbol) {
         int64_t Low = 0, High = 32;
         for (; High < Sizes.hint(Symbol) && High < NarrowIndexLimit;
              High *= High < 512 ? 16 : 32)
@@ -84,7 +89,7 @@ static void classifySizes(const Graph &G, Guards &Sizes) {
     return Sizes.hint(A) < Sizes.hint(B);
   });
   for (const Expr &Step : Steps)
-    forEachSymbol(Step, [&](const Expr &Symbol) {
+    ForEachTuned(Step, [&](const Expr &Symbol) {
       if (Sizes.refine(Step).divisor() % Vector)
         Sizes.test(Condition::equal(Symbol % Vector, 0));
     });
@@ -103,10 +108,10 @@ struct Job {
 class AutoScheduler {
 public:
   AutoScheduler(AutoSchedule &Done, Guards &Sizes, const Target &T,
-                unsigned Candidate)
+                unsigned Candidate, Refusals &Refused)
       : Done(Done), S(Done.Result), Out(S), Sizes(Sizes), T(T),
-        Candidate(Candidate) {}
-  Error run(StringRef Unfused);
+        Candidate(Candidate), Refused(Refused) {}
+  Error run();
 
 private:
   AutoSchedule &Done;
@@ -116,6 +121,7 @@ private:
   Guards &Sizes;
   const Target &T;
   unsigned Candidate;
+  Refusals &Refused;
   std::vector<bool> IsRead;
   llvm::DenseSet<ValueId> InPlace, StillInCache;
   llvm::DenseMap<ValueId, unsigned> Alignments;
@@ -133,9 +139,13 @@ private:
                    llvm::function_ref<std::array<Fragment, 2>()> Pieces);
   Error prepare(Job &J, ArrayRef<ValueId> Results, bool MaySplit);
   void assumeFor(const Job &J);
-  void write(ArrayRef<Job *> Parts);
+  Error write(ArrayRef<Job *> Parts);
   void limitRegisters(ArrayRef<Job *> Parts);
-  void writeLevel(std::deque<Job> &Jobs);
+  bool mayShareLaunch(ArrayRef<Job *> Parts, const Job &J) const;
+  Error writeLevel(std::deque<Job> &Jobs);
+  Error blame(const Fragment &F, Error Err) {
+    return Err ? Refused.add(F, F.size() / 2, std::move(Err)) : std::move(Err);
+  }
 };
 } // namespace
 
@@ -166,6 +176,12 @@ AutoScheduler::tile(const Fragment &F, const Frame &Loops, bool MaySplit) {
 Error AutoScheduler::checkMerge(
     const Fragment &F, const Frame &Loops,
     llvm::function_ref<std::array<Fragment, 2>()> Pieces) {
+  // Each collective has shared memory of its own, which a long chain exhausts.
+  constexpr unsigned FewCollectives = 16;
+  if (Loops.Reductions + Loops.Scans > FewCollectives &&
+      tile(F, Loops, true).empty())
+    return makeError(ErrorCode::InvalidSchedule,
+                     "the kernel would grow too large");
   if (!mayBeBetterCut(Loops))
     return Error::success();
   ArrayRef<Tiling> Tilings = tile(F, Loops, true);
@@ -217,7 +233,7 @@ void AutoScheduler::assumeFor(const Job &J) {
   }
 }
 
-void AutoScheduler::write(ArrayRef<Job *> Parts) {
+Error AutoScheduler::write(ArrayRef<Job *> Parts) {
   // About what stays in L2 of the kernel before, whose end a reader starts at.
   constexpr double CachedBytes = 16e6;
   llvm::DenseSet<ValueId> Streamed;
@@ -248,11 +264,14 @@ void AutoScheduler::write(ArrayRef<Job *> Parts) {
     if (Backwards)
       Streamed.clear();
     writeTiling(Out, J->F, *J->Loops, *J->Chosen, Backwards);
+    if (Error Err = blame(J->F, Out.takeError()))
+      return Err;
     S.Kernels.back().Choice += (J == Parts[0] ? "" : " | ") + J->Chosen->str();
     if (!Streamed.empty() || Backwards)
       StillInCache = Streamed;
   }
   limitRegisters(Parts);
+  return Error::success();
 }
 
 /// Left alone, the driver's compiler takes up to twice the registers that a
@@ -277,9 +296,27 @@ void AutoScheduler::limitRegisters(ArrayRef<Job *> Parts) {
     Out.run("min_blocks", Expr(Count));
 }
 
+/// Whether one kernel has room for \p J beside \p Parts.
+bool AutoScheduler::mayShareLaunch(ArrayRef<Job *> Parts, const Job &J) const {
+  constexpr size_t MaxParts = 16, MaxAccesses = 200, MaxWork = 1024;
+  SmallVector<const Job *> All(Parts);
+  All.push_back(&J);
+  size_t Accesses = 0, Work = 0;
+  ParameterCount Parameters;
+  for (const Job *Part : All) {
+    if (Refused.find(Part->Results[0]))
+      return false;
+    Accesses += Part->Loops->Accesses.size();
+    Work += Part->Loops->Work;
+    Parameters.add(Part->F, [&](ValueId V) { return S.strides(V); });
+  }
+  return All.size() <= MaxParts && Accesses <= MaxAccesses && Work <= MaxWork &&
+         Parameters.fit();
+}
+
 /// Independent jobs share a launch if a tiling with its block suits them.
-void AutoScheduler::writeLevel(std::deque<Job> &Jobs) {
-  constexpr size_t MaxParts = 16, MaxAccesses = 200, OpenLaunches = 4;
+Error AutoScheduler::writeLevel(std::deque<Job> &Jobs) {
+  constexpr size_t OpenLaunches = 4;
   constexpr double LaunchMicros = 1.5, ShortMicros = 12;
   auto Order = llvm::to_vector(llvm::make_pointer_range(Jobs));
   llvm::stable_sort(Order, [](Job *A, Job *B) {
@@ -289,11 +326,7 @@ void AutoScheduler::writeLevel(std::deque<Job> &Jobs) {
   for (Job *J : Order) {
     auto Joins = [&](ArrayRef<Job *> Parts) {
       const Tiling &First = *Parts[0]->Chosen;
-      size_t Accesses = J->Loops->Accesses.size(), Work = J->Loops->Work;
-      for (Job *Part : Parts)
-        Accesses += Part->Loops->Accesses.size(), Work += Part->Loops->Work;
-      if (Parts.size() == MaxParts || Accesses > MaxAccesses || Work > 1024 ||
-          First.Cluster > 1 || First.Resident)
+      if (First.Cluster > 1 || First.Resident || !mayShareLaunch(Parts, *J))
         return false;
       // All parts get the registers and shared memory of the greediest.
       for (const Tiling &C :
@@ -313,10 +346,12 @@ void AutoScheduler::writeLevel(std::deque<Job> &Jobs) {
     assumeFor(*J);
   }
   for (ArrayRef<Job *> Parts : Launches)
-    write(Parts);
+    if (Error Err = write(Parts))
+      return Err;
+  return Error::success();
 }
 
-Error AutoScheduler::run(StringRef Unfused) {
+Error AutoScheduler::run() {
   const Graph &G = S.graph();
   for (const Input &I : G.Inputs)
     Alignments[I.Value] = I.Alignment;
@@ -328,10 +363,9 @@ Error AutoScheduler::run(StringRef Unfused) {
   }
   Segmentation Cut = segment(
       G, [&](ValueId V) { return S.strides(V); },
-      [&](ValueId V) { return S.isWindow(V); }, S.sizes(),
+      [&](ValueId V) { return S.isWindow(V); }, S.sizes(), Refused,
       [&](const Fragment &F, const Frame &Loops, auto Pieces) {
-        return Unfused.empty() ? checkMerge(F, Loops, Pieces)
-                               : makeError(ErrorCode::Internal, Unfused);
+        return checkMerge(F, Loops, Pieces);
       });
   IsRead = std::move(Cut.IsRead);
   Done.Cuts = std::move(Cut.Cuts);
@@ -345,9 +379,8 @@ Error AutoScheduler::run(StringRef Unfused) {
       if (G[Next.Results[0]].Opcode == Op::Matmul)
         Out.run("kernel", StringRef(S.name(Next.Results[0])));
       else if (Error Err = prepare(Jobs.emplace_back(), Next.Results, true))
-        return Err;
-    writeLevel(Jobs);
-    if (Error Err = Out.takeError())
+        return blame(Jobs.back().F, std::move(Err));
+    if (Error Err = writeLevel(Jobs))
       return Err;
 
     // What was reduced across the grid is finished together, or else one by
@@ -365,9 +398,10 @@ Error AutoScheduler::run(StringRef Unfused) {
       Finishes.pop_back();
       for (ValueId V : J.Results)
         if (Error Err = prepare(Finishes.emplace_back(), V, false))
-          return Err;
+          return blame(J.F, std::move(Err));
     }
-    writeLevel(Finishes);
+    if (Error Err = writeLevel(Finishes))
+      return Err;
   }
   return Out.takeError();
 }
@@ -376,7 +410,7 @@ Expected<AutoSchedule> weft::scheduleAutomatically(const Graph &G, Guards Sizes,
                                                    const Target &T,
                                                    bool AliasViews,
                                                    unsigned Candidate,
-                                                   StringRef Unfused) {
+                                                   Refusals &Refused) {
   classifySizes(G, Sizes);
   // A new assumption can simplify the graph, so the schedule starts over with
   // it.
@@ -386,7 +420,7 @@ Expected<AutoSchedule> weft::scheduleAutomatically(const Graph &G, Guards Sizes,
     for (const Condition &C : Sizes.conditions())
       Done.Result.Commands.push_back(
           {"assume", {{.Kind = Argument::Test, .Holds = C}}});
-    Error Err = AutoScheduler(Done, Sizes, T, Candidate).run(Unfused);
+    Error Err = AutoScheduler(Done, Sizes, T, Candidate, Refused).run();
     if (Sizes.conditions().size() == Assumed)
       return Err ? Expected<AutoSchedule>(std::move(Err)) : std::move(Done);
     llvm::consumeError(std::move(Err));

@@ -65,8 +65,9 @@ Expr CommandRunner::size(unsigned I) {
   check(A.Kind == Argument::Word || A.Kind == Argument::Integer,
         "'" + Parameters[I].rtrim('?') + "' must be a whole number or a size");
   E.mentions([&](const Atom &Symbol) {
-    // Every symbol of the function is assumed positive, or is a constant.
-    return !check(Symbol.Lowest > 0,
+    // Every other symbol of the function is assumed positive, or is a constant.
+    return !check(Symbol.Lowest > 0 ||
+                      S.Sizes.isOpen(Expr::symbol(Symbol.Name)),
                   "the function has no size named '" + Symbol.Name + "'");
   });
   check(!E.overflowed() &&
@@ -154,7 +155,8 @@ void CommandRunner::split() {
              "split takes the extent of either the inner or the outer part"))
     return;
   Expr Given = size(2 + ByOuter);
-  check(S.Sizes.implies(Condition::less(0, Given)),
+  // The automatic scheduler splits by extents, and none is 0 in loops that run.
+  check(S.Sizes.implies(Condition::less(0, Given)) || S.Sizes.mayBeEmpty(Given),
         "axis " + Twine(Axis) + " of " + quoted() + " cannot be split by " +
             Given.str());
   transform([=](LoopDomain &D, unsigned &Id) {

@@ -100,7 +100,7 @@ CostModel::CostModel(const Fragment &F, const Frame &Loops, const Target &T,
 void CostModel::countBytes() {
   std::map<std::pair<ValueId, bool>, double> Moved;
   for (const Frame::Access &A : Loops.Accesses) {
-    double Whole = Sizes.hint(product(F[A.Tensor].Extents));
+    double Whole = Sizes.extentHint(product(F[A.Tensor].Extents));
     double &Sum = Moved[{A.Tensor, A.IsStore}];
     Sum = std::min(Sum + A.Bytes, Whole * A.ElementBytes);
   }
@@ -157,7 +157,7 @@ int64_t CostModel::extent(ArrayRef<Factor> Factors) const {
   for (Factor X : Factors) {
     auto [Entry, New] = Extents.try_emplace(X);
     if (New)
-      Entry->second = Sizes.hint(Loops.Ids.extent(X));
+      Entry->second = Sizes.extentHint(Loops.Ids.extent(X));
     Total *= Entry->second;
   }
   return Total;

@@ -69,7 +69,8 @@ void KernelContext::fitIndices(const Expr &E, bool IsAddress) {
     Kernel.WideIndices |= Fits.Value.overflowed();
     if (!llvm::is_contained(NarrowIf, Fits)) {
       NarrowIf.push_back(Fits);
-      Kernel.WideIndices |= !S.sizes().hint(Fits);
+      Kernel.WideIndices |=
+          !S.sizes().holds(Fits) || S.sizes().isUnconstrained(Fits.Value);
     }
   }
 }

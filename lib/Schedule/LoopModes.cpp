@@ -1,5 +1,6 @@
 //===- LoopModes.cpp - What each loop does, and how it runs ---------------===//
 #include "Inliner.h"
+#include "llvm/ADT/DenseSet.h"
 
 using namespace weft;
 using llvm::Twine;
@@ -187,6 +188,15 @@ Error Inliner::chooseModes() {
       if (classOf(V, At).Mode == Class::Dropped && L.Extent != 1 &&
           needsLoop(V, At))
         classOf(V, At).Mode = Class::Looped;
+  // A class takes its variable from one member. Where another member has that
+  // same variable in an outer class, the inner loop would hide it.
+  for (ValueId V : Order) {
+    llvm::SmallDenseSet<unsigned> Bound;
+    for (unsigned Id : G.Tensors[V].Classes)
+      if (Class &C = G.Classes[Id];
+          C.Mode == Class::Looped && !Bound.insert(C.Loop.Id).second)
+        C.Loop.Id = P.NextId++;
+  }
   for (auto [V, At] : ToUnroll)
     if (classOf(V, At).Mode == Class::Looped)
       classOf(V, At).Mode = Class::Unrolled;

@@ -106,14 +106,15 @@ namespace {
 /// Adds the launches of a schedule to a plan, one after another.
 class LaunchPlanner {
 public:
-  LaunchPlanner(Schedule &S, const Target &T)
-      : S(S), T(T), BufferOf(assignBuffers(S, Calls)),
+  LaunchPlanner(Schedule &S, const Target &T, RefusalHandler OnRefusal)
+      : S(S), T(T), OnRefusal(OnRefusal), BufferOf(assignBuffers(S, Calls)),
         ValueBuffers(Calls.Buffers) {}
   Expected<Plan> run();
 
 private:
   Schedule &S;
   const Target &T;
+  RefusalHandler OnRefusal;
   Guards Sizes = S.sizes();
   Plan Result;
   LaunchPlan &Calls = Result.Calls;
@@ -170,9 +171,7 @@ void LaunchPlanner::addKernel(KernelContext &K, const Kernel &Scheduled,
     if (A.Kind == LaunchArgument::Address && A.Index >= K.Buffers.size())
       A.Index += Calls.Buffers.size() - K.Buffers.size();
   llvm::append_range(Calls.Buffers, K.Scratch);
-  Next.Grid = 0;
-  for (const PartPlan &P : K.Kernel.Parts)
-    Next.Grid = Next.Grid + P.Clusters * K.Kernel.Cluster;
+  Next.Grid = K.Grid;
   Result.Placements.push_back(std::move(K.Placements));
   if (!K.Kernel.WideIndices)
     for (const Condition &C : K.NarrowIf)
@@ -233,11 +232,23 @@ Error LaunchPlanner::checkOverwrites(const Kernel &Scheduled,
 Error LaunchPlanner::addLaunches(llvm::MutableArrayRef<Kernel> Kernels) {
   std::vector<KernelContext> Plans(Kernels.size(),
                                    {S, T, ValueBuffers, BufferOf});
-  if (Error Err = inParallel(Kernels.size(), [&](size_t I) {
-        return Kernels[I].Matmul == NoValue ? planKernel(Plans[I], Kernels[I])
-                                            : Error::success();
-      }))
-    return Err;
+  std::vector<std::optional<Error>> Failures(Kernels.size());
+  Error First = inParallel(Kernels.size(), [&](size_t I) {
+    if (Kernels[I].Matmul == NoValue)
+      Failures[I] = planKernel(Plans[I], Kernels[I]);
+    return Error::success();
+  });
+  for (auto [Scheduled, Err] : llvm::zip_equal(Kernels, Failures)) {
+    if (!Err || !*Err)
+      continue;
+    Error Handled = OnRefusal(Scheduled, std::move(*Err));
+    if (First)
+      llvm::consumeError(std::move(Handled));
+    else
+      First = std::move(Handled);
+  }
+  if (First)
+    return First;
   for (auto [Scheduled, K] : llvm::zip_equal(Kernels, Plans)) {
     Launch &Next = Calls.Launches.emplace_back();
     if (Scheduled.Matmul == NoValue)
@@ -266,8 +277,9 @@ Expected<Plan> LaunchPlanner::run() {
   return std::move(Result);
 }
 
-Expected<Plan> weft::makePlan(Schedule &S, const Target &T) {
+Expected<Plan> weft::makePlan(Schedule &S, const Target &T,
+                              RefusalHandler OnRefusal) {
   if (Error Err = S.finish())
     return Err;
-  return LaunchPlanner(S, T).run();
+  return LaunchPlanner(S, T, OnRefusal).run();
 }

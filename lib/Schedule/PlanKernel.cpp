@@ -1,5 +1,8 @@
 //===- PlanKernel.cpp - A kernel's shape and parameters -------------------===//
 #include "Planner.h"
+#include "weft/Fusion/KernelLimits.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSet.h"
 
 using namespace weft;
 using llvm::Twine;
@@ -85,32 +88,78 @@ static Error checkLaunchShape(KernelContext &K, Part &P,
   return Error::success();
 }
 
-/// Passes the symbols that the steps use, and widens indices that need it.
-static void addSizes(KernelContext &K) {
-  auto Note = [&](const Expr &E, bool IsAddress = false) {
-    E.mentions([&](const Atom &A) {
-      if (A.Kind == Atom::Symbol)
-        K.parameter({LaunchArgument::Size, 0, Expr::symbol(A.Name)});
-      return false;
-    });
-    K.fitIndices(E, IsAddress);
-  };
-  for (size_t I = K.Arguments.size(); I--;)
-    Note(Expr(K.Kernel.Parameters[I].Size));
-  for (const PartPlan &P : K.Kernel.Parts) {
-    Note(P.Clusters);
-    for (const Step &S : P.Steps) {
-      Note(S.Index, S.Kind == Step::Load || S.Kind == Step::Store);
-      Note(S.Other, S.Kind == Step::Copy);
-      for (const Condition &C : llvm::concat<const Condition>(S.When, S.Fills))
-        Note(C.Value);
+/// Visits every expression of \p Kernel, and says which are addresses.
+static void forEachExpr(KernelPlan &Kernel,
+                        llvm::function_ref<void(Expr &, bool)> Visit) {
+  for (size_t I = Kernel.Parameters.size(); I--;)
+    if (Kernel.Parameters[I].Kind == LaunchArgument::Address) {
+      // A visit may add parameters, and so move this one.
+      Expr Size = Kernel.Parameters[I].Size;
+      Visit(Size, false);
+      Kernel.Parameters[I].Size = Size;
+    }
+  for (PartPlan &P : Kernel.Parts) {
+    Visit(P.Clusters, false);
+    for (Step &S : P.Steps) {
+      Visit(S.Index, S.Kind == Step::Load || S.Kind == Step::Store);
+      Visit(S.Other, S.Kind == Step::Copy);
+      for (Condition &C : llvm::concat<Condition>(S.When, S.Fills))
+        Visit(C.Value, false);
     }
   }
 }
 
+/// \p E, with each long sum of sizes left to the launcher. \p Sums gains their
+/// values, by the names of the symbols that stand for them.
+static Expr nameSums(const Expr &E, llvm::StringMap<Expr> &Sums) {
+  Expr Uniform = E - E.constant(), Rest = E.constant();
+  for (const Term &T : E.terms()) {
+    Expr Own = Expr::of(T);
+    if (Own.isUniform())
+      continue;
+    Uniform = Uniform - Own;
+    Shape Arguments;
+    for (const Expr &Argument : T.Of->arguments())
+      Arguments.push_back(nameSums(Argument, Sums));
+    Rest = Rest + (T.Of->Kind == Atom::Variable
+                       ? Own
+                       : T.Of->apply(Arguments) * T.Coefficient);
+  }
+  size_t Count = 0;
+  Uniform.forEachSymbol([&](const Atom &) { ++Count; });
+  if (Count <= ParameterCount::MaxTerms)
+    return Rest + Uniform;
+  int64_t Scale = Uniform.terms()[0].Coefficient < 0 ? -1 : 1;
+  Expr Sum = *exactDiv(Uniform * Scale, Uniform.divisor());
+  std::string Name = "sum." + llvm::utohexstr(Sum.hash());
+  Sums[Name] = Sum;
+  return Rest +
+         Expr::symbol(Name, Sum.min(), Sum.max()) * (Scale * Uniform.divisor());
+}
+
+/// Passes the symbols that the steps use, and widens indices that need it.
+static void addSizes(KernelContext &K) {
+  llvm::StringSet<> Symbols;
+  forEachExpr(K.Kernel, [&](Expr &E, bool IsAddress) {
+    E.forEachSymbol([&](const Atom &A) { Symbols.insert(A.Name); });
+    K.fitIndices(E, IsAddress);
+  });
+  bool TooMany = K.Arguments.size() + Symbols.size() > ParameterCount::Limit;
+  llvm::StringMap<Expr> Sums;
+  forEachExpr(K.Kernel, [&](Expr &E, bool) {
+    if (TooMany)
+      E = nameSums(E, Sums);
+    E.forEachSymbol([&](const Atom &A) {
+      K.parameter({LaunchArgument::Size, 0, Expr::symbol(A.Name)});
+    });
+  });
+  for (LaunchArgument &A : K.Arguments)
+    if (const Atom *Symbol = A.Value.asAtom();
+        Symbol && Sums.contains(Symbol->Name))
+      A.Value = Sums[Symbol->Name];
+}
+
 Error weft::planKernel(KernelContext &K, Kernel &Scheduled) {
-  // The driver takes 4 KB of parameters.
-  constexpr size_t MaxParameters = 512;
   std::vector<LoopGraph> Loops;
   for (Part &P : Scheduled.Parts) {
     Expected<LoopGraph> Built = LoopGraph::build(P);
@@ -131,11 +180,13 @@ Error weft::planKernel(KernelContext &K, Kernel &Scheduled) {
     if (Error Err = Planner(K, P, Graph).run())
       return Err;
 
+  for (const PartPlan &P : K.Kernel.Parts)
+    K.Grid = K.Grid + P.Clusters * K.Kernel.Cluster;
   hoistSteps(K.Kernel);
   addSizes(K);
-  if (K.Arguments.size() > MaxParameters)
+  if (K.Arguments.size() > ParameterCount::Limit)
     return makeError(ErrorCode::InvalidSchedule,
-                     "a kernel may use " + Twine(MaxParameters) +
+                     "a kernel may use " + Twine(ParameterCount::Limit) +
                          " tensors and sizes",
                      Scheduled.Where);
   return Error::success();

@@ -186,7 +186,9 @@ void Planner::accumulate(ValueId V) {
     const Element &Result = element(ownIndex(V), Members[0]);
     if (!Result.Exists)
       continue;
-    auto [Entry, New] = StateOf.try_emplace(Result.Key >> 1, A.States.size());
+    // An idle point may have a real point's index, but not its value.
+    auto [Entry, New] = StateOf.try_emplace((Result.Key + Result.Proviso) >> 1,
+                                            A.States.size());
     A.Results.push_back({Members[0], Entry->second});
     if (!New)
       continue;

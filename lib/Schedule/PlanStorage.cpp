@@ -11,16 +11,36 @@ bool Planner::hasStorage(ValueId V) const {
           P.Tensors[V].Place.value_or(Memory::Register) != Memory::Register);
 }
 
-/// Whether \p V comes straight from global memory, ahead of its use.
-bool Planner::isFetched(ValueId V) const {
+/// Whether \p V is only a copy of a tensor in global memory.
+bool Planner::canFetch(ValueId V) const {
   if (F[V].Opcode != Op::Copy || F[F[V].Operands[0]].Opcode != Op::Input ||
       F.IsResult[V])
     return false;
   const Buffer &From = K.Buffers[K.BufferOf[F.Origin[F[V].Operands[0]]]];
-  if (From.Place == Buffer::Input && K.S.graph().Inputs[From.Index].OnHost)
-    return false;
-  return P.Tensors[V].Place == Memory::Shared ||
-         (P.Tensors[V].Prefetched && !hasStorage(V));
+  return From.Place != Buffer::Input || !K.S.graph().Inputs[From.Index].OnHost;
+}
+
+/// Later commands may have changed what `prefetch` has checked.
+Error Planner::checkPrefetch(ValueId V) {
+  ScheduledTensor &Asked = P.Tensors[V];
+  if (!Asked.Prefetched)
+    return Error::success();
+  if (F[V].Opcode != Op::Copy || F[F[V].Operands[0]].Opcode != Op::Input)
+    return refuseTensor(P, V,
+                        "is prefetched, but a later command made it the copy "
+                        "of another cache");
+  if (Asked.Place == Memory::Global)
+    return refuseTensor(
+        P, V, "can be prefetched only into registers or shared memory");
+  // A result is stored as it is loaded, and a host scalar needs no load.
+  Asked.Prefetched = canFetch(V);
+  return Error::success();
+}
+
+/// Whether \p V comes straight from global memory, ahead of its use.
+bool Planner::isFetched(ValueId V) const {
+  return canFetch(V) &&
+         (P.Tensors[V].Place == Memory::Shared || P.Tensors[V].Prefetched);
 }
 
 /// Whether the iterations of a loop, idle or not, all write \p V's same slots.
@@ -105,7 +125,7 @@ Planner::Storage &Planner::storage(ValueId V) {
   bool Fits = Held.Size.max() <=
               (K.T.sharedPerBlock() - KeptFree - int64_t(Now.SharedBytes)) /
                   sizeOf(Type);
-  if (Asked == Memory::Shared || (!Asked && Fits)) {
+  if (Asked == Memory::Shared || isFetched(V) || (!Asked && Fits)) {
     if (Held.Size.max() > INT32_MAX)
       fail(V, "would take " + Held.Size.str() + " elements of shared memory");
     int64_t Count = std::min<int64_t>(Held.Size.max(), INT32_MAX);
@@ -248,6 +268,14 @@ void Planner::await(unsigned Pending) {
   ++Now.Batches;
 }
 
+/// Waits for the copies into storage of \p Depth or deeper that no reader has
+/// waited for. They would race with the next iteration's, or outlive the block.
+void Planner::awaitUnread(size_t Depth) {
+  for (auto &[V, Held] : Now.Storages)
+    if (Held.Copying && Held.Depth >= Depth)
+      settle(V);
+}
+
 void Planner::barrier() {
   add({Step::Barrier});
   for (auto &[V, Held] : Now.Storages)
@@ -357,6 +385,11 @@ std::optional<StepId> Planner::read(ValueId V, IndexId Root, PointId At) {
   Storage &Held = Found->second;
   std::optional<Predicate> When =
       isFetched(V) ? Predicate() : element(Root, At).Exists;
+  // A read past the tensor's edge must not reach another thread's slots, for
+  // which no barrier has waited.
+  for (auto [Loop, Extent] : llvm::zip_equal(Held.Loops, Held.Extents))
+    if (SameThread && isFetched(V))
+      requireBelow(When, (*Wanted)[Loop], Extent);
   Expr Slot = Held.slot(*Wanted, When);
   if (!SameThread)
     choosePadding(V, Slot);

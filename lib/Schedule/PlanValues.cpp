@@ -165,6 +165,9 @@ const Planner::Element &Planner::element(IndexId Index, PointId At) {
     E.Index.push_back(Here.evaluate(I));
     E.Key = mixHash(E.Key, E.Index.back().hash());
     requireBelow(E.Exists, E.Index.back(), Extent);
+    // A remainder counts as below its divisor, which is false for 0.
+    if (K.S.sizes().mayBeEmpty(Extent) && !llvm::is_contained(Gates, Extent))
+      require(E.Exists, Condition::less(0, Extent));
   }
   for (auto [Base, Value] : llvm::zip_equal(Here.Of->Bases, Here.Bases)) {
     if (Value.min() >= 0 && Value.max() < Base.Extent.min())

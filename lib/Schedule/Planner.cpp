@@ -149,6 +149,7 @@ void Planner::emitLoop(ArrayRef<const Item *> Items, size_t Depth) {
   add({.Kind = Step::Begin, .Index = L.variable(), .Other = L.Extent});
   Now.Scopes.push_back(std::move(Body));
   emitLevel(Items, Depth + 1);
+  awaitUnread(Depth + 1);
   // The next iteration overwrites what other threads may still be reading.
   if (llvm::any_of(Now.Storages, [&](auto &Entry) {
         return Entry.second.InUse && Entry.second.Depth > Depth;
@@ -330,6 +331,11 @@ Error Planner::run() {
       continue;
     Expr Own = extentOf(P.domain(V), LoopKind::Grid);
     Clusters = Clusters == 1 ? Own : maximum(Clusters, Own);
+    if (F.IsResult[V] || isCollective(F[V]))
+      for (const Expr &Extent : rootShape(F.Nodes, V))
+        if (K.S.sizes().mayBeEmpty(Extent) &&
+            !llvm::is_contained(Gates, Extent))
+          Gates.push_back(Extent);
     Item Statement{V, false}, Finish{V, true};
     for (auto [At, Id] : llvm::enumerate(T.Classes)) {
       if (Loops.Classes[Id].Mode != Class::Looped)
@@ -346,6 +352,8 @@ Error Planner::run() {
     }
     if (Statement.Loops.empty())
       P.Tensors[V].Prefetched = false;
+    if (Error Err = checkPrefetch(V))
+      return Err;
     Items.push_back(Statement);
     if (F[V].Opcode == Op::Reduce)
       Items.push_back(Finish);
@@ -362,6 +370,7 @@ Error Planner::run() {
     Now = {{Clusters}};
     emitLevel(llvm::to_vector(llvm::make_pointer_range(std::as_const(Items))),
               0);
+    awaitUnread(0);
   } while (Again);
   checkUpdates();
   if (Now.SharedBytes > K.T.sharedPerBlock())
@@ -374,6 +383,8 @@ Error Planner::run() {
   describePlacements();
   K.Kernel.SharedBytes =
       std::max<uint64_t>(K.Kernel.SharedBytes, Now.SharedBytes);
+  for (const Expr &Extent : Gates)
+    Now.Plan.Clusters = Now.Plan.Clusters * minimum(Extent, 1);
   K.Kernel.Parts.push_back(std::move(Now.Plan));
   return Error::success();
 }

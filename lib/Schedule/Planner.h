@@ -18,6 +18,7 @@ struct KernelContext {
   /// The buffers that only this kernel uses, numbered after the others.
   std::vector<Buffer> Scratch;
   KernelPlan Kernel;
+  Expr Grid;
   std::vector<LaunchArgument> Arguments; ///< One for each parameter.
   std::vector<Placement> Placements;
   /// What 32-bit indices need of the sizes.
@@ -157,6 +158,8 @@ private:
   const Fragment &F;
   const LoopGraph &Loops;
   Expr Thread, Rank, Cluster;
+  /// The extents that may be 0. The part then gets no blocks.
+  Shape Gates;
   Findings Known;
   bool Again = false;
   std::optional<Diagnostic> Failure;
@@ -235,6 +238,8 @@ private:
 
   // Shared memory: PlanStorage.cpp.
   bool hasStorage(ValueId V) const;
+  bool canFetch(ValueId V) const;
+  Error checkPrefetch(ValueId V);
   bool isFetched(ValueId V) const;
   bool isRewritten(ValueId V) const;
   Expr allocateShared(int64_t Count, DType Type);
@@ -249,6 +254,7 @@ private:
   std::optional<StepId> read(ValueId V, IndexId Root, PointId At);
   void settle(ValueId V);
   void await(unsigned Pending);
+  void awaitUnread(size_t Depth);
   void barrier();
 
   // Reductions: PlanReductions.cpp.

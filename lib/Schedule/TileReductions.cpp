@@ -12,8 +12,8 @@ using llvm::divideCeil;
 int64_t Enumerator::rowLength(const Tiling &C) const {
   Expr Length = Loops.extent(C.Inner);
   return Length.isConstant() || !holdsRows()
-             ? Sizes.hint(Length)
-             : nextPowerOfTwo(Sizes.hint(Length));
+             ? Sizes.extentHint(Length)
+             : nextPowerOfTwo(Sizes.extentHint(Length));
 }
 
 /// The largest access that moves along the innermost factor.
@@ -314,6 +314,9 @@ int64_t Enumerator::copyWidth(const Tiling &C) {
 /// A block or a cluster holds the inner axis.
 void Enumerator::kept(Tiling C) {
   constexpr int64_t MinShare = 24 * 1024, MinPacked = 24, MaxInStep = 32;
+  // Holding a row takes a bound on its length, which an open symbol lacks.
+  if (Sizes.isOpen(Loops.extent(C.Inner)))
+    return;
   int64_t Length = Model.extent(C.Inner) + C.innerSlack();
   if (!Loops.extent(C.Inner).isConstant())
     Length = C.Bound = std::max<int64_t>(nextPowerOfTwo(Length), 8);

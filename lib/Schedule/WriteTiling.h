@@ -47,10 +47,8 @@ public:
     return Result;
   }
   Error takeError() {
-    return Failure.empty()
-               ? Error::success()
-               : makeError(ErrorCode::Internal,
-                           "the automatic schedule is refused: " + Failure);
+    return Failure.empty() ? Error::success()
+                           : makeError(ErrorCode::Internal, Failure);
   }
 
 private:

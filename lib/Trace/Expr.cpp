@@ -534,6 +534,14 @@ bool Expr::mentions(const Expr &Variable) const {
   return V && mentions([&](const Atom &A) { return A.Hash == V->Hash; });
 }
 
+void Expr::forEachSymbol(llvm::function_ref<void(const Atom &)> Visit) const {
+  mentions([&](const Atom &A) {
+    if (A.Kind == Atom::Symbol)
+      Visit(A);
+    return false;
+  });
+}
+
 static std::optional<Expr> substituteAtom(const Atom &A, Expr::Replacer With);
 
 /// Nothing if nothing was replaced.
@@ -550,9 +558,22 @@ static std::optional<Expr> substituteSum(const Expr &E, Expr::Replacer With) {
   return rejoin(ExprBuilder::sum(std::move(Kept), E.constant()) + *Added);
 }
 
+Expr Atom::apply(ArrayRef<Expr> Arguments) const {
+  switch (Kind) {
+  case Product:
+    return product(Arguments);
+  case Div:
+    return Arguments[0] / Arguments[1];
+  case Mod:
+    return Arguments[0] % Arguments[1];
+  default:
+    return extreme(Kind, Arguments[0], Arguments[1]);
+  }
+}
+
 static std::optional<Expr> substituteAtom(const Atom &A, Expr::Replacer With) {
-  if (isLeaf(A))
-    return With(A);
+  if (std::optional<Expr> Whole = With(A); Whole || isLeaf(A))
+    return Whole;
   SmallVector<Expr, 2> New(A.arguments());
   bool Changed = false;
   for (Expr &E : New)
@@ -560,22 +581,16 @@ static std::optional<Expr> substituteAtom(const Atom &A, Expr::Replacer With) {
       E = *Replaced;
       Changed = true;
     }
-  if (!Changed)
-    return std::nullopt;
-  switch (A.Kind) {
-  case Atom::Product:
-    return product(New);
-  case Atom::Div:
-    return New[0] / New[1];
-  case Atom::Mod:
-    return New[0] % New[1];
-  default:
-    return extreme(A.Kind, New[0], New[1]);
-  }
+  return Changed ? std::optional(A.apply(New)) : std::nullopt;
+}
+
+Expr Expr::substituteAtoms(Replacer With) const {
+  return substituteSum(*this, With).value_or(*this);
 }
 
 Expr Expr::substitute(Replacer With) const {
-  return substituteSum(*this, With).value_or(*this);
+  return substituteAtoms(
+      [&](const Atom &A) { return isLeaf(A) ? With(A) : std::nullopt; });
 }
 
 Expr Expr::substitute(const Expr &Variable, const Expr &Value) const {

@@ -8,7 +8,9 @@
 namespace weft::fuzz {
 struct Case {
   ProgramText Program;
-  CompileOptions Options = {.LibraryMatmul = true};
+  CompileOptions Options = {.LibraryMatmul = true, .CutRefusedKernels = false};
+  /// Whether the function has only the code that serves every call.
+  bool General = false;
   std::string Architecture = "sm_90";
   unsigned Multiprocessors = 0; ///< Of the simulator, if not the usual number.
   /// Unless 0, picks other sizes for a second call of the same function.

@@ -17,12 +17,13 @@ Case Case::random(uint64_t Seed, bool Scheduled) {
   C.Architecture = Draw(4, 6) ? "sm_90" : "sm_80";
   C.Multiprocessors = Draw(6, 3) ? 0 : 1 + Draw(7, 4);
   C.Resize = C.Program.Sizes.empty() ? 0 : 1 + Draw(5, 1000);
+  C.General = !Scheduled && !Draw(8, C.Resize ? 2 : 8);
   return C;
 }
 
-static SymbolValues otherSizes(const Case &C) {
+static SymbolValues otherSizes(const Case &C, unsigned Call = 0) {
   SymbolValues Sizes = C.Program.Sizes;
-  uint64_t State = C.Resize;
+  uint64_t State = C.Resize + 1000 * Call;
   for (auto &[Name, Size] : Sizes) {
     int64_t Choices[] = {
         Size + 1, Size - (Size > 0), Size * 2, Size / 2, Size + 8, Size, 1, 0};
@@ -43,6 +44,8 @@ std::string Case::str() const {
     Text += ", then" + Dimensions(otherSizes(*this));
   if (Multiprocessors)
     Text += ", " + std::to_string(Multiprocessors) + " multiprocessors";
+  if (General)
+    Text += ", max_specializations 0";
   if (Options.Strict)
     Text += ", strict";
   if (Options.AliasViews)
@@ -80,14 +83,9 @@ static Error checkCompilation(const Module &M, const Case &C, const Target &T) {
   if (!First)
     return First.takeError();
   std::string PTX, Printed, Again;
-  for (StringRef Stage : {"idmodel", "segments", "dot", "report", "schedule"}) {
+  for (StringRef Stage : {"idmodel", "segments", "dot", "report", "schedule"})
     if (Error Err = First->emit(Stage).moveInto(Printed))
       return Err;
-    // The pipeline gets round such a failure, but it is one.
-    if (size_t At = Printed.find("the automatic schedule is refused");
-        At != std::string::npos)
-      return wrong(StringRef(Printed).substr(At).split('\n').first);
-  }
   if (Error Err = First->emit("ptx").moveInto(PTX))
     return Err;
   auto ReadBack = [&]() -> Expected<std::string> {
@@ -135,22 +133,30 @@ static Error checkCase(const Case &C, bool OnGPU, Coverage &Covered) {
   Expected<Module> M = parseModule(C.Program.str());
   if (!M)
     return M.takeError();
+  static auto *Unspecialized = new std::shared_ptr(
+      std::make_shared<Context>(ContextOptions{.MaxSpecializations = 0}));
+  std::shared_ptr<Context> Owner = C.General ? *Unspecialized : testContext();
   Expected<Device &> On =
-      OnGPU ? testContext()->gpu()
-            : testContext()->simulator(C.Architecture, C.Multiprocessors);
+      OnGPU ? Owner->gpu()
+            : Owner->simulator(C.Architecture, C.Multiprocessors);
   if (!On)
     return On.takeError();
   if (Error Err = checkCompilation(*M, C, On->target()))
     return Err;
-  Function F(testContext(), *M, C.Options);
+  Function F(Owner, *M, C.Options);
   if (Error Err = checkValues(F, *On, C.Program.Sizes, Covered))
     return Err;
-  Guards Other(otherSizes(C));
-  if (!C.Resize ||
-      !llvm::all_of(M->Function.Requirements,
-                    [&](const Condition &R) { return Other.hint(R); }))
-    return Error::success();
-  return checkValues(F, *On, otherSizes(C), Covered);
+  // Further calls of general code compile nothing, so they are cheap.
+  for (unsigned Call = 0; C.Resize && Call < (C.General ? 6 : 1); ++Call) {
+    Guards Other(otherSizes(C, Call));
+    if (llvm::all_of(M->Function.Requirements,
+                     [&](const Condition &R) { return Other.holds(R); }))
+      if (Error Err = checkValues(F, *On, otherSizes(C, Call), Covered))
+        return Err;
+  }
+  return C.General && F.numSpecializations() > 1
+             ? wrong("the general code did not serve a call")
+             : Error::success();
 }
 
 std::string fuzz::check(Case C, bool OnGPU, Coverage &Covered) {

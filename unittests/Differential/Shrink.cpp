@@ -51,7 +51,7 @@ static bool isValid(const ProgramText &P) {
   Guards Sizes(P.Sizes);
   if (M)
     return llvm::all_of(M->Function.Requirements,
-                        [&](const Condition &C) { return Sizes.hint(C); });
+                        [&](const Condition &C) { return Sizes.holds(C); });
   consumeError(M.takeError());
   return false;
 }

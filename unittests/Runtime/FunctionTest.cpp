@@ -399,14 +399,100 @@ TEST_F(FunctionTest, CallsProgramsOfManyTensorsAndKernels) {
     EXPECT_EQ(Y[I], llvm::sum_of(In[I].values())) << I;
 }
 
-TEST_F(FunctionTest, LimitsSpecializations) {
-  Options.MaxSpecializations = 1;
+TEST_F(FunctionTest, TheLastSpecializationServesEveryCall) {
+  Options.MaxSpecializations = 3;
   restart();
   Function F = make(Double);
-  expectDoubles(F, {X, {4, 4}});
-  EXPECT_TRUE(failsWith(call(F, {View{X, {4, 4}, {1, 4}}}, {View{Y, {4, 4}}}),
-                        ErrorCode::LimitExceeded, "more than 1"));
-  expectDoubles(F, {X, {4, 4}});
+  std::mt19937 Random(1);
+  for (unsigned Round = 0; Round < 100; ++Round) {
+    auto Pick = [&](int Low, int High) {
+      return Low + int64_t(Random() % (High - Low + 1));
+    };
+    int64_t Rows = Pick(0, 9), Columns = Pick(0, 40), Gap = Pick(1, 3);
+    expectDoubles(
+        F,
+        {X + 4096 + Pick(0, 3), {Rows, Columns}, {Pick(-50, 50), Pick(-2, 2)}},
+        {Y + Pick(0, 3), {Rows, Columns}, {Gap, Gap * Rows}});
+  }
+  EXPECT_EQ(F.numSpecializations(), 3U);
+}
+
+TEST_F(FunctionTest, GeneralCodeReducesOverNoElements) {
+  Options.MaxSpecializations = 0;
+  restart();
+  Function F =
+      make("func f(x: f32[M, K], w: f32[K, N]) {\n"
+           " return sum(x, axis=1) + 1, prod(w, axis=0), x * 2, x @ w\n}");
+  for (int64_t Bits = 0; Bits < 8; ++Bits) {
+    SymbolValues At = {{"M", Bits & 1 ? 5 : 0},
+                       {"K", Bits & 2 ? 70 : 0},
+                       {"N", Bits & 4 ? 3 : 0}};
+    const Graph &G = F.source().Function;
+    std::vector<HostTensor> In = cantFail(randomInputs(G, At, 1));
+    std::vector<HostTensor> Out = cantFail(runFunction(F, *On, In, At));
+    EXPECT_EQ(cantFail(compareWithInterpreter(G, In, Out, {At})).Mismatch, "");
+  }
+  EXPECT_EQ(F.numSpecializations(), 1U);
+}
+
+TEST_F(FunctionTest, GeneralCodeKeepsTheAssumptionsOfASchedule) {
+  Options.MaxSpecializations = 0;
+  restart();
+  Function F =
+      make("func f(x: f32[N]) {\n y = x * 2\n return y\n}\n"
+           "schedule {\n assume(N <= 64)\n parallelize(y, 0, thread)\n}");
+  for (int64_t N : {64, 0, 3})
+    expectDoubles(F, {X, {N}});
+  EXPECT_TRUE(failsWith(call(F, {View{X, {65}}}, {View{Y, {65}}}),
+                        ErrorCode::InvalidSchedule, "N <= 64"));
+  EXPECT_EQ(F.numSpecializations(), 1U);
+}
+
+TEST_F(FunctionTest, AnEmptyPieceDoesNotPinASize) {
+  Function F =
+      make("func f(x: f32[N]) {\n return x[-40:] * 2, sum(x[:-40])\n}");
+  for (int64_t N = 1; N < 60; ++N) {
+    int64_t Old = std::max<int64_t>(N - 40, 0);
+    View Kept = {Y, {N - Old}}, Evicted = {Y + 64, {}};
+    ASSERT_TRUE(succeeds(call(F, {View{X, {N}}}, {Kept, Evicted})));
+    EXPECT_EQ(Kept.values().front(), 2 * Old);
+    EXPECT_EQ(Kept.values().back(), 2 * (N - 1));
+    EXPECT_THAT(Evicted.values(), ElementsAre(Old * (Old - 1) / 2));
+  }
+  EXPECT_LE(F.numSpecializations(), 6U);
+}
+
+TEST_F(FunctionTest, CompilingDiesDownForManyChangingLengths) {
+  Function F =
+      make("func f(a: f32[A], b: f32[B], c: f32[C], d: f32[D], e: f32[E], "
+           "g: f32[G]) {\n return concatenate([a, b, c, d, e, g])\n}");
+  std::mt19937 Random(1);
+  for (unsigned Round = 0; Round < 300; ++Round) {
+    std::vector<View> Pieces;
+    std::vector<double> Wanted;
+    while (Pieces.size() < 6) {
+      Pieces.push_back(
+          {X + Random() % 8 * 4, {Random() % 3 ? int64_t(Random() % 700) : 0}});
+      llvm::append_range(Wanted, Pieces.back().values());
+    }
+    View Out = {Y, {int64_t(Wanted.size())}};
+    ASSERT_TRUE(succeeds(
+        call(F, std::vector<TensorRef>(Pieces.begin(), Pieces.end()), {Out})));
+    ASSERT_EQ(Out.values(), Wanted);
+  }
+  EXPECT_LE(F.numSpecializations(), 25U);
+}
+
+TEST_F(FunctionTest, CompilingDiesDownForChangingLayouts) {
+  Function F = make("func f(x: f32[2, 3, 4, 5]) {\n return x * 2\n}");
+  std::mt19937 Random(1);
+  for (unsigned Round = 0; Round < 100; ++Round) {
+    View In = {X + 4096, {2, 3, 4, 5}};
+    while (In.Strides.size() < 4)
+      In.Strides.push_back(int64_t(Random() % 41) - 20);
+    expectDoubles(F, In);
+  }
+  EXPECT_LE(F.numSpecializations(), 16U);
 }
 
 TEST_F(FunctionTest, LogsMoreAtEachLevel) {
@@ -542,6 +628,29 @@ TEST_F(DiskCacheTest, ServesWhatTheGuardsAdmitAndNothingElse) {
   Function F = make(Double);
   expectDoubles(F, {X, {8, 8}});
   EXPECT_EQ(Owner->statistics().FromDisk, 0U);
+}
+
+TEST_F(DiskCacheTest, ServesCallsThatForbidCompiling) {
+  auto Serves = [&](const View &In) {
+    restart();
+    Function F = make(Double);
+    Error Err = call(F, {In}, {View{Y, In.Extents}}, {.MayCompile = false});
+    EXPECT_EQ(Owner->statistics().KernelsCompiled, 0U);
+    if (Err)
+      return !failsWith(std::move(Err), ErrorCode::NotCompiled);
+    return testing::AssertionResult(Y[1] == 2 * In.values()[1]);
+  };
+  View Dense = {X, {8, 8}}, Other = {X, {3, 50}, {1, 7}};
+  EXPECT_FALSE(Serves(Dense));
+  EXPECT_TRUE(compiles(Dense));
+  EXPECT_TRUE(Serves(Dense));
+  EXPECT_FALSE(Serves(Other));
+  Options.MaxSpecializations = 0;
+  EXPECT_TRUE(compiles(Dense));
+  Options.MaxSpecializations = 256;
+  EXPECT_TRUE(Serves(Other));
+  // A call that may compile does not settle for the general code.
+  EXPECT_TRUE(compiles(Other));
 }
 
 TEST_F(DiskCacheTest, ADamagedEntryCostsARecompile) {

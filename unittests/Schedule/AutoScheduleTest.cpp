@@ -20,7 +20,7 @@ static size_t countCompilations(StringRef Text, const char *Symbol,
     Guards Sizes({{Symbol, Value}});
     auto Admits = [&](ArrayRef<Condition> Plan) {
       return llvm::all_of(Plan,
-                          [&](const Condition &C) { return Sizes.hint(C); });
+                          [&](const Condition &C) { return Sizes.holds(C); });
     };
     if (llvm::any_of(Plans, Admits))
       continue;
@@ -170,12 +170,9 @@ TEST(AutoScheduleTest, AwkwardCombinationsCompileAndReadBack) {
       // Factors that only allocation inference relates.
       {"x: f32[64]", "return reshape(reshape(repeat(concatenate([-x[32:], "
                      "x[:32]]), 4, 0), [32, 8]), [8, 2, 16])"}};
-  for (auto [Inputs, Body] : Cases) {
-    checkRoundTrip(program(Inputs, Body), {.Compile = {}});
-    EXPECT_FALSE(StringRef(Compiled(program(Inputs, Body)).emit("segments"))
-                     .contains("refused"))
-        << Body.str();
-  }
+  for (auto [Inputs, Body] : Cases)
+    checkRoundTrip(program(Inputs, Body),
+                   {.Compile = {.CutRefusedKernels = false}});
   checkRoundTrip(
       program("x: f32[N, N]", "return broadcast_to(softmax(x, -1), [8, N, N])"),
       {.Sizes = {{"N", 1}}});

@@ -419,6 +419,64 @@ TEST(PlacementTest, PrefetchFillsSlotsThatNeverHaveAnElement) {
           "inline_most()");
 }
 
+TEST(PlacementTest, LaterCommandsCannotBreakAPrefetch) {
+  std::string Double = program("x: f32[4, 40]", "y = x * 2; return y");
+  for (auto [Later, Reason] :
+       {std::pair("d = cache_after(x)", "the copy of another cache"),
+        {"d = cache_before(c)", "the copy of another cache"},
+        {"set_memory(c, global)", "registers or shared memory"}})
+    EXPECT_TRUE(failsWith(
+        tryCompile(
+            scheduled(Double,
+                      "c = cache_after(x); prefetch(c); inline_most(); " +
+                          std::string(Later)))
+            .takeError(),
+        ErrorCode::InvalidSchedule, Reason));
+}
+
+TEST(PlacementTest, EveryAsynchronousCopyIsAwaited) {
+  // Other threads read a prefetched tensor that has no set_memory.
+  checked(program("x: f32[100, 32]",
+                  "e = x + 1; y = e[:, 1:] - e[:, :-1]; return y"),
+          "r = cache_after(x); prefetch(r); inline_at(r, 1); parallelize(r, 1, "
+          "thread)");
+  // Its readers recompute it, so none of them waits.
+  checked(
+      program("x: i64[3, 13]", "e = x + 1; c = cumsum(e, axis=1); y = c[:, 1:] "
+                               "+ e[:, :-1]; return y"),
+      "r = cache_after(x); set_memory(r, shared); inline_most(); propagate(e); "
+      "parallelize(r, 1, grid)");
+}
+
+TEST(PlacementTest, NarrowPrefetchStopsAtTheEndOfItsTensor) {
+  checked(program("x: bf16[2, 2, 2]", "y = expand_dims(x, 1); return y"),
+          "split(y, 3, 8); propagate(y); inline_most(); c = cache_after(x); "
+          "prefetch(c); "
+          "set_memory(c, shared)");
+}
+
+TEST(PlacementTest, IdlePointsOfACopyServeNoRealOnes) {
+  checked(program("x: f32[2, 63]",
+                  "s = sum(x, 0); y = reshape(s[1:], [2, 31]); return y"),
+          "c = cache_after(x); set_memory(c, shared); split(y, 1, outer=8); "
+          "propagate(y)");
+  checked(
+      program(
+          "x: i8[2, 2], z: i8[2, 2]",
+          "y = concatenate([z, x], axis=1); s = sum(x, 1) + 1; return y, s"),
+      "parallelize(s, 0, thread); propagate(s); c = cache_after(z); "
+      "set_memory(c, shared)");
+}
+
+TEST(PlacementTest, AnInnerLoopDoesNotHideAnOuterOne) {
+  checked(
+      program("x: f32[4, 2, B]",
+              "t = x + 1; total = sum(t, 0); return t, total + 1"),
+      "split(total, 0, 3); split(total, 2, 2); partial = rfactor(total, []); "
+      "reorder(partial, [3, 4, 2, 1, 0]); propagate(total); inline_most()",
+      {.Sizes = {{"B", 2}}});
+}
+
 TEST(PlacementTest, IdleThreadMayCopyWhatARowShares) {
   // The shift leaves thread 0 without a column in most rows.
   checked(

@@ -28,15 +28,12 @@ std::string weft::scheduled(StringRef Function, StringRef Commands) {
 
 Expected<Compilation> weft::tryCompile(StringRef Text,
                                        const RunOptions &Options) {
-  Expected<Compilation> Done = Compilation::create(
-      parsed(Text), Options.Sizes, cantFail(Target::get(Options.Architecture)),
-      Options.Compile);
-  // Unfused kernels would hide the scheduler's fault.
-  if (Done)
-    if (std::string Segments = cantFail(Done->emit("segments"));
-        StringRef(Segments).contains("the automatic schedule is refused"))
-      return makeError(ErrorCode::Internal, Segments);
-  return Done;
+  // Smaller kernels would hide the scheduler's fault.
+  CompileOptions Compile = Options.Compile;
+  Compile.CutRefusedKernels = false;
+  return Compilation::create(parsed(Text), Options.Sizes,
+                             cantFail(Target::get(Options.Architecture)),
+                             Compile);
 }
 
 Compiled::Compiled(StringRef Text, const RunOptions &Options) {

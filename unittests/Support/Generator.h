@@ -85,7 +85,10 @@ private:
 
   // RandomSchedule.cpp
   void addLoopCommand(Value &T);
+  void addTensor(const string &Command, Value T, const string &Rest = "");
+  void addKernelCommand(const Value &T);
   void addCommand();
+  void addFetch();
   void addPartialReduction();
   void addSchedule();
 
@@ -97,6 +100,8 @@ private:
   bool Symbolic = false, OddLayouts = false;
   ProgramText P;
   std::vector<Value> Values;
+  /// The values from here on were made by schedule commands.
+  size_t FirstMade = 0;
   std::vector<string> ReadOnly;
 };
 } // namespace weft::generator

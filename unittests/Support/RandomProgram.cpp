@@ -475,7 +475,7 @@ void Generator::addStatement() {
   Guards Sizes(P.Sizes);
   bool Fits =
       M && llvm::all_of(M->Function.Requirements,
-                        [&](const Condition &C) { return Sizes.hint(C); });
+                        [&](const Condition &C) { return Sizes.holds(C); });
   for (ValueId V = 0; Fits && V < M->Function.size(); ++V)
     Fits = Sizes.hint(product(M->Function[V].Extents)) <= 2 * Budget &&
            M->Function[V].rank() <= 6;

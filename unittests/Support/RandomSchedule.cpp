@@ -18,10 +18,13 @@ void Generator::addLoopCommand(Value &T) {
   } else if (Kind < 11) {
     Line = fill("reorder({}, {})", {T.Name, list(permutation(T.Loops))});
   } else if (Kind < 12) {
-    Line = chance(60) ? fill("resize({}, {}, {}, {})",
-                             {T.Name, Axis, word("0 1 3 -1"), word("0 1 2 -1")})
-           : chance(70) ? fill("reverse({}, {})", {T.Name, Axis})
-                        : fill("align({}, {}, 4)", {T.Name, Axis});
+    Line =
+        chance(60) ? fill("resize({}, {}, {}, {})",
+                          {T.Name, Axis, word("0 1 3 -1"), word("0 1 2 -1")})
+        : chance(70)
+            ? fill("reverse({}, {})", {T.Name, Axis})
+            : fill("align({}, {}, 4{})",
+                   {T.Name, Axis, chance(70) ? "" : ", " + word("1 3 6 13")});
   } else {
     Line = fill(
         "parallelize({}, {}, {})",
@@ -31,42 +34,90 @@ void Generator::addLoopCommand(Value &T) {
   P.Schedule->push_back(Line);
 }
 
+/// Makes a tensor of \p T with \p Command.
+void Generator::addTensor(const string &Command, Value T, const string &Rest) {
+  string Fresh = "c" + text(P.Schedule->size());
+  P.Schedule->push_back(fill("{} = {}({}{})", {Fresh, Command, T.Name, Rest}));
+  T.Name = Fresh;
+  Values.push_back(T);
+}
+
+/// A command that names no tensor's loops.
+void Generator::addKernelCommand(const Value &T) {
+  const Value &Other = Values[below(Values.size())];
+  int Kind = below(8);
+  string Line = "inline_most()";
+  if (Kind < 3) {
+    Line = fill("{}({}{})", {word("kernel kernel part"), T.Name,
+                             chance(80) ? "" : ", recomputes=" + Other.Name});
+  } else if (Kind < 4) {
+    Line = fill("min_blocks({})", {word("1 2 8 32")});
+  } else if (Kind < 5 && !P.Sizes.empty()) {
+    // The second call of a case has at most twice the size, or 8 more.
+    auto Symbol = std::next(P.Sizes.begin(), below(P.Sizes.size()));
+    Line =
+        fill("assume({} <= {})", {Symbol->first, text(2 * Symbol->second + 8)});
+  }
+  P.Schedule->push_back(Line);
+}
+
 void Generator::addCommand() {
-  Value &T = Values[below(Values.size())];
-  string Fresh = "c" + text(P.Schedule->size()), Line;
-  int Kind = below(20);
+  // Commands interact most through the tensors that other commands have made.
+  size_t Made = Values.size() - FirstMade;
+  Value &T = Made && chance(40) ? Values[FirstMade + below(Made)]
+                                : Values[below(Values.size())];
+  const Value &Other = Values[below(Values.size())];
+  string Line;
+  int Kind = below(24);
   if (Kind < 8)
     return addLoopCommand(T);
   if (Kind < 10) {
-    const Value &Like = Values[below(Values.size())];
-    Line = fill("set_loop_domain({}, like={})", {T.Name, Like.Name});
-    T.Loops = Like.Loops;
+    Line = fill("set_loop_domain({}, like={})", {T.Name, Other.Name});
+    T.Loops = Other.Loops;
   } else if (Kind < 12) {
-    Line = fill("inline_at({}, {})", {T.Name, text(below(T.Loops + 1))});
+    Line = fill("inline_at({}, {})", {T.Name, text(below(T.Loops + 2) - 1)});
   } else if (Kind < 14) {
     Line = fill("set_memory({}, {})",
                 {T.Name, word("shared shared register global")});
   } else if (Kind < 15) {
     Line = fill("set_allocation_order({}, {})",
                 {T.Name, list(permutation(T.rank()))});
-  } else if (Kind < 16) {
+  } else if (Kind < 17) {
     Line = fill("{}({})", {word("propagate recompute prefetch defer"), T.Name});
+  } else if (Kind < 18) {
+    Line = fill("propagate({}, to={})", {T.Name, Other.Name});
+  } else if (Kind < 20) {
+    return addKernelCommand(T);
+  } else if (Kind < 21) {
+    return addTensor("rfactor", T, fill(", [{}]", {text(below(T.Loops))}));
   } else {
-    Line = Kind < 18
-               ? fill("{} = rfactor({}, [{}])",
-                      {Fresh, T.Name, text(below(T.Loops))})
-               : fill("{} = {}({})",
-                      {Fresh,
-                       word("cache_after cache_after cache_before cache_fork"),
-                       T.Name});
-    Values.push_back({Fresh, T.Type, T.Extents, T.Loops});
+    return addTensor(word("cache_after cache_after cache_before cache_fork"),
+                     T);
   }
   P.Schedule->push_back(Line);
 }
 
+/// Commands at random seldom add up to an asynchronous or a prefetched copy.
+void Generator::addFetch() {
+  string Name = P.Parameters[below(P.Parameters.size())].Name;
+  auto Input =
+      llvm::find_if(Values, [&](const Value &V) { return V.Name == Name; });
+  if (Input == Values.end())
+    return;
+  addTensor("cache_after", *Input);
+  Value Cache = Values.back();
+  string Lines[] = {fill("prefetch({})", {Cache.Name}),
+                    fill("set_memory({}, shared)", {Cache.Name}),
+                    fill("inline_at({}, {})",
+                         {Cache.Name, text(below(Cache.Loops + 1) - 1)})};
+  for (int64_t Which : permutation(std::size(Lines)))
+    if (chance(65))
+      P.Schedule->push_back(Lines[Which]);
+}
+
 /// Commands at random seldom add up to a reduction in two steps.
 void Generator::addPartialReduction() {
-  Value X = Values[below(Values.size())];
+  Value X = Values[below(FirstMade)];
   if (!X.rank())
     return;
   int64_t Along = below(X.rank());
@@ -103,6 +154,9 @@ void Generator::addPartialReduction() {
 /// Like a person, mostly shape one tensor's loops and let the others follow.
 void Generator::addSchedule() {
   P.Schedule.emplace();
+  FirstMade = Values.size();
+  if (chance(25))
+    addFetch();
   if (chance(25)) {
     addPartialReduction();
   } else if (chance(80)) {
@@ -113,8 +167,8 @@ void Generator::addSchedule() {
     if (chance(80))
       P.Schedule->push_back("propagate(" + Reference.Name + ")");
   }
-  for (int Count = below(8); Count--;)
-    addCommand();
+  for (int Count = below(10); Count--;)
+    chance(12) ? addFetch() : addCommand();
   if (chance(60))
     P.Schedule->push_back("inline_most()");
 }

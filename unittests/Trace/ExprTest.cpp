@@ -292,8 +292,8 @@ TEST(GuardsTest, OnlyTestsAreRecorded) {
   Expr N = Expr::symbol("N");
   Guards Sizes({{"N", 24}});
   EXPECT_EQ(Sizes.hint(N * 2 + Expr::symbol("Other")),
-            48 + Guards::DefaultHint);
-  EXPECT_TRUE(Sizes.hint(Condition::less(N, 100)));
+            48 + Guards::DefaultSize);
+  EXPECT_TRUE(Sizes.holds(Condition::less(N, 100)));
   EXPECT_TRUE(Sizes.conditions().empty());
 
   EXPECT_TRUE(Sizes.test(Condition::equal(N % 8, 0)));

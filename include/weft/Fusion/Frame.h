@@ -6,6 +6,9 @@
 #include "weft/Trace/Guards.h"
 
 namespace weft {
+/// Whether \p V is a reshape that does more than add and drop axes of extent 1.
+bool regroups(ArrayRef<Node> Nodes, ValueId V);
+
 /// How a fragment's factors can share one loop nest, and what memory it moves.
 /// The segmenter fuses what has a frame, and the scheduler tiles it.
 ///

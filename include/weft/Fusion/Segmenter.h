@@ -3,6 +3,7 @@
 #define WEFT_FUSION_SEGMENTER_H
 
 #include "weft/Fusion/Frame.h"
+#include "weft/Fusion/KernelLimits.h"
 
 namespace weft {
 /// What one loop nest computes.
@@ -35,10 +36,10 @@ using FrameCheck =
 /// Gives each reduction, output and dear value a segment, with the cheap values
 /// that it needs, and merges segments greedily by the bytes that this saves.
 /// \p IsWindow marks the outputs that need no kernel.
-Segmentation segment(const Graph &G,
-                     llvm::function_ref<Shape(ValueId)> StridesOf,
+Segmentation segment(const Graph &G, StrideLookup StridesOf,
                      llvm::function_ref<bool(ValueId)> IsWindow,
-                     const Guards &Sizes, FrameCheck Check);
+                     const Guards &Sizes, const Refusals &Refused,
+                     FrameCheck Check);
 } // namespace weft
 
 #endif // WEFT_FUSION_SEGMENTER_H

@@ -23,16 +23,20 @@ struct CompileOptions {
   /// Takes each kernel's n-th best automatic schedule, or its last. The
   /// report's "candidates" says how many there are.
   unsigned Candidate = 0;
+  /// If not, an automatic kernel that cannot be planned is an internal error.
+  bool CutRefusedKernels = true;
 };
 
 /// A program that is scheduled and planned. Its members are thread-safe.
 class Compilation {
 public:
   /// Compiles \p M for the layouts that it declares, tuned for \p Sizes. The
-  /// guards admit \p Sizes, unless a schedule block assumes otherwise.
+  /// guards admit \p Sizes, unless a schedule block assumes otherwise. They say
+  /// little or nothing of the \p Open symbols.
   static Expected<Compilation> create(const Module &M, SymbolValues Sizes,
                                       const Target &T,
-                                      const CompileOptions &Options);
+                                      const CompileOptions &Options,
+                                      OpenSymbols Open = {});
 
   const LaunchPlan &launchPlan() const;
   /// The finished IR of one kernel, ready for emitPTX() or the simulator.

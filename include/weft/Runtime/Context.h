@@ -17,7 +17,7 @@ struct ContextOptions {
   /// Gets each message, one at a time, on the thread whose call causes it. It
   /// must not call Weft. Null means standard error.
   std::function<void(unsigned Level, StringRef Message)> Log;
-  /// The most specialisations that one function may have.
+  /// The count at which a function compiles code that serves every call.
   unsigned MaxSpecializations = 256;
 
   /// The defaults, with WEFT_CACHE_DIR (else weft/kernels in the user's cache

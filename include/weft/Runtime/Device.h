@@ -60,6 +60,7 @@ struct Matmul {
   Operand A, B, C;
   int64_t Batch, M, N, K;
   int64_t Type; ///< A DType.
+  bool isEmpty() const { return !Batch || !M || !N || !K; }
   /// Scratch memory of this size, aligned to 256 bytes, goes with each call.
   static constexpr size_t ScratchBytes = 4 << 20;
 };

@@ -43,7 +43,7 @@ struct Arguments {
 
 struct CallOptions {
   Stream Queue = nullptr;
-  /// If not, a call that needs a new specialisation is ErrorCode::NotCompiled.
+  /// If not, a call that no cache can serve is ErrorCode::NotCompiled.
   bool MayCompile = true;
   /// Needed where no outputs are given. It is told of each output in turn and
   /// returns its memory, which is ignored for one with OutputLayout::Input.

@@ -8,7 +8,8 @@
 
 namespace weft {
 /// Adds the assumptions that every schedule needs: each extent of \p G is
-/// positive, or is the constant 0. The error names a negative extent.
+/// positive, or folds to the constant 0, unless it is unconstrained. The error
+/// names a negative extent.
 Error assumeExtents(const Graph &G, Guards &Sizes);
 
 struct AutoSchedule {
@@ -23,12 +24,12 @@ Expected<AutoSchedule> applySchedule(const Graph &G, ArrayRef<Command> Commands,
 
 /// Cuts \p G into kernels and writes the commands that a person could have,
 /// starting with what they assume of the sizes. Each kernel takes its
-/// \p Candidate-th best tiling, or its last. Given \p Unfused, nothing is
-/// merged, for that reason.
+/// \p Candidate-th best tiling, or its last. Kernels stay within the limits
+/// of \p Refused, and one that cannot be scheduled is added to it.
 Expected<AutoSchedule> scheduleAutomatically(const Graph &G, Guards Sizes,
                                              const Target &T, bool AliasViews,
                                              unsigned Candidate,
-                                             StringRef Unfused = {});
+                                             Refusals &Refused);
 } // namespace weft
 
 #endif // WEFT_SCHEDULE_AUTOSCHEDULE_H

@@ -123,8 +123,11 @@ constexpr int64_t NarrowIndexLimit = int64_t(1) << 30;
 /// The sizes of \p F that must be known to stay below that.
 Shape indexedSizes(const Schedule &S, const Fragment &F);
 
+/// Is told why a kernel has no plan, and gives the error to report.
+using RefusalHandler = llvm::function_ref<Error(const Kernel &, Error)>;
+
 /// Completes \p S with its defaults and plans it, or says why it is illegal.
-Expected<Plan> makePlan(Schedule &S, const Target &T);
+Expected<Plan> makePlan(Schedule &S, const Target &T, RefusalHandler OnRefusal);
 } // namespace weft
 
 #endif // WEFT_SCHEDULE_PLAN_H

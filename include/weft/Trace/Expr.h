@@ -62,12 +62,16 @@ public:
   /// Whether \p Test holds for some symbol or variable in the expression.
   bool mentions(llvm::function_ref<bool(const Atom &)> Test) const;
   bool mentions(const Expr &Variable) const;
+  /// Visits each occurrence of a symbol.
+  void forEachSymbol(llvm::function_ref<void(const Atom &)> Visit) const;
   /// Whether it is the same for all threads and iterations.
   bool isUniform() const;
   using Replacer = llvm::function_ref<std::optional<Expr>(const Atom &)>;
   /// Replaces the symbols and variables for which \p With gives a value.
   Expr substitute(Replacer With) const;
   Expr substitute(const Expr &Variable, const Expr &Value) const;
+  /// The same for atoms of every kind, outermost first.
+  Expr substituteAtoms(Replacer With) const;
 
   /// In the text format's syntax: + - * / % min(a, b) max(a, b), where / and %
   /// round down.
@@ -99,6 +103,8 @@ struct Atom {
   ArrayRef<Expr> arguments() const {
     return ArrayRef(Operands).drop_back(Kind == Mod);
   }
+  /// This operation, which is no symbol or variable, on other \p Arguments.
+  Expr apply(ArrayRef<Expr> Arguments) const;
 };
 
 inline Expr operator-(const Expr &A) { return A * -1; }
