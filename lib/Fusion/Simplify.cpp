@@ -25,8 +25,8 @@ public:
            const Guards &Sizes)
       : Old(Old), Options(Options), Sizes(Sizes), Uses(countUses(Old)),
         Named(Old.size()), Map(Old.size(), NoValue) {}
-  /// Contraction relies on use counts, so it waits until nothing else changes.
-  Graph run(bool Contract);
+  /// Pairing relies on use counts, so it waits until nothing else changes.
+  Graph run(bool Pair);
 
 private:
   const Graph &Old;
@@ -65,7 +65,7 @@ private:
   std::optional<ValueId> splitScan(const Node &N);
   std::optional<ValueId> foldScatter(const Node &N);
   ValueId expandMatmul(const Node &N);
-  std::optional<ValueId> contract(ValueId V);
+  std::optional<ValueId> pairProductWithSum(ValueId V);
   std::optional<ValueId> overwriteSlice(const Output &O);
 };
 } // namespace
@@ -347,7 +347,10 @@ ValueId Rewriter::make(Node N) {
   return Folded ? *Folded : G.add(std::move(N));
 }
 
-std::optional<ValueId> Rewriter::contract(ValueId V) {
+/// Makes one node of a sum and a temporary product that only it reads. Both
+/// still round. Schedules refer to unnamed tensors by their position in the
+/// simplified graph, so which products qualify must not change.
+std::optional<ValueId> Rewriter::pairProductWithSum(ValueId V) {
   const Node &N = Old[V];
   if ((N.Opcode != Op::Add && N.Opcode != Op::Sub) || N.Type < DType::F32)
     return std::nullopt;
@@ -361,7 +364,7 @@ std::optional<ValueId> Rewriter::contract(ValueId V) {
                                         Map[N.Operands[!Side]]};
     if (ValueId &Negated = Operands[Side ? 1 : 2]; N.Opcode == Op::Sub)
       Negated = map(Op::Neg, N.Type, {Negated});
-    return map(Op::Fma, N.Type, Operands);
+    return make({Op::Fma, N.Type, N.Extents, Operands, {}, {}, /*Bits=*/1});
   }
   return std::nullopt;
 }
@@ -417,7 +420,7 @@ std::optional<ValueId> Rewriter::overwriteSlice(const Output &O) {
        Combiner::Replace});
 }
 
-Graph Rewriter::run(bool Contract) {
+Graph Rewriter::run(bool Pair) {
   std::vector<bool> Keep(Old.size());
   for (const auto &[Name, V] : Old.Names) {
     Named[V] = Named[V] || !Name.starts_with('_');
@@ -446,9 +449,9 @@ Graph Rewriter::run(bool Contract) {
         N.Join = Combiner::MaxSumExp;
         N.Operands.push_back(G.add(Old[One->second]));
       }
-    std::optional<ValueId> Fused =
-        Contract && !isEmpty(N) ? contract(V) : std::nullopt;
-    Map[V] = Fused ? *Fused : make(std::move(N));
+    std::optional<ValueId> Paired =
+        Pair && !isEmpty(N) ? pairProductWithSum(V) : std::nullopt;
+    Map[V] = Paired ? *Paired : make(std::move(N));
     for (const Output &O : Old[V].Opcode == Op::Select ? ArrayRef(Old.Outputs)
                                                        : ArrayRef<Output>())
       if (O.Value == V && O.Updates)
@@ -462,12 +465,12 @@ Graph Rewriter::run(bool Contract) {
 
 Graph weft::simplify(Graph G, const SimplifyOptions &Options,
                      const Guards &Sizes) {
-  for (bool Contract = false;;) {
-    Graph Next = Rewriter(G, Options, Sizes).run(Contract);
+  for (bool Pair = false;;) {
+    Graph Next = Rewriter(G, Options, Sizes).run(Pair);
     bool Changed = Next.nodes() != G.nodes();
     G = std::move(Next);
-    if (!Changed && (Contract || Options.Strict))
+    if (!Changed && (Pair || Options.Strict))
       return separateBuffers(G);
-    Contract = !Changed;
+    Pair = !Changed;
   }
 }

@@ -6,6 +6,7 @@
 #include "weft/NVPTXGen/Backend.h"
 #include "Fatal.h"
 #include "Library.h"
+#include "SlowPaths.h"
 #include "llvm/Analysis/TargetLibraryInfo.h"
 #include "llvm/Analysis/TargetTransformInfo.h"
 #include "llvm/IR/LegacyPassManager.h"
@@ -107,6 +108,8 @@ Error weft::finishModule(llvm::Module &M, const Target &) {
     if (!F.isDeclaration() && !F.hasLocalLinkage())
       Passes.run(F);
   Passes.doFinalization();
+  for (Function &F : M)
+    branchToSlowPaths(F);
 
   for (Function &F : make_early_inc_range(M))
     if (F.use_empty() && (F.isDeclaration() || F.hasLocalLinkage()))

@@ -443,7 +443,7 @@ Value *ElementwiseEmitter::emit(Op Opcode, DType From, DType To,
   SmallVector<Value *, 3> Wide;
   for (Value *V : Operands)
     Wide.push_back(widen(V, From));
-  return narrow(emitFloatOp(B, Opcode, Wide, Strict), To);
+  return narrow(emitFloatOp(B, Opcode, From, Wide, Strict), To);
 }
 
 std::array<Value *, 4> ElementwiseEmitter::philox(Value *Key, Value *Counter,

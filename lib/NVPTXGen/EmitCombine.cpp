@@ -2,6 +2,7 @@
 // All combiners work on a batch, as sums and extremes over it. So the lanes of
 // a warp get the same bits, and share the dear steps.
 #include "KernelEmitter.h"
+#include "Math.h"
 #include "llvm/IR/PatternMatch.h"
 #include <cmath>
 
@@ -45,10 +46,13 @@ struct BatchJoiner {
   Value *total(ArrayRef<Value *> Batch, Op Opcode, DType As);
   Value *sum(ArrayRef<Value *> Batch) { return total(Batch, Op::Add, Type); }
   Value *addProducts(Value *Sum, ArrayRef<Value *> Terms);
+  ValueList chainProducts(ArrayRef<Value *> Terms,
+                          llvm::function_ref<bool(size_t)> IsShared);
   ValueList chainMasked(ArrayRef<Value *> Terms);
   State extremeAndIndex(Combiner Join, ArrayRef<Value *> Values,
                         ArrayRef<Value *> Indices, DType IndexType);
   State maxAndSumExp(ArrayRef<Value *> Maxima, ArrayRef<Value *> Sums);
+  Value *pivot(ArrayRef<Value *> Counts, ArrayRef<Value *> Means);
   State moments(ArrayRef<Value *> Counts, ArrayRef<Value *> Means,
                 ArrayRef<Value *> Squares, bool Running);
 };
@@ -84,6 +88,28 @@ Value *BatchJoiner::addProducts(Value *Sum, ArrayRef<Value *> Terms) {
     Sum = apply(Op::Select, {Real, apply(Op::Fma, {X, Y, Sum}), Sum});
   }
   return Sum;
+}
+
+/// Adds up each run of products among \p Terms in a chain of fmas. That saves
+/// nothing on a product that has other uses.
+ValueList
+BatchJoiner::chainProducts(ArrayRef<Value *> Terms,
+                           llvm::function_ref<bool(size_t)> IsShared) {
+  constexpr size_t Longest = 8;
+  ValueList Result;
+  size_t Length = 0;
+  for (auto [I, Term] : llvm::enumerate(Terms)) {
+    auto *Product = llvm::dyn_cast<llvm::BinaryOperator>(Term);
+    if (Math.isStrict() || !Product ||
+        Product->getOpcode() != llvm::Instruction::FMul || IsShared(I))
+      Length = 0;
+    else if (Length++ % Longest) {
+      Result.back() = addProducts(Result.back(), Term);
+      continue;
+    }
+    Result.push_back(Term);
+  }
+  return Result;
 }
 
 /// Adds up each run of masked \p Terms in a chain, where a mask is the
@@ -139,32 +165,66 @@ State BatchJoiner::maxAndSumExp(ArrayRef<Value *> Maxima,
   Value *Shift =
       B.CreateSelect(B.CreateFCmpOEQ(Top, number(-INFINITY)), number(0), Top);
   ValueList Scaled;
-  for (auto [Own, Sum] : llvm::zip_equal(Maxima, Sums))
-    Scaled.push_back(times(Sum, apply(Op::Exp, B.CreateFSub(Own, Shift))));
+  for (auto [Own, Sum] : llvm::zip_equal(Maxima, Sums)) {
+    Value *Gap = B.CreateFSub(Own, Shift);
+    // Where terms weigh 1, the total is at least 1 and no subnormal counts.
+    bool Flushes = isNumber(Sum, 1) && Type == DType::F32 && !Math.isStrict();
+    Scaled.push_back(Flushes ? emitFlushedExp(B, Gap)
+                             : times(Sum, apply(Op::Exp, Gap)));
+  }
   return {Top, sum(Scaled)};
 }
 
-/// If \p Running, the first state is a loop's. Its mean then moves by the
-/// batch's difference from it, and so keeps its bits.
+/// A finite mean of some state that is not empty, or else 0. It is the least in
+/// magnitude, so that the others are at most doubled by taking it off. Of
+/// single elements a sample will do.
+Value *BatchJoiner::pivot(ArrayRef<Value *> Counts, ArrayRef<Value *> Means) {
+  constexpr size_t Sample = 2;
+  DType KeyType = Type == DType::F64 ? DType::U64 : DType::U32;
+  llvm::Type *Bits = Math.typeOf(KeyType);
+  auto Rotate = [&](llvm::Intrinsic::ID Way, Value *V) {
+    return B.CreateIntrinsic(Bits, Way, {V, V, Math.constant(KeyType, 1)});
+  };
+  ValueList Keys;
+  size_t Singles = 0;
+  for (auto [Count, Mean] : llvm::zip_equal(Counts, Means)) {
+    if (isNumber(Count, 1) && ++Singles > Sample)
+      continue;
+    // With the sign last, the bits order floats by magnitude.
+    Value *Key = Rotate(llvm::Intrinsic::fshl, B.CreateBitCast(Mean, Bits));
+    Keys.push_back(B.CreateSelect(B.CreateFCmpOEQ(Count, number(0)),
+                                  Math.constant(KeyType, -1), Key));
+  }
+  Value *Least = B.CreateBitCast(
+      Rotate(llvm::Intrinsic::fshr, total(Keys, Op::Minimum, KeyType)),
+      Math.typeOf(Type));
+  return B.CreateSelect(
+      B.CreateFCmpOLT(apply(Op::Abs, Least), number(INFINITY)), Least,
+      number(0));
+}
+
+/// The mean is a pivot plus the mean difference from it, so equal values of any
+/// size have themselves as their mean, and no variance. If \p Running, the
+/// first state is a loop's. Its mean is then the pivot, and so keeps its bits.
 State BatchJoiner::moments(ArrayRef<Value *> Counts, ArrayRef<Value *> Means,
                            ArrayRef<Value *> Squares, bool Running) {
   size_t First = Running && Counts.size() > 1;
-  Value *Added = sum(Counts.drop_front(First));
+  Value *Count = sum(Counts.drop_front(First));
+  Value *Pivot = pivot(Counts.drop_front(First), Means.drop_front(First));
+  if (First) {
+    Count = B.CreateFAdd(Counts[0], Count);
+    Pivot =
+        B.CreateSelect(B.CreateFCmpOEQ(Counts[0], number(0)), Pivot, Means[0]);
+  }
   ValueList Weighted;
   for (size_t I = First; I < Counts.size(); ++I)
-    Weighted.push_back(times(Counts[I], Means[I]));
+    Weighted.push_back(times(Counts[I], B.CreateFSub(Means[I], Pivot)));
   Value *Sum = sum(Weighted);
-  Value *Count = First ? B.CreateFAdd(Counts[0], Added) : Added;
   Value *Divisor =
       B.CreateSelect(B.CreateFCmpOEQ(Count, number(0)), number(1), Count);
-  Value *Share = llvm::isa<llvm::Constant>(Divisor)
-                     ? B.CreateFDiv(number(1), Divisor)
-                     : apply(Op::Reciprocal, Divisor);
-  Value *Mean =
-      First ? apply(Op::Fma,
-                    {apply(Op::Fma, {B.CreateFNeg(Added), Means[0], Sum}),
-                     Share, Means[0]})
-            : B.CreateFMul(Sum, Share);
+  Value *Mean = B.CreateFAdd(
+      Pivot, Math.isStrict() ? B.CreateFDiv(Sum, Divisor)
+                             : emitFaithfulQuotient(B, Sum, Divisor));
   // A few chains of sums hide each other's latency.
   ValueList Chains(std::min<size_t>(llvm::divideCeil(Counts.size(), 8), 4),
                    number(0));
@@ -201,8 +261,12 @@ State KernelEmitter::emitCombine(const Step &S, ArrayRef<Value *> Operands) {
       if (Value *Sum =
               Joiner.addProducts(In[0][0], ArrayRef(In[0]).drop_front()))
         return {Sum};
+    auto IsShared = [&](size_t I) {
+      return !In[0][I]->use_empty() ||
+             LastUse[S.Operands[I]] > &S - Steps.data();
+    };
     if (Opcode == Op::Add)
-      In[0] = Joiner.chainMasked(In[0]);
+      In[0] = Joiner.chainMasked(Joiner.chainProducts(In[0], IsShared));
     if (S.Buffer && In[0].size() > 1)
       In[0] = {In[0][0],
                Joiner.total(ArrayRef(In[0]).drop_front(), Opcode, Type)};

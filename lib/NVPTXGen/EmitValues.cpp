@@ -1,5 +1,6 @@
 //===- EmitValues.cpp - IR for the steps that give a value ----------------===//
 #include "KernelEmitter.h"
+#include "Math.h"
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/IR/IntrinsicsNVPTX.h"
@@ -11,6 +12,10 @@ using llvm::Value;
 Value *KernelEmitter::emitCompute(const Step &S, ArrayRef<Value *> Operands) {
   if (S.Opcode == Op::Custom)
     return Math.call(CustomOps[S.Bits], Operands);
+  if (S.Opcode == Op::Fma && S.Bits)
+    return B.CreateFAdd(B.CreateFMul(Operands[0], Operands[1]), Operands[2]);
+  if (S.Opcode == Op::Div && S.Bits && !Math.isStrict())
+    return emitApproximateQuotient(B, Operands[0], Operands[1]);
   DType From = Steps[S.Operands.back()].Type;
   // Taking a truth value off is one predicated instruction.
   using namespace llvm::PatternMatch;

@@ -80,27 +80,59 @@ done:
   ret i64 %next
 }
 
-; %near, or where %far is set, the library's value at %x.
-define float @weft_far_sin(i1 %far, float %x, float %near) alwaysinline {
+; The sine, or the cosine if %cos is set. From 2^16 to 2^23 libclc often takes
+; off the wrong multiple of pi / 2, so there this takes off a multiple of pi in
+; f64, and sums Taylor's series.
+define float @weft_sine(i1 %cos, float %x) {
 entry:
-  br i1 %far, label %slow, label %done
-slow:
-  %exact = call float @_Z3sinf(float %x)
-  br label %done
-done:
-  %result = phi float [ %near, %entry ], [ %exact, %slow ]
-  ret float %result
+  %size = call float @llvm.fabs.f32(float %x)
+  %above = fcmp oge float %size, 65536.0
+  %below = fcmp olt float %size, 8388608.0
+  %between = and i1 %above, %below
+  br i1 %between, label %wide, label %library
+wide:
+  %angle = fpext float %x to double
+  %phase = select i1 %cos, double 0.5, double 0.0
+  %turns = call double @llvm.fma.f64(double %angle, double 0.3183098861837907, double %phase)
+  %whole = call double @llvm.roundeven.f64(double %turns)
+  %back = fsub double %phase, %whole
+  %rough = call double @llvm.fma.f64(double %back, double 3.141592653589793, double %angle)
+  %r = call double @llvm.fma.f64(double %back, double 1.2246467991473532e-16, double %rough)
+  %rr = fmul double %r, %r
+  %p11 = call double @llvm.fma.f64(double %rr, double 1.6059043836821613e-10, double -2.505210838544172e-08)
+  %p9 = call double @llvm.fma.f64(double %rr, double %p11, double 2.7557319223985893e-06)
+  %p7 = call double @llvm.fma.f64(double %rr, double %p9, double -1.984126984126984e-04)
+  %p5 = call double @llvm.fma.f64(double %rr, double %p7, double 8.333333333333333e-03)
+  %p3 = call double @llvm.fma.f64(double %rr, double %p5, double -1.6666666666666666e-01)
+  %p1 = call double @llvm.fma.f64(double %rr, double %p3, double 1.0)
+  %series = fmul double %r, %p1
+  %even = fptrunc double %series to float
+  %flipped = fneg float %even
+  %count = fptosi double %whole to i32
+  %odd = trunc i32 %count to i1
+  %signed = select i1 %odd, float %flipped, float %even
+  ret float %signed
+library:
+  br i1 %cos, label %cosine, label %sine
+cosine:
+  %c = call float @_Z3cosf(float %x)
+  ret float %c
+sine:
+  %s = call float @_Z3sinf(float %x)
+  ret float %s
 }
 
-define float @weft_far_cos(i1 %far, float %x, float %near) alwaysinline {
+; The same where the magnitude of %x is above %limit, and else %near.
+define float @weft_far_sine(i1 %cos, float %x, float %limit, float %near) {
 entry:
+  %size = call float @llvm.fabs.f32(float %x)
+  %far = fcmp ogt float %size, %limit
   br i1 %far, label %slow, label %done
 slow:
-  %exact = call float @_Z3cosf(float %x)
-  br label %done
+  %exact = call float @weft_sine(i1 %cos, float %x)
+  ret float %exact
 done:
-  %result = phi float [ %near, %entry ], [ %exact, %slow ]
-  ret float %result
+  ret float %near
 }
 
 declare float @_Z3sinf(float)

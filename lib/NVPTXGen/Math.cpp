@@ -5,6 +5,7 @@
 
 #include "Math.h"
 #include "Library.h"
+#include "SlowPaths.h"
 #include "llvm/IR/IntrinsicsNVPTX.h"
 #include <cmath>
 #include <numbers>
@@ -43,6 +44,9 @@ struct Real {
   Value *operator==(Real Other) const { return B->CreateFCmpOEQ(V, Other.V); }
   Value *operator<(double C) const { return B->CreateFCmpOLT(V, number(C).V); }
   Value *operator>(double C) const { return B->CreateFCmpOGT(V, number(C).V); }
+  /// True for NaN.
+  Value *operator!=(Real Other) const { return B->CreateFCmpUNE(V, Other.V); }
+  Value *isNotAbove(Real Other) const { return B->CreateFCmpULE(V, Other.V); }
   Value *isZero() const { return B->CreateFCmpOEQ(V, number(0).V); }
 };
 } // namespace
@@ -56,6 +60,9 @@ static Real fma(Real X, Real Y, Real Z) {
 }
 static Real choose(Value *If, Real Then, Real Else) {
   return Then.with(Then.B->CreateSelect(If, Then.V, Else.V));
+}
+static Real withSlowPath(Value *Rare, Real Slow, Real Fast) {
+  return Fast.with(withSlowPath(*Fast.B, Rare, Slow.V, Fast.V));
 }
 static Real polynomial(Real X, ArrayRef<float> Coefficients) {
   Real Sum = X.number(Coefficients.back());
@@ -75,22 +82,111 @@ static Real libclc(StringRef Name, ArrayRef<Real> Operands) {
       callLibrary(*X.B, "_Z" + Twine(Name.size()) + Name + Types, Values));
 }
 
-//===----------------------------------------------------------------------===//
-// Short forms
-//===----------------------------------------------------------------------===//
+/// \p Of(X), for a function that is a multiple of an exponential below \p Least
+/// and would underflow on the way. There it is \p Scale times the value at
+/// X + \p Shift, so that only the last product is subnormal.
+static Real keepingSubnormals(Real X, double Least, double Shift, double Scale,
+                              function_ref<Real(Real)> Of) {
+  Value *Low = X < Least;
+  Real Result = Of(choose(Low, X + Shift, X));
+  return choose(Low, Result * Scale, Result);
+}
 
 /// One instruction each, as they take subnormals for zero.
 static Real ex2(Real X) { return X.apply(Intrinsic::nvvm_ex2_approx_ftz); }
 static Real rcp(Real X) { return X.apply(Intrinsic::nvvm_rcp_approx_ftz_f); }
+static Real rsq(Real X) { return X.apply(Intrinsic::nvvm_rsqrt_approx_ftz_f); }
 
-/// Scales both operands so that neither the divisor nor its reciprocal is
-/// subnormal. Elements that share a divisor pay only two multiplies each.
-static Real fastDivide(Real X, Real Y) {
+//===----------------------------------------------------------------------===//
+// Correctly rounded quotients and roots
+//===----------------------------------------------------------------------===//
+
+/// 1 / Y, correctly rounded by a step of Newton's method if both are normal
+/// numbers. Otherwise it is 0, NaN or right.
+static Real normalReciprocal(Real Y) {
+  if (isa<Constant>(Y.V))
+    return Y.number(1) / Y;
+  Real Rough = rcp(Y);
+  return fma(Rough, fma(-Y, Rough, Y.number(1)), Rough);
+}
+
+static Real reciprocal(Real Y) {
+  Real Inverse = normalReciprocal(Y);
+  Value *Rare = abs(Inverse).isNotAbove(Y.number(0x1p-126));
+  return withSlowPath(Rare, Y.number(1) / Y, Inverse);
+}
+
+/// A product with the correctly rounded reciprocal, corrected by its residual,
+/// is the correctly rounded quotient. Elements that share a divisor share all
+/// that depends on it alone.
+static Real divide(Real X, Real Y) {
+  auto *Known = dyn_cast<ConstantFP>(Y.V);
+  if (Known && (isa<Constant>(X.V) || !Known->getValue().isNormal() ||
+                std::abs(Known->getValue().convertToFloat()) > 0x1p126))
+    return X / Y;
+  if (X.V == X.number(1).V)
+    return reciprocal(Y);
+  Real Inverse = normalReciprocal(Y);
+  // Above this, neither the quotient nor the residual underflows. An overflow
+  // makes NaN.
+  Real Least = fma(abs(Inverse), X.number(0x1p-100), X.number(0x1p-124));
+  // Zeros are common, so they stay on the fast path unless the reciprocal has
+  // failed. The correction would lose their sign.
+  Value *Counts = X != (Known ? X.number(0) : Inverse * 0);
+  Real Rough = X * Inverse;
+  Real Corrected = fma(fma(-Y, Rough, X), Inverse, Rough);
+  Real Quotient = choose(Counts, Corrected, Rough);
+  Value *Rare = X.B->CreateAnd(abs(Quotient).isNotAbove(Least), Counts);
+  return withSlowPath(Rare, X / Y, Quotient);
+}
+
+/// In f32, this rounds to the right f16 or fp8: a quotient of those is a tie
+/// between two of them, or more than an ulp of f32 away from one.
+static Real faithfulQuotient(Real X, Real Y) {
+  Real Inverse = isa<Constant>(Y.V) || !Y.V->getType()->isFloatTy()
+                     ? Y.number(1) / Y
+                     : rcp(Y);
+  Real Rough = X * Inverse, Residual = fma(-Y, Rough, X);
+  Real Corrected = fma(Residual, Inverse, Rough);
+  return choose(abs(Residual) > 0, Corrected, Rough);
+}
+
+/// A product with the hardware's reciprocal. The scaling keeps the divisor and
+/// its reciprocal normal.
+static Real approximateQuotient(Real X, Real Y) {
   Real Size = abs(Y);
   Real Down = choose(Size > 0x1p126, Y.number(0.25), Y.number(1));
   Real Scale = choose(Size < 0x1p-126, Y.number(0x1p24), Down);
   Real Inverse = rcp(Y * Scale);
   return X * Scale * Inverse;
+}
+
+static Real divide(Real X, Real Y, DType Type) {
+  if (Type == DType::F32)
+    return divide(X, Y);
+  // The error is too small to take a quotient of bf16s across a tie.
+  return Type == DType::BF16 ? approximateQuotient(X, Y)
+                             : faithfulQuotient(X, Y);
+}
+
+/// A step of Newton's method rounds correctly unless its residual underflows,
+/// so small operands are scaled.
+static Real squareRoot(Real X) {
+  Value *Small = X < 0x1p-100;
+  Real Scaled = choose(Small, X * 0x1p64, X), Inverse = rsq(Scaled);
+  Real Rough = Scaled * Inverse, Half = Inverse * 0.5;
+  Real Root = fma(fma(-Rough, Rough, Scaled), Half, Rough);
+  Root = choose(Small, Root * 0x1p-32, Root);
+  Value *Zero = Scaled.isZero(), *Infinite = Inverse.isZero();
+  return choose(X.B->CreateOr(Zero, Infinite), Scaled, Root);
+}
+
+//===----------------------------------------------------------------------===//
+// Short forms
+//===----------------------------------------------------------------------===//
+
+static Real fastExp2(Real X) {
+  return keepingSubnormals(X, -126, 64, 0x1p-64, ex2);
 }
 
 /// log(1 + F) in the base whose natural logarithm is \p LnBase, given \p Log2,
@@ -186,7 +282,13 @@ static Real fastTanh(Real X) {
   return choose(abs(X) < 0.6, Near, Far);
 }
 
-static Real fastSigmoid(Real X) { return rcp(ex2(X * -log2e) + 1); }
+/// sigmoid(X), or with \p Silu, X times that.
+static Real fastSigmoid(Real X, bool Silu) {
+  return keepingSubnormals(X * log2e, -120, 64, 0x1p-64, [&](Real Exponent) {
+    Real Gate = rcp(ex2(-Exponent) + 1);
+    return Silu ? X * Gate : Gate;
+  });
+}
 
 /// x P(x), where P is the normal distribution. The polynomial is log2 P(-|x|),
 /// and falls without bound.
@@ -212,7 +314,7 @@ static Real fastErf(Real X) {
 }
 
 /// Takes off the nearest multiple of pi / 2, which is held in three floats.
-/// That is too few for large operands, which branch to the library.
+/// That is too few for large operands, which take a slow path.
 static Real fastSinCos(Real X, bool Cos) {
   IRBuilder<> &B = *X.B;
   // Adding this leaves the rounded quotient in the low bits.
@@ -235,24 +337,30 @@ static Real fastSinCos(Real X, bool Cos) {
   Real Signed = choose(Negative, -Size, Size);
   // The reduction turns -0 into +0.
   Real Near = Cos ? Signed : choose(X.isZero(), X, Signed);
-  return X.with(callLibrary(B, Cos ? "weft_far_cos" : "weft_far_sin",
-                            {abs(X) > 1e5, X.V, Near.V}));
+  constexpr double Limit = 1e5;
+  Value *Far = callLibrary(B, "weft_far_sine",
+                           {B.getInt1(Cos), X.V, X.number(Limit).V, Near.V});
+  return withSlowPath(abs(X) > Limit, X.with(Far), Near);
 }
 
-static std::optional<Real> emitShortForm(Op Opcode, Real X, Real Y) {
+static std::optional<Real> emitShortForm(Op Opcode, DType Type, Real X,
+                                         Real Y) {
   switch (Opcode) {
   case Op::Div:
-    return fastDivide(X, Y);
+    return divide(X, Y, Type);
   case Op::Reciprocal:
-    return fastDivide(X.number(1), X);
+    return divide(X.number(1), X, Type);
   case Op::Sqrt:
-    return X.apply(Intrinsic::nvvm_sqrt_approx_f);
+    // The root of 8 bits or fewer is far from any tie.
+    return Type == DType::F32 || Type == DType::F16
+               ? squareRoot(X)
+               : X.apply(Intrinsic::nvvm_sqrt_approx_f);
   case Op::Rsqrt:
     return X.apply(Intrinsic::nvvm_rsqrt_approx_f);
   case Op::Exp:
-    return ex2(X * log2e);
+    return fastExp2(X * log2e);
   case Op::Exp2:
-    return ex2(X);
+    return fastExp2(X);
   case Op::Expm1:
     return fastExpm1(X);
   case Op::Log:
@@ -271,9 +379,8 @@ static std::optional<Real> emitShortForm(Op Opcode, Real X, Real Y) {
   case Op::Tanh:
     return fastTanh(X);
   case Op::Sigmoid:
-    return fastSigmoid(X);
   case Op::Silu:
-    return X * fastSigmoid(X);
+    return fastSigmoid(X, Opcode == Op::Silu);
   case Op::Gelu:
     return fastGelu(X);
   case Op::Erf:
@@ -327,22 +434,48 @@ static Real gelu(Real X) {
   return X * 0.5 * Twice;
 }
 
-/// libclc's f32 exponentials give no subnormals, so those are squares of the
-/// value at half the operand.
-static Real exponential(StringRef Name, Real X, double LeastNormal) {
-  if (!X.V->getType()->isFloatTy())
-    return libclc(Name, X);
-  Value *Low = X < LeastNormal;
-  Real Power = libclc(Name, choose(Low, X * 0.5, X));
-  return choose(Low, Power * Power, Power);
+/// The same for a multiple of exp(X). An f32 holds exp(-61) almost exactly.
+static Real keepingSubnormals(Real X, function_ref<Real(Real)> Of) {
+  double Least = X.V->getType()->isFloatTy() ? -87 : -708;
+  return keepingSubnormals(X, Least, 61, 3.2213402859925163e-27, Of);
 }
 
-static Real exp(Real X) { return exponential("exp", X, -87); }
+// libclc's f32 exponentials give no subnormals.
+static Real exp(Real X) {
+  auto Plain = [](Real Of) { return libclc("exp", Of); };
+  return X.V->getType()->isFloatTy() ? keepingSubnormals(X, Plain) : Plain(X);
+}
+static Real exp2(Real X) {
+  auto Plain = [](Real Of) { return libclc("exp2", Of); };
+  return X.V->getType()->isFloatTy()
+             ? keepingSubnormals(X, -125, 64, 0x1p-64, Plain)
+             : Plain(X);
+}
 
-static Real sigmoid(Real X) {
-  Real Small = exp(-abs(X));
-  Real Top = choose(X < 0, Small, X.number(1));
-  return Top / (Small + 1);
+/// Nor does its erfc, so the tail takes the asymptotic series.
+static Real erfc(Real X) {
+  Real Plain = libclc("erfc", X);
+  if (!X.V->getType()->isFloatTy())
+    return Plain;
+  Real T = X.apply(Intrinsic::minimum, X.number(11)), Square = T * T;
+  Real Inverse = T.number(1) / T;
+  Real Series =
+      polynomial(Inverse * Inverse, {1, -0.5F, 0.75F, -1.875F, 6.5625F});
+  Real Factor = Series * std::numbers::inv_sqrtpi * Inverse;
+  // This makes up for the rounding of the square.
+  Factor = fma(Factor, fma(-T, T, Square), Factor);
+  Real Tail = keepingSubnormals(
+      -Square, [&](Real Of) { return libclc("exp", Of) * Factor; });
+  return choose(X > 9.25, Tail, Plain);
+}
+
+/// sigmoid(X), or with \p Silu, X times that.
+static Real sigmoid(Real X, bool Silu) {
+  return keepingSubnormals(X, [&](Real Of) {
+    Real Small = libclc("exp", -abs(Of));
+    Real Top = choose(Of < 0, Small, X.number(1)), Gate = Top / (Small + 1);
+    return Silu ? X * Gate : Gate;
+  });
 }
 
 /// libclc's f64 power overflows in the exponent. From 2^64 on, all exponents of
@@ -369,6 +502,9 @@ static Real libclc(Op Opcode, ArrayRef<Real> Operands) {
 }
 
 static Real emitAccurateForm(Op Opcode, Real X, Real Y) {
+  if ((Opcode == Op::Sin || Opcode == Op::Cos) && X.V->getType()->isFloatTy())
+    return X.with(
+        callLibrary(*X.B, "weft_sine", {X.B->getInt1(Opcode == Op::Cos), X.V}));
   switch (Opcode) {
   case Op::Add:
     return X + Y;
@@ -413,11 +549,12 @@ static Real emitAccurateForm(Op Opcode, Real X, Real Y) {
   case Op::Exp:
     return exp(X);
   case Op::Exp2:
-    return exponential("exp2", X, -125);
+    return exp2(X);
   case Op::Sigmoid:
-    return sigmoid(X);
   case Op::Silu:
-    return X * sigmoid(X);
+    return sigmoid(X, Opcode == Op::Silu);
+  case Op::Erfc:
+    return erfc(X);
   case Op::Gelu:
     return gelu(X);
   case Op::Pow:
@@ -442,8 +579,8 @@ static Real emitAccurateForm(Op Opcode, Real X, Real Y) {
   }
 }
 
-Value *weft::emitFloatOp(IRBuilder<> &B, Op Opcode, ArrayRef<Value *> Operands,
-                         bool Strict) {
+Value *weft::emitFloatOp(IRBuilder<> &B, Op Opcode, DType Type,
+                         ArrayRef<Value *> Operands, bool Strict) {
   Real X{&B, Operands.front()}, Y{&B, Operands.back()};
   switch (Opcode) {
   case Op::Fma:
@@ -456,11 +593,28 @@ Value *weft::emitFloatOp(IRBuilder<> &B, Op Opcode, ArrayRef<Value *> Operands,
     return B.CreateFCmpOLT(X.V, Y.V);
   case Op::LessEqual:
     return B.CreateFCmpOLE(X.V, Y.V);
+  case Op::Div:
+    if (auto *Known = dyn_cast<ConstantFP>(Y.V);
+        Known && Known->getValue().getExactInverse(nullptr))
+      return (X * (Y.number(1) / Y)).V;
+    break;
   default:
     break;
   }
   if (!Strict && X.V->getType()->isFloatTy())
-    if (std::optional<Real> Short = emitShortForm(Opcode, X, Y))
+    if (std::optional<Real> Short = emitShortForm(Opcode, Type, X, Y))
       return Short->V;
   return emitAccurateForm(Opcode, X, Y).V;
+}
+
+Value *weft::emitFaithfulQuotient(IRBuilder<> &B, Value *X, Value *Y) {
+  return faithfulQuotient({&B, X}, {&B, Y}).V;
+}
+
+Value *weft::emitApproximateQuotient(IRBuilder<> &B, Value *X, Value *Y) {
+  return approximateQuotient({&B, X}, {&B, Y}).V;
+}
+
+Value *weft::emitFlushedExp(IRBuilder<> &B, Value *X) {
+  return ex2(Real{&B, X} * log2e).V;
 }

@@ -216,6 +216,15 @@ Shape Composer::broadcastShapes(ArrayRef<Expr> A, ArrayRef<Expr> B) {
        llvm::zip(llvm::reverse(Result), llvm::reverse(FirstIsLonger ? B : A))) {
     if (E == 1 || E == Into)
       continue;
+    auto Yields = [&](const Expr &X) {
+      return !X.isConstant() && proves(1 - X);
+    };
+    if (Into != 1 && !isRecorded(Condition::equal(Into, E)) &&
+        (Yields(E) || Yields(Into))) {
+      // An extent of 0 or 1, as of x[:1], gives way. expand() checks that.
+      Into = !Yields(E) ? E : !Yields(Into) ? Into : lesser(Into, E);
+      continue;
+    }
     if (Into != 1)
       require(Condition::equal(Into, E), [&] {
         return "shapes " + shapeText(A) + " and " + shapeText(B) +
@@ -306,15 +315,30 @@ Tensor Composer::expand(const Tensor &X, ArrayRef<Expr> Extents) {
   };
   if (X.rank() > Extents.size())
     fail(Misfit());
-  Shape Aligned(Extents.size(), 1);
+  Shape Padded = X.Extents, Aligned(Extents.size(), 1);
   for (auto [Into, From, To] :
-       llvm::zip(llvm::reverse(Aligned), llvm::reverse(X.Extents),
+       llvm::zip(llvm::reverse(Aligned), llvm::reverse(Padded),
                  llvm::reverse(Extents))) {
-    if (From != 1 && From != To)
-      require(Condition::equal(From, To), Misfit);
+    if (From != 1 && From != To && !isRecorded(Condition::equal(From, To))) {
+      // An extent of 0 or 1 is padded to 1. Where it is 0, so is the result's.
+      bool Grows = !From.isConstant() && proves(1 - From);
+      require(Grows ? Condition::lessEqual(lesser(To, 1), From)
+                    : Condition::equal(From, To),
+              Misfit);
+      if (Grows)
+        From = 1;
+    }
     Into = From == 1 ? From : To;
   }
-  Tensor Y = reshape(X, Aligned);
+  Tensor Y = X;
+  if (Padded != X.Extents)
+    Y = add({Op::Pad,
+             X.Type,
+             Padded,
+             {X.Id, convert(0, X.Type, {}).Id},
+             {},
+             SmallVector<Expr, 0>(X.rank())});
+  Y = reshape(Y, Aligned);
   if (ArrayRef(Aligned) == Extents)
     return Y;
   return add({Op::Broadcast, X.Type, Shape(Extents), {Y.Id}});

@@ -43,8 +43,12 @@ static Tensor arange(Composer &C, Operand Start, std::optional<Operand> End,
   Operand Stop = End.value_or(Start);
   if (!End)
     Start = 0;
-  bool Real = Start.Kind == Argument::Real || Stop.Kind == Argument::Real ||
-              Step.Kind == Argument::Real;
+  // A quotient that is whole, or symbolic, counts as a size.
+  auto IsReal = [](const Operand &X) {
+    return X.Kind == Argument::Real ||
+           (X.Rounded && X.constant() && X.constant() != X.Number.constant());
+  };
+  bool Real = IsReal(Start) || IsReal(Stop) || IsReal(Step);
   DType Type = Wanted.value_or(Real ? DType::F32 : DType::I64);
   if (Step.constant().value_or(0) == 0) {
     C.fail("the step must be a constant other than 0");
@@ -78,6 +82,8 @@ static Tensor arange(Composer &C, Operand Start, std::optional<Operand> End,
   DType Working = Real ? (isFloat(Type) ? computeType(Type) : DType::F64)
                        : (isInteger(Type) ? Type : DType::I64);
   Tensor X = C.iota(Count, Working);
+  if (Real && Step.constant() != 1 && Start.constant() != 0)
+    return C.cast(C.apply(Op::Fma, {X, Step, Start}), Type);
   if (Step.constant() != 1)
     X = C.apply(Op::Mul, {X, Step});
   return C.cast(Start.constant() == 0 ? X : C.apply(Op::Add, {X, Start}), Type);

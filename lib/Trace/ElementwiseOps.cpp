@@ -95,6 +95,19 @@ static Tensor logAddExp(Composer &C, Operand A, Operand B) {
   return C.cast(C.apply(Op::Add, {C.apply(Op::Maximum, {X, Y}), Rest}), Type);
 }
 
+Tensor trace::approximateDivide(Composer &C, Operand A, Operand B) {
+  DType Type = isFloat(C.promote({A, B})) ? C.promote({A, B}) : DType::F32;
+  if (Type != DType::F32)
+    return C.apply(Op::Div, {A, B});
+  Shape Extents = C.commonShape({A, B});
+  return C.add({.Opcode = Op::Div,
+                .Type = Type,
+                .Extents = Extents,
+                .Operands = {C.convert(A, Type, Extents).Id,
+                             C.convert(B, Type, Extents).Id},
+                .Bits = 1});
+}
+
 static Tensor sign(Composer &C, Tensor X) {
   if (X.Type == DType::Bool)
     return X;
@@ -253,6 +266,10 @@ static constexpr OpInfo Ops[] = {
     {"fmin", "x1, x2", "The lesser; NaN loses", rule<ignoringNaN<Op::Minimum>>},
     {"logaddexp", "x1, x2", "`log(exp(x1) + exp(x2))`, without overflow",
      rule<logAddExp>},
+    {"approximate_divide", "x1, x2",
+     "A cheaper `divide`, [within 3 ulp](numerics.md#division-and-square-root) "
+     "in `f32`",
+     rule<approximateDivide>},
     {"relu", "x", "`maximum(x, 0)`", rule<relu>},
     {"square", "x", "`x * x`", rule<square>},
     {"clip", "a, min=none, max=none", "`minimum(maximum(a, min), max)`",

@@ -53,21 +53,23 @@ Estimate trace::castEstimate(Estimate X, DType From, DType To) {
   return Result;
 }
 
-/// In units in the last place, at least what docs/numerics.md allows \p O.
-static double ulpsOf(Op O) {
-  // A product may stay unrounded, and a division may become a product.
+/// In units in the last place, at least what docs/numerics.md allows \p N.
+static double ulpsOf(const Node &N) {
+  Op O = N.Opcode;
+  // A product may join a reduction unrounded.
   if (O == Op::Mul)
     return 1;
-  if (O == Op::Div || O == Op::Reciprocal || O == Op::Sqrt || O == Op::Rsqrt)
+  if (O == Op::Rsqrt || (O == Op::Div && N.Bits))
     return 4;
   return O == Op::Pow || (O >= Op::Exp && O != Op::NextAfter) ? 10 : 0;
 }
 
-/// What a kernel's \p Value of \p O may be off by, before it is rounded to \p
+/// What a kernel's \p Value of \p N may be off by, before it is rounded to \p
 /// T.
-static double ownError(Op O, DType T, const double *X, double Value) {
+static double ownError(const Node &N, DType T, const double *X, double Value) {
+  Op O = N.Opcode;
   bool Double = T == DType::F64;
-  double Ulps = ulpsOf(O), Unit = std::fabs(Value),
+  double Ulps = ulpsOf(N), Unit = std::fabs(Value),
          Least = Double ? DBL_MIN : FLT_MIN;
   if (!std::isfinite(Value) || (!Value && O != Op::Lgamma))
     return 0;
@@ -88,10 +90,7 @@ static double ownError(Op O, DType T, const double *X, double Value) {
   case Op::Sigmoid:
   case Op::Silu:
     Ulps += 2 * std::min(std::fabs(X[0]), 750.0);
-    [[fallthrough]];
-  case Op::Exp2:
-  case Op::Erfc:
-    return Ulps * epsilonOf(T) * Unit + 128 * Least;
+    break;
   case Op::Gelu:
     Unit = std::fabs(X[0]);
     break;
@@ -155,7 +154,12 @@ static Estimate estimateReal(const Node &N, DType T, const Estimate *Operands,
     Inexact |= unsigned(Operands[I].Slack != 0) << I;
     Widest = std::max(Widest, Operands[I].Slack);
   }
-  double Value = evaluateReal(O, T, X[0], X[1], X[2]);
+  auto Evaluate = [&](const double *At) {
+    if (O == Op::Fma && N.Bits)
+      return roundTo(At[0] * At[1], T) + At[2];
+    return evaluateReal(O, T, At[0], At[1], At[2]);
+  };
+  double Value = Evaluate(X);
   bool Compares = N.Type == DType::Bool;
   auto With = [&](double Slack) {
     return Estimate{fromReal(Value, N.Type), Slack};
@@ -182,7 +186,7 @@ static Estimate estimateReal(const Node &N, DType T, const Estimate *Operands,
         if (Inexact >> I & 1)
           Y[I] = roundTo(X[I] + (Upper >> I & 1 ? 1 : -1) * Operands[I].Slack,
                          computeType(T));
-      double End = evaluateReal(O, T, Y[0], Y[1], Y[2]);
+      double End = Evaluate(Y);
       if (std::isnan(End) != std::isnan(Value))
         return With(Undecided);
       Low = End < Low || (End == Low && std::signbit(End)) ? End : Low;
@@ -192,7 +196,7 @@ static Estimate estimateReal(const Node &N, DType T, const Estimate *Operands,
   if (Compares)
     return With(Low == High ? 0 : Undecided);
   if (double Error =
-          ownError(O, T, X, std::fabs(Low) > std::fabs(High) ? Low : High)) {
+          ownError(N, T, X, std::fabs(Low) > std::fabs(High) ? Low : High)) {
     Low -= Error;
     High += Error;
   }
@@ -201,9 +205,9 @@ static Estimate estimateReal(const Node &N, DType T, const Estimate *Operands,
 
 bool trace::addsSlack(const Node &N, DType From) {
   return isFloat(From) &&
-         (ulpsOf(N.Opcode) || llvm::is_contained({Op::Bitcast, Op::CopySign,
-                                                  Op::FloorDiv, Op::TruncDiv},
-                                                 N.Opcode));
+         (ulpsOf(N) || llvm::is_contained({Op::Bitcast, Op::CopySign,
+                                           Op::FloorDiv, Op::TruncDiv},
+                                          N.Opcode));
 }
 
 Estimate trace::estimateElement(const Node &N, DType From,

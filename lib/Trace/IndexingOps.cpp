@@ -138,14 +138,14 @@ static Tensor takeAlongAxis(Composer &C, Tensor X, Tensor Index,
   return gather(C, C.expand(X, Source), S);
 }
 
-static Tensor diagonal(Composer &C, Tensor X, int64_t Offset, int64_t RowAxis,
+static Tensor diagonal(Composer &C, Tensor X, Expr Offset, int64_t RowAxis,
                        int64_t ColumnAxis) {
   AxisList Pair = C.axes({RowAxis, ColumnAxis}, X.rank());
-  C.checkSize(Offset);
   if (C.failed())
     return X;
   Shape Starts(X.rank());
-  Starts[Pair[Offset > 0]] = std::abs(Offset);
+  Starts[Pair[0]] = -C.lesser(Offset, 0);
+  Starts[Pair[1]] = -C.lesser(-Offset, 0);
   auto Left = [&](int64_t D) {
     return X.Extents[D] - C.lesser(Starts[D], X.Extents[D]);
   };

@@ -48,7 +48,7 @@ private:
   const Estimates &operand(const Node &N, unsigned I) const {
     return Values[N.Operands[I]];
   }
-  bool isInexact(const Node &N) const;
+  bool isInexact(const Node &N, bool Summed) const;
   Error evaluate(const Node &N, Estimates &Y);
   void elementwise(const Node &N, Estimates &Y) const;
   Error custom(const Node &N, Estimates &Y) const;
@@ -422,7 +422,22 @@ Error Interpreter::evaluate(const Node &N, Estimates &Y) {
   return Error::success();
 }
 
-bool Interpreter::isInexact(const Node &N) const {
+/// The values whose elements may be the terms of a sum just as they are.
+static std::vector<bool> findSummed(const Graph &G) {
+  std::vector<bool> Summed(G.size());
+  for (ValueId V = G.size(); V--;) {
+    const Node &N = G[V];
+    bool Joins = N.Opcode == Op::Reduce || N.Opcode == Op::Scan;
+    bool Moves = !isElementwise(N.Opcode) || N.Opcode == Op::Copy ||
+                 N.Opcode == Op::Cast || N.Opcode == Op::Select;
+    if ((Joins && N.Join == Combiner::Sum) || (Moves && Summed[V]))
+      for (ValueId Operand : N.Operands)
+        Summed[Operand] = true;
+  }
+  return Summed;
+}
+
+bool Interpreter::isInexact(const Node &N, bool Summed) const {
   if (!Bound || N.Operands.empty())
     return false;
   return llvm::any_of(N.Operands,
@@ -430,7 +445,8 @@ bool Interpreter::isInexact(const Node &N) const {
          llvm::is_contained(
              {Op::Custom, Op::Reduce, Op::Scan, Op::Scatter, Op::Matmul},
              N.Opcode) ||
-         (isElementwise(N.Opcode) && addsSlack(N, G[N.Operands.back()].Type));
+         (isElementwise(N.Opcode) && (Summed || N.Opcode != Op::Mul) &&
+          addsSlack(N, G[N.Operands.back()].Type));
 }
 
 Error Interpreter::run(ArrayRef<HostTensor> Inputs) {
@@ -443,6 +459,7 @@ Error Interpreter::run(ArrayRef<HostTensor> Inputs) {
     for (ValueId Operand : G[V].Operands)
       Readers[Operand] += Readers[V] != 0;
 
+  std::vector<bool> Summed = findSummed(G);
   double Live = 0;
   for (ValueId V = 0; V < G.size(); ++V) {
     const Node &N = G[V];
@@ -451,7 +468,7 @@ Error Interpreter::run(ArrayRef<HostTensor> Inputs) {
     Integers Extents;
     if (Error Err = evaluateSizes(N.Extents, Symbols).moveInto(Extents))
       return Err;
-    bool Inexact = isInexact(N);
+    bool Inexact = isInexact(N, Summed[V]);
     double Bytes = sizeOf(N.Type) + Inexact * sizeof(double);
     for (int64_t Extent : Extents)
       Bytes *= Extent;

@@ -88,6 +88,9 @@ Operand invoke(Result (*Rule)(Composer &, Parameters...), Composer &C,
 template <auto Rule> Operand rule(Composer &C, ArrayRef<Argument> Arguments) {
   return invoke(+Rule, C, Arguments);
 }
+
+/// The op `approximate_divide`, of which softmax is also composed.
+Tensor approximateDivide(Composer &C, Operand A, Operand B);
 } // namespace weft::trace
 
 #endif // WEFT_LIB_TRACE_OPTABLE_H

@@ -208,6 +208,12 @@ std::string Printer::nodeText(const Node &N) const {
     return Call(X, Names[N.Operands[1]], operands(N, 2),
                 "axes=" + axesText(N.Axes), "join=" + nameOf(N.Join));
   default:
+    // With the product on the right, the rewrites pair the same two ops again.
+    if (N.Opcode == Op::Fma && N.Bits)
+      return formatv("{} + {} * {}", Names[N.Operands[2]], X,
+                     Names[N.Operands[1]]);
+    if (N.Opcode == Op::Div && N.Bits)
+      return formatv("approximate_divide({}, {})", X, Names[N.Operands[1]]);
     for (const BinaryOperator &Infix : BinaryOperators)
       if (Infix.Name == nameOf(N.Opcode))
         return formatv("{} {} {}", X, Infix.Symbol, Names[N.Operands[1]]);

@@ -176,6 +176,16 @@ std::optional<Operand> Composer::fold(Op Opcode, DType Type,
     return evaluateReal(Opcode, DType::F64, Values[0], Values[1], Values[2]);
   };
   TypeRule Rule = typeRuleOf(Opcode);
+  // Quotients of literals are right as numbers, even where as sizes they would
+  // compare wrongly, divide by zero or overflow.
+  const Expr &First = Operands.front().Number, &Last = Operands.back().Number;
+  if (Constant && Rounded && Rule != TypeRule::Compare &&
+      (std::isnan(Real()) ||
+       (Last == 0 &&
+        llvm::is_contained({Op::Div, Op::FloorDiv, Op::Remainder}, Opcode)) ||
+       std::fabs(evaluateReal(Opcode, DType::F64, First.constant(),
+                              Last.constant())) >= 0x1p62))
+    return Real();
   if (Sizes && !(Rule == TypeRule::Compare && Constant && Rounded))
     if (std::optional<Operand> Size = foldSizes(Opcode, Operands)) {
       if (Opcode == Op::Div)
@@ -224,6 +234,16 @@ Operand Composer::evaluate(Op Opcode, ArrayRef<Operand> Operands) {
   if (Weak)
     if (std::optional<Operand> Folded = fold(Opcode, Type, Operands))
       return *Folded;
+  // A negative power of a size is a fraction, so the type depends on the sign.
+  if (Weak && Opcode == Op::Pow && isInteger(Type) &&
+      Operands[1].Kind == Argument::Integer) {
+    const Expr &Exponent = Operands[1].Number;
+    if (!proves(Exponent) && proves(-Exponent))
+      Type = DType::F64;
+    else
+      require(Condition::lessEqual(0, Exponent),
+              [&] { return "the sign of " + Exponent.str() + " is unknown"; });
+  }
   if (Weak && isFloat(Type))
     Type = DType::F64;
 

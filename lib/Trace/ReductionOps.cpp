@@ -106,8 +106,7 @@ static std::pair<Tensor, Tensor> moments(Composer &C, Tensor X,
   if (Divisor.Kind != Argument::Integer || Divisor.Rounded ||
       !C.proves(Divisor.Number))
     Divisor = C.evaluate(Op::Maximum, {Divisor, 0});
-  return {C.apply(Op::Div, {Squares, Divisor}),
-          Count == 0 ? C.convert(double(NAN), Type, Mean.Extents) : Mean};
+  return {C.apply(Op::Div, {Squares, Divisor}), Mean};
 }
 
 template <bool Root>
@@ -120,6 +119,11 @@ static Tensor variance(Composer &C, Tensor X, Axes Axis, bool KeepDims,
 static Operand varianceAndMean(Composer &C, Tensor X, Axes Axis, bool KeepDims,
                                Operand Correction) {
   auto [Variance, Mean] = moments(C, X, Axis, KeepDims, Correction);
+  // The state of an empty reduction has the mean 0.
+  if (Expr Count = countOf(X, C.axisSet(Axis, X.rank())); Count == 0)
+    Mean = C.convert(double(NAN), Mean.Type, Mean.Extents);
+  else if (!C.proves(Count - 1))
+    Mean = C.where(C.evaluate(Op::Equal, {Count, 0}), double(NAN), Mean);
   return listArgument({Operand(C.cast(Variance, floatType(X))),
                        Operand(C.cast(Mean, floatType(X)))});
 }
@@ -130,8 +134,10 @@ template <bool Log> static Tensor softmax(Composer &C, Tensor X, Axes Axis) {
   Y = C.apply(Op::Sub, {Y, reduce(C, Combiner::Max, Y, Over, true, Y.Type)});
   Tensor Exp = C.apply(Op::Exp, {Y});
   Tensor Sum = reduce(C, Combiner::Sum, Exp, Over, true, Y.Type);
+  // No term is above 1 and no sum below, so even an approximate quotient stays
+  // in range.
   Y = Log ? C.apply(Op::Sub, {Y, C.apply(Op::Log, {Sum})})
-          : C.apply(Op::Div, {Exp, Sum});
+          : approximateDivide(C, Exp, Sum);
   return C.cast(Y, floatType(X));
 }
 

@@ -67,20 +67,20 @@ TEST(SimplifyTest, ComputesBeforeItBroadcasts) {
     EXPECT_TRUE(N.Opcode != Op::Exp || product(N.Extents) == 5);
 }
 
-TEST(SimplifyTest, ContractsOnlyUnnamedProductsWithOneUse) {
-  auto Fused = [](StringRef Body, const SimplifyOptions &Options = {}) {
+TEST(SimplifyTest, PairsOnlyUnnamedProductsWithOneUse) {
+  auto Pairs = [](StringRef Body, const SimplifyOptions &Options = {}) {
     return count(simplified("a: f32[8], b: f32[8], c: f32[8]", Body, Options),
                  Op::Fma);
   };
-  EXPECT_EQ(Fused("return a * b + c"), 1u);
-  EXPECT_EQ(Fused("return a * b - c, c - a * c"), 2u);
-  EXPECT_EQ(Fused("_p = a * b; return _p + c"), 1u);
-  EXPECT_EQ(Fused("p = a * b; return p + c"), 0u);
-  EXPECT_EQ(Fused("return a * b + c, a * b"), 0u);
-  EXPECT_EQ(Fused("return astype(a, bf16) * astype(b, bf16) + astype(c, bf16)"),
+  EXPECT_EQ(Pairs("return a * b + c"), 1u);
+  EXPECT_EQ(Pairs("return a * b - c, c - a * c"), 2u);
+  EXPECT_EQ(Pairs("_p = a * b; return _p + c"), 1u);
+  EXPECT_EQ(Pairs("p = a * b; return p + c"), 0u);
+  EXPECT_EQ(Pairs("return a * b + c, a * b"), 0u);
+  EXPECT_EQ(Pairs("return astype(a, bf16) * astype(b, bf16) + astype(c, bf16)"),
             0u);
-  EXPECT_EQ(Fused("return a * b + c", {.Strict = true}), 0u);
-  EXPECT_EQ(Fused("_p = a * b; return _p + c",
+  EXPECT_EQ(Pairs("return a * b + c", {.Strict = true}), 0u);
+  EXPECT_EQ(Pairs("_p = a * b; return _p + c",
                   {.Scheduled = llvm::StringSet<>{"_p"}}),
             0u);
 }

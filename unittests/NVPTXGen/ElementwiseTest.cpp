@@ -202,21 +202,24 @@ TEST(ElementwiseTest, RoundsThroughBF16InOneConversion) {
   )"));
 }
 
-TEST(ElementwiseTest, ExpIsAMultiplyAndAnApproximation) {
+TEST(ElementwiseTest, ExpIsAnApproximationThatIsScaledForSubnormals) {
   TestKernel K;
   K.store(K.apply(Op::Exp, K.load(DType::F32)));
   EXPECT_TRUE(matchesFileCheck(K.ir(), R"(
     CHECK:      [[T:%.+]] = fmul float
-    CHECK-NEXT: call float @llvm.nvvm.ex2.approx.ftz.f32(float [[T]])
+    CHECK-NEXT: [[LOW:%.+]] = fcmp olt float [[T]], -1.26
+    CHECK:      [[POWER:%.+]] = call float @llvm.nvvm.ex2.approx.ftz.f32
+    CHECK-NEXT: [[SCALED:%.+]] = fmul float [[POWER]]
+    CHECK-NEXT: select i1 [[LOW]], float [[SCALED]], float [[POWER]]
     CHECK-NEXT: getelementptr
     CHECK-NEXT: store
   )"));
 }
 
 TEST(ElementwiseTest, HotFunctionsAreShortAndStraight) {
-  for (Op Opcode : {Op::Exp2, Op::Expm1, Op::Log, Op::Log2, Op::Log10,
-                    Op::Log1p, Op::Tanh, Op::Sigmoid, Op::Silu, Op::Gelu,
-                    Op::Erf, Op::Reciprocal, Op::Sqrt, Op::Rsqrt}) {
+  for (Op Opcode :
+       {Op::Exp2, Op::Expm1, Op::Log, Op::Log2, Op::Log10, Op::Log1p, Op::Tanh,
+        Op::Sigmoid, Op::Silu, Op::Gelu, Op::Erf, Op::Sqrt, Op::Rsqrt}) {
     TestKernel K;
     Value *X = K.load(DType::F32);
     size_t Before = K.F->getInstructionCount();
@@ -227,14 +230,22 @@ TEST(ElementwiseTest, HotFunctionsAreShortAndStraight) {
   }
 }
 
-TEST(ElementwiseTest, QuotientsShareTheirDivisorsReciprocal) {
+TEST(ElementwiseTest, QuotientsShareAReciprocalAndASlowPath) {
   TestKernel K;
   Value *Divisor = K.load(DType::F32);
+  SmallVector<Value *> Quotients;
   for (int I = 0; I < 8; ++I)
-    K.store(K.apply(Op::Div, {K.load(DType::F32), Divisor}));
-  std::string PTX = K.ptx();
-  EXPECT_EQ(StringRef(PTX).count("rcp.approx"), 1U);
-  EXPECT_EQ(StringRef(PTX).count("mul.rn.f32"), 17U);
+    Quotients.push_back(K.apply(Op::Div, {K.load(DType::F32), Divisor}));
+  for (Value *Quotient : Quotients)
+    K.store(Quotient);
+  EXPECT_TRUE(matchesFileCheck(K.ptx(), R"(
+    CHECK:         rcp.approx
+    CHECK-NOT:     {{rcp|div}}
+    CHECK:         @{{.*}} bra
+    CHECK-NOT:     {{rcp|@}}
+    CHECK-COUNT-8: div.rn.f32
+    CHECK-NOT:     {{rcp|div|@}}
+  )"));
 }
 
 TEST(ElementwiseTest, StrictApproximatesNothing) {

@@ -77,6 +77,18 @@ TEST(KernelTest, MasksOfASumArePredicatesOfItsAdditions) {
                     "CHECK: select i1 {{.*}}, float [[MORE]], float [[FIRST]]");
 }
 
+TEST(KernelTest, OnlyAReductionTakesInAProductUnrounded) {
+  checkKernel("x: f32[4, 8], w: f32[4, 8]",
+              "y = sum((x * w + 1) * w, 1); return y",
+              "parallelize(y, 0, thread); parallelize(y, 1, unroll); "
+              "propagate(y)",
+              R"(
+    CHECK-NOT:     @llvm.fma
+    CHECK-COUNT-8: fadd float {{.*}}, 1.0
+    CHECK-COUNT-7: call float @llvm.fma
+    CHECK-NOT:     fadd)");
+}
+
 TEST(KernelTest, AlignGivesOddRowsVectors) {
   Counters C = checkKernel(
       "x: f32[5, 253]", Normalize,

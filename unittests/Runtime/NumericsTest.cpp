@@ -281,6 +281,135 @@ TEST(NumericsTest, CustomOpsBranchLoopAndNeverTrap) {
 }
 
 //===----------------------------------------------------------------------===//
+// Exact results
+//===----------------------------------------------------------------------===//
+
+static std::vector<HostTensor> run(StringRef Parameters, StringRef Body,
+                                   ArrayRef<HostTensor> Inputs) {
+  Function F(testContext(), parsed(program(Parameters, Body)), {});
+  return cantFail(runFunction(F, bestDevice(), Inputs));
+}
+
+/// Checks the one output of \p Body against the host's IEEE 754 arithmetic,
+/// whose f64 results round to the right value of any narrower type.
+static void expectCorrectlyRounded(StringRef Body, const HostTensor &X,
+                                   const HostTensor &Y,
+                                   double (*Exact)(double, double)) {
+  std::string Type = nameOf(X.Type).str();
+  HostTensor Got =
+      run("x: " + Type + "[N], y: " + Type + "[N]", Body, {X, Y})[0];
+  for (int64_t I = 0; I < X.size(); ++I) {
+    double Want = Exact(X[I], Y[I]);
+    ASSERT_TRUE(std::isnan(Want) ? std::isnan(Got[I])
+                                 : Got.bits(I) == encodeFloat(Want, X.Type))
+        << Body.str() << " in " << Type << std::hexfloat << " at " << X[I]
+        << ", " << Y[I] << " is " << Got[I];
+  }
+}
+
+TEST(NumericsTest, QuotientsAndRootsAreCorrectlyRounded) {
+  for (DType Type : {DType::F16, DType::BF16, DType::F32}) {
+    auto [X, Y, Unused] = operands(Type, 1 << 15);
+    expectCorrectlyRounded("return x / y", X, Y,
+                           [](double A, double B) { return A / B; });
+    expectCorrectlyRounded("return x / -7", X, Y,
+                           [](double A, double) { return A / -7; });
+    expectCorrectlyRounded("return x / 8", X, Y,
+                           [](double A, double) { return A / 8; });
+    expectCorrectlyRounded("return 1 / x", X, Y,
+                           [](double A, double) { return 1 / A; });
+    expectCorrectlyRounded("return sqrt(x)", X, Y,
+                           [](double A, double) { return std::sqrt(A); });
+  }
+}
+
+TEST(NumericsTest, WholeQuotientsAreWhole) {
+  HostTensor Got = run(
+      "", "n = arange(1.0, 513.0); return n[:, none] * n / n[:, none]", {})[0];
+  for (int64_t I = 0; I < Got.size(); ++I)
+    ASSERT_EQ(Got[I], I % 512 + 1) << "divided by " << I / 512 + 1;
+}
+
+TEST(NumericsTest, ApproximateQuotientsKeepTheirBound) {
+  auto [X, Y, Unused] = operands(DType::F32, 1 << 15);
+  HostTensor Got =
+      run("x: f32[N], y: f32[N]", "return approximate_divide(x, y)", {X, Y})[0];
+  for (int64_t I = 0; I < Got.size(); ++I) {
+    auto Want = float(X[I] / Y[I]);
+    int64_t Steps = Got.bits(I) - encodeFloat(Want, DType::F32);
+    ASSERT_TRUE(std::isnan(Want) ? std::isnan(Got[I]) : std::abs(Steps) <= 2)
+        << std::hexfloat << X[I] << " / " << Y[I] << " is " << Got[I];
+  }
+}
+
+TEST(NumericsTest, SoftmaxIsExactInExactCases) {
+  for (int64_t Length : {64, 32768}) {
+    HostTensor X(DType::F32, {2, Length});
+    std::vector<double> Want(Length, 1.0 / Length);
+    Want.resize(2 * Length);
+    for (int64_t I = 0; I < X.size(); ++I)
+      X.setBits(I, encodeFloat(I < Length || I == Length + 5 ? 33 : -INFINITY,
+                               X.Type));
+    Want[Length + 5] = 1;
+    EXPECT_EQ(run("x: f32[2, N]", "return softmax(x)", X)[0].values(), Want);
+  }
+}
+
+TEST(NumericsTest, EqualProductsCancel) {
+  for (DType Type : {DType::F32, DType::F64}) {
+    HostTensor X(Type, {4}, {0.1, 0.3, 0.7, 1.1});
+    std::string Shape = nameOf(Type).str() + "[4]";
+    EXPECT_THAT(run("a: " + Shape + ", b: " + Shape,
+                    "return sqrt(a * a - b * b)", {X, X})[0]
+                    .values(),
+                testing::Each(0));
+  }
+}
+
+TEST(NumericsTest, SubnormalResultsReachLaterOps) {
+  std::vector<HostTensor> Got = run("x: f32[2]",
+                                    "return log(exp(x)), log(softmax(x)), "
+                                    "log(sigmoid(x)), log(log1p(exp(x)))",
+                                    HostTensor(DType::F32, {2}, {0, -90}));
+  for (const HostTensor &Logarithm : Got)
+    EXPECT_NEAR(Logarithm[1], -90, 1e-4);
+}
+
+TEST(NumericsTest, EqualValuesAreTheirMeanAndHaveNoVariance) {
+  for (int64_t Length : {5, 77, 768, 100003}) {
+    HostTensor X(DType::F32, {3}, {0.1, 1e30, -3e38});
+    std::vector<HostTensor> Got =
+        run("x: f32[3]",
+            "return var_mean(broadcast_to(x[:, none], [3, " +
+                std::to_string(Length) + "]), 1)",
+            X);
+    EXPECT_THAT(Got[0].values(), testing::Each(0)) << Length;
+    EXPECT_EQ(Got[1].values(), X.values()) << Length;
+  }
+}
+
+TEST(NumericsTest, MomentsOfNothingAreNaN) {
+  for (StringRef Parameter : {"x: f32[2, 0]", "x: f32[2, N]"})
+    for (const HostTensor &Moment : run(Parameter, "return var_mean(x, 1)",
+                                        HostTensor(DType::F32, {2, 0})))
+      EXPECT_THAT(Moment.values(), testing::Each(testing::IsNan()));
+}
+
+TEST(NumericsTest, SizesServeAsNumbers) {
+  std::vector<HostTensor> Got =
+      run("x: f32[N, N]",
+          "return x * 2 ** -N, x * N ** -1, x - x[:1], diagonal(x, N / 2), "
+          "diagonal(x, -(N / 2))",
+          HostTensor(DType::F32, {2, 2}, {1, 2, 4, 4}));
+  using testing::ElementsAre;
+  EXPECT_THAT(Got[0].values(), ElementsAre(0.25, 0.5, 1, 1));
+  EXPECT_THAT(Got[1].values(), ElementsAre(0.5, 1, 2, 2));
+  EXPECT_THAT(Got[2].values(), ElementsAre(0, 0, 3, 2));
+  EXPECT_THAT(Got[3].values(), ElementsAre(2));
+  EXPECT_THAT(Got[4].values(), ElementsAre(4));
+}
+
+//===----------------------------------------------------------------------===//
 // The manual's error bounds
 //===----------------------------------------------------------------------===//
 
@@ -358,7 +487,6 @@ struct Format {
 struct Bound {
   double Ulps = 0, Slope = 0;
   StringRef Note;
-  bool Flushes = false;
 
   Bound(StringRef Manual, Op Opcode, DType Type, bool Strict) {
     StringRef Row = Manual.split("## Error bounds")
@@ -371,7 +499,6 @@ struct Bound {
     EXPECT_TRUE(llvm::to_float(Fixed.trim(), Ulps)) << nameOf(Opcode).str();
     Slope = std::atof(Growing.str().c_str());
     Note = Cells[3].trim();
-    Flushes = Note == "flushes" && !Strict && Type != DType::F64;
   }
 };
 
@@ -394,10 +521,6 @@ static Measure measure(const Bound &B, DType Type, Exact X, Exact Got,
 
   const Format Result(Type), Computed(computeType(Type));
   Exact Distance = fabsl(Result.saturate(Got) - Result.saturate(Want));
-  if (B.Note == "underflows")
-    Distance -= 128 * Computed.leastNormal();
-  if (B.Flushes && Got == 0)
-    Distance -= Computed.leastNormal();
   Exact Scale = B.Note == "ulp of x"             ? X
                 : B.Note == "ulp of 16" && X < 0 ? fmaxl(fabsl(Want), 16)
                                                  : Want;
@@ -406,6 +529,22 @@ static Measure measure(const Bound &B, DType Type, Exact X, Exact Got,
   Exact Rounding = Type == computeType(Type) ? 0 : Result.ulp(Got) / 2;
   return {double(Distance / Result.ulp(Scale)),
           Distance <= B.Ulps * Computed.ulp(Scale) + Rounding};
+}
+
+/// Fills the end of \p X with operands whose results are subnormal or nearly
+/// so, and with angles of very many turns.
+static void sweepHardRanges(HostTensor &X) {
+  constexpr int Steps = 2048;
+  int64_t At = X.size();
+  for (auto [Low, High] : {std::pair(-152.0, -124.0),
+                           {-110, -85},
+                           {-752, -705},
+                           {9, 10.2},
+                           {26, 27.4},
+                           {6e4, 9e6}})
+    for (int I = 0; I < Steps; ++I)
+      X.setBits(--At,
+                encodeFloat(std::lerp(Low, High, double(I) / Steps), X.Type));
 }
 
 TEST(NumericsTest, FunctionsKeepTheManualsBounds) {
@@ -419,6 +558,8 @@ TEST(NumericsTest, FunctionsKeepTheManualsBounds) {
     if (sizeOf(Type) == 2)
       for (int64_t I = 0; I < 0x10000; ++I)
         In[0].setBits(In[0].size() - 1 - I, I);
+    else
+      sweepHardRanges(In[0]);
     VectorProgram P;
     ValueId Operands[] = {P.input(In[0]), P.input(In[1])};
     for (auto [Opcode, Arity, Result] : opsOn(Type))

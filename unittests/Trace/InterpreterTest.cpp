@@ -55,13 +55,14 @@ static Comparison compare(StringRef Parameters, StringRef Reference,
 
 TEST(ComparisonTest, AdmitsWhatKernelsMayDo) {
   std::pair<StringRef, StringRef> Cases[] = {
-      {"return x * x - x", "return fma(x, x, -x)"},
+      {"return sum(stack([x * x, -x]), 0)", "return fma(x, x, -x)"},
       {"return exp(x) - 1", "return exp2(x * 1.44269504) - 1"},
       {"return sum(x, 1)", "return sum(sum(reshape(x, [8, 64, 64]), 1), 1)"},
-      {"return astype(x / 3, bf16)", "return astype(x * (1.0 / 3), bf16)"},
-      {"return floor(rint(x * 9) * 7 / 7)",
+      {"return astype(approximate_divide(x, 3), bf16)",
+       "return astype(x * (1.0 / 3), bf16)"},
+      {"return floor(approximate_divide(rint(x * 9) * 7, 7))",
        "return floor(rint(x * 9) * 7 * 0.14285713)"},
-      {"return where(x * x / x < x, 1, 2)",
+      {"return where(approximate_divide(x * x, x) < x, 1, 2)",
        "return where(x * x * (1 / x) < x, 1, 2)"},
       {"return softmax(x)", "return exp(x) * (1 / sum(exp(x), 1, true))"}};
   for (auto [Reference, Other] : Cases)
@@ -72,6 +73,9 @@ TEST(ComparisonTest, AdmitsWhatKernelsMayDo) {
 TEST(ComparisonTest, CatchesSmallFaults) {
   std::pair<StringRef, StringRef> Cases[] = {
       {"return x + 1", "return nextafter(x + 1, 9)"},
+      {"return x * x - x", "return fma(x, x, -x)"},
+      {"return x / 3", "return x * (1.0 / 3)"},
+      {"return exp(x - 92)", "return where(x < 4, 0, exp(x - 92))"},
       {"return exp(x)", "return exp(x) * 1.00001"},
       {"return sum(x, 1)", "return sum(x[:, 1:], 1)"},
       {"return softmax(x)", "return exp(x) / sum(exp(x[:, 1:]), 1, true)"},

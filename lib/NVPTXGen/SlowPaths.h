@@ -1,0 +1,17 @@
+//===- SlowPaths.h - Branches around what is rarely needed ----------------===//
+#ifndef WEFT_LIB_NVPTXGEN_SLOWPATHS_H
+#define WEFT_LIB_NVPTXGEN_SLOWPATHS_H
+
+#include "llvm/IR/IRBuilder.h"
+
+namespace weft {
+/// Selects \p Slow where \p Rare holds, and else \p Fast. \p Slow is one pure
+/// instruction, and must equal \p Fast where \p Rare does not hold.
+llvm::Value *withSlowPath(llvm::IRBuilder<> &B, llvm::Value *Rare,
+                          llvm::Value *Slow, llvm::Value *Fast);
+
+/// Turns those selects into branches, which neighbouring elements share.
+void branchToSlowPaths(llvm::Function &F);
+} // namespace weft
+
+#endif // WEFT_LIB_NVPTXGEN_SLOWPATHS_H
