@@ -116,14 +116,46 @@ static Real reciprocal(Real Y) {
   return withSlowPath(Rare, Y.number(1) / Y, Inverse);
 }
 
+/// A product with the reciprocal, corrected by its residual. In f32, it rounds
+/// to the right f16 or fp8: a quotient of those is a tie between two of them,
+/// or more than an ulp of f32 away from one.
+static Real faithfulQuotient(Real X, Real Y) {
+  Real Inverse = isa<Constant>(Y.V) || !Y.V->getType()->isFloatTy()
+                     ? Y.number(1) / Y
+                     : rcp(Y);
+  Real Rough = X * Inverse, Residual = fma(-Y, Rough, X);
+  Real Corrected = fma(Residual, Inverse, Rough);
+  return choose(abs(Residual) > 0, Corrected, Rough);
+}
+
+/// Division by a whole number below 2^23, as in a mean, needs no slow path: the
+/// quotient cannot overflow, and the residual is exact even if it is subnormal.
+static Real divideByWhole(Real X, double Divisor) {
+  Real Y = X.number(Divisor), Quotient = faithfulQuotient(X, Y);
+  if (std::fmod(Divisor, 2) != 0)
+    return Quotient;
+  // An even divisor can give a tie between two subnormals, which the error of
+  // the reciprocal would break.
+  Real Rough = X * (Y.number(1) / Y), Residual = fma(-Y, Rough, X);
+  Real Even = fma(copySign(X.number(0x1p-149), Residual),
+                  X.number(std::copysign(0.5, Divisor)), Rough);
+  return choose(abs(Residual) == X.number(std::abs(Divisor) * 0x1p-150), Even,
+                Quotient);
+}
+
 /// A product with the correctly rounded reciprocal, corrected by its residual,
 /// is the correctly rounded quotient. Elements that share a divisor share all
 /// that depends on it alone.
 static Real divide(Real X, Real Y) {
   auto *Known = dyn_cast<ConstantFP>(Y.V);
-  if (Known && (isa<Constant>(X.V) || !Known->getValue().isNormal() ||
-                std::abs(Known->getValue().convertToFloat()) > 0x1p126))
-    return X / Y;
+  if (Known) {
+    float Divisor = Known->getValue().convertToFloat();
+    if (isa<Constant>(X.V) || !std::isnormal(Divisor) ||
+        std::abs(Divisor) > 0x1p126)
+      return X / Y;
+    if (Known->getValue().isInteger() && std::abs(Divisor) < 0x1p23)
+      return divideByWhole(X, Divisor);
+  }
   if (X.V == X.number(1).V)
     return reciprocal(Y);
   Real Inverse = normalReciprocal(Y);
@@ -138,17 +170,6 @@ static Real divide(Real X, Real Y) {
   Real Quotient = choose(Counts, Corrected, Rough);
   Value *Rare = X.B->CreateAnd(abs(Quotient).isNotAbove(Least), Counts);
   return withSlowPath(Rare, X / Y, Quotient);
-}
-
-/// In f32, this rounds to the right f16 or fp8: a quotient of those is a tie
-/// between two of them, or more than an ulp of f32 away from one.
-static Real faithfulQuotient(Real X, Real Y) {
-  Real Inverse = isa<Constant>(Y.V) || !Y.V->getType()->isFloatTy()
-                     ? Y.number(1) / Y
-                     : rcp(Y);
-  Real Rough = X * Inverse, Residual = fma(-Y, Rough, X);
-  Real Corrected = fma(Residual, Inverse, Rough);
-  return choose(abs(Residual) > 0, Corrected, Rough);
 }
 
 /// A product with the hardware's reciprocal. The scaling keeps the divisor and
@@ -284,10 +305,13 @@ static Real fastTanh(Real X) {
 
 /// sigmoid(X), or with \p Silu, X times that.
 static Real fastSigmoid(Real X, bool Silu) {
-  return keepingSubnormals(X * log2e, -120, 64, 0x1p-64, [&](Real Exponent) {
-    Real Gate = rcp(ex2(-Exponent) + 1);
-    return Silu ? X * Gate : Gate;
-  });
+  auto Gated = [&](Real Gate) { return Silu ? X * Gate : Gate; };
+  Real Usual = Gated(rcp(ex2(X * -log2e) + 1));
+  // Far down the sigmoid is exp(X), which is scaled so that only the last
+  // product is subnormal.
+  Real Tail = Gated(ex2(fma(X, X.number(log2e), X.number(64)))) * 0x1p-64;
+  Value *Low = X < -83;
+  return withSlowPath(Low, choose(Low, Tail, Usual), Usual);
 }
 
 /// x P(x), where P is the normal distribution. The polynomial is log2 P(-|x|),
@@ -434,7 +458,8 @@ static Real gelu(Real X) {
   return X * 0.5 * Twice;
 }
 
-/// The same for a multiple of exp(X). An f32 holds exp(-61) almost exactly.
+/// \p Of(X), for a function that is a multiple of exp(X) where that underflows.
+/// An f32 holds exp(-61) almost exactly.
 static Real keepingSubnormals(Real X, function_ref<Real(Real)> Of) {
   double Least = X.V->getType()->isFloatTy() ? -87 : -708;
   return keepingSubnormals(X, Least, 61, 3.2213402859925163e-27, Of);
@@ -452,7 +477,8 @@ static Real exp2(Real X) {
              : Plain(X);
 }
 
-/// Nor does its erfc, so the tail takes the asymptotic series.
+/// libclc's f32 erfc gives no subnormals, so the tail takes the asymptotic
+/// series.
 static Real erfc(Real X) {
   Real Plain = libclc("erfc", X);
   if (!X.V->getType()->isFloatTy())

@@ -64,6 +64,18 @@ static Group firstGroup(BasicBlock &Block) {
   return G;
 }
 
+/// Moves \p I in front of \p Before, along with the arithmetic of its block
+/// that serves only \p I.
+static void sink(Instruction &I, Instruction &Before) {
+  BasicBlock *From = I.getParent();
+  I.moveBefore(Before.getIterator());
+  for (Value *V : I.operands())
+    if (auto *Operand = dyn_cast<Instruction>(V);
+        Operand && Operand->getParent() == From && Operand->hasOneUse() &&
+        !isa<PHINode>(Operand) && !Operand->mayReadOrWriteMemory())
+      sink(*Operand, I);
+}
+
 void weft::branchToSlowPaths(Function &F) {
   // The rest of a block that is split comes up later in this loop.
   for (BasicBlock &Block : F) {
@@ -81,7 +93,7 @@ void weft::branchToSlowPaths(Function &F) {
     B.SetInsertPoint(Rest->getParent(), Rest);
     for (SelectInst *Choice : G.Choices) {
       auto *Slow = cast<Instruction>(Choice->getTrueValue());
-      Slow->moveBefore(Leave->getIterator());
+      sink(*Slow, *Leave);
       PHINode *Either = B.CreatePHI(Choice->getType(), 2);
       Either->addIncoming(Choice->getFalseValue(), &Block);
       Either->addIncoming(Slow, Leave->getParent());

@@ -5,8 +5,8 @@
 #include "llvm/IR/IRBuilder.h"
 
 namespace weft {
-/// Selects \p Slow where \p Rare holds, and else \p Fast. \p Slow is one pure
-/// instruction, and must equal \p Fast where \p Rare does not hold.
+/// Selects \p Slow where \p Rare holds, and else \p Fast. \p Slow is pure
+/// arithmetic, and must equal \p Fast where \p Rare does not hold.
 llvm::Value *withSlowPath(llvm::IRBuilder<> &B, llvm::Value *Rare,
                           llvm::Value *Slow, llvm::Value *Fast);
 

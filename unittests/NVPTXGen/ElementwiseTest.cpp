@@ -219,7 +219,7 @@ TEST(ElementwiseTest, ExpIsAnApproximationThatIsScaledForSubnormals) {
 TEST(ElementwiseTest, HotFunctionsAreShortAndStraight) {
   for (Op Opcode :
        {Op::Exp2, Op::Expm1, Op::Log, Op::Log2, Op::Log10, Op::Log1p, Op::Tanh,
-        Op::Sigmoid, Op::Silu, Op::Gelu, Op::Erf, Op::Sqrt, Op::Rsqrt}) {
+        Op::Gelu, Op::Erf, Op::Sqrt, Op::Rsqrt}) {
     TestKernel K;
     Value *X = K.load(DType::F32);
     size_t Before = K.F->getInstructionCount();
@@ -246,6 +246,29 @@ TEST(ElementwiseTest, QuotientsShareAReciprocalAndASlowPath) {
     CHECK-COUNT-8: div.rn.f32
     CHECK-NOT:     {{rcp|div|@}}
   )"));
+}
+
+TEST(ElementwiseTest, WholeDivisorsNeedNoSlowPath) {
+  TestKernel K;
+  for (double Divisor : {3, -768})
+    K.store(K.apply(Op::Div, {K.load(DType::F32),
+                              ConstantFP::get(K.B.getFloatTy(), Divisor)}));
+  EXPECT_THAT(K.ptx(), Not(testing::ContainsRegex("bra|rcp|div\\.")));
+}
+
+TEST(ElementwiseTest, SigmoidComputesItsTailOnlyOnASlowPath) {
+  for (Op Opcode : {Op::Sigmoid, Op::Silu}) {
+    TestKernel K;
+    K.store(K.apply(Opcode, K.load(DType::F32)));
+    EXPECT_TRUE(matchesFileCheck(K.ptx(), R"(
+      CHECK-NOT: fma
+      CHECK:     ex2.approx
+      CHECK-NOT: {{ex2|fma|selp}}
+      CHECK:     @{{.*}} bra
+      CHECK:     ex2.approx
+      CHECK-NOT: {{call|div}}
+    )"));
+  }
 }
 
 TEST(ElementwiseTest, StrictApproximatesNothing) {

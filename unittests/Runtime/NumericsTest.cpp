@@ -6,6 +6,7 @@
 #include "weft/Trace/Interpreter.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/Format.h"
+#include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/MemoryBuffer.h"
 #include "gmock/gmock.h"
 #include <cmath>
@@ -292,9 +293,9 @@ static std::vector<HostTensor> run(StringRef Parameters, StringRef Body,
 
 /// Checks the one output of \p Body against the host's IEEE 754 arithmetic,
 /// whose f64 results round to the right value of any narrower type.
-static void expectCorrectlyRounded(StringRef Body, const HostTensor &X,
-                                   const HostTensor &Y,
-                                   double (*Exact)(double, double)) {
+static void
+expectCorrectlyRounded(StringRef Body, const HostTensor &X, const HostTensor &Y,
+                       llvm::function_ref<double(double, double)> Exact) {
   std::string Type = nameOf(X.Type).str();
   HostTensor Got =
       run("x: " + Type + "[N], y: " + Type + "[N]", Body, {X, Y})[0];
@@ -314,13 +315,22 @@ TEST(NumericsTest, QuotientsAndRootsAreCorrectlyRounded) {
                            [](double A, double B) { return A / B; });
     expectCorrectlyRounded("return x / -7", X, Y,
                            [](double A, double) { return A / -7; });
-    expectCorrectlyRounded("return x / 8", X, Y,
-                           [](double A, double) { return A / 8; });
     expectCorrectlyRounded("return 1 / x", X, Y,
                            [](double A, double) { return 1 / A; });
     expectCorrectlyRounded("return sqrt(x)", X, Y,
                            [](double A, double) { return std::sqrt(A); });
   }
+}
+
+TEST(NumericsTest, QuotientsByConstantsAreCorrectlyRounded) {
+  HostTensor X = operands(DType::F32, 1 << 14)[0];
+  // Among the subnormals an even divisor gives ties.
+  for (int64_t I = 0; I < 4096; ++I)
+    X.setBits(X.size() - 1 - I, I * 3 | (I % 3 ? 0 : 0x80000000));
+  for (double Divisor : {8.0, 6.0, -98.0, 768.0, 8388606.0, 16777215.0, 0.375,
+                         0x1.8p-127, 0x1.8p126})
+    expectCorrectlyRounded(llvm::formatv("return x / {0:e16}", Divisor).str(),
+                           X, X, [&](double A, double) { return A / Divisor; });
 }
 
 TEST(NumericsTest, WholeQuotientsAreWhole) {
