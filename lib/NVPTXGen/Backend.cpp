@@ -97,6 +97,8 @@ Error weft::finishModule(llvm::Module &M, const Target &) {
   if (Error Err = linkLibrary(M))
     return Err;
   inlineMarkedFunctions(M);
+  for (Function &F : M)
+    branchToSlowPaths(F);
 
   legacy::FunctionPassManager Passes(&M);
   Passes.add(createNoLibraryInfo(M));
@@ -108,8 +110,6 @@ Error weft::finishModule(llvm::Module &M, const Target &) {
     if (!F.isDeclaration() && !F.hasLocalLinkage())
       Passes.run(F);
   Passes.doFinalization();
-  for (Function &F : M)
-    branchToSlowPaths(F);
 
   for (Function &F : make_early_inc_range(M))
     if (F.use_empty() && (F.isDeclaration() || F.hasLocalLinkage()))

@@ -101,6 +101,40 @@ static Real rsq(Real X) { return X.apply(Intrinsic::nvvm_rsqrt_approx_ftz_f); }
 // Correctly rounded quotients and roots
 //===----------------------------------------------------------------------===//
 
+/// A power of two whose product with \p Y is normal, as is the reciprocal of
+/// that.
+static Real scaleOfDivisor(Real Y) {
+  Real Size = abs(Y);
+  Real Down = choose(Size > 0x1p126, Y.number(0.25), Y.number(1));
+  return choose(Size < 0x1p-126, Y.number(0x1p24), Down);
+}
+
+/// A product with the hardware's reciprocal.
+static Real approximateQuotient(Real X, Real Y) {
+  Real Scale = scaleOfDivisor(Y), Inverse = rcp(Y * Scale);
+  return X * Scale * Inverse;
+}
+
+/// The correctly rounded quotient of any operands, found in f64, where nothing
+/// underflows. An fdiv would call a subroutine, for which ptxas spills
+/// registers on the fast path too.
+static Real wideQuotient(Real X, Real Y) {
+  IRBuilder<> &B = *X.B;
+  auto Widen = [&](Real V) {
+    return V.with(B.CreateFPExt(V.V, B.getDoubleTy()));
+  };
+  Real Scale = scaleOfDivisor(Y), Seed = Widen(rcp(Y * Scale));
+  Real Inverse = Seed * Widen(Scale), Dividend = Widen(X), Negated = -Widen(Y);
+  Real Quotient = Dividend * Inverse;
+  // Each correction adds 23 bits. With zeros and infinities none is needed.
+  for (int Step = 0; Step < 2; ++Step) {
+    Real Residual = fma(Negated, Quotient, Dividend);
+    Real Corrected = fma(Residual, Inverse, Quotient);
+    Quotient = choose(abs(Residual) > 0, Corrected, Quotient);
+  }
+  return X.with(B.CreateFPTrunc(Quotient.V, B.getFloatTy()));
+}
+
 /// 1 / Y, correctly rounded by a step of Newton's method if both are normal
 /// numbers. Otherwise it is 0, NaN or right.
 static Real normalReciprocal(Real Y) {
@@ -113,7 +147,7 @@ static Real normalReciprocal(Real Y) {
 static Real reciprocal(Real Y) {
   Real Inverse = normalReciprocal(Y);
   Value *Rare = abs(Inverse).isNotAbove(Y.number(0x1p-126));
-  return withSlowPath(Rare, Y.number(1) / Y, Inverse);
+  return withSlowPath(Rare, wideQuotient(Y.number(1), Y), Inverse);
 }
 
 /// A product with the reciprocal, corrected by its residual. In f32, it rounds
@@ -169,17 +203,7 @@ static Real divide(Real X, Real Y) {
   Real Corrected = fma(fma(-Y, Rough, X), Inverse, Rough);
   Real Quotient = choose(Counts, Corrected, Rough);
   Value *Rare = X.B->CreateAnd(abs(Quotient).isNotAbove(Least), Counts);
-  return withSlowPath(Rare, X / Y, Quotient);
-}
-
-/// A product with the hardware's reciprocal. The scaling keeps the divisor and
-/// its reciprocal normal.
-static Real approximateQuotient(Real X, Real Y) {
-  Real Size = abs(Y);
-  Real Down = choose(Size > 0x1p126, Y.number(0.25), Y.number(1));
-  Real Scale = choose(Size < 0x1p-126, Y.number(0x1p24), Down);
-  Real Inverse = rcp(Y * Scale);
-  return X * Scale * Inverse;
+  return withSlowPath(Rare, wideQuotient(X, Y), Quotient);
 }
 
 static Real divide(Real X, Real Y, DType Type) {

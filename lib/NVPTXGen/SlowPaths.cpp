@@ -39,7 +39,7 @@ struct Group {
 
 static Group firstGroup(BasicBlock &Block) {
   // The operands of a whole group stay in registers until its branch.
-  constexpr unsigned MaxChoices = 8, MaxGap = 64;
+  constexpr unsigned MaxChoices = 4, MaxGap = 96;
   Group G;
   SmallPtrSet<Value *, 32> Late;
   unsigned Gap = 0;
@@ -64,16 +64,19 @@ static Group firstGroup(BasicBlock &Block) {
   return G;
 }
 
-/// Moves \p I in front of \p Before, along with the arithmetic of its block
-/// that serves only \p I.
-static void sink(Instruction &I, Instruction &Before) {
-  BasicBlock *From = I.getParent();
-  I.moveBefore(Before.getIterator());
-  for (Value *V : I.operands())
+/// Moves \p Slow to the top of \p Into, along with the arithmetic of its block
+/// that then has no use elsewhere.
+static void sink(Instruction &Slow, BasicBlock &Into) {
+  BasicBlock *From = Slow.getParent();
+  Slow.moveBefore(Into.begin());
+  for (Value *V : Slow.operands())
     if (auto *Operand = dyn_cast<Instruction>(V);
-        Operand && Operand->getParent() == From && Operand->hasOneUse() &&
-        !isa<PHINode>(Operand) && !Operand->mayReadOrWriteMemory())
-      sink(*Operand, I);
+        Operand && Operand->getParent() == From && !isa<PHINode>(Operand) &&
+        !Operand->mayReadOrWriteMemory() &&
+        all_of(Operand->users(), [&](User *U) {
+          return cast<Instruction>(U)->getParent() == &Into;
+        }))
+      sink(*Operand, Into);
 }
 
 void weft::branchToSlowPaths(Function &F) {
@@ -91,9 +94,9 @@ void weft::branchToSlowPaths(Function &F) {
         SplitBlockAndInsertIfThen(Any, Rest, /*Unreachable=*/false);
     Leave->getParent()->setName("slow");
     B.SetInsertPoint(Rest->getParent(), Rest);
-    for (SelectInst *Choice : G.Choices) {
+    for (SelectInst *Choice : reverse(G.Choices)) {
       auto *Slow = cast<Instruction>(Choice->getTrueValue());
-      sink(*Slow, *Leave);
+      sink(*Slow, *Leave->getParent());
       PHINode *Either = B.CreatePHI(Choice->getType(), 2);
       Either->addIncoming(Choice->getFalseValue(), &Block);
       Either->addIncoming(Slow, Leave->getParent());

@@ -10,7 +10,9 @@ namespace weft {
 llvm::Value *withSlowPath(llvm::IRBuilder<> &B, llvm::Value *Rare,
                           llvm::Value *Slow, llvm::Value *Fast);
 
-/// Turns those selects into branches, which neighbouring elements share.
+/// Turns those selects into branches, which neighbouring elements share. It
+/// must run before common subexpressions merge, which would leave shared parts
+/// of slow values on the fast path.
 void branchToSlowPaths(llvm::Function &F);
 } // namespace weft
 

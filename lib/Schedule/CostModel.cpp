@@ -147,6 +147,8 @@ void CostModel::countWork() {
     }
     bool PerElement = Role.HasInner || Loops.References[0].Inner.empty();
     Gathers |= PerElement && N.Opcode == Op::Gather;
+    Divides |= PerElement && N.Opcode == Op::Div && N.Type == DType::F32 &&
+               !N.Bits && F[N.Operands[1]].Opcode != Op::Constant;
     (PerElement ? Work : RowWork) += instructionsOf(N);
     Rework += Kept[V] ? instructionsOf(N) : 0;
   }
@@ -271,10 +273,12 @@ double CostModel::Trial::registers() const {
   // In a loop any vector may be an end, and moments count each lane.
   if (Batch && HasEnds && G.Steps > 1 && Model.States > 2 * Model.Batches)
     Batch += G.Elements;
-  return std::max(
-      {Fitted, Batch,
-       24 + G.Columns + (C.Keep == Tiling::Computed ? Live * 0.7 : 0),
-       HasEnds && Live ? 22 + 1.85 * G.Elements : 0});
+  // A row stays widened across the branches to a division's slow path.
+  double Branches = Model.Divides && Live ? 12 : 0;
+  return Branches + std::max({Fitted, Batch,
+                              24 + G.Columns +
+                                  (C.Keep == Tiling::Computed ? Live * 0.7 : 0),
+                              HasEnds && Live ? 22 + 1.85 * G.Elements : 0});
 }
 
 double CostModel::Trial::sharedBytes() const {

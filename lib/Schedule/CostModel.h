@@ -89,6 +89,8 @@ private:
   unsigned Batches = 0;
   /// Whether the elements' loads wait for their indices.
   bool Gathers = false;
+  /// Whether each element takes a correctly rounded division by a variable.
+  bool Divides = false;
   std::map<std::tuple<const Frame::Access *, FactorList, int64_t>, int64_t>
       Widths;
   std::map<std::tuple<const Frame::Access *, FactorList, int64_t>,

@@ -234,16 +234,16 @@ TEST(ElementwiseTest, QuotientsShareAReciprocalAndASlowPath) {
   TestKernel K;
   Value *Divisor = K.load(DType::F32);
   SmallVector<Value *> Quotients;
-  for (int I = 0; I < 8; ++I)
+  for (int I = 0; I < 4; ++I)
     Quotients.push_back(K.apply(Op::Div, {K.load(DType::F32), Divisor}));
   for (Value *Quotient : Quotients)
     K.store(Quotient);
   EXPECT_TRUE(matchesFileCheck(K.ptx(), R"(
     CHECK:         rcp.approx
-    CHECK-NOT:     {{rcp|div}}
+    CHECK-NOT:     {{rcp|div|f64}}
     CHECK:         @{{.*}} bra
-    CHECK-NOT:     {{rcp|@}}
-    CHECK-COUNT-8: div.rn.f32
+    CHECK-NOT:     @
+    CHECK-COUNT-4: cvt.rn.f32.f64
     CHECK-NOT:     {{rcp|div|@}}
   )"));
 }
