@@ -289,9 +289,9 @@ TEST(AutoScheduleTest, ColumnTotalsAddProductsInOneStep) {
         .count(Word);
   };
   EXPECT_EQ(Count(true, "call float @llvm.fma"), 0u);
-  // One for each element of the gradient, and one for each total.
-  EXPECT_GE(Count(false, "call float @llvm.fma"),
-            2 * Count(false, "fptrunc float"));
+  // One for each column's total, and seven for eight terms of the row's sum.
+  size_t Elements = Count(false, "fptrunc float");
+  EXPECT_GE(Count(false, "call float @llvm.fma"), Elements + Elements / 8 * 7);
 }
 
 TEST(AutoScheduleTest, ResidentClusterExchangesOnceForTwoRows) {
