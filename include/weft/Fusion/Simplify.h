@@ -15,7 +15,7 @@ struct SimplifyOptions {
   std::optional<llvm::StringSet<>> Scheduled;
 };
 
-/// Removes dead, empty and redundant nodes, chooses the fused multiply-adds
+/// Removes dead, empty and redundant nodes, pairs products with their sums
 /// and separates the buffers. Simplifying the result changes nothing.
 Graph simplify(Graph G, const SimplifyOptions &Options, const Guards &Sizes);
 

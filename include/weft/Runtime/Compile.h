@@ -14,7 +14,7 @@ class Module;
 
 namespace weft {
 struct CompileOptions {
-  /// IEEE division and square root, library accuracy, and no contraction.
+  /// Library accuracy for every function, and no fma in sums of products.
   bool Strict = false;
   /// Matmuls become library calls rather than multiplies and sums.
   bool LibraryMatmul = false;

@@ -24,6 +24,8 @@ using AxisList = SmallVector<int64_t, 4>;
 /// Random       (seed: i64[]) -> u32. Row-major element i is word i % 4 of
 ///              Philox4x32-10 with key seed and counter (i / 4, Bits), low
 ///              words first.
+/// Fma          If Bits is 1, a multiply and an add that both round.
+/// Div          If Bits is 1, the op approximate_divide, which is only in f32.
 /// Custom       Bits is the position in Graph::CustomOps.
 /// WrapIndex    Integer -> i64, for an axis of n = Offsets[0]: [0, n) stays,
 ///              and if Bits is 1, [-n, 0) counts from the end. Any other gives
@@ -101,7 +103,7 @@ public:
   std::vector<CustomOp> CustomOps;
   /// What the shapes need of the symbols; a call that breaks one is refused.
   std::vector<Condition> Requirements;
-  /// Source names. One that starts with '_' is a temporary. Rewrites contract
+  /// Source names. One that starts with '_' is a temporary. Rewrites pair
   /// a multiply and an add only where the product has no other name.
   std::map<std::string, ValueId, std::less<>> Names;
 
