@@ -6,6 +6,7 @@
 #include "weft/NVPTXGen/Backend.h"
 #include "Fatal.h"
 #include "Library.h"
+#include "SlowPaths.h"
 #include "llvm/Analysis/TargetLibraryInfo.h"
 #include "llvm/Analysis/TargetTransformInfo.h"
 #include "llvm/IR/LegacyPassManager.h"
@@ -96,6 +97,8 @@ Error weft::finishModule(llvm::Module &M, const Target &) {
   if (Error Err = linkLibrary(M))
     return Err;
   inlineMarkedFunctions(M);
+  for (Function &F : M)
+    branchToSlowPaths(F);
 
   legacy::FunctionPassManager Passes(&M);
   Passes.add(createNoLibraryInfo(M));

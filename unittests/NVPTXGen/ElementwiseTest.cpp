@@ -202,21 +202,24 @@ TEST(ElementwiseTest, RoundsThroughBF16InOneConversion) {
   )"));
 }
 
-TEST(ElementwiseTest, ExpIsAMultiplyAndAnApproximation) {
+TEST(ElementwiseTest, ExpIsAnApproximationThatIsScaledForSubnormals) {
   TestKernel K;
   K.store(K.apply(Op::Exp, K.load(DType::F32)));
   EXPECT_TRUE(matchesFileCheck(K.ir(), R"(
     CHECK:      [[T:%.+]] = fmul float
-    CHECK-NEXT: call float @llvm.nvvm.ex2.approx.ftz.f32(float [[T]])
+    CHECK-NEXT: [[LOW:%.+]] = fcmp olt float [[T]], -1.26
+    CHECK:      [[POWER:%.+]] = call float @llvm.nvvm.ex2.approx.ftz.f32
+    CHECK-NEXT: [[SCALED:%.+]] = fmul float [[POWER]]
+    CHECK-NEXT: select i1 [[LOW]], float [[SCALED]], float [[POWER]]
     CHECK-NEXT: getelementptr
     CHECK-NEXT: store
   )"));
 }
 
 TEST(ElementwiseTest, HotFunctionsAreShortAndStraight) {
-  for (Op Opcode : {Op::Exp2, Op::Expm1, Op::Log, Op::Log2, Op::Log10,
-                    Op::Log1p, Op::Tanh, Op::Sigmoid, Op::Silu, Op::Gelu,
-                    Op::Erf, Op::Reciprocal, Op::Sqrt, Op::Rsqrt}) {
+  for (Op Opcode :
+       {Op::Exp2, Op::Expm1, Op::Log, Op::Log2, Op::Log10, Op::Log1p, Op::Tanh,
+        Op::Gelu, Op::Erf, Op::Sqrt, Op::Rsqrt}) {
     TestKernel K;
     Value *X = K.load(DType::F32);
     size_t Before = K.F->getInstructionCount();
@@ -227,14 +230,45 @@ TEST(ElementwiseTest, HotFunctionsAreShortAndStraight) {
   }
 }
 
-TEST(ElementwiseTest, QuotientsShareTheirDivisorsReciprocal) {
+TEST(ElementwiseTest, QuotientsShareAReciprocalAndASlowPath) {
   TestKernel K;
   Value *Divisor = K.load(DType::F32);
-  for (int I = 0; I < 8; ++I)
-    K.store(K.apply(Op::Div, {K.load(DType::F32), Divisor}));
-  std::string PTX = K.ptx();
-  EXPECT_EQ(StringRef(PTX).count("rcp.approx"), 1U);
-  EXPECT_EQ(StringRef(PTX).count("mul.rn.f32"), 17U);
+  SmallVector<Value *> Quotients;
+  for (int I = 0; I < 4; ++I)
+    Quotients.push_back(K.apply(Op::Div, {K.load(DType::F32), Divisor}));
+  for (Value *Quotient : Quotients)
+    K.store(Quotient);
+  EXPECT_TRUE(matchesFileCheck(K.ptx(), R"(
+    CHECK:         rcp.approx
+    CHECK-NOT:     {{rcp|div|f64}}
+    CHECK:         @{{.*}} bra
+    CHECK-NOT:     @
+    CHECK-COUNT-4: cvt.rn.f32.f64
+    CHECK-NOT:     {{rcp|div|@}}
+  )"));
+}
+
+TEST(ElementwiseTest, WholeDivisorsNeedNoSlowPath) {
+  TestKernel K;
+  for (double Divisor : {3, -768})
+    K.store(K.apply(Op::Div, {K.load(DType::F32),
+                              ConstantFP::get(K.B.getFloatTy(), Divisor)}));
+  EXPECT_THAT(K.ptx(), Not(testing::ContainsRegex("bra|rcp|div\\.")));
+}
+
+TEST(ElementwiseTest, SigmoidComputesItsTailOnlyOnASlowPath) {
+  for (Op Opcode : {Op::Sigmoid, Op::Silu}) {
+    TestKernel K;
+    K.store(K.apply(Opcode, K.load(DType::F32)));
+    EXPECT_TRUE(matchesFileCheck(K.ptx(), R"(
+      CHECK-NOT: fma
+      CHECK:     ex2.approx
+      CHECK-NOT: {{ex2|fma|selp}}
+      CHECK:     @{{.*}} bra
+      CHECK:     ex2.approx
+      CHECK-NOT: {{call|div}}
+    )"));
+  }
 }
 
 TEST(ElementwiseTest, StrictApproximatesNothing) {
