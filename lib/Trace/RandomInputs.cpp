@@ -141,7 +141,7 @@ weft::randomInputs(const Graph &G, const SymbolValues &Symbols, uint64_t Seed,
 
     uint64_t Stream = mixHash(mixHash(1, Seed), Tensors.size());
     HostTensor &T = Tensors.emplace_back(N.Type, Extents);
-    inParallel(T.size(), 1, [&](int64_t Begin, int64_t End) {
+    trace::inParallel(T.size(), 1, [&](int64_t Begin, int64_t End) {
       Walk At(Extents, Strides, Begin);
       for (int64_t I = Begin; I < End; ++I, At.next())
         T.setBits(I, drawElement(mixHash(Stream, At.Offset), N.Type,

@@ -3,8 +3,8 @@
 #define WEFT_LIB_TRACE_WALK_H
 
 #include "weft/Trace/Expr.h"
+#include "weft/Trace/Parallel.h"
 #include "llvm/Support/Threading.h"
-#include <thread>
 #include <vector>
 
 namespace weft::trace {
@@ -65,9 +65,13 @@ inParallel(int64_t Count, int64_t Weight,
     return Body(0, Count);
   int64_t Each =
       Count / llvm::hardware_concurrency().compute_thread_count() + 1;
-  std::vector<std::jthread> Threads;
-  for (int64_t Begin = 0; Begin < Count; Begin += Each)
-    Threads.emplace_back(Body, Begin, std::min(Begin + Each, Count));
+  auto Range = [&](int64_t Index) {
+    Body(Index * Each, std::min((Index + 1) * Each, Count));
+    return Error::success();
+  };
+  // These loops need little stack, so they can run here if no thread starts.
+  if (errorToBool(weft::inParallel(llvm::divideCeil(Count, Each), Range)))
+    Body(0, Count);
 }
 } // namespace weft::trace
 

@@ -5,8 +5,10 @@
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/Regex.h"
-#include "llvm/Support/ThreadPool.h"
+#include "llvm/Support/Threading.h"
+#include <atomic>
 #include <cmath>
+#include <pthread.h>
 #include <thread>
 
 using namespace weft;
@@ -109,15 +111,37 @@ Error KernelSuite::compile(const Workload &W, const Candidate &C) const {
                 : Random.error();
 }
 
+/// Runs \p Tasks on this thread and on as many others as will start, up to one
+/// for every \p CoresEach cores. LLVM's pool aborts if a thread cannot start.
+static void runAll(llvm::ArrayRef<std::function<void()>> Tasks,
+                   unsigned CoresEach) {
+  std::atomic<size_t> Next = 0;
+  auto Work = [&] {
+    for (size_t Index = Next++; Index < Tasks.size(); Index = Next++)
+      Tasks[Index]();
+  };
+  auto Start = [](void *Shared) -> void * {
+    (*static_cast<decltype(Work) *>(Shared))();
+    return nullptr;
+  };
+  size_t Wanted =
+      llvm::hardware_concurrency().compute_thread_count() / CoresEach;
+  std::vector<pthread_t> Threads;
+  for (pthread_t Thread; Threads.size() + 1 < Wanted &&
+                         !pthread_create(&Thread, nullptr, Start, &Work);)
+    Threads.push_back(Thread);
+  Work();
+  for (pthread_t Thread : Threads)
+    pthread_join(Thread, nullptr);
+}
+
 /// Compiles and checks in parallel, while nothing is being timed.
 void KernelSuite::compileAll() {
-  // A check holds all of a program's tensors in the host's memory.
-  llvm::DefaultThreadPool Pool(llvm::hardware_concurrency(
-      S.Check ? std::max(1u, std::thread::hardware_concurrency() / 4) : 0));
+  std::vector<std::function<void()>> Tasks;
   std::atomic<unsigned> Done = 0;
   for (Entry &E : Entries)
     for (auto [Index, C] : llvm::enumerate(E.Candidates))
-      Pool.async([&, &W = *E.Work, Index = Index, &C = C] {
+      Tasks.push_back([&, &W = *E.Work, Index = Index, &C = C] {
         if (Index && !C.Failure)
           C.Failure = plan(W, Index, C).error();
         if (!C.Failure)
@@ -126,7 +150,8 @@ void KernelSuite::compileAll() {
           std::fprintf(stderr, "%s %u\r", S.Check ? "checked" : "compiled",
                        ++Done);
       });
-  Pool.wait();
+  // A check holds all of a program's tensors in the host's memory.
+  runAll(Tasks, /*CoresEach=*/S.Check ? 4 : 1);
 }
 
 Error KernelSuite::measure(const Workload &W, Candidate &C) {
@@ -338,16 +363,16 @@ bool KernelSuite::run(const std::vector<Workload> &Workloads) {
       Filter.empty() || Filter == "all" ? "." : StringRef(Filter);
   bool Negated = Pattern.consume_front("-");
   llvm::Regex Matcher(Pattern);
-  llvm::DefaultThreadPool Pool;
+  std::vector<std::function<void()>> Tasks;
   for (const Workload &W : Workloads)
     if (Matcher.isValid() && Matcher.match(W.Name) != Negated)
-      Pool.async([this, &E = Entries.emplace_back(&W)] {
+      Tasks.push_back([this, &E = Entries.emplace_back(&W)] {
         Candidate &First = E.Candidates.emplace_back();
         Expected<unsigned> Count = plan(*E.Work, 0, First);
         First.Failure = Count.error();
         E.Candidates.resize(Count ? std::max(*Count, 1u) : 1);
       });
-  Pool.wait();
+  runAll(Tasks, /*CoresEach=*/1);
   if (Entries.empty())
     failUsage("no workload matches '" + Filter + "'");
 
