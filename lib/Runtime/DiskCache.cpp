@@ -1,5 +1,6 @@
 //===- DiskCache.cpp - Compiled code between processes --------------------===//
 #include "DiskCache.h"
+#include "llvm/ADT/ScopeExit.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/CachePruning.h"
 #include "llvm/Support/FileSystem.h"
@@ -7,8 +8,10 @@
 #include "llvm/Support/Path.h"
 #include "llvm/Support/raw_ostream.h"
 #include "llvm/Support/xxhash.h"
+#include <fcntl.h>
 #include <link.h>
 #include <random>
+#include <unistd.h>
 
 using namespace llvm;
 using namespace weft;
@@ -52,15 +55,41 @@ static std::string checksum(StringRef Path, StringRef Data) {
   return digest((sys::path::filename(Path) + Data).str());
 }
 
-std::optional<std::string> DiskCache::read(StringRef Key) const {
-  std::string Path = pathOf(Key);
+static bool isOwnedByUserOrRoot(const sys::fs::file_status &Status) {
+  return Status.getUser() == geteuid() || Status.getUser() == 0;
+}
+
+/// Whoever can write to a directory can give one of the user's other files the
+/// name of an entry, unless the directory is sticky. Its group may, because a
+/// umask of 002 grants that to the user's own group.
+static bool isTrustedDirectory(StringRef Path) {
   sys::fs::file_status Status;
-  if (Directory.empty() || sys::fs::status(Path, Status) ||
-      !sys::fs::is_regular_file(Status) || Status.getSize() > MaxBytes)
+  return !sys::fs::status(Path, Status) && isOwnedByUserOrRoot(Status) &&
+         (!(Status.permissions() & sys::fs::others_write) ||
+          (Status.permissions() & sys::fs::sticky_bit));
+}
+
+std::optional<std::string> DiskCache::read(StringRef Key) const {
+  if (!isTrustedDirectory(Directory))
     return std::nullopt;
-  auto File = MemoryBuffer::getFile(Path, /*IsText=*/false,
-                                    /*RequiresNullTerminator=*/true,
-                                    /*IsVolatile=*/true);
+  // An entry is code, and anyone can compute its checksum, so it counts only if
+  // no other user could have written it. The check is of the open file, which
+  // cannot be swapped for another, and a pipe in its place must not block.
+  std::string Path = pathOf(Key);
+  int Descriptor =
+      open(Path.c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
+  if (Descriptor < 0)
+    return std::nullopt;
+  scope_exit Close([&] { close(Descriptor); });
+  sys::fs::file_status Status;
+  if (sys::fs::status(Descriptor, Status) ||
+      !sys::fs::is_regular_file(Status) || Status.getSize() > MaxBytes ||
+      !isOwnedByUserOrRoot(Status) ||
+      (Status.permissions() & (sys::fs::group_write | sys::fs::others_write)))
+    return std::nullopt;
+  auto File = MemoryBuffer::getOpenFile(Descriptor, Path, Status.getSize(),
+                                        /*RequiresNullTerminator=*/true,
+                                        /*IsVolatile=*/true);
   if (!File)
     return std::nullopt;
   auto [Sum, Data] = (*File)->getBuffer().split('\n');
@@ -73,7 +102,8 @@ void DiskCache::write(StringRef Key, StringRef Data) {
   // Entries are code that will run, so they are the owner's alone.
   using sys::fs::perms;
   if (Directory.empty() ||
-      sys::fs::create_directories(Directory, true, perms::owner_all))
+      sys::fs::create_directories(Directory, true, perms::owner_all) ||
+      !isTrustedDirectory(Directory))
     return;
   // LLVM's own atomic writes would install signal handlers in the host.
   std::string Path = pathOf(Key);
