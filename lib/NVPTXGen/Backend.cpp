@@ -8,6 +8,8 @@
 #include "Library.h"
 #include "llvm/Analysis/TargetLibraryInfo.h"
 #include "llvm/Analysis/TargetTransformInfo.h"
+#include "llvm/IR/InlineAsm.h"
+#include "llvm/IR/InstIterator.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
 #include "llvm/IR/Verifier.h"
@@ -25,15 +27,36 @@ static constexpr StringLiteral TripleName = "nvptx64-nvidia-cuda";
 namespace {
 struct Architecture {
   unsigned SM;
-  unsigned PTX; ///< The oldest version with all that kernels use.
+  unsigned PTX; ///< The oldest version from 8.0 on that knows it.
 };
 } // namespace
 
-/// Newest first. 8.1 brings st.async, and the fp8 conversions on sm_89.
+/// Newest first.
 static constexpr Architecture Architectures[] = {
-    {120, 87}, {100, 86}, {90, 81}, {89, 81}, {86, 80}, {80, 80}};
+    {121, 88}, {120, 87}, {110, 90}, {103, 88}, {100, 86},
+    {90, 80},  {89, 80},  {87, 80},  {86, 80},  {80, 80}};
 
-static Expected<std::unique_ptr<TargetMachine>> createMachine(unsigned SM) {
+/// Whether \p M uses what PTX 8.1 added: st.async, and fp8 conversions on
+/// sm_89. Other kernels are stamped 8.0, which a driver for CUDA 12.0 takes.
+static bool needsPTX81(const Module &M, unsigned SM) {
+  for (const Function &F : M)
+    for (const Instruction &I : instructions(F)) {
+      const auto *Call = dyn_cast<CallInst>(&I);
+      if (!Call)
+        continue;
+      const Value *Callee = Call->getCalledOperand();
+      StringRef Text = Call->isInlineAsm()
+                           ? cast<InlineAsm>(Callee)->getAsmString()
+                           : Callee->getName();
+      if (Text.contains("st.async") ||
+          (SM == 89 && (Text.contains("e4m3x2") || Text.contains("e5m2x2"))))
+        return true;
+    }
+  return false;
+}
+
+static Expected<std::unique_ptr<TargetMachine>> createMachine(const Module &M,
+                                                              unsigned SM) {
   static std::once_flag Initialized;
   std::call_once(Initialized, [] {
     LLVMInitializeNVPTXTargetInfo();
@@ -52,11 +75,12 @@ static Expected<std::unique_ptr<TargetMachine>> createMachine(unsigned SM) {
   const Target *NVPTX = TargetRegistry::lookupTarget(TT, Problem);
   if (!NVPTX)
     return weft::makeError(weft::ErrorCode::Internal, Problem);
+  unsigned PTX = std::max(A->PTX, needsPTX81(M, A->SM) ? 81U : 0U);
   TargetOptions Options;
   Options.AllowFPOpFusion = FPOpFusion::Strict;
   return std::unique_ptr<TargetMachine>(NVPTX->createTargetMachine(
-      TT, "sm_" + std::to_string(A->SM), "+ptx" + std::to_string(A->PTX),
-      Options, std::nullopt, std::nullopt, CodeGenOptLevel::None));
+      TT, "sm_" + std::to_string(A->SM), "+ptx" + std::to_string(PTX), Options,
+      std::nullopt, std::nullopt, CodeGenOptLevel::None));
 }
 
 /// Keeps passes from taking a kernel or a custom op for a C function.
@@ -115,9 +139,14 @@ Error weft::finishModule(llvm::Module &M, const Target &) {
 }
 
 Expected<std::string> weft::emitPTX(llvm::Module &M, const Target &T) {
-  auto Machine = createMachine(T.SM);
+  auto Machine = createMachine(M, T.SM);
   if (!Machine)
     return Machine.takeError();
+  // Each kernel has its own copy of the functions and tables that it uses, and
+  // joinPTX() puts them side by side.
+  for (GlobalValue &G : M.global_values())
+    if (G.hasLocalLinkage())
+      G.setName(M.getName() + "$" + G.getName());
   SmallString<0> Text;
   Error Err = catchLLVMErrors(M.getContext(), [&] {
     raw_svector_ostream OS(Text);
@@ -136,4 +165,16 @@ Expected<std::string> weft::emitPTX(llvm::Module &M, const Target &T) {
   if (Err)
     return Err;
   return std::string(Text);
+}
+
+std::string weft::joinPTX(ArrayRef<std::string> Modules) {
+  StringRef Newest;
+  std::string Bodies;
+  for (StringRef Text : Modules) {
+    size_t End = Text.find('\n', Text.find(".address_size"));
+    // The headers differ only in their versions, which sort as text.
+    Newest = std::max(Newest, Text.take_front(End));
+    Bodies += Text.substr(End);
+  }
+  return Newest.str() + Bodies;
 }

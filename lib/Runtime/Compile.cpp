@@ -86,10 +86,14 @@ Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
 
   Expected<Plan> Planned = makePlan(Scheduled->Result, T);
   if (!Planned)
-    return M.Schedule ? Planned.takeError()
-                      : makeError(ErrorCode::Internal,
-                                  "the automatic schedule is refused: " +
-                                      llvm::toString(Planned.takeError()));
+    return llvm::handleErrors(
+        Planned.takeError(), [&](std::unique_ptr<Diagnostic> D) -> Error {
+          // A host that is short of threads says nothing about the schedule.
+          if (M.Schedule || D->Code == ErrorCode::OutOfMemory)
+            return Error(std::move(D));
+          return makeError(ErrorCode::Internal,
+                           "the automatic schedule is refused: " + D->Message);
+        });
   return Stages{
       T, Options, M, std::move(G), std::move(*Scheduled), std::move(*Planned)};
 }
@@ -168,7 +172,7 @@ Expected<std::string> Compilation::emit(StringRef Stage) const {
     };
     if (Error Err = inParallel(Texts.size(), Print))
       return Err;
-    return llvm::join(Texts, "");
+    return Stage == "ptx" ? joinPTX(Texts) : llvm::join(Texts, "");
   }
   return Text;
 }

@@ -101,9 +101,10 @@ TEST(BackendTest, AsksForTheOldestPTXThatWillDo) {
     unsigned SM;
     const char *Header;
   } Cases[] = {{80, "8.0\n.target sm_80"},   {86, "8.0\n.target sm_86"},
-               {87, "8.0\n.target sm_86"},   {89, "8.1\n.target sm_89"},
-               {90, "8.1\n.target sm_90"},   {100, "8.6\n.target sm_100"},
-               {120, "8.7\n.target sm_120"}, {121, "8.7\n.target sm_120"}};
+               {87, "8.0\n.target sm_87"},   {89, "8.1\n.target sm_89"},
+               {90, "8.0\n.target sm_90"},   {100, "8.6\n.target sm_100"},
+               {103, "8.8\n.target sm_103"}, {110, "9.0\n.target sm_110"},
+               {120, "8.7\n.target sm_120"}, {121, "8.8\n.target sm_121"}};
   for (auto [SM, Header] : Cases) {
     TestKernel K(SM);
     K.store(K.E.cast(K.load(DType::F32), DType::F32, DType::F8E4M3));

@@ -3,6 +3,7 @@
 #define WEFT_NVPTXGEN_BACKEND_H
 
 #include "weft/Schedule/Target.h"
+#include "llvm/ADT/ArrayRef.h"
 #include <memory>
 
 namespace llvm {
@@ -20,6 +21,9 @@ Error finishModule(llvm::Module &M, const Target &T);
 
 /// Runs the NVPTX backend, which changes \p M.
 Expected<std::string> emitPTX(llvm::Module &M, const Target &T);
+
+/// Makes one module of what emitPTX() gave for kernels of different names.
+std::string joinPTX(llvm::ArrayRef<std::string> Modules);
 } // namespace weft
 
 #endif // WEFT_NVPTXGEN_BACKEND_H
