@@ -205,6 +205,10 @@ std::optional<Window> weft::asWindow(const Graph &G, ValueId V) {
 
 std::optional<Window> weft::asMatrix(const Graph &G, ValueId V) {
   std::optional<Window> W = asWindow(G, V);
+  // cuBLASLt refuses an address that is not aligned to the element.
+  if (W && G[W->Base].Opcode == Op::Input &&
+      G.Inputs[G[W->Base].Bits].Alignment < sizeOf(G[V].Type))
+    return std::nullopt;
   return W && isMatrixLayout(G[V].Extents, W->Strides) ? W : std::nullopt;
 }
 

@@ -1,23 +1,28 @@
 //===- BlasLt.cpp - Matmul through cuBLASLt -------------------------------===//
 #include "BlasLt.h"
 #include "llvm/Support/MathExtras.h"
-#include <dlfcn.h>
 
 using namespace weft;
 using namespace weft::blas;
 
-std::unique_ptr<Library> Library::open() {
-  // The host's own copy comes first, whichever version that is.
-  void *File = nullptr;
+std::unique_ptr<Library> Library::open(Opener *Open, Finder *Find) {
+  // The host's own copy comes first, whichever version that is. Version 13
+  // opens but does not start under a driver for CUDA 12.
   for (int Mode : {RTLD_NOLOAD, 0})
     for (const char *Name : {"libcublasLt.so.13", "libcublasLt.so.12"})
-      File = File ? File : dlopen(Name, RTLD_NOW | RTLD_LOCAL | Mode);
+      if (void *File = Open(Name, RTLD_NOW | RTLD_LOCAL | Mode))
+        if (std::unique_ptr<Library> Started = start(File, Find))
+          return Started;
+  return nullptr;
+}
+
+std::unique_ptr<Library> Library::start(void *File, Finder *Find) {
   auto L = std::make_unique<Library>();
-  bool Complete = File;
+  bool Complete = true;
 #define WEFT_FUNCTION(Name, ...)                                               \
   Complete =                                                                   \
       Complete &&                                                              \
-      (L->Name = reinterpret_cast<decltype(L->Name)>(dlsym(File, #Name)));
+      (L->Name = reinterpret_cast<decltype(L->Name)>(Find(File, #Name)));
   WEFT_BLAS_FUNCTIONS(WEFT_FUNCTION)
 #undef WEFT_FUNCTION
   Handle Session;

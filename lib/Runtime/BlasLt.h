@@ -5,6 +5,7 @@
 #define WEFT_LIB_RUNTIME_BLASLT_H
 
 #include "weft/Runtime/Device.h"
+#include <dlfcn.h>
 
 namespace weft::blas {
 using Status = int;
@@ -68,9 +69,14 @@ struct Heuristic {
 /// Its members need the CUDA context in which it was opened to be current.
 class Library {
 public:
-  /// Null where cuBLASLt is not installed or does not start.
-  static std::unique_ptr<Library> open();
+  using Opener = void *(const char *Name, int Mode);
+  using Finder = void *(void *File, const char *Symbol);
+  /// Null where no version of cuBLASLt is installed and starts.
+  static std::unique_ptr<Library> open(Opener *Open = dlopen,
+                                       Finder *Find = dlsym);
   ~Library();
+  /// Keeps the destructor from touching a context that may be gone.
+  void abandon() { Session = nullptr; }
   /// No extent may be 0.
   Error multiply(Matmul Problem, void *Scratch, Stream Queue) const;
 
@@ -79,6 +85,8 @@ public:
 #undef WEFT_FUNCTION
 
 private:
+  static std::unique_ptr<Library> start(void *File, Finder *Find);
+
   Handle Session = nullptr;
 };
 } // namespace weft::blas
