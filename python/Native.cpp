@@ -46,14 +46,26 @@ void check(WeftError *Error, nb::handle Fail) {
 
 class Context {
 public:
-  explicit Context(nb::handle Fail) {
+  explicit Context(const nb::object &Fail) : Fail(Fail) {
     check(api().CreateContext(nullptr, 0, nullptr, nullptr, &Handle), Fail);
   }
   Context(const Context &) = delete;
   Context &operator=(const Context &) = delete;
   ~Context() { api().ReleaseContext(Handle); }
 
+  /// Raises an index error that no call has reported yet. It does not wait.
+  void poll(std::pair<int, int> Device) const {
+    int Idle = 0;
+    check(api().Poll(Handle,
+                     {static_cast<DLDeviceType>(Device.first), Device.second},
+                     nullptr, &Idle),
+          Fail);
+  }
+
   WeftContextRef Handle = nullptr;
+
+private:
+  nb::object Fail;
 };
 
 /// A program on one device. Its arguments are its inputs, then its outputs,
@@ -248,7 +260,9 @@ NB_MODULE(_native, Module) {
   // Compiled graphs live in PyTorch's caches until the process ends.
   nb::set_leak_warnings(false);
   Module.attr("version") = api().Version;
-  nb::class_<Context>(Module, "Context").def(nb::init<nb::handle>());
+  nb::class_<Context>(Module, "Context")
+      .def(nb::init<const nb::object &>())
+      .def("poll", &Context::poll);
   nb::class_<Function>(Module, "Function")
       .def(nb::init<const Context &, const std::string &,
                     const std::map<std::string, std::string> &,

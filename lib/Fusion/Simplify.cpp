@@ -326,7 +326,7 @@ ValueId Rewriter::expandMatmul(const Node &N) {
 ValueId Rewriter::make(Node N) {
   if (N.Opcode != Op::Input &&
       (isEmpty(N) || (N.Opcode == Op::Gather && isEmpty(G[N.Operands[0]]))))
-    return constant(N.Type, N.Extents, 0);
+    return constant(N.Type, N.Extents, isEmpty(N) ? 0 : N.Bits);
   std::optional<ValueId> Folded;
   if (isElementwise(N.Opcode))
     Folded = foldElementwise(N);

@@ -98,8 +98,12 @@ void KernelEmitter::emitStretch(StepId First, StepId End) {
   }
   if (BadIndex)
     when(std::exchange(BadIndex, nullptr), [&] {
-      B.CreateAlignedStore(B.getInt32(1), argument(ErrorFlag), llvm::Align(4));
-      return ValueList();
+      Value *Tag = argument(ErrorFlag + 1);
+      B.CreateAlignedStore(Tag, argument(ErrorFlag), llvm::Align(8));
+      return when(B.CreateTrunc(Tag, B.getInt1Ty()), [&] {
+        gpu::trap(B);
+        return ValueList();
+      });
     });
 }
 

@@ -154,10 +154,12 @@ void weft::gpu::send(Builder &B, Value *V, Value *Shared, Value *Mailbox,
 }
 
 void weft::gpu::awaitMailbox(Builder &B, Value *Mailbox, Value *Parity) {
-  // The braces make the label local.
+  // st.async releases at cluster scope, and a wait acquires only at block scope
+  // by default. The braces make the label local.
   assemble(B,
            "{\n\t.reg .pred done;\nretry:\n\t"
-           "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;\n\t"
+           "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 "
+           "done, [$0], $1;\n\t"
            "@!done bra retry;\n\t}",
            {Mailbox, Parity});
 }
@@ -168,4 +170,9 @@ void weft::gpu::releaseNextKernel(Builder &B) {
 
 void weft::gpu::awaitPreviousKernel(Builder &B) {
   B.CreateIntrinsic(Intrinsic::nvvm_griddepcontrol_wait, {});
+}
+
+void weft::gpu::trap(Builder &B) {
+  B.CreateFence(AtomicOrdering::SequentiallyConsistent);
+  B.CreateIntrinsic(Intrinsic::trap, {});
 }

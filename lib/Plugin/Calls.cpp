@@ -11,22 +11,32 @@ Error plugin::createFunction(WeftContextRef Context, WeftGraphRef Graph,
   WEFT_REQUIRE(Graph);
   WEFT_REQUIRE(Function);
   CompileOptions Chosen = {.LibraryMatmul = true};
-  std::string Architecture = "sm_90";
+  std::string Architecture = "sm_90", Action = "report";
+  BadIndexOptions BadIndices;
   if (Error Err = readOptions(Options, NumOptions,
                               {{"strict", &Chosen.Strict},
                                {"alias_views", &Chosen.AliasViews},
                                {"library_matmul", &Chosen.LibraryMatmul},
                                {"candidate", &Chosen.Candidate},
-                               {"arch", &Architecture}}))
+                               {"arch", &Architecture},
+                               {"bad_index", &Action},
+                               {"label", &BadIndices.Label}}))
     return Err;
   if (Error Err = Target::get(Architecture).takeError())
     return Err;
+  if (Action == "nan_or_trap")
+    BadIndices.Action = BadIndexOptions::NaNOrTrap;
+  else if (Action == "trap")
+    BadIndices.Action = BadIndexOptions::Trap;
+  else if (Action != "report")
+    return invalid("option 'bad_index' cannot be '" + Action +
+                   "'; it is report, nan_or_trap or trap");
   Module Source = moduleOf(Graph);
   if (Source.Function.Outputs.empty())
     return makeError(ErrorCode::InvalidProgram, "the graph has no output");
   auto *Made = new WeftOpaqueFunction{
       Context->Shared, Architecture,
-      weft::Function(Context->Shared, std::move(Source), Chosen)};
+      weft::Function(Context->Shared, std::move(Source), Chosen, BadIndices)};
   for (const Input &I : Made->graph().Inputs)
     Made->InputNames.push_back(I.Name.c_str());
   *Function = Made;
@@ -134,8 +144,8 @@ Error plugin::call(WeftFunctionRef Function, const WeftCall *Call) {
   BoundCall Bound;
   if (Error Err = Bound.bind(Function, Call))
     return Err;
-  Expected<Device &> On =
-      findDevice(*Function->Owner, Bound.Where, Function->Architecture);
+  Expected<Device &> On = findDevice(*Function->Owner, Bound.Where,
+                                     Call->Stream, Function->Architecture);
   if (!On)
     return On.takeError();
 
@@ -197,8 +207,8 @@ Error plugin::prepare(WeftFunctionRef Function, const WeftCall *Call,
   BoundCall Bound;
   if (Error Err = Bound.bind(Function, &Complete))
     return Err;
-  Expected<Device &> On =
-      findDevice(*Function->Owner, Bound.Where, Function->Architecture);
+  Expected<Device &> On = findDevice(*Function->Owner, Bound.Where,
+                                     Call->Stream, Function->Architecture);
   if (!On)
     return On.takeError();
   Expected<Prepared> Ready = Function->Callee.prepare(

@@ -67,8 +67,8 @@ static Expected<Compilation> compile(WeftFunctionRef Function,
   if (Call.NumInputs)
     if (Error Err = Bound.bind(Function, &Call))
       return Err;
-  Expected<Device &> On =
-      findDevice(*Function->Owner, Bound.Where, Function->Architecture);
+  Expected<Device &> On = findDevice(*Function->Owner, Bound.Where, Call.Stream,
+                                     Function->Architecture);
   if (!On)
     return On.takeError();
   if (Call.NumInputs)

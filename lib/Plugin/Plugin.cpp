@@ -82,10 +82,10 @@ Error plugin::readOptions(const WeftOption *Options, size_t NumOptions,
 }
 
 Expected<Device &> plugin::findDevice(Context &Owner, DLDevice Where,
-                                      StringRef Architecture) {
+                                      Stream Queue, StringRef Architecture) {
   Where = accessorOf(Where);
   if (Where.device_type == kDLCUDA && Where.device_id >= 0)
-    return Owner.gpu(Where.device_id);
+    return Owner.gpu(Where.device_id, Queue);
   if (Where.device_type == kDLCPU)
     return Owner.simulator(Architecture);
   return makeError(ErrorCode::Unsupported,
@@ -114,10 +114,10 @@ static Error createContext(const WeftOption *Options, size_t NumOptions,
   return Error::success();
 }
 
-static Error withDevice(WeftContextRef Context, DLDevice Where,
+static Error withDevice(WeftContextRef Context, DLDevice Where, Stream Queue,
                         llvm::function_ref<Error(Device &)> Action) {
   WEFT_REQUIRE(Context);
-  Expected<Device &> On = findDevice(*Context->Shared, Where);
+  Expected<Device &> On = findDevice(*Context->Shared, Where, Queue);
   return On ? Action(*On) : On.takeError();
 }
 
@@ -125,7 +125,7 @@ static Error describeDevice(WeftContextRef Context, DLDevice Where,
                             WeftDeviceInfo *Info) {
   if (Error Err = checkStruct(Info, "WeftDeviceInfo"))
     return Err;
-  return withDevice(Context, Where, [&](Device &On) {
+  return withDevice(Context, Where, nullptr, [&](Device &On) {
     *Info = {Info->StructSize, On.name().data(), On.target().SM, On.l2Bytes()};
     return Error::success();
   });
@@ -141,13 +141,14 @@ static Error describeCache(WeftContextRef Context, WeftCacheInfo *Info) {
 }
 
 static Error waitFor(WeftContextRef Context, DLDevice Where, void *Queue) {
-  return withDevice(Context, Where, [&](Device &On) { return On.wait(Queue); });
+  return withDevice(Context, Where, Queue,
+                    [&](Device &On) { return On.wait(Queue); });
 }
 
 static Error poll(WeftContextRef Context, DLDevice Where, void *Queue,
                   int *Idle) {
   WEFT_REQUIRE(Idle);
-  return withDevice(Context, Where,
+  return withDevice(Context, Where, Queue,
                     [&](Device &On) { return On.poll(Queue).moveInto(*Idle); });
 }
 
@@ -155,7 +156,7 @@ static Error timeWork(WeftContextRef Context, DLDevice Where,
                       WeftWorkCallback Work, void *User, double *Seconds) {
   WEFT_REQUIRE(Work);
   WEFT_REQUIRE(Seconds);
-  return withDevice(Context, Where, [&](Device &On) -> Error {
+  return withDevice(Context, Where, nullptr, [&](Device &On) -> Error {
     Expected<std::vector<double>> Times =
         On.time([&](Stream Queue) { return fromC(Work(User, Queue)); },
                 /*Replays=*/On.isSimulator() ? 1 : 11);

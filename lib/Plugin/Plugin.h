@@ -52,7 +52,7 @@ struct OptionSlot {
 };
 Error readOptions(const WeftOption *Options, size_t NumOptions,
                   ArrayRef<OptionSlot> Slots);
-Expected<Device &> findDevice(Context &Owner, DLDevice Where,
+Expected<Device &> findDevice(Context &Owner, DLDevice Where, Stream Queue,
                               StringRef Architecture = "sm_90");
 
 // Graphs.cpp

@@ -63,7 +63,7 @@ struct Span {
   char *Begin = nullptr;
   Device *On = nullptr;
 
-  static Expected<Span> of(Context &Owner, const DLTensor &Tensor,
+  static Expected<Span> of(Context &Owner, const DLTensor &Tensor, Stream Queue,
                            bool HasData = true);
   /// Whether each element has an address of its own, with no gaps between.
   bool isDense() const;
@@ -77,7 +77,8 @@ struct Allocation : DLManagedTensor {
 };
 } // namespace
 
-Expected<Span> Span::of(Context &Owner, const DLTensor &Tensor, bool HasData) {
+Expected<Span> Span::of(Context &Owner, const DLTensor &Tensor, Stream Queue,
+                        bool HasData) {
   TensorRef Ref;
   if (Error Err = referTo(Tensor, Ref))
     return Err;
@@ -108,7 +109,7 @@ Expected<Span> Span::of(Context &Owner, const DLTensor &Tensor, bool HasData) {
     S.Bytes = Reach * sizeOf(S.Type);
   }
   S.Begin = reinterpret_cast<char *>(uintptr_t(Ref.Data) - S.Before);
-  Expected<Device &> On = findDevice(Owner, Tensor.device);
+  Expected<Device &> On = findDevice(Owner, Tensor.device, Queue);
   if (!On)
     return On.takeError();
   S.On = &*On;
@@ -146,7 +147,8 @@ Error Span::mirror(std::vector<char> &Mirror, Stream Queue) {
 
 Expected<OwnedTensor> plugin::allocateTensor(std::shared_ptr<Context> Owner,
                                              const DLTensor &Like) {
-  Expected<Span> Memory = Span::of(*Owner, Like, /*HasData=*/false);
+  Expected<Span> Memory =
+      Span::of(*Owner, Like, /*Queue=*/nullptr, /*HasData=*/false);
   if (!Memory)
     return Memory.takeError();
   // With negative strides too, it is the first element that is aligned.
@@ -170,7 +172,7 @@ Expected<OwnedTensor> plugin::allocateTensor(std::shared_ptr<Context> Owner,
 
 Expected<HostTensor> plugin::download(Context &Owner, const DLTensor &From,
                                       Stream Queue) {
-  Expected<Span> Source = Span::of(Owner, From);
+  Expected<Span> Source = Span::of(Owner, From, Queue);
   if (!Source)
     return Source.takeError();
   if (Error Err = checkHostMemory(Source->Elements * sizeOf(Source->Type)))
@@ -187,7 +189,7 @@ Expected<HostTensor> plugin::download(Context &Owner, const DLTensor &From,
 
 Error plugin::fillTensor(Context &Owner, const DLTensor &To,
                          const HostTensor &Values) {
-  Expected<Span> Target = Span::of(Owner, To);
+  Expected<Span> Target = Span::of(Owner, To, /*Queue=*/nullptr);
   if (!Target)
     return Target.takeError();
   const void *From = Values.Bytes.data();
@@ -205,10 +207,17 @@ Error plugin::fillTensor(Context &Owner, const DLTensor &To,
 
 Error plugin::copyElements(Context &Owner, const DLTensor &To,
                            const DLTensor &From, Stream Queue) {
-  Expected<Span> Target = Span::of(Owner, To);
+  // Between two GPUs, the stream is the source's.
+  DLDevice ToDevice = accessorOf(To.device),
+           FromDevice = accessorOf(From.device);
+  bool TwoGPUs = ToDevice.device_type == kDLCUDA &&
+                 FromDevice.device_type == kDLCUDA &&
+                 !isSameDevice(ToDevice, FromDevice);
+  Stream TargetQueue = TwoGPUs ? nullptr : Queue;
+  Expected<Span> Target = Span::of(Owner, To, TargetQueue);
   if (!Target)
     return Target.takeError();
-  Expected<Span> Source = Span::of(Owner, From);
+  Expected<Span> Source = Span::of(Owner, From, Queue);
   if (!Source)
     return Source.takeError();
   if (Target->Type != Source->Type || Target->Extents != Source->Extents)
@@ -223,8 +232,6 @@ Error plugin::copyElements(Context &Owner, const DLTensor &To,
   bool Overlap = Target->Begin < Source->Begin + Source->Bytes &&
                  Source->Begin < Target->Begin + Target->Bytes;
   bool OneDevice = Target->On == Source->On;
-  bool TwoGPUs =
-      !OneDevice && !Target->On->isSimulator() && !Source->On->isSimulator();
   if (SameLayout && Target->isDense() && !Overlap && !TwoGPUs) {
     Device &On = *(Target->On->isSimulator() ? Source : Target)->On;
     return OneDevice
@@ -236,15 +243,14 @@ Error plugin::copyElements(Context &Owner, const DLTensor &To,
   Expected<HostTensor> Values = download(Owner, From, Queue);
   if (!Values)
     return Values.takeError();
-  // What lies between the target's elements must survive. Queue is the
-  // source's.
-  Queue = TwoGPUs ? nullptr : Queue;
+  // What lies between the target's elements must survive.
   char *Memory = Target->Begin;
   std::vector<char> Mirror;
-  if (Error Err = Target->mirror(Mirror, Queue))
+  if (Error Err = Target->mirror(Mirror, TargetQueue))
     return Err;
   Values->store(Target->Begin + Target->Before, Target->Strides);
   if (Mirror.empty())
     return Error::success();
-  return copyAndWait(*Target->On, Memory, Mirror.data(), Mirror.size(), Queue);
+  return copyAndWait(*Target->On, Memory, Mirror.data(), Mirror.size(),
+                     TargetQueue);
 }

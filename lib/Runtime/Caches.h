@@ -6,6 +6,7 @@
 #include "Specialization.h"
 #include "llvm/ADT/StringMap.h"
 #include <mutex>
+#include <set>
 
 namespace weft {
 /// A list that only grows, and that is read without a lock. Writers need one.
@@ -99,12 +100,15 @@ struct OpenDevice {
 struct ContextState {
   const ContextOptions Options;
   DiskCache Disk{Options.CacheDirectory, Options.CacheBytes};
-  std::mutex Opening = {}, Logging = {};
+  std::mutex Opening = {}, Logging = {}, Naming = {};
+  std::set<std::string> Names = {};
   GrowingList<std::unique_ptr<OpenDevice>> Devices = {};
   std::atomic<uint64_t> Compiled = 0, FromDisk = 0, FromMemory = 0;
   std::atomic<uint64_t> KernelsCompiled = 0;
 
   void log(unsigned Level, const llvm::Twine &Message);
+  /// A copy of \p Name that outlives the devices.
+  const std::string *intern(StringRef Name);
 };
 } // namespace weft
 

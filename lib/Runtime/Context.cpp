@@ -29,15 +29,20 @@ void ContextState::log(unsigned Level, const llvm::Twine &Message) {
     std::fprintf(stderr, "weft: %s\n", Text.c_str());
 }
 
+const std::string *ContextState::intern(StringRef Name) {
+  std::lock_guard Lock(Naming);
+  return &*Names.emplace(Name).first;
+}
+
 Context::Context(ContextOptions Options)
     : Self(new ContextState{std::move(Options)}) {}
 Context::~Context() = default;
 
 static Expected<Device &>
-findOrOpen(ContextState &State, const OpenDevice::Identity &Asked,
+findOrOpen(ContextState &State, const OpenDevice::Identity &Asked, Stream Queue,
            llvm::function_ref<Expected<std::unique_ptr<Device>>()> Open) {
   auto Matches = [&](const std::unique_ptr<OpenDevice> &D) {
-    return D->Asked == Asked;
+    return D->Asked == Asked && D->Self->owns(Queue);
   };
   if (auto *Found = State.Devices.find(Matches))
     return *(*Found)->Self;
@@ -51,13 +56,15 @@ findOrOpen(ContextState &State, const OpenDevice::Identity &Asked,
   return *State.Devices.append(std::move(New))->Self;
 }
 
-Expected<Device &> Context::gpu(unsigned Ordinal) {
-  return findOrOpen(*Self, {Ordinal}, [&] { return Device::openGPU(Ordinal); });
+Expected<Device &> Context::gpu(unsigned Ordinal, Stream Queue) {
+  return findOrOpen(*Self, {Ordinal}, Queue,
+                    [&] { return Device::openGPU(Ordinal, Queue); });
 }
 
 Expected<Device &> Context::simulator(StringRef Architecture,
                                       unsigned Multiprocessors) {
   return findOrOpen(*Self, {{}, Architecture.str(), Multiprocessors},
+                    /*Queue=*/nullptr,
                     [&]() -> Expected<std::unique_ptr<Device>> {
                       Expected<Target> T = Target::get(Architecture);
                       if (!T)

@@ -25,6 +25,11 @@ Expected<Driver> Driver::open(Finder *Find) {
   if (!Complete)
     return makeError(ErrorCode::Unsupported,
                      "the CUDA driver is too old: Weft needs CUDA 12 or later");
+#define WEFT_FUNCTION(Name, Since, ...)                                        \
+  if (Find(#Name, (void **)&D.Name, Since, 0, nullptr))                        \
+    D.Name = nullptr;
+  WEFT_CUDA_GREEN_FUNCTIONS(WEFT_FUNCTION)
+#undef WEFT_FUNCTION
   if (Error Err = D.check(D.cuInit(0), "find a GPU"))
     return makeError(ErrorCode::Unsupported, toString(std::move(Err)));
   return D;

@@ -27,6 +27,7 @@ constexpr int Version = 12000;
   X(Minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)                   \
   X(SharedPerSM, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR, 81) \
   X(BlocksPerSM, CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR, 106)       \
+  X(HasPools, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 115)                 \
   X(HasClusters, CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH, 120)                      \
   X(LocalBytes, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, 3)                         \
   X(Registers, CU_FUNC_ATTRIBUTE_NUM_REGS, 4)                                  \
@@ -41,6 +42,8 @@ constexpr int Version = 12000;
   X(ErrorLog, CU_JIT_ERROR_LOG_BUFFER, 5)                                      \
   X(ErrorLogBytes, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES, 6)                      \
   X(InputPTX, CU_JIT_INPUT_PTX, 1)                                             \
+  X(MultiprocessorResource, CU_DEV_RESOURCE_TYPE_SM, 1)                        \
+  X(NotCapturing, CU_STREAM_CAPTURE_STATUS_NONE, 0)                            \
   X(NonBlocking, CU_STREAM_NON_BLOCKING, 1)                                    \
   X(RelaxedCapture, CU_STREAM_CAPTURE_MODE_RELAXED, 2)                         \
   X(Portable, CU_MEMHOSTALLOC_PORTABLE, 1)                                     \
@@ -70,6 +73,17 @@ struct PoolProperties {
   uint64_t Unused[9];
 };
 
+struct Resource {
+  int Type, Internal[23];
+  unsigned Multiprocessors, Unused[11];
+};
+
+/// Whether \p Queue is null, CU_STREAM_LEGACY or CU_STREAM_PER_THREAD. These
+/// name a stream of whichever context is current.
+inline bool isDefaultStream(Stream Queue) {
+  return reinterpret_cast<uintptr_t>(Queue) <= 2;
+}
+
 // The name, the version of its signature, and the parameters. Device addresses
 // are pointers here.
 #define WEFT_CUDA_FUNCTIONS(X)                                                 \
@@ -83,6 +97,7 @@ struct PoolProperties {
   X(cuDevicePrimaryCtxRelease, 11000, int)                                     \
   X(cuCtxGetCurrent, 4000, Handle *)                                           \
   X(cuCtxGetDevice, 2000, int *)                                               \
+  X(cuCtxGetId, 12000, Handle, uint64_t *)                                     \
   X(cuCtxPushCurrent, 4000, Handle)                                            \
   X(cuCtxPopCurrent, 4000, Handle *)                                           \
   X(cuMemAlloc, 3020, void **, size_t)                                         \
@@ -98,6 +113,8 @@ struct PoolProperties {
   X(cuMemsetD8Async, 3020, void *, uint8_t, size_t, Handle)                    \
   X(cuStreamCreate, 2000, Handle *, unsigned)                                  \
   X(cuStreamDestroy, 4000, Handle)                                             \
+  X(cuStreamGetCtx, 9020, Handle, Handle *)                                    \
+  X(cuStreamIsCapturing, 10000, Handle, int *)                                 \
   X(cuStreamSynchronize, 2000, Handle)                                         \
   X(cuStreamQuery, 2000, Handle)                                               \
   X(cuStreamBeginCapture, 10010, Handle, int)                                  \
@@ -116,16 +133,26 @@ struct PoolProperties {
     int *, void **)                                                            \
   X(cuLinkComplete, 5050, Handle, void **, size_t *)                           \
   X(cuLinkDestroy, 5050, Handle)                                               \
-  X(cuModuleLoadData, 2000, Handle *, const void *)                            \
-  X(cuModuleGetFunction, 2000, Handle *, Handle, const char *)                 \
-  X(cuModuleUnload, 2000, Handle)                                              \
+  X(cuLibraryLoadData, 12000, Handle *, const void *, int *, void **,          \
+    unsigned, int *, void **, unsigned)                                        \
+  X(cuLibraryGetKernel, 12000, Handle *, Handle, const char *)                 \
+  X(cuLibraryUnload, 12000, Handle)                                            \
+  X(cuKernelGetFunction, 12000, Handle *, Handle)                              \
   X(cuFuncGetAttribute, 2020, int *, int, Handle)                              \
   X(cuFuncSetAttribute, 9000, Handle, int, int)                                \
+  X(cuOccupancyMaxPotentialClusterSize, 11070, int *, Handle,                  \
+    const LaunchConfig *)                                                      \
   X(cuLaunchKernelEx, 11060, const LaunchConfig *, Handle, void **, void **)
+
+// These are null in a driver that is too old to have green contexts.
+#define WEFT_CUDA_GREEN_FUNCTIONS(X)                                           \
+  X(cuStreamGetGreenCtx, 12040, Handle, Handle *)                              \
+  X(cuCtxGetDevResource, 12040, Handle, Resource *, int)
 
 struct Driver {
 #define WEFT_FUNCTION(Name, Since, ...) Result (*Name)(__VA_ARGS__);
   WEFT_CUDA_FUNCTIONS(WEFT_FUNCTION)
+  WEFT_CUDA_GREEN_FUNCTIONS(WEFT_FUNCTION)
 #undef WEFT_FUNCTION
 
   /// Opens and initialises the driver, which then stays open.
@@ -133,7 +160,8 @@ struct Driver {
   /// The same through its cuGetProcAddress_v2, which an old one lacks.
   using Finder = Result(const char *, void **, int, uint64_t, int *);
   static Expected<Driver> open(Finder *Find);
-  Expected<std::unique_ptr<Device>> openDevice(unsigned Ordinal) const;
+  Expected<std::unique_ptr<Device>> openDevice(unsigned Ordinal,
+                                               Stream Queue = nullptr) const;
 
   /// The error, if any, for what was tried: "cannot <What>: <the cause>".
   Error check(Result Status, const llvm::Twine &What) const {

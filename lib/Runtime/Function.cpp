@@ -23,6 +23,7 @@ struct Function::State {
   const std::shared_ptr<Context> Owner;
   const Module Source;
   const CompileOptions Options;
+  const BadIndexPolicy BadIndices;
   const Signature Ports{Source.Function};
 
   std::once_flag Digested = {};
@@ -38,8 +39,15 @@ struct Function::State {
 };
 
 Function::Function(std::shared_ptr<Context> Owner, Module Source,
-                   const CompileOptions &Options)
-    : Self(new State{std::move(Owner), std::move(Source), Options}) {}
+                   const CompileOptions &Options,
+                   const BadIndexOptions &BadIndices) {
+  const Graph &G = Source.Function;
+  BadIndexPolicy Policy(G, BadIndices.Action,
+                        Owner->Self->intern(BadIndices.Label.empty()
+                                                ? G.Name
+                                                : BadIndices.Label));
+  Self.reset(new State{std::move(Owner), std::move(Source), Options, Policy});
+}
 Function::~Function() = default;
 
 const Module &Function::source() const { return Self->Source; }
@@ -225,6 +233,7 @@ struct Call {
   Device &On;
   const Arguments &Args;
   const CallOptions &Options;
+  const BadIndexPolicy &BadIndices;
   std::optional<Error> Failure = {};
 
   Error findTensors(uint64_t *Bases) const;
@@ -315,6 +324,8 @@ Error Call::launch(uint64_t *Bases, void *Workspace) {
   };
   return On.enter(S.NeedsFlag, [&](void *Flag) {
     Last[1] = reinterpret_cast<uint64_t>(Flag);
+    if (S.NeedsFlag)
+      Last[2] = BadIndices.tagFor(On, Options.Queue, bool(Options.Intercept));
     S.Code->get<launcher::LaunchFunction>(1)(Values, Bases, Step, this);
     return Failure ? std::move(*Failure) : Error::success();
   });
@@ -330,7 +341,7 @@ Error Call::run(const Signature &Ports) {
           checkOverlap(G, Ports, Args, S.Aliases, {Given, Given ? Bytes : 0}))
     return Err;
   auto *Bases = static_cast<uint64_t *>(
-      alloca((G.Inputs.size() + G.Outputs.size() + 2) * sizeof(uint64_t)));
+      alloca((G.Inputs.size() + G.Outputs.size() + 3) * sizeof(uint64_t)));
   if (Error Err = findTensors(Bases))
     return Err;
   if (Given || !Bytes)
@@ -356,10 +367,11 @@ Error Call::run(const Signature &Ports) {
 
 Error Function::call(Device &On, const Arguments &Args,
                      const CallOptions &Options) {
-  return Self->select(
-      On, Args, Options.MayCompile,
-      [&](const Specialization &S, const int64_t *Values) {
-        return Call{source().Function, S, Values, On, Args, Options}.run(
-            Self->Ports);
-      });
+  return Self->select(On, Args, Options.MayCompile,
+                      [&](const Specialization &S, const int64_t *Values) {
+                        return Call{
+                            source().Function, S, Values, On, Args, Options,
+                            Self->BadIndices}
+                            .run(Self->Ports);
+                      });
 }

@@ -2,6 +2,7 @@
 #include "BlasLt.h"
 #include "Driver.h"
 #include "weft/NVPTXGen/Backend.h"
+#include "weft/Runtime/BadIndices.h"
 #include "llvm/ADT/ScopeExit.h"
 #include "llvm/ADT/StringExtras.h"
 #include <atomic>
@@ -16,7 +17,7 @@ namespace {
 class GPU final : public Device, public cuda::Driver {
 public:
   explicit GPU(const cuda::Driver &D) : Driver(D) {}
-  Error open(unsigned Ordinal);
+  Error open(unsigned Ordinal, Stream Queue);
   ~GPU() override;
 
   /// Makes the device's context current, if it is not.
@@ -32,21 +33,26 @@ public:
         On.cuCtxPopCurrent(&Popped);
     }
 
-  protected:
+  private:
     const GPU &On;
     bool Pushed;
   };
 
-  /// Also permits what the driver would refuse while a stream is captured.
-  class Setup : Current {
+  /// Permits what the driver would refuse while a stream is captured.
+  class Relaxed {
   public:
-    explicit Setup(const GPU &On) : Current(On) {
+    explicit Relaxed(const GPU &On) : On(On) {
       On.cuThreadExchangeStreamCaptureMode(&Mode);
     }
-    ~Setup() { On.cuThreadExchangeStreamCaptureMode(&Mode); }
+    ~Relaxed() { On.cuThreadExchangeStreamCaptureMode(&Mode); }
 
   private:
+    const GPU &On;
     int Mode = cuda::RelaxedCapture;
+  };
+
+  struct Setup : Current, Relaxed {
+    explicit Setup(const GPU &On) : Current(On), Relaxed(On) {}
   };
 
   Expected<void *> allocate(size_t Bytes) override {
@@ -62,10 +68,7 @@ public:
     cuMemFree(Memory);
   }
   Expected<void *> allocateAsync(size_t Bytes, Stream Queue) override;
-  void freeAsync(void *Memory, Stream Queue) override {
-    Setup Scope(*this);
-    cuMemFreeAsync(Memory, Queue);
-  }
+  void freeAsync(void *Memory, Stream Queue) override;
   Error copy(void *To, const void *From, size_t Bytes, Stream Queue) override {
     Current Scope(*this);
     return check(Bytes ? cuMemcpyAsync(To, From, Bytes, Queue) : 0, "copy");
@@ -87,19 +90,27 @@ public:
     Setup Scope(*this);
     cuStreamDestroy(Queue);
   }
+  bool owns(Stream Queue) const override;
+  bool isCapturing(Stream Queue) const override {
+    int Status = cuda::NotCapturing;
+    cuStreamIsCapturing(Queue, &Status);
+    return Status != cuda::NotCapturing;
+  }
   Error wait(Stream Queue) override {
     Setup Scope(*this);
-    if (Error Err = check(cuStreamSynchronize(Queue), "wait for the GPU"))
+    cuda::Result Status = cuStreamSynchronize(Queue);
+    // A bad index comes first, since it may be the cause of a fault.
+    if (Error Err = takeIndexError())
       return Err;
-    return takeIndexError();
+    return check(Status, "wait for the GPU");
   }
   Expected<bool> poll(Stream Queue) override {
     Setup Scope(*this);
     cuda::Result Status = cuStreamQuery(Queue);
+    if (Error Err = takeIndexError())
+      return Err;
     if (Error Err =
             check(Status == cuda::NotReady ? 0 : Status, "poll the GPU"))
-      return Err;
-    if (Error Err = takeIndexError())
       return Err;
     return Status == cuda::Success;
   }
@@ -123,6 +134,14 @@ public:
   Error matmul(const Matmul &Problem, void *Scratch, Stream Queue) override;
 
 private:
+  /// Whether the calling thread's current context is on this GPU.
+  bool isOnThisGPU() const {
+    int Owner = 0;
+    return !cuCtxGetDevice(&Owner) && Owner == Id;
+  }
+  Error findContext(Stream Queue);
+  Error describeContext();
+  Expected<unsigned> findLargestCluster();
   /// Fills \p Slot on first use. Pinned memory and pools take milliseconds to
   /// make, and most programs need neither.
   Error ensure(std::atomic<void *> &Slot, const char *What,
@@ -135,7 +154,9 @@ private:
 
   int Id = 0;
   Handle Context = nullptr;
-  bool Retained = false;
+  /// Tells the context from a later one that gets the same handle.
+  uint64_t ContextId = 0;
+  bool Retained = false, IsGreen = false, HasPools = false;
   std::mutex Creating;
   std::atomic<void *> Flag = nullptr, Pool = nullptr;
   std::once_flag BlasOpened;
@@ -145,12 +166,14 @@ private:
 class GPUKernel final : public LoadedKernel {
 public:
   const GPU &On;
-  cuda::Handle Module = nullptr;
+  /// Unlike a module, a library can be unloaded after the host has destroyed
+  /// the context that it was used in.
+  cuda::Handle Library = nullptr;
 
   explicit GPUKernel(const GPU &On) : On(On) {}
   ~GPUKernel() override {
-    if (GPU::Setup Scope(On); Module)
-      On.cuModuleUnload(Module);
+    if (GPU::Relaxed Scope(On); Library)
+      On.cuLibraryUnload(Library);
   }
 
   Error launch(const Dispatch &D) const override {
@@ -172,7 +195,7 @@ public:
 };
 } // namespace
 
-Error GPU::open(unsigned Ordinal) {
+Error GPU::open(unsigned Ordinal, Stream Queue) {
   if (Ordinal > INT32_MAX || cuDeviceGet(&Id, Ordinal))
     return makeError(ErrorCode::Unsupported,
                      "there is no GPU " + Twine(Ordinal));
@@ -189,39 +212,112 @@ Error GPU::open(unsigned Ordinal) {
   DriverVersion = Version;
   L2Bytes = Attribute(cuda::L2Bytes);
 
-  unsigned Major = Attribute(cuda::Major);
-  unsigned SM = Major * 10 + Attribute(cuda::Minor);
+  unsigned SM = Attribute(cuda::Major) * 10 + Attribute(cuda::Minor);
   if (SM < 80)
     return makeError(ErrorCode::Unsupported, "the " + Name + " is sm_" +
                                                  Twine(SM) +
                                                  ", and Weft needs sm_80");
-  // Clusters of 8 are portable, and the large GPUs take 16.
-  unsigned Cluster = !Attribute(cuda::HasClusters) ? 1 : Major <= 10 ? 16 : 8;
-  Description = {.SM = SM,
+  // A driver for CUDA 12.0 lacks PTX 8.1, which has the fp8 conversions of
+  // sm_89 and the st.async of clusters.
+  bool HasPTX81 = Version >= 12010;
+  HasPools = Attribute(cuda::HasPools);
+  Description = {.SM = SM == 89 && !HasPTX81 ? 86 : SM,
                  .Multiprocessors = Attribute(cuda::Multiprocessors),
-                 .MaxCluster = Cluster,
+                 .MaxCluster = 1,
                  .ThreadsPerSM = Attribute(cuda::ThreadsPerSM),
                  .BlocksPerSM = Attribute(cuda::BlocksPerSM),
                  .SharedPerSM = Attribute(cuda::SharedPerSM),
                  .EarlyLaunch = SM >= 90};
 
-  if (Error Err = check(cuCtxGetCurrent(&Context), "find the current context"))
+  if (Error Err = findContext(Queue))
     return Err;
-  if (int Owner; Context && !cuCtxGetDevice(&Owner) && Owner == Id)
+  if (Error Err = describeContext())
+    return Err;
+  if (!HasPTX81 || !Attribute(cuda::HasClusters))
     return Error::success();
+  return findLargestCluster().moveInto(Description.MaxCluster);
+}
+
+Error GPU::findContext(Stream Queue) {
+  if (!cuda::isDefaultStream(Queue))
+    return check(cuStreamGetCtx(Queue, &Context), "find the stream's context");
+  if (isOnThisGPU())
+    return check(cuCtxGetCurrent(&Context), "find the current context");
   cuda::Result Status = cuDevicePrimaryCtxRetain(&Context, Id);
   Retained = Status == cuda::Success;
   return check(Status, "open the " + Name);
 }
 
+Error GPU::describeContext() {
+  Setup Scope(*this);
+  if (Error Err = check(cuCtxGetId(Context, &ContextId), "open the " + Name))
+    return Err;
+  if (!isOnThisGPU())
+    return makeError(ErrorCode::InvalidArgument,
+                     "the stream is not on the GPU that the tensors are on");
+  Handle Green = nullptr;
+  IsGreen =
+      cuStreamGetGreenCtx && !cuStreamGetGreenCtx(nullptr, &Green) && Green;
+  if (!IsGreen)
+    return Error::success();
+  // The device's attribute counts the multiprocessors of the whole GPU.
+  cuda::Resource Share = {};
+  cuda::Result Status =
+      cuCtxGetDevResource(Context, &Share, cuda::MultiprocessorResource);
+  Description.Multiprocessors = Share.Multiprocessors;
+  return check(Status, "describe the green context");
+}
+
+/// How large a cluster can be depends on how the context's multiprocessors are
+/// grouped, which the driver reveals only for a given kernel. This asks about
+/// one whose blocks each fill a multiprocessor, so that every other fits too.
+Expected<unsigned> GPU::findLargestCluster() {
+  constexpr unsigned Largest = 16;
+  constexpr const char *Empty =
+      ".version 8.0\n.target sm_90\n.address_size 64\n"
+      ".visible .entry probe() { ret; }\n";
+  KernelInfo Info = {"probe", Target::MaxBlock, Largest,
+                     Description.sharedPerBlock()};
+  Expected<std::unique_ptr<LoadedKernel>> Probe = load(Empty, Info);
+  if (!Probe)
+    return Probe.takeError();
+  Setup Scope(*this);
+  cuda::LaunchConfig Config = {
+      {Largest, 1, 1}, {Info.Block, 1, 1}, Info.SharedBytes};
+  int Blocks = 0;
+  if (Error Err = check(cuOccupancyMaxPotentialClusterSize(
+                            &Blocks, (*Probe)->Handle, &Config),
+                        "find the largest cluster"))
+    return Err;
+  return std::clamp<unsigned>(Blocks, 1, Largest);
+}
+
+bool GPU::owns(Stream Queue) const {
+  Handle Found = nullptr;
+  bool IsDefault = cuda::isDefaultStream(Queue);
+  if (IsDefault ? cuCtxGetCurrent(&Found) : cuStreamGetCtx(Queue, &Found))
+    return false;
+  // A thread that has no context on this GPU cannot mean a green one.
+  if (Found != Context)
+    return IsDefault && !IsGreen && !isOnThisGPU();
+  uint64_t FoundId = 0;
+  return cuCtxGetId(Found, &FoundId) || FoundId == ContextId;
+}
+
 GPU::~GPU() {
-  if (Context) {
+  if (Relaxed Scope(*this); Pool)
+    cuMemPoolDestroy(Pool);
+  // The host may have destroyed a context that is neither held nor current, and
+  // its handle must then not be used. What is in it is left to the driver.
+  Handle Found = nullptr;
+  cuCtxGetCurrent(&Found);
+  if (Retained || (Found && Found == Context && owns(nullptr))) {
     Setup Scope(*this);
     Blas.reset();
-    if (Pool)
-      cuMemPoolDestroy(Pool);
     if (Flag)
       cuMemFreeHost(Flag);
+  } else if (Blas) {
+    Blas->abandon();
   }
   if (Retained)
     cuDevicePrimaryCtxRelease(Id);
@@ -241,6 +337,14 @@ Error GPU::ensure(std::atomic<void *> &Slot, const char *What,
 }
 
 Expected<void *> GPU::allocateAsync(size_t Bytes, Stream Queue) {
+  if (!HasPools) {
+    if (Current Scope(*this); isCapturing(Queue))
+      return makeError(ErrorCode::Unsupported,
+                       "the " + Name +
+                           " has no memory pools, so a call that is captured "
+                           "must be given its workspace");
+    return allocate(Bytes);
+  }
   // A pool of Weft's own leaves the host's settings alone. Up to the threshold
   // it keeps its memory, rather than return it at every wait.
   if (Error Err = ensure(Pool, "create a memory pool", [&](Handle *Made) {
@@ -261,11 +365,20 @@ Expected<void *> GPU::allocateAsync(size_t Bytes, Stream Queue) {
   return Memory;
 }
 
+void GPU::freeAsync(void *Memory, Stream Queue) {
+  Setup Scope(*this);
+  if (HasPools) {
+    cuMemFreeAsync(Memory, Queue);
+    return;
+  }
+  cuStreamSynchronize(Queue);
+  cuMemFree(Memory);
+}
+
 Error GPU::takeIndexError() {
-  auto *Word = static_cast<int32_t *>(Flag.load());
-  if (Word && std::atomic_ref(*Word).load() &&
-      std::atomic_ref(*Word).exchange(0))
-    return indexError();
+  auto *Word = static_cast<uint64_t *>(Flag.load());
+  if (Word && std::atomic_ref(*Word).load())
+    return errorOfTag(std::atomic_ref(*Word).exchange(0));
   return Error::success();
 }
 
@@ -275,10 +388,10 @@ Error GPU::enter(bool NeedsFlag, llvm::function_ref<Error(void *)> Launches) {
   // With unified addressing, mapped memory has one address on host and device.
   if (NeedsFlag)
     if (Error Err = ensure(Flag, "allocate pinned memory", [&](void **Made) {
-          cuda::Result Status = cuMemHostAlloc(Made, sizeof(int32_t),
+          cuda::Result Status = cuMemHostAlloc(Made, sizeof(uint64_t),
                                                cuda::Portable | cuda::Mapped);
           if (!Status)
-            *static_cast<int32_t *>(*Made) = 0;
+            *static_cast<uint64_t *>(*Made) = 0;
           return Status;
         }))
       return Err;
@@ -328,9 +441,9 @@ Expected<std::vector<double>> GPU::time(llvm::function_ref<Error(Stream)> Work,
     Try(cuEventElapsedTime, &Milliseconds, Start, End);
     Taken = Milliseconds / 1e3;
   }
-  if (Error Err = check(Status, "time a CUDA graph"))
-    return Err;
   if (Error Err = takeIndexError())
+    return Err;
+  if (Error Err = check(Status, "time a CUDA graph"))
     return Err;
   return Seconds;
 }
@@ -398,11 +511,14 @@ Expected<std::unique_ptr<LoadedKernel>> GPU::load(StringRef Binary,
   Setup Scope(*this);
   auto K = std::make_unique<GPUKernel>(*this);
   K->Info = Info;
-  cuda::Result Status = cuModuleLoadData(&K->Module, Binary.data());
+  cuda::Result Status = cuLibraryLoadData(&K->Library, Binary.data(), nullptr,
+                                          nullptr, 0, nullptr, nullptr, 0);
   auto Try = [&](auto *Function, auto... Arguments) {
     Status = Status ? Status : Function(Arguments...);
   };
-  Try(cuModuleGetFunction, &K->Handle, K->Module, Info.Name.c_str());
+  Handle Kernel = nullptr;
+  Try(cuLibraryGetKernel, &Kernel, K->Library, Info.Name.c_str());
+  Try(cuKernelGetFunction, &K->Handle, Kernel);
   if (Info.SharedBytes > 48 * 1024)
     Try(cuFuncSetAttribute, K->Handle, cuda::MaxShared, Info.SharedBytes);
   if (Info.Cluster > 8)
@@ -437,15 +553,16 @@ Error GPU::matmul(const Matmul &P, void *Scratch, Stream Queue) {
                         Scratch, Queue);
 }
 
-Expected<std::unique_ptr<Device>>
-cuda::Driver::openDevice(unsigned Ordinal) const {
+Expected<std::unique_ptr<Device>> cuda::Driver::openDevice(unsigned Ordinal,
+                                                           Stream Queue) const {
   auto Opened = std::make_unique<GPU>(*this);
-  if (Error Err = Opened->open(Ordinal))
+  if (Error Err = Opened->open(Ordinal, Queue))
     return Err;
   return Opened;
 }
 
-Expected<std::unique_ptr<Device>> Device::openGPU(unsigned Ordinal) {
+Expected<std::unique_ptr<Device>> Device::openGPU(unsigned Ordinal,
+                                                  Stream Queue) {
   Expected<cuda::Driver> Driver = cuda::Driver::open();
-  return Driver ? Driver->openDevice(Ordinal) : Driver.takeError();
+  return Driver ? Driver->openDevice(Ordinal, Queue) : Driver.takeError();
 }

@@ -318,7 +318,7 @@ Value *LauncherEmitter::addressOf(const Buffer &Of) {
 
 void LauncherEmitter::addRegion(llvm::SmallVectorImpl<Value *> &Frame,
                                 const LaunchArgument &A, Value *Address) {
-  Expr Begin, End = A.Kind == LaunchArgument::ErrorFlag ? sizeof(int32_t) : 0;
+  Expr Begin, End = A.Kind == LaunchArgument::ErrorFlag ? sizeof(int64_t) : 0;
   bool Writable = true;
   if (A.Kind == LaunchArgument::Address) {
     const Buffer &Of = Plan.Buffers[A.Index];
@@ -354,6 +354,9 @@ SmallVector<Value *> LauncherEmitter::kernelFrame(const Launch &L) {
       break;
     case LaunchArgument::ErrorFlag:
       Frame.push_back(loadWord(Bases, G.Inputs.size() + G.Outputs.size() + 1));
+      break;
+    case LaunchArgument::ErrorTag:
+      Frame.push_back(loadWord(Bases, G.Inputs.size() + G.Outputs.size() + 2));
     }
   if (WithRegions)
     for (auto [Index, A] : llvm::enumerate(L.Arguments))

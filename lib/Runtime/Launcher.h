@@ -20,7 +20,8 @@ using StepFunction = bool(void *State, int32_t Kernel, uint32_t NumArguments,
                           const uint64_t *Frame);
 
 /// Takes every step. \p Bases has the address of each input (or its bits, if it
-/// is on the host), of each output, of the workspace and of the error flag.
+/// is on the host), of each output, of the workspace and of the error flag, and
+/// then the error tag.
 using LaunchFunction = void(const int64_t *Values, const uint64_t *Bases,
                             StepFunction *Step, void *State);
 

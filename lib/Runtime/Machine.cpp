@@ -551,7 +551,7 @@ ArrayRef<Import> sim::operations() {
       {"nvvm.griddepcontrol.wait", (void *)awaitPreviousKernel},
       {"mbarrier.init", (void *)initMailbox},
       {"mbarrier.arrive.expect_tx", (void *)expectBytes},
-      {"mbarrier.try_wait.parity", (void *)awaitMailbox},
+      {"mbarrier.try_wait.parity.acquire.cluster", (void *)awaitMailbox},
       {"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32",
        (void *)send<uint32_t>},
       {"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64",

@@ -1,5 +1,6 @@
 //===- Simulator.cpp - The simulator as a device --------------------------===//
 #include "Machine.h"
+#include "weft/Runtime/BadIndices.h"
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/Endian.h"
 #include <chrono>
@@ -41,6 +42,8 @@ public:
 
   Expected<Stream> createStream() override { return nullptr; }
   void destroyStream(Stream) override {}
+  bool owns(Stream) const override { return true; }
+  bool isCapturing(Stream) const override { return false; }
   Error wait(Stream) override { return Error::success(); }
   Expected<bool> poll(Stream) override { return true; }
   Expected<std::vector<double>> time(llvm::function_ref<Error(Stream)> Work,
@@ -50,10 +53,10 @@ public:
   Expected<std::unique_ptr<LoadedKernel>> load(StringRef Binary,
                                                const KernelInfo &Info) override;
   Error enter(bool, llvm::function_ref<Error(void *)> Launches) override {
-    int32_t Flag = 0;
+    uint64_t Flag = 0;
     if (Error Err = Launches(&Flag))
       return Err;
-    return Flag ? indexError() : Error::success();
+    return errorOfTag(Flag);
   }
 
   bool hasMatmul() override { return false; }

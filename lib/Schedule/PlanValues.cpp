@@ -390,7 +390,7 @@ StepId Planner::computeGather(ValueId V, IndexId Root, PointId At) {
   }
   return choose(
       Inside, [&] { return operand(V, 0, Root, At); },
-      [&] { return constant(N.Type, 0); });
+      [&] { return constant(N.Type, N.Bits); });
 }
 
 /// Where an index out of range is an error: not at a point that is not real,
@@ -427,6 +427,7 @@ StepId Planner::computeElementwise(ValueId V, IndexId Root, PointId At) {
     S.Index = N.Offsets[0];
     S.When = whereIndexCounts(Root, At);
     S.Buffer = K.parameter({LaunchArgument::ErrorFlag}, true);
+    K.parameter({LaunchArgument::ErrorTag});
   }
   return add(std::move(S));
 }

@@ -2,6 +2,7 @@
 #include "OpTable.h"
 #include "Syntax.h"
 #include "llvm/ADT/StringExtras.h"
+#include <cmath>
 
 using namespace weft;
 using namespace weft::trace;
@@ -42,8 +43,12 @@ static Node indexedNode(Composer &C, Node N, const Selection &S) {
   return N;
 }
 
-static Tensor gather(Composer &C, const Tensor &X, const Selection &S) {
-  return C.add(indexedNode(C, {Op::Gather, X.Type, S.Extents, {X.Id}}, S));
+/// An index outside its axis reads 0, or with \p NaN that, if the type has it.
+static Tensor gather(Composer &C, const Tensor &X, const Selection &S,
+                     bool NaN = false) {
+  Node N{Op::Gather, X.Type, S.Extents, {X.Id}};
+  N.Bits = NaN && isFloat(X.Type) ? encodeFloat(NAN, X.Type) : 0;
+  return C.add(indexedNode(C, std::move(N), S));
 }
 
 static Tensor scatter(Composer &C, const Tensor &X, const Tensor &Updates,
@@ -111,7 +116,7 @@ static Selection selectAlong(Composer &C, const Tensor &X, const Tensor &Index,
 }
 
 Tensor trace::index(Composer &C, Tensor X, IndexList Indices, bool Wrap) {
-  return gather(C, X, select(C, X, std::move(Indices), Wrap));
+  return gather(C, X, select(C, X, std::move(Indices), Wrap), /*NaN=*/true);
 }
 
 static Tensor take(Composer &C, Tensor X, Tensor Index,
@@ -135,7 +140,7 @@ static Tensor takeAlongAxis(Composer &C, Tensor X, Tensor Index,
   S.Extents = C.broadcastShapes(S.Extents, Index.Extents);
   Shape Source = S.Extents;
   Source[S.First] = X.Extents[S.First];
-  return gather(C, C.expand(X, Source), S);
+  return gather(C, C.expand(X, Source), S, /*NaN=*/true);
 }
 
 static Tensor diagonal(Composer &C, Tensor X, int64_t Offset, int64_t RowAxis,
@@ -289,9 +294,10 @@ static Selection checkSelection(Composer &C, const Tensor &X, Shape Extents,
 }
 
 static Tensor gatherPrimitive(Composer &C, Tensor X,
-                              std::vector<Tensor> Indices, AxisList Axes) {
-  return gather(C, X,
-                checkSelection(C, X, {}, std::move(Indices), std::move(Axes)));
+                              std::vector<Tensor> Indices, AxisList Axes,
+                              bool NaN) {
+  return gather(
+      C, X, checkSelection(C, X, {}, std::move(Indices), std::move(Axes)), NaN);
 }
 
 static Tensor scatterPrimitive(Composer &C, Tensor X, Tensor Updates,
@@ -333,10 +339,10 @@ static constexpr OpInfo Ops[] = {
      "`i64` indices counted from the start. One out of range gives -1 and is "
      "reported",
      rule<wrapIndex>},
-    {"gather", "a, indices, axes",
+    {"gather", "a, indices, axes, nan=false",
      "Axis d of `a` follows the result's axis `axes[d]`, or where that is -1 "
-     "the next of the `i64` indices. One outside [0, n) reads 0, and is not "
-     "reported",
+     "the next of the `i64` indices. One outside [0, n) reads 0, or NaN from "
+     "floats with `nan=true`, and is not reported",
      rule<gatherPrimitive>},
     {"scatter", "a, updates, indices, axes, join=replace",
      "Joins updates to what `gather` reads, by `sum`, `prod`, `min`, `max` or "

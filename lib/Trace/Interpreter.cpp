@@ -347,7 +347,7 @@ void Interpreter::gather(const Node &N, Estimates &Y) const {
   fill(Y, Select.Strides, [&](int64_t I, const Walk &At) {
     bool Uncertain = false;
     int64_t Offset = Select.find(I, At.Offset, Uncertain);
-    Estimate E = Offset < 0 ? Estimate() : X.get(Offset);
+    Estimate E = Offset < 0 ? Estimate{N.Bits} : X.get(Offset);
     return Estimate{E.Bits, Uncertain ? Undecided : E.Slack};
   });
 }
@@ -508,7 +508,7 @@ static std::string compare(const HostTensor &Found, const Estimates &Wanted,
     return "is " + shapeOf(Found) + ", not " + shapeOf(Wanted);
   int64_t Wrong = 0, First = INT64_MAX;
   std::mutex Lock;
-  inParallel(Wanted.size(), 1, [&](int64_t Begin, int64_t End) {
+  trace::inParallel(Wanted.size(), 1, [&](int64_t Begin, int64_t End) {
     int64_t Open = 0, Missed = 0, Earliest = INT64_MAX;
     for (int64_t I = Begin; I < End; ++I) {
       Estimate E = Wanted.get(I);

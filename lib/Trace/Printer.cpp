@@ -203,7 +203,8 @@ std::string Printer::nodeText(const Node &N) const {
   case Op::Scan:
     return joinText(N);
   case Op::Gather:
-    return Call(X, operands(N, 1), "axes=" + axesText(N.Axes));
+    return Call(X, operands(N, 1),
+                "axes=" + axesText(N.Axes) + (N.Bits ? ", nan=true" : ""));
   case Op::Scatter:
     return Call(X, Names[N.Operands[1]], operands(N, 2),
                 "axes=" + axesText(N.Axes), "join=" + nameOf(N.Join));

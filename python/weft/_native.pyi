@@ -8,6 +8,7 @@ version: str
 
 class Context:
     def __init__(self, fail: _Fail, /) -> None: ...
+    def poll(self, device: tuple[int, int], /) -> None: ...
 
 class Function:
     def __init__(

@@ -270,7 +270,7 @@ TEST(KernelTest, ClusterExchangesByMessages) {
     CHECK:     call void @llvm.nvvm.barrier.cluster.wait
     CHECK:     st.async
     CHECK-NOT: barrier.cluster
-    CHECK:     mbarrier.try_wait
+    CHECK:     mbarrier.try_wait.parity.acquire.cluster
     CHECK:     store float {{.*}} addrspace(1))");
 }
 

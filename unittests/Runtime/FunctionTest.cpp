@@ -369,7 +369,7 @@ TEST_F(FunctionTest, ReportsAnIndexOutOfRangeAndGoesOn) {
   int32_t Indices[] = {-1, 4};
   View In = {X, {4}}, I = {Indices, {2}, {}, DType::I32}, Out = {Y, {2}};
   EXPECT_TRUE(failsWith(call(F, {In, I}, {Out}), ErrorCode::IndexOutOfRange));
-  EXPECT_THAT(Out.values(), ElementsAre(3, 0));
+  EXPECT_THAT(Out.values(), ElementsAre(3, testing::IsNan()));
   Indices[1] = 2;
   EXPECT_TRUE(succeeds(call(F, {In, I}, {Out})));
 }

@@ -17,6 +17,8 @@
 #undef cuCtxPushCurrent
 #undef cuLinkAddData
 #undef cuLinkCreate
+#undef cuMemAlloc
+#undef cuMemFree
 #undef cuStreamBeginCapture
 #endif
 #if __has_include(<cublasLt.h>)
@@ -42,11 +44,16 @@ TEST(DriverTest, DeclarationsAgreeWithTheHeader) {
   using namespace cuda;
   WEFT_CUDA_CONSTANTS(CHECK_CONSTANT)
 #define CHECK_FUNCTION(Name, Since, ...)                                       \
-  EXPECT_LE(Since, cuda::Version);                                             \
+  EXPECT_LE(Since, Newest);                                                    \
   EXPECT_TRUE(                                                                 \
       sameSignature((int (*)(__VA_ARGS__)){}, PFN_##Name##_v##Since{}))        \
       << #Name;
+  int Newest = cuda::Version;
   WEFT_CUDA_FUNCTIONS(CHECK_FUNCTION)
+  Newest = 12040;
+  WEFT_CUDA_GREEN_FUNCTIONS(CHECK_FUNCTION)
+  EXPECT_TRUE(isDefaultStream(CU_STREAM_LEGACY));
+  EXPECT_TRUE(isDefaultStream(CU_STREAM_PER_THREAD));
 #define CHECK_FIELD(Ours, Field, Theirs, Original)                             \
   EXPECT_EQ(sizeof(cuda::Ours), sizeof(Theirs));                               \
   EXPECT_EQ(offsetof(cuda::Ours, Field), offsetof(Theirs, Original))
@@ -58,6 +65,7 @@ TEST(DriverTest, DeclarationsAgreeWithTheHeader) {
   CHECK_FIELD(LaunchConfig, NumAttributes, CUlaunchConfig, numAttrs);
   CHECK_FIELD(PoolProperties, LocationType, CUmemPoolProps, location.type);
   CHECK_FIELD(PoolProperties, Ordinal, CUmemPoolProps, location.id);
+  CHECK_FIELD(Resource, Multiprocessors, CUdevResource, sm.smCount);
 #else
   WEFT_REQUIRE_TOOL(false, "cuda.h");
 #endif
@@ -87,14 +95,27 @@ TEST(DriverTest, AMissingGPUIsAnError) {
 /// A driver whose calls succeed and do nothing, but for those that tests watch.
 class FakeDriverTest : public testing::Test {
 protected:
+  /// A stream that is not a default one is the address of its context.
+  struct FakeContext {
+    uint64_t Id;
+    unsigned Share = 0; ///< The multiprocessors of a green context.
+    int Cluster = 16, Ordinal = 0;
+  };
+  static FakeContext *current() {
+    return static_cast<FakeContext *>(Seen->Contexts.back());
+  }
+
   struct Record {
-    int Major = 9, LoadResult = 0;
+    int Major = 9, Minor = 0, Version = 13000, LoadResult = 0, Capturing = 0;
+    bool HasPools = true;
+    FakeContext Primary = {1};
+    std::string Calls; ///< Of the functions that manage memory.
     std::vector<cuda::Handle> Contexts = {nullptr};
     std::map<int, int> Attributes;
     cuda::LaunchConfig Config;
     int LaunchAttribute;
     std::vector<uint64_t> Arguments;
-    unsigned Spilled = 0;
+    unsigned Spilled = 0, Pushes = 0;
     char *Usage = nullptr;
     std::vector<std::string> Assembled;
   };
@@ -112,31 +133,59 @@ protected:
     Seen = &Storage;
     Driver = cantFail(cuda::Driver::open(find));
     Driver.cuDeviceGetAttribute = [](int *Value, int Which, int) {
-      return *Value = Which == cuda::Major ? Seen->Major : Which != cuda::Minor,
-             0;
+      *Value = Which == cuda::Major         ? Seen->Major
+               : Which == cuda::Minor       ? Seen->Minor
+               : Which == cuda::HasPools    ? Seen->HasPools
+               : Which == cuda::SharedPerSM ? 228 * 1024
+                                            : 1;
+      return 0;
     };
-    Driver.cuCtxGetDevice = [](int *) { return 201; };
+    Driver.cuDriverGetVersion = [](int *Version) {
+      return *Version = Seen->Version, 0;
+    };
+    Driver.cuCtxGetDevice = [](int *Ordinal) {
+      return current() ? *Ordinal = current()->Ordinal, 0 : 201;
+    };
+    Driver.cuCtxGetId = [](void *Of, uint64_t *Id) {
+      return *Id = static_cast<FakeContext *>(Of)->Id, 0;
+    };
+    Driver.cuStreamGetCtx = [](void *Queue, void **Owner) {
+      return *Owner = Queue, 0;
+    };
+    Driver.cuStreamGetGreenCtx = [](void *, void **Green) {
+      return *Green = current()->Share ? current() : nullptr, 0;
+    };
+    Driver.cuCtxGetDevResource = [](void *Of, cuda::Resource *Share, int) {
+      return Share->Multiprocessors = static_cast<FakeContext *>(Of)->Share, 0;
+    };
+    Driver.cuStreamIsCapturing = [](void *, int *Status) {
+      return *Status = Seen->Capturing, 0;
+    };
+    Driver.cuOccupancyMaxPotentialClusterSize =
+        [](int *Blocks, void *, const cuda::LaunchConfig *Config) {
+          return Seen->Config = *Config, *Blocks = current()->Cluster, 0;
+        };
     Driver.cuDevicePrimaryCtxRetain = [](void **Made, int) {
-      return *Made = Seen, 0;
+      return *Made = &Seen->Primary, 0;
     };
     Driver.cuCtxGetCurrent = [](void **Top) {
       return *Top = Seen->Contexts.back(), 0;
     };
     Driver.cuCtxPushCurrent = [](void *New) {
-      return Seen->Contexts.push_back(New), 0;
+      return ++Seen->Pushes, Seen->Contexts.push_back(New), 0;
     };
     Driver.cuCtxPopCurrent = [](void **) {
       return Seen->Contexts.pop_back(), 0;
     };
-    Driver.cuModuleLoadData = [](void **, const void *) {
-      return Seen->LoadResult;
-    };
+    Driver.cuLibraryLoadData = [](void **, const void *, int *, void **,
+                                  unsigned, int *, void **,
+                                  unsigned) { return Seen->LoadResult; };
     Driver.cuFuncSetAttribute = [](void *, int Which, int Value) {
       return Seen->Attributes[Which] = Value, 0;
     };
     Driver.cuLaunchKernelEx = [](const cuda::LaunchConfig *Config, void *,
                                  void **, void **Extra) {
-      EXPECT_EQ(Seen->Contexts.back(), Seen);
+      EXPECT_EQ(current(), &Seen->Primary);
       Seen->Config = *Config;
       Seen->LaunchAttribute =
           Config->NumAttributes ? Config->Attributes->Id : 0;
@@ -157,9 +206,8 @@ TEST_F(FakeDriverTest, OldDriversAndCardsAreErrors) {
     EXPECT_TRUE(failsWith(cuda::Driver::open(Old).takeError(),
                           ErrorCode::Unsupported, "too old"));
   Seen->LoadResult = cuda::UnsupportedPTX;
-  EXPECT_TRUE(
-      failsWith(cantFail(Driver.openDevice(0))->load("", {}).takeError(),
-                ErrorCode::Unsupported, "too old"));
+  EXPECT_TRUE(failsWith(Driver.openDevice(0).takeError(),
+                        ErrorCode::Unsupported, "too old"));
   Seen->Major = 7;
   EXPECT_TRUE(failsWith(Driver.openDevice(0).takeError(),
                         ErrorCode::Unsupported,
@@ -168,6 +216,7 @@ TEST_F(FakeDriverTest, OldDriversAndCardsAreErrors) {
 
 TEST_F(FakeDriverTest, LaunchesAsTheKernelAsksAndRestoresTheContext) {
   std::unique_ptr<Device> On = cantFail(Driver.openDevice(0));
+  Seen->Attributes.clear();
   for (bool Large : {false, true}) {
     KernelInfo Info = {"k", 256, Large ? 16U : 8U, 48U * 1024 + Large, Large};
     std::unique_ptr<LoadedKernel> K = cantFail(On->load("", Info));
@@ -183,6 +232,123 @@ TEST_F(FakeDriverTest, LaunchesAsTheKernelAsksAndRestoresTheContext) {
     EXPECT_THAT(Seen->Arguments, testing::ElementsAre(5, 6, 7));
     EXPECT_THAT(Seen->Contexts, testing::ElementsAre(nullptr));
   }
+}
+
+TEST_F(FakeDriverTest, TheContextSaysWhatFits) {
+  EXPECT_EQ(cantFail(Driver.openDevice(0))->target().MaxCluster, 16U);
+  // The question is about a block that fills a multiprocessor.
+  EXPECT_EQ(Seen->Config.Block[0], 1024U);
+  EXPECT_EQ(Seen->Config.SharedBytes, 227 * 1024U);
+  Seen->Primary.Cluster = 8;
+  EXPECT_EQ(cantFail(Driver.openDevice(0))->target().MaxCluster, 8U);
+  FakeContext Green = {2, /*Share=*/16, /*Cluster=*/4};
+  Target T = cantFail(Driver.openDevice(0, &Green))->target();
+  EXPECT_EQ(T.MaxCluster, 4U);
+  EXPECT_EQ(T.Multiprocessors, 16U);
+}
+
+TEST_F(FakeDriverTest, TheOldestDriverGetsNothingThatNeedsPTX81) {
+  Seen->Version = 12000;
+  EXPECT_EQ(cantFail(Driver.openDevice(0))->target().MaxCluster, 1U);
+  Seen->Major = 8;
+  Seen->Minor = 9;
+  EXPECT_EQ(cantFail(Driver.openDevice(0))->target().SM, 86U);
+  Seen->Version = 12010;
+  EXPECT_EQ(cantFail(Driver.openDevice(0))->target().SM, 89U);
+}
+
+TEST_F(FakeDriverTest, AStreamBelongsToOneContext) {
+  FakeContext Green = {2, /*Share=*/16}, Foreign = {.Id = 3, .Ordinal = 1};
+  std::unique_ptr<Device> Whole = cantFail(Driver.openDevice(0)),
+                          Part = cantFail(Driver.openDevice(0, &Green));
+  auto Owners = [&](Stream Queue) {
+    return std::string(Whole->owns(Queue) ? "whole" : "") +
+           (Part->owns(Queue) ? "part" : "");
+  };
+  for (FakeContext *Current : {&Seen->Primary, &Green, &Foreign, {}}) {
+    Seen->Contexts = {Current};
+    EXPECT_EQ(Owners(nullptr), Current == &Green ? "part" : "whole");
+    EXPECT_EQ(Owners(&Seen->Primary), "whole");
+    EXPECT_EQ(Owners(&Green), "part");
+    EXPECT_EQ(Owners(&Foreign), "");
+  }
+  EXPECT_TRUE(failsWith(Driver.openDevice(0, &Foreign).takeError(),
+                        ErrorCode::InvalidArgument, "not on the GPU"));
+  // The host destroys its context, and the next one gets the same handle.
+  Green.Id = 4;
+  EXPECT_EQ(Owners(&Green), "");
+}
+
+TEST_F(FakeDriverTest, ReleasingTouchesNoContextThatMayBeGone) {
+  FakeContext Green = {2, /*Share=*/16};
+  std::unique_ptr<Device> On = cantFail(Driver.openDevice(0, &Green));
+  std::unique_ptr<LoadedKernel> K = cantFail(On->load("", {}));
+  Seen->Pushes = 0;
+  K.reset();
+  On.reset();
+  EXPECT_EQ(Seen->Pushes, 0U);
+}
+
+TEST_F(FakeDriverTest, PoolsAreUsedOnlyWhereThereAreAny) {
+  Driver.cuMemAlloc = [](void **, size_t) {
+    return Seen->Calls += "alloc ", 0;
+  };
+  Driver.cuMemFree = [](void *) { return Seen->Calls += "free ", 0; };
+  Driver.cuStreamSynchronize = [](void *) { return Seen->Calls += "wait ", 0; };
+  Driver.cuMemPoolCreate = [](void **, const cuda::PoolProperties *) {
+    return Seen->Calls += "pool ", 0;
+  };
+  for (bool HasPools : {true, false}) {
+    Seen->HasPools = HasPools;
+    Seen->Calls.clear();
+    std::unique_ptr<Device> On = cantFail(Driver.openDevice(0));
+    On->freeAsync(cantFail(On->allocateAsync(8, nullptr)), nullptr);
+    EXPECT_EQ(Seen->Calls, HasPools ? "pool " : "alloc wait free ");
+  }
+  Seen->Capturing = 1;
+  EXPECT_TRUE(failsWith(
+      cantFail(Driver.openDevice(0))->allocateAsync(8, nullptr).takeError(),
+      ErrorCode::Unsupported, "must be given its workspace"));
+}
+
+TEST_F(FakeDriverTest, ABadIndexTrapsOnlyIfNothingElseWouldTell) {
+  std::unique_ptr<Device> On = cantFail(Driver.openDevice(0));
+  const std::string Label = "f";
+  auto Traps = [&](StringRef Result, BadIndexOptions::ActionTy Action) {
+    Module M = parsed(program("x: f32[4], i: i32[2]", Result));
+    uint64_t Tag = BadIndexPolicy(M.Function, Action, &Label)
+                       .tagFor(*On, nullptr, /*Intercepted=*/false);
+    EXPECT_TRUE(failsWith(errorOfTag(Tag), ErrorCode::IndexOutOfRange, "'f'"));
+    return Tag % 2 == 1;
+  };
+  StringRef Read = "return x[i]", Write = "return index_put(x, [i], 1)";
+  for (int Capturing : {0, 1}) {
+    Seen->Capturing = Capturing;
+    EXPECT_FALSE(Traps(Read, BadIndexOptions::Report));
+    EXPECT_EQ(Traps(Write, BadIndexOptions::Report), Capturing == 1);
+    EXPECT_FALSE(Traps(Read, BadIndexOptions::NaNOrTrap));
+    EXPECT_TRUE(Traps(Write, BadIndexOptions::NaNOrTrap));
+    EXPECT_TRUE(Traps(Read, BadIndexOptions::Trap));
+  }
+}
+
+TEST(DriverTest, AMatmulLibraryThatCannotStartHidesNoOther) {
+  static int Started;
+  auto Open = [](const char *Name, int) -> void * {
+    return const_cast<char *>(Name);
+  };
+  auto Find = [](void *File, const char *) {
+    int (*Fails)() = [] { return 1; };
+    int (*Starts)(void **) = [](void **Made) {
+      return *Made = nullptr, ++Started, 0;
+    };
+    return StringRef(static_cast<char *>(File)).ends_with("13")
+               ? reinterpret_cast<void *>(Fails)
+               : reinterpret_cast<void *>(Starts);
+  };
+  Started = 0;
+  EXPECT_NE(blas::Library::open(Open, Find), nullptr);
+  EXPECT_EQ(Started, 1);
 }
 
 /// Keeps 128 elements a thread, and asks for blocks that leave it 32 registers.
@@ -385,8 +551,9 @@ TEST_F(GPUTest, ABadIndexIsReportedOnceByAWaitAPollOrACall) {
            [&] { return On->wait(nullptr); },
            [&] { return On->poll(nullptr).takeError(); }, Call}) {
     ASSERT_TRUE(succeeds(Call()));
-    EXPECT_THAT(Out.read().values(), testing::ElementsAre(2, 9, 0, 1));
-    EXPECT_TRUE(failsWith(Ask(), ErrorCode::IndexOutOfRange));
+    EXPECT_THAT(Out.read().values(),
+                testing::ElementsAre(2, 9, testing::IsNan(), 1));
+    EXPECT_TRUE(failsWith(Ask(), ErrorCode::IndexOutOfRange, "in 'f'"));
     EXPECT_TRUE(succeeds(On->wait(nullptr)));
   }
 }
@@ -433,6 +600,19 @@ TEST_F(GPUTest, TheLibraryMultipliesInEveryLayout) {
                 << Text << M;
           }
         }
+}
+
+TEST_F(GPUTest, TheLibraryTakesInputsAtAnyAddress) {
+  Function F = make("func f(a: f32[40, 24], b: f32[24, 24]) {\n"
+                    " return a @ transpose(b)\n}");
+  const Graph &G = F.source().Function;
+  auto In = cantFail(randomInputs(G, {}, 1));
+  for (size_t Offset : {1, 2, 4}) {
+    DeviceTensor A(*On, In[0], {}, Offset), B(*On, In[1], {}, Offset),
+        Out(*On, HostTensor(DType::F32, {40, 24}));
+    ASSERT_TRUE(succeeds(F.call(*On, {{A.ref(), B.ref()}, {Out.ref()}}, {})));
+    EXPECT_EQ(cantFail(compareWithInterpreter(G, In, Out.read())).Mismatch, "");
+  }
 }
 
 TEST_F(GPUTest, TheLibraryKeepsEveryBitOfF32) {

@@ -199,8 +199,8 @@ TEST(OpsTest, Gathers) {
   expectValues(
       {{"take(m, k), take(m, k, 1), m[1, k]",
         "f32[3] 3 6 1; f32[2, 3] 3 3 1 6 6 4; f32[3] 6 6 4"},
-       {"embedding(m, k)", "f32[3, 3] 0 0 0 4 5 6 1 2 3 (out of range)"},
-       {"take(v, k, wrap=false)", "f32[3] 0 0 -1.5 (out of range)"},
+       {"embedding(m, k)", "f32[3, 3] nan nan nan 4 5 6 1 2 3 (out of range)"},
+       {"take(v, k, wrap=false)", "f32[3] 0 nan -1.5 (out of range)"},
        {"take_along_axis(m, k[none, 1:], 1)", "f32[2, 2] 3 1 6 4"},
        {"m[k[1:, none], k]", "f32[2, 3] 6 6 4 3 3 1"},
        {"reshape(arange(12), [2, 2, 3])[k[1:], :, k[:2]]",

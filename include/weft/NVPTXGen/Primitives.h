@@ -59,6 +59,10 @@ void awaitMailbox(Builder &B, Value *Mailbox, Value *Parity);
 /// has ended and its writes are visible.
 void releaseNextKernel(Builder &B);
 void awaitPreviousKernel(Builder &B);
+
+/// Ends the kernel, and its CUDA context, with a fault. The host still sees
+/// what this thread has written.
+void trap(Builder &B);
 } // namespace weft::gpu
 
 #endif // WEFT_NVPTXGEN_PRIMITIVES_H

@@ -38,8 +38,9 @@ public:
   ~Context();
 
   /// Each device is opened once and lives as long as the context. Finding an
-  /// open one takes no lock and allocates nothing.
-  Expected<Device &> gpu(unsigned Ordinal = 0);
+  /// open one takes no lock and allocates nothing. A GPU has a device for each
+  /// of its CUDA contexts, and this gives the one that owns \p Queue.
+  Expected<Device &> gpu(unsigned Ordinal = 0, Stream Queue = nullptr);
   /// Few \p Multiprocessors give small tensors the tilings of large ones. With
   /// 0 it has as many as the usual card.
   Expected<Device &> simulator(StringRef Architecture = "sm_90",

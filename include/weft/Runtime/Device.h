@@ -64,13 +64,16 @@ struct Matmul {
   static constexpr size_t ScratchBytes = 4 << 20;
 };
 
-/// Memory, streams and kernels. Every member works from any thread.
+/// Memory, streams and kernels: a simulator, or one CUDA context on a GPU.
+/// Every member works from any thread.
 class Device {
 public:
-  /// Opens the driver, and works in the calling thread's CUDA context if that
-  /// is on GPU \p Ordinal, else in the GPU's primary context. Without a usable
-  /// GPU the error is ErrorCode::Unsupported.
-  static Expected<std::unique_ptr<Device>> openGPU(unsigned Ordinal);
+  /// Opens the driver, and works in the CUDA context of \p Queue. That of a
+  /// default stream is the calling thread's if that is on GPU \p Ordinal, else
+  /// the GPU's primary one. Without a usable GPU the error is
+  /// ErrorCode::Unsupported.
+  static Expected<std::unique_ptr<Device>> openGPU(unsigned Ordinal,
+                                                   Stream Queue);
   /// Runs kernels in the calling thread, on host memory.
   static Expected<std::unique_ptr<Device>> createSimulator(const Target &T);
   virtual ~Device() = default;
@@ -85,7 +88,8 @@ public:
   /// Aligned to 256 bytes, and never null.
   virtual Expected<void *> allocate(size_t Bytes) = 0;
   virtual void free(void *Memory) = 0;
-  /// The same in stream order, which also works while \p Queue is captured.
+  /// The same in stream order, which also works while \p Queue is captured if
+  /// the GPU has memory pools.
   virtual Expected<void *> allocateAsync(size_t Bytes, Stream Queue) = 0;
   virtual void freeAsync(void *Memory, Stream Queue) = 0;
   /// In stream order, between any two of host and device. Pageable host memory
@@ -96,6 +100,11 @@ public:
 
   virtual Expected<Stream> createStream() = 0;
   virtual void destroyStream(Stream Queue) = 0;
+  /// Whether \p Queue, as the calling thread means it, is one of this device's.
+  virtual bool owns(Stream Queue) const = 0;
+  /// Whether work on \p Queue goes into a CUDA graph. The device must be
+  /// entered.
+  virtual bool isCapturing(Stream Queue) const = 0;
   /// Waits for \p Queue, or says whether it is idle. Both report an index that
   /// any kernel of this device has found out of range, once.
   virtual Error wait(Stream Queue) = 0;
@@ -123,11 +132,6 @@ public:
   virtual Error matmul(const Matmul &Problem, void *Scratch, Stream Queue) = 0;
 
 protected:
-  static Error indexError() {
-    return makeError(ErrorCode::IndexOutOfRange,
-                     "a gather or scatter met an index that is out of range");
-  }
-
   Target Description;
   std::string Name;
   unsigned DriverVersion = 0;

@@ -2,6 +2,7 @@
 #ifndef WEFT_RUNTIME_FUNCTION_H
 #define WEFT_RUNTIME_FUNCTION_H
 
+#include "weft/Runtime/BadIndices.h"
 #include "weft/Runtime/Compile.h"
 #include "weft/Runtime/Context.h"
 
@@ -77,7 +78,8 @@ class Function {
 public:
   /// With CompileOptions::LibraryMatmul, devices that have the library use it.
   Function(std::shared_ptr<Context> Owner, Module Source,
-           const CompileOptions &Options = {.LibraryMatmul = true});
+           const CompileOptions &Options = {.LibraryMatmul = true},
+           const BadIndexOptions &BadIndices = {});
   ~Function();
 
   const Module &source() const;

@@ -23,7 +23,10 @@ struct LaunchArgument {
     Address,    ///< Of buffer Index.
     HostScalar, ///< The bits of input Index, zero-extended.
     Size,       ///< Value.
-    ErrorFlag,  ///< Address of an i32, set to 1 on an index out of range.
+    ErrorFlag,  ///< Address of an i64, set on an index out of range.
+    /// What the ErrorFlag just before it is set to. If this is odd, the kernel
+    /// then traps.
+    ErrorTag,
   };
   KindTy Kind = Address;
   unsigned Index = 0;

@@ -43,7 +43,7 @@ using AxisList = SmallVector<int64_t, 4>;
 ///              shape.
 /// Gather       (x, i64 indices of the result's shape...). Axis d of x follows
 ///              result axis Axes[d], of the same extent, or the next index
-///              operand where Axes[d] is -1. An index outside [0, n) reads 0.
+///              operand where Axes[d] is -1. One outside [0, n) reads Bits.
 /// Scatter      (target, updates, i64 indices of the updates' shape...) is
 ///              target, with each update joined to the element that Gather
 ///              would read. An index outside [0, n) writes nothing. Replace,

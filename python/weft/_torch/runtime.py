@@ -1,10 +1,12 @@
 """Loads and compiles programs, and turns their errors into exceptions."""
 
+import atexit
 import functools
 import json
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
@@ -53,13 +55,30 @@ def _context() -> _native.Context:
     return _native.Context(functools.partial(_fail, None))
 
 
+@functools.cache
+def _report_at_exit(device: torch.device) -> None:
+    """Names the function whose bad index no later call has reported. After a trap, PyTorch's error does not."""
+
+    @atexit.register
+    def report() -> None:
+        try:
+            _context().poll((_DEVICE_CODES[device.type], device.index or 0))
+        except IndexError as error:
+            print(f"weft: {error}", file=sys.stderr)
+        except Error:
+            pass  # the device has failed for another reason, which PyTorch reports
+
+
 @functools.lru_cache(maxsize=1024)
-def _load(source: str, symbols: int, device: torch.device, strict: bool) -> _native.Function:
+def _load(source: str, symbols: int, device: torch.device, strict: bool, label: str, traps: bool) -> _native.Function:
+    if device.type == "cuda" and torch.cuda.is_initialized():
+        _report_at_exit(device)
     empty = allocator(device)
     return _native.Function(
         _context(),
         source,
-        {"strict": str(int(strict))},
+        # PyTorch reads results without asking Weft for errors.
+        {"strict": str(int(strict)), "label": label, "bad_index": "trap" if traps else "nan_or_trap"},
         [f"n{i}" for i in range(symbols)],
         (_DEVICE_CODES[device.type], device.index or 0),
         torch.Tensor.__dlpack_c_exchange_api__,
@@ -78,10 +97,13 @@ class Specialization:
     layouts: tuple[Layout, ...]
     sizes: tuple[int, ...]
     representative: bool  # no size is a guess
+    # These say what happens on an index out of range, and change no kernel.
+    label: str = field(default="", compare=False)
+    traps: bool = field(default=False, compare=False)  # even if the program's own outputs would be NaN
 
     @functools.cached_property
     def function(self) -> _native.Function:
-        return _load(self.source, len(self.sizes), self.device, self.strict)
+        return _load(self.source, len(self.sizes), self.device, self.strict, self.label, self.traps)
 
     def compile(self) -> None:
         self.function.prepare(self.layouts, self.sizes)

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -14,6 +15,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._sympy.printers import PythonPrinter
 
 from weft._torch import runtime
+from weft._torch.bad_indices import losing_nan, traced_function
 from weft._torch.nodes import is_item, is_number, numbers_in, obstacle, operand, traced
 from weft._torch.program import Program, scalar_type
 from weft._torch.regions import Plan
@@ -66,6 +68,7 @@ class Wrapper:
             "view": runtime.GUARDS._reinterpret_tensor,
             "conform": conform,
         }
+        self._label, self._losing_nan = traced_function(), losing_nan(module.graph)
         self._names: dict[Node, str] = {}
         self._lines: list[str] = []
         self._last_use: dict[str, int] = {}  # the line after which each variable can go
@@ -202,6 +205,8 @@ class Wrapper:
 
     def _run(self, region: Region) -> None:
         program, specialization = specialize(self._plan, region, self._strict)
+        traps = not self._losing_nan.isdisjoint([*region.outputs, *region.renamed, *region.updates.values()])
+        specialization = replace(specialization, label=self._label, traps=traps)
         function = self._constant(specialization.function.call)
         self.programs.append(specialization)
         if specialization.representative and specialization not in self._compiling:

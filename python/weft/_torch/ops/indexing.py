@@ -26,6 +26,12 @@ def _on_axis(axis: int, index: Value) -> Indices:
     return [*[None] * axis, index]
 
 
+def _require_elements(x: Value, indices: Indices) -> None:
+    """No kernel would check an index into an empty axis, since it has nothing to read or write."""
+    if any(index is not None and extent == 0 and 0 not in index.shape for extent, index in zip(x.shape, indices)):
+        raise Unsupported("an index into an empty axis")
+
+
 def _selection(x: Value, indices: Indices) -> tuple[Shape, list[int], int]:
     """The shape of `x[indices]`, the axes of `x` that stay, and how many of those precede the indices' axes."""
     picked = [axis for axis, index in enumerate(indices) if index is not None]
@@ -45,6 +51,7 @@ def _collisions(x: Value, combine: str) -> dict[str, Any]:
 
 
 def put(x: Value, indices: Indices, values: Value, combine: str = "set", wrap: bool = False) -> Value:
+    _require_elements(x, indices)
     shape, kept, before = _selection(x, indices)
     values = values.to(x.dtype).fit(shape)
     result = x.derive("index_put", indices, values, wrap=wrap, **_collisions(x, combine))
@@ -68,17 +75,20 @@ def put(x: Value, indices: Indices, values: Value, combine: str = "set", wrap: b
 def index(op: Op, x: Value, indices: Indices) -> Value:
     if any(map(_is_mask, indices)):
         raise Unsupported("a mask selects a number of elements that depends on data")
+    _require_elements(x, indices)
     return x.derive("index", indices, shape=op.shape)
 
 
 @translates("embedding")
 def embedding(op: Op, table: Value, indices: Value, *_: Any) -> Value:
+    _require_elements(table, [indices])
     return table.derive("index", [indices], wrap=False, shape=op.shape)
 
 
 @translates("index_select.default")
 def index_select(op: Op, x: Value, dim: int, index: Value) -> Value:
     x, index = _at_least_1d(x), _at_least_1d(index)
+    _require_elements(x, _on_axis(x.axis(dim), index))
     shape = replaced(x.shape, x.axis(dim), index.shape[0])
     return x.derive("index", _on_axis(x.axis(dim), index), wrap=False, shape=shape)
 
@@ -95,6 +105,7 @@ def gather(op: Op, x: Value, dim: int, index: Value, *, sparse_grad: bool = Fals
         return op.program.full(index.shape, 0, x.dtype)
     x, index = _at_least_1d(x), _at_least_1d(index)
     axis = x.axis(dim)
+    _require_elements(x, _on_axis(axis, index))
     return _cropped(x, index.shape, axis).derive("take_along_axis", index, axis, wrap=False, shape=index.shape)
 
 
@@ -145,6 +156,7 @@ def _scatter(x: Value, dim: int, index: Value, update: Operand, combine: str) ->
         return x
     x, index = _at_least_1d(x), _at_least_1d(index)
     axis, source = x.axis(dim), x.like(update)
+    _require_elements(x, _on_axis(axis, index))
     source = _cropped(source, index.shape) if source.rank else source
     if combine in ("set", "add") and x.constant == 0 and index.shape == replaced(x.shape, axis, 1):
         # One element a row, as in the gradient of a loss: a comparison needs no memory.
