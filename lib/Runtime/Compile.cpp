@@ -205,7 +205,7 @@ Expected<std::string> Compilation::emit(StringRef Stage) const {
     };
     if (Error Err = inParallel(Texts.size(), Print))
       return Err;
-    return llvm::join(Texts, "");
+    return Stage == "ptx" ? joinPTX(Texts) : llvm::join(Texts, "");
   }
   return Text;
 }
