@@ -138,9 +138,10 @@ Predicate KernelEmitter::interiorOf(StepId First, StepId End) const {
   };
   Predicate Interior;
   llvm::DenseMap<uint64_t, bool> Seen;
-  size_t Saved = 0;
+  size_t Saved = 0, Count = 0;
   for (StepId Id = First; Id < End; ++Id) {
     const Step &S = Steps[Id];
+    Count += Live[Id] && S.Kind != Step::Component;
     // Lanes exchange only where all of them are, and a join costs a phi.
     bool Exchanges = S.Kind == Step::ShuffleUp || S.Kind == Step::Send ||
                      (S.Kind == Step::Combine && S.Bits);
@@ -157,7 +158,7 @@ Predicate KernelEmitter::interiorOf(StepId First, StepId End) const {
       Saved += Entry->second * (2 * New + (S.Kind == Step::Choose));
     }
   }
-  return End - First <= MaxSteps && Saved >= MinSaved ? Interior : Predicate();
+  return Count <= MaxSteps && Saved >= MinSaved ? Interior : Predicate();
 }
 
 /// Emits a stretch once without the checks that the interior passes, and once

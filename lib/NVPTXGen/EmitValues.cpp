@@ -113,7 +113,7 @@ Value *KernelEmitter::emitValue(StepId Id) {
       V = B.CreateSelect(Inside, B.CreateAdd(V, Index.emit(Expr(1))),
                          Index.emit(Expr(0)));
     }
-    Index.bind(Expr::unknown(Step::FirstPosition + Id), V);
+    Index.bind(Expr::unknown(Step::FirstPosition + S.Buffer), V);
     return V;
   }
   case Step::Random: {

@@ -58,24 +58,11 @@ void Hoister::reorder(ArrayRef<StepId> Order) {
   std::vector<StepId> NewId(Steps.size());
   for (auto [New, Old] : llvm::enumerate(Order))
     NewId[Old] = New;
-  auto Rename = [&](const Atom &A) -> std::optional<Expr> {
-    if (A.Kind != Atom::Variable || A.Id < Step::FirstPosition)
-      return std::nullopt;
-    return Expr::variable(
-        Step::FirstPosition + NewId[A.Id - Step::FirstPosition], A.Operands[0]);
-  };
-  bool HasPositions = llvm::any_of(
-      Steps, [](const Step &S) { return S.Kind == Step::Position; });
   std::vector<Step> Before = std::exchange(Steps, {});
   for (StepId Old : Order) {
     Step &S = Steps.emplace_back(std::move(Before[Old]));
-    for (StepId &Operand : S.Operands)
-      Operand = NewId[Operand];
-    if (!HasPositions)
-      continue;
-    S.Index = S.Index.substitute(Rename);
-    for (Condition &C : S.When)
-      C.Value = C.Value.substitute(Rename);
+    for (StepId &Used : llvm::concat<StepId>(S.Operands, S.Positions))
+      Used = NewId[Used];
   }
 }
 

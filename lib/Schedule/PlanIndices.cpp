@@ -40,8 +40,12 @@ bool Planner::isWithin(StepId Id, const Expr &Extent) const {
 /// Step \p Id as an index into an axis of \p Extent, or -1 if it is outside.
 Expr Planner::position(StepId Id, const Expr &Extent) {
   bool Within = isWithin(Id, Extent);
-  StepId Position = add({Step::Position, DType::I64, {Id}, Extent, Within});
-  return Expr::variable(Step::FirstPosition + Position, Extent + !Within) -
+  unsigned Number =
+      Now.Positions.try_emplace({Id, Extent.hash()}, Now.Positions.size())
+          .first->second;
+  Now.Binders[Step::FirstPosition + Number] =
+      add({Step::Position, DType::I64, {Id}, Extent, Within, Number});
+  return Expr::variable(Step::FirstPosition + Number, Extent + !Within) -
          !Within;
 }
 

@@ -20,15 +20,7 @@ uint64_t Step::hash() const {
 
 SmallVector<StepId> Step::dependencies() const {
   SmallVector<StepId> Needed(Operands.begin(), Operands.end());
-  auto Note = [&](const Atom &A) {
-    if (A.Kind == Atom::Variable && A.Id >= FirstPosition &&
-        !llvm::is_contained(Needed, A.Id - FirstPosition))
-      Needed.push_back(A.Id - FirstPosition);
-    return false;
-  };
-  Index.mentions(Note);
-  for (const Condition &C : When)
-    C.Value.mentions(Note);
+  Needed.append(Positions);
   return Needed;
 }
 
@@ -68,6 +60,18 @@ void Planner::fail(ValueId V, const llvm::Twine &Reason, Location Where) {
 StepId Planner::add(Step S) {
   constexpr size_t MaxSteps = 1 << 18;
   std::vector<Step> &Steps = Now.Plan.Steps;
+  auto Note = [&](const Atom &A) {
+    if (A.Kind == Atom::Variable && A.Id >= Step::FirstPosition &&
+        !llvm::is_contained(S.Positions, Now.Binders[A.Id]))
+      S.Positions.push_back(Now.Binders[A.Id]);
+    return false;
+  };
+  S.Index.mentions(Note);
+  for (const Condition &C : S.When)
+    C.Value.mentions(Note);
+  if (S.Kind == Step::Get || S.Kind == Step::Set)
+    S.Bits =
+        Now.Variables.try_emplace(S.Bits, Now.Variables.size()).first->second;
   // Memory that this kernel writes may hold something else the next time.
   bool Pure = S.Kind < Step::Get && !(S.Kind == Step::Load && S.Bits);
   if (Pure) {

@@ -177,6 +177,9 @@ private:
     std::map<ValueId, Storage> Storages;
     std::map<ValueId, Accumulation> Accumulations;
     std::vector<Access> Loads, Updates;
+    std::map<uint64_t, unsigned> Variables;
+    std::map<std::pair<StepId, uint64_t>, unsigned> Positions;
+    std::map<unsigned, StepId> Binders;
     uint64_t SharedBytes = 0;
     unsigned NextScope = 1, Exchanges = 0, Batches = 0;
     size_t Stretch = 0;

@@ -30,7 +30,7 @@ struct Step {
     Compute, ///< Opcode, with Bits as in a Node. A cast with Bits 1 must not be
              ///< merged with one without.
     Wrap, ///< WrapIndex for extent Index, which sets the flag Buffer only When.
-    Position, ///< Variable FirstPosition + its id is 1 + the operand if that is
+    Position, ///< Variable FirstPosition + Buffer is 1 + the operand if that is
               ///< below Index, else 0. With Bits 1 it is the operand itself.
     Random,   ///< Element Index of stream Bits.
     Choose,   ///< The first operand When, else the second.
@@ -69,6 +69,8 @@ struct Step {
   Op Opcode = Op::Copy;
   Combiner Join = Combiner::Replace;
   Predicate Fills;
+  /// The Position steps whose variables the expressions have.
+  SmallVector<StepId, 0> Positions;
 
   bool operator==(const Step &) const = default;
   uint64_t hash() const;
