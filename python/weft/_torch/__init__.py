@@ -1,6 +1,10 @@
 """Translates ATen graphs into Weft programs.
 
 backend         hands PyTorch's tracer the decompositions and the partitioner
+streams         cuts a graph where it uses streams or events
+guards          sends the calls that break the trace's assumptions to PyTorch
+resampling      decomposes `interpolate` and `grid_sample`
+refusals        finds the ops whose arguments eager refuses
 rewrites        reshapes the traced graph around library calls and saved tensors, with `layouts`
 partition       chooses what the forward pass saves
 regions         decides which nodes form each program, and which values are stored

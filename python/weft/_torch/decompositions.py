@@ -1,18 +1,23 @@
 """Which ops PyTorch breaks up while it traces."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false, sym_eq
 from torch.utils._pytree import tree_leaves
 
+from weft._torch.corrections import CORRECTIONS, as_running_mean
 from weft._torch.distributions import DISTRIBUTIONS
 from weft._torch.nodes import obstacle, runs_on
 from weft._torch.ops.table import translation_of
 from weft._torch.program import compute_type
+from weft._torch.refusals import is_refused, require_probabilities
+from weft._torch.resampling import RESIZES, grid_sample
 from weft._torch.sizes import may_overlap
 
 aten = torch.ops.aten
@@ -22,16 +27,14 @@ _ADDED = """
     native_layer_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training _batch_norm_with_update _batch_norm_with_update_functional
     _batch_norm_no_update batch_norm_backward leaky_relu hardtanh elu linalg_vector_norm dist addmv tril_indices
-    triu_indices rrelu_with_noise_backward softshrink_backward hardshrink_backward permute_copy narrow_copy
-    unbind_copy view_copy upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
-    _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
-    as_strided_copy grid_sampler_2d
+    triu_indices rrelu_with_noise_backward permute_copy narrow_copy unbind_copy view_copy as_strided_copy
 """.split()
 # Library calls, which their decompositions would spell out.
 _REMOVED = """
     _scaled_dot_product_flash_attention_for_cpu baddbmm _euclidean_dist _embedding_bag _fused_moving_avg_obs_fq_helper
     view_as_complex
 """.split()
+_MOST_CANDIDATES = 128  # that `isin` compares with each element; eager's sort is quicker for many
 
 
 def _nll_loss_backward(
@@ -59,6 +62,73 @@ def _group_norm(
     return result.to(x.dtype), mean.reshape(n, groups).to(x.dtype), rstd.reshape(n, groups).to(x.dtype)
 
 
+def _norm(stock: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
+    """Beside parameters in f32, eager saves the statistics of a narrower input in f32 too."""
+    is_mixed = any(isinstance(item, Tensor) and item.dtype == compute_type(x.dtype) != x.dtype for item in arguments)
+    result, *statistics = stock(x.float() if is_mixed else x, *arguments)
+    return result.to(x.dtype), *statistics
+
+
+def _row_norm(stock: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
+    """Layer and group norms. Their kernels for the GPU refuse parameters of another type."""
+    if x.is_cuda and any(isinstance(item, Tensor) and item.dtype != x.dtype for item in arguments):
+        return NotImplemented
+    result, mean, rstd = _norm(stock, x, *arguments)
+    return result, as_running_mean(mean, x), rstd
+
+
+def _binary_cross_entropy(stock: Callable[..., Tensor], x: Tensor, target: Tensor, *arguments: Any) -> Tensor:
+    require_probabilities("binary_cross_entropy", x, target)
+    return stock(x, target, *arguments)
+
+
+def _isin(x: Any, candidates: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Any:
+    """PyTorch's own searches a sorted list, in which NaN hides other candidates."""
+    if not isinstance(x, Tensor) or not guard_or_false(candidates.numel() <= _MOST_CANDIDATES):
+        return NotImplemented
+    dtype = torch.result_type(x, candidates)
+    found = (x.to(dtype).unsqueeze(-1) == candidates.to(dtype).flatten()).any(-1).contiguous()
+    return ~found if invert else found
+
+
+def _is_at_most(x: Tensor, limit: float) -> Tensor:
+    """Only the GPU's kernel rounds the limit to a narrow float."""
+    if not x.is_floating_point():
+        return x.le(torch.sym_int(limit))
+    return (x if x.is_cuda else x.to(compute_type(x.dtype))) <= limit
+
+
+def _threshold(x: Tensor, limit: float, value: float) -> Tensor:
+    return torch.where(_is_at_most(x, limit), x.new_full((), value), x)
+
+
+def _threshold_backward(grad: Tensor, x: Tensor, limit: float) -> Tensor:
+    return torch.where(_is_at_most(x, limit), 0, grad)
+
+
+def _shrink_backward(grad: Tensor, x: Tensor, limit: float) -> Tensor:
+    return torch.where(x.abs() <= limit, 0, grad)
+
+
+def _soft_margin_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    """PyTorch's own subtracts a sigmoid from 1, which loses small gradients."""
+    power, mean = (-target * x.to(compute_type(x.dtype))).exp(), 1
+    slope = -target * power / (1 + power) * grad
+    return (slope / x.numel() if reduction == mean else slope).to(x.dtype)
+
+
+def _logit_backward(grad: Tensor, x: Tensor, eps: float | None = None) -> Tensor:
+    """PyTorch's own turns NaN into 0."""
+    wide = x.to(compute_type(x.dtype))
+    low, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
+    return torch.where((wide < low) | (wide > 1 - low), outside, grad / (wide * (1 - wide))).to(x.dtype)
+
+
+def _linspace(stock: Callable[..., Tensor], *arguments: Any, dtype: torch.dtype | None = None, **options: Any) -> Any:
+    """For integers, each of eager's kernels rounds the ends and the step in its own way."""
+    return stock(*arguments, dtype=dtype, **options) if dtype is None or dtype.is_floating_point else NotImplemented
+
+
 def _weight_norm(x: Tensor, gain: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
     """PyTorch's own reduces a vector over no axes, which means all of them."""
     wide, axes = x.to(compute_type(x.dtype)), [axis for axis in range(x.dim()) if axis != dim]
@@ -75,6 +145,21 @@ def _unique(x: Tensor, sorted: bool = True, return_inverse: bool = False) -> Any
     return aten._unique2(x, sorted, return_inverse)[:2]
 
 
+def _select(x: Tensor, dim: int, index: int) -> Any:
+    """Tracing does not check the index."""
+    if guard_or_false(index >= x.shape[dim]) or guard_or_false(index < -x.shape[dim]):
+        raise IndexError(f"select(): index {index} is out of range for a tensor of size {x.shape} at dimension {dim}")
+    return NotImplemented
+
+
+def _view_scatter(op: Any, view: Callable[..., Tensor], x: Tensor, source: Tensor, *arguments: Any) -> Any:
+    """Tracing does not check that the view exists and that `source` fits it."""
+    shape = view(x, *arguments).shape
+    if not free_unbacked_symbols([shape, source.shape]):
+        torch._check(sym_eq(shape, source.shape), lambda: f"{op} expected src of size {shape}, but got {source.shape}")
+    return _on_own_memory(op, x, source, *arguments)
+
+
 def _on_own_memory(op: Callable[..., Tensor], x: Tensor, *arguments: Any, **keywords: Any) -> Any:
     """These ops are traced with the strides of their first operand, even if it is a broadcast."""
     return op(x.contiguous(), *arguments, **keywords) if may_overlap(x) else NotImplemented
@@ -87,11 +172,11 @@ def _without_alpha(op: Callable[..., Tensor], x: Any, y: Any, *, alpha: Any = No
     return op(x, y * (alpha * 1.0)) if symbolic and alpha is not None else NotImplemented
 
 
-def _only_for_weft(decompose: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """Leaves an op whole if PyTorch is going to run it."""
+def _only_for_weft(op: Any, decompose: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Leaves an op whole if PyTorch is going to run it, or to refuse it."""
     tensors = [leaf for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, Tensor)]
     devices = [tensor.device for tensor in tensors] or [keywords.get("device") or torch.device("cpu")]
-    if any(map(runs_on, devices)) and not any(map(obstacle, tensors)):
+    if any(map(runs_on, devices)) and not any(map(obstacle, tensors)) and not is_refused(op, arguments, keywords):
         return decompose(*arguments, **keywords)
     return NotImplemented
 
@@ -108,8 +193,35 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten._weight_norm_interface.default: _weight_norm,
         aten._foreach_norm.Scalar: _norms,
         aten._unique.default: _unique,
+        aten.grid_sampler_2d.default: grid_sample,
+        aten.soft_margin_loss_backward.default: _soft_margin_loss_backward,
+        aten.logit_backward.default: _logit_backward,
+        aten.isin.Tensor_Tensor: _isin,
+        aten.isin.Scalar_Tensor: _isin,
+        aten.threshold.default: _threshold,
+        aten.threshold_backward.default: _threshold_backward,
+        aten.hardshrink_backward.default: _shrink_backward,
+        aten.softshrink_backward.default: _shrink_backward,
     }
-    for op in aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default, aten.copy.default:
-        table[op] = functools.partial(_on_own_memory, op)
-    table = {op: functools.partial(_only_for_weft, decompose) for op, decompose in table.items()}
+    # These take the decomposition that they amend.
+    amendments: dict[str, Callable[..., Any]] = {
+        "binary_cross_entropy": _binary_cross_entropy,
+        **dict.fromkeys(["linspace", "logspace"], _linspace),
+        **dict.fromkeys(["native_layer_norm", "native_group_norm"], _row_norm),
+        **dict.fromkeys(
+            ["native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_functional"], _norm
+        ),
+        "_batch_norm_with_update_functional": _norm,
+    }
+    for op, decompose in table.items():
+        if amend := amendments.get(op.overloadpacket.__name__):
+            table[op] = functools.partial(amend, decompose)
+    # Inference mode skips the dispatch to autograd, where the corrections act.
+    table |= {op: correction for op, correction in CORRECTIONS.items() if op in RESIZES or "margin" in str(op)}
+    for view in aten.slice, aten.select, aten.diagonal:
+        scatter = getattr(aten, f"{view.__name__}_scatter").default
+        table[scatter] = functools.partial(_view_scatter, scatter, view)
+    table[aten.copy.default] = functools.partial(_on_own_memory, aten.copy.default)
+    table = {op: functools.partial(_only_for_weft, op, decompose) for op, decompose in table.items()}
+    table[aten.select.int] = _select
     return table | {op: functools.partial(_without_alpha, op) for op in (aten.add.Tensor, aten.sub.Tensor)}

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from weft._torch.program import compute_type
+from weft._torch.refusals import require_probabilities
 
 aten = torch.ops.aten
 
@@ -24,8 +25,10 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
 
 
 def _bernoulli(x: Tensor, p: Any = None, *, generator: Any = None) -> Any:
-    if generator is not None:
+    if generator is not None or (isinstance(p, int | float) and not 0 <= p <= 1):
         return NotImplemented
+    if p is None or isinstance(p, Tensor):
+        require_probabilities("bernoulli", x if p is None else p)
     return (torch.rand_like(x, dtype=torch.float32) < (x if p is None else p)).to(x.dtype)
 
 

@@ -69,6 +69,17 @@ def written_by(node: Node) -> Iterator[Node]:
                 )
 
 
+def is_check(node: Node) -> bool:
+    return str(node.target).startswith(("aten._assert", "aten.sym_constrain_range"))
+
+
+def has_effect(node: Node) -> bool:
+    """Whether the node does more than to compute its results, to write its arguments or to check them."""
+    if node.op != "call_function" or is_check(node) or any(written_by(node)):
+        return False
+    return node.target is torch.ops.higher_order.with_effects or node.is_impure(impure_random=False)
+
+
 def numbers_in(value: Any) -> Iterator[tuple[Any, str]]:
     """The symbolic numbers that a value reveals at run time, each with the Python suffix that reads it."""
     if isinstance(value, SYMBOLIC):
@@ -85,10 +96,10 @@ def numbers_in(value: Any) -> Iterator[tuple[Any, str]]:
 
 
 def hints_of(graph: Graph) -> Hints:
-    """The value that each symbol had while tracing, unless it depends on data."""
-    hints = {}
-    for node in graph.find_nodes(op="placeholder"):
-        for number, _ in numbers_in(traced(node)):
+    hints = Hints()
+    for node in graph.nodes:
+        for number, _ in numbers_in(traced(node)) if node.op == "placeholder" or hints.shape_env is None else ():
+            hints.shape_env = number.node.shape_env
             if isinstance(symbol := plain(number), sympy.Symbol) and number.node.hint is not None:
                 hints[symbol] = number.node.hint
     return hints

@@ -6,12 +6,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._functorch import partitioners
+from torch._functorch import config, partitioners
 from torch._functorch.compile_utils import get_aten_target
 from torch.fx import Graph, GraphModule
 
 from weft._torch.editing import insert
-from weft._torch.nodes import storage_of, tensors_of, traced, written_by
+from weft._torch.nodes import has_effect, storage_of, tensors_of, traced, written_by
 from weft._torch.ops.table import translation_of
 from weft._torch.rewrites import Rewriter
 
@@ -34,7 +34,9 @@ def partition(
         view_ops=stock.view_ops.union(views),
         recomputable_ops=stock.recomputable_ops.union(cheap),
     )
-    with mock.patch.object(partitioners, "get_default_op_list", lambda: op_types):
+    # Equal nodes on either side of a call with side effects must stay apart.
+    merges = config.cse and not any(map(has_effect, joint.graph.nodes))
+    with mock.patch.object(partitioners, "get_default_op_list", lambda: op_types), config.patch(cse=merges):
         forward, backward = partitioners.min_cut_rematerialization_partition(
             joint, inputs, num_fwd_outputs=num_fwd_outputs, **keywords
         )

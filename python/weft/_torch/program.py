@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -10,7 +11,7 @@ import sympy
 import torch
 from torch.utils._sympy import functions
 
-from weft._torch.sizes import Hints, Shape, Size, dense_order, estimate, plain, product
+from weft._torch.sizes import Hints, Shape, Size, dense_order, maximum, plain, product
 
 Operand: TypeAlias = Any  # a Value, a Python number or a SymPy expression
 
@@ -96,6 +97,10 @@ class Value:
 
     def apply(self, op: str, *others: Operand) -> Value:
         return self.program.map(op, self, *map(self.like, others))
+
+    def fma(self, factor: Operand, addend: Operand) -> Value:
+        """`self * factor + addend`, rounded once, as the compilers of eager's kernels make it."""
+        return self.apply("fma", factor, addend) if self.dtype.is_floating_point else self * factor + addend
 
     def where(self, condition: Value, otherwise: Operand) -> Value:
         return self.program.map("where", condition, self, self.like(otherwise), dtype=self.dtype)
@@ -291,10 +296,15 @@ class Program:
                     for operand in rest:
                         text = pattern.format(text, operand)
                     return text
-        # The caller computes the rest. Weft's symbols are not negative.
-        negative = estimate(size, self.hints) < 0
-        name = self.symbols.setdefault(-size if negative else size, f"n{len(self.symbols)}")
-        return f"(-{name})" if negative else name
+        # The caller computes the rest. Weft's symbols are not negative, so one of unknown sign is a difference.
+        if self.hints.is_within(size, 0, math.inf):
+            return self._symbol(size)
+        if self.hints.is_within(size, -math.inf, 0):
+            return f"(-{self._symbol(-size)})"
+        return f"({self._symbol(maximum(size, 0))} - {self._symbol(maximum(-size, 0))})"
+
+    def _symbol(self, size: sympy.Basic) -> str:
+        return self.symbols.setdefault(size, f"n{len(self.symbols)}")
 
 
 _SIZE_OPERATORS = [

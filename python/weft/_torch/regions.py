@@ -1,7 +1,8 @@
 """Cuts a graph into Weft programs and the PyTorch calls between them.
 
 PyTorch's calls keep their order. Every other node waits until one of them, or the end of the graph, needs it. It then
-goes into a region with whatever else is best done while the same tensors are being read.
+goes into a region with whatever else is best done while the same tensors are being read. No node
+crosses a call that has side effects, and none moves ahead of an assertion.
 
 A tensor that is stored has the strides it was traced with, so that any traced view of it is a change of metadata.
 """
@@ -9,6 +10,7 @@ A tensor that is stored has the strides it was traced with, so that any traced v
 import functools
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -16,7 +18,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from weft._torch.nodes import (
     bytes_of,
+    has_effect,
     hints_of,
+    is_check,
     is_item,
     is_number,
     operand,
@@ -27,17 +31,36 @@ from weft._torch.nodes import (
     written_by,
 )
 from weft._torch.ops.table import Unsupported, translation_of
-from weft._torch.sizes import SYMBOLIC, shape_of, strides_of
+from weft._torch.sizes import SYMBOLIC, dense_order, plain, product, shape_of, strides_of
 from weft._torch.translate import UPDATE, Region, operands_read
 
 aten = torch.ops.aten
 
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
 _VIEW_SCATTERS = (aten.slice_scatter.default, aten.select_scatter.default)
+# These copy the whole storage of their first operand, where Weft makes only the result's elements.
+_STORAGE_COPIES = (*_VIEW_SCATTERS, aten.diagonal_scatter.default, aten.as_strided_scatter.default, aten.copy.default)
+_STORAGE_READERS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 _LOOKAHEAD = 8  # PyTorch calls whose operands one region may prepare
 _LONGEST_REDO = 24  # nodes
 # A store and a load move each byte twice. A reload moves it once, and keeps it allocated for longer.
 _STORE_COST, _RELOAD_COST = 2, 1.25
+
+
+def _aliases_operand(node: Node) -> bool:
+    return is_item(node) or getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+
+
+def _fills_storage(tensor: torch.Tensor) -> bool:
+    shape = shape_of(tensor)
+    is_dense = dense_order(shape, strides_of(tensor)) is not None and plain(tensor.storage_offset()) == 0
+    return is_dense and plain(product(shape) * tensor.element_size()) == plain(tensor.untyped_storage().nbytes())
+
+
+def _values_read(node: Node) -> list[Any]:
+    return [
+        value for item in node.all_input_nodes for value in ([traced(item)] if is_number(item) else tensors_of(item))
+    ]
 
 
 class Plan:
@@ -52,6 +75,7 @@ class Plan:
 
         self._order = {node: position for position, node in enumerate(graph.nodes)}
         self._bytes = functools.cache(functools.partial(bytes_of, hints=self.hints))
+        self._update_before_effects()
         self._classify()
         self._calls = sorted(self.reasons, key=self._order.__getitem__)
         self._results = {self.root(node) for node in graph.output_node().all_input_nodes}
@@ -60,6 +84,8 @@ class Plan:
         # Autograd may keep a result for later, so only in inference can it share an input's memory.
         self._unshared = set() if inference else self._results
         self._order_writes()
+        self._due = self._due_before_effects()
+        self._operands.update(*self._due.values())
         self._stored: set[Node] = set()
         self._computed: set[Node] = set()
         self._schedule()
@@ -79,11 +105,14 @@ class Plan:
 
     def _classify(self) -> None:
         floating = set()  # arithmetic on host scalars, which each kernel that needs it can do
+        partial = self._partial_storages()
         for node in self.graph.nodes:
             if is_number(node) and self._is_known(node):
                 self.known.add(node)
             elif node.op == "call_function":
                 try:
+                    if node in partial:
+                        raise Unsupported("as_strided sees the storage around it")
                     self.reads[node] = self._try(node)
                     if not runs_on(self._device(node)):
                         floating.add(node)
@@ -99,6 +128,21 @@ class Plan:
                 del self.reads[node]
         self._floating = floating & self.reads.keys()
 
+    def _partial_storages(self) -> set[Node]:
+        """The copies of a storage that `as_strided` looks into, if that may hold more than the copied tensor."""
+        written = {operand(node) for node in self.graph.find_nodes(op="call_function", target=UPDATE)}
+        partial: set[Node] = set()
+        for node in (node for node in self.graph.nodes if node.target in _STORAGE_READERS):
+            copies = []
+            while node.target in _STORAGE_COPIES or node.target in _STORAGE_READERS or _aliases_operand(node):
+                copies += [node] if node.target in _STORAGE_COPIES else []
+                node = operand(node)
+            # `guards` sees to it that an input which is written fills its storage.
+            is_foreign = node.op != "call_function" and node not in written
+            if is_foreign or not all(_fills_storage(traced(operand(copy))) for copy in copies):
+                partial.update(copies)
+        return partial
+
     def _is_known(self, node: Node) -> bool:
         number = traced(node)
         if node.op == "placeholder":
@@ -110,6 +154,8 @@ class Plan:
     def _try(self, node: Node) -> list[Node]:
         if is_item(node) and (operand(node) not in self.reads or not tensors_of(node)):
             raise Unsupported("part of a result")
+        if free_unbacked_symbols(tensors_of(node)) - free_unbacked_symbols(_values_read(node)):
+            raise Unsupported("a size that depends on data")
         reads, device = operands_read(node, self.hints), self._device(node)
         for tensor in tensors_of(node) + [tensor for item in reads for tensor in tensors_of(item)]:
             host_scalar = tensor.device.type == "cpu" and tensor.dim() == 0
@@ -134,6 +180,43 @@ class Plan:
                     self._users[item].append(node)
             else:
                 del self.reads[node]
+
+    # Side effects
+
+    def _update_before_effects(self) -> None:
+        """Tracing puts each write to an input at the end. This moves it back before the effects that followed it."""
+        effects = list(filter(has_effect, self.graph.nodes))
+        for update in self.graph.find_nodes(op="call_function", target=UPDATE) if effects else ():
+            target = set(map(storage_of, tensors_of(operand(update))))
+            last = max(
+                self._order[node]
+                for node in self.graph.nodes
+                if node is operand(update, 1)
+                or (
+                    self._order[node] < self._order[update]
+                    and target & {storage_of(tensor) for item in node.all_input_nodes for tensor in tensors_of(item)}
+                )
+            )
+            if effect := next((node for node in effects if last < self._order[node] < self._order[update]), None):
+                effect.prepend(update)
+                self._order.update((node, position) for position, node in enumerate(self.graph.nodes))
+
+    def _due_before_effects(self) -> dict[Node, list[Node]]:
+        """For each call with side effects, the earlier values that something after it needs."""
+        due: dict[Node, list[Node]] = {}
+        start = -1
+        for effect in filter(has_effect, self._calls):
+            end = self._order[effect]
+            nodes = [node for node in self.reads if start < self._order[node] < end and node not in self._floating]
+            needed = [node for node in nodes if self._is_required(node)]
+            for node in nodes:
+                if any(self._order[user] > end for user in self._users.get(node, ())):
+                    needed += self._users[node] if self._is_tuple(node) else [self.root(node)]
+            due[effect], start = needed, end
+        return due
+
+    def _is_tuple(self, node: Node) -> bool:
+        return isinstance(traced(node), list | tuple) and not self.is_view(node)
 
     # Writes to inputs
 
@@ -168,14 +251,18 @@ class Plan:
                 else:
                     after[reader].append(write)
 
-        end = len(self._calls)
+        end, effects = len(self._calls), list(filter(has_effect, self._calls))
         self._waits = {call: position for position, call in enumerate(self._calls)}
+        barrier: list[Node] = []
         for node in self.graph.nodes:
-            if node not in self.reasons and node not in self.known:
-                earlier = (*node.all_input_nodes, *after.get(node, ()))
+            if node in self.reasons and (has_effect(node) or is_check(node)):
+                barrier = [node]
+            elif node not in self.reasons and node not in self.known:
+                earlier = (*node.all_input_nodes, *after.get(node, ()), *(barrier if node in self.reads else ()))
                 self._waits[node] = max((self._waits.get(item, -1) for item in earlier), default=-1)
         for write in (write for write in writes if write in self.reads):
-            waits = [end - 1 if other.target is UPDATE else self._waits[other] for other in self._before[write]]
+            last = next((self._waits[call] for call in effects if self._order[call] > self._order[write]), end) - 1
+            waits = [last if other.target is UPDATE else self._waits[other] for other in self._before[write]]
             # One program cannot take a tensor that it writes and a second tensor in the same memory.
             self._waits[write] = max([self._waits[write], *waits, end if operand(write) in aliased else -1])
             chain = [operand(write, 1)]
@@ -198,7 +285,8 @@ class Plan:
 
     def _needs(self, call: Node) -> list[Node]:
         earlier = [node for node in self._before.get(call, ()) if node not in self._computed]
-        return [node for node in (*map(self.root, call.all_input_nodes), *earlier) if self._pending(node)]
+        operands = map(self.root, call.all_input_nodes)
+        return [node for node in (*operands, *earlier, *self._due.get(call, ())) if self._pending(node)]
 
     def _schedule(self) -> None:
         updates = [node for node in self.reads if node.target is UPDATE]
@@ -250,7 +338,7 @@ class Plan:
                 members.add(node)
                 stack += self.reads[node]
                 stack += (reader for reader in self._before.get(node, ()) if reader not in self._computed)
-                if isinstance(traced(node), list | tuple) and not self.is_view(node):
+                if self._is_tuple(node):
                     stack += self._users[node]
         return members
 

@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from weft._torch.editing import ALIASES, insert, redefine
 from weft._torch.layouts import prefer_channels_last
-from weft._torch.nodes import hints_of, is_item, is_ours, operand, tensors_of, traced
+from weft._torch.nodes import has_effect, hints_of, is_item, is_ours, operand, tensors_of, traced
 from weft._torch.ops import max_pooling, networks, windows
 from weft._torch.ops.table import translation_of
 from weft._torch.sizes import dense_order, estimate, plain, shape_of, strides_of
@@ -52,6 +52,8 @@ class Rewriter:
         if training:
             rules[aten._log_softmax.default] = self._split_log_softmax
         for node in list(self._graph.nodes):
+            if has_effect(node):
+                self._padded.clear()
             is_list_op = isinstance(node.target, torch._ops.OpOverload) and node.target.name().startswith(
                 "aten::_foreach_"
             )

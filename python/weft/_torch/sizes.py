@@ -4,19 +4,36 @@ Unlike PyTorch's `SymInt`, these compare by structure, so that looking at one ne
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.functions import FloorDiv, Max, Min
 
 Size: TypeAlias = Any  # int | sympy.Expr
 Shape: TypeAlias = tuple[Size, ...]
-Hints: TypeAlias = Mapping[sympy.Symbol, int]
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 UNKNOWN_SIZE = 1024  # stands in for a size that depends on data
+
+
+class Hints(dict[sympy.Symbol, int]):
+    """The value that each symbol had while tracing, unless it depends on data."""
+
+    shape_env: ShapeEnv | None = None
+
+    def is_within(self, size: Size, low: float, high: float) -> bool:
+        """Whether PyTorch's guards keep `size` in this range on every call."""
+        if isinstance(size, int):
+            return low <= size <= high
+        if (low, high) == (0, math.inf) and size.is_nonnegative:
+            return True
+        if self.shape_env is None:
+            return False
+        bounds = self.shape_env.bound_sympy(size)
+        return bool((low == -math.inf or bounds.lower >= low) and (high == math.inf or bounds.upper <= high))
 
 
 def plain(value: Any) -> Any:

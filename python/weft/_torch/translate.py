@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_aggregate
+from torch.fx.node import map_aggregate, map_arg
 
 from weft._torch import ops  # noqa: F401 (fills the table)
 from weft._torch.nodes import is_number, obstacle, operand, tensors_of, traced
 from weft._torch.ops.table import Op, Unsupported, translation_of
 from weft._torch.program import Program, Value
+from weft._torch.refusals import is_refused
 from weft._torch.sizes import Hints, may_overlap, plain, shape_of, strides_of
 
 UPDATE = torch.ops.aten.copy_.default
@@ -45,6 +46,11 @@ def _stand_in(program: Program, node: Node) -> Any:
     return list(map(make, value)) if isinstance(value, list | tuple) else make(value)
 
 
+def _is_host_scalar(argument: Any) -> bool:
+    value = traced(argument) if isinstance(argument, Node) else argument
+    return not isinstance(value, torch.Tensor) or (value.device.type == "cpu" and value.dim() == 0)
+
+
 def _translate(program: Program, node: Node, values: Mapping[Node, Any], in_place: bool) -> Any:
     def argument(item: Any) -> Any:
         if not isinstance(item, Node):
@@ -59,7 +65,9 @@ def _translate(program: Program, node: Node, values: Mapping[Node, Any], in_plac
     first, result = tensors_of(node)[0], traced(node)
     arguments: Any = map_aggregate(node.args, argument)
     keywords: Any = map_aggregate(node.kwargs, argument)
-    made = translation.function(Op(program, result, shape_of(first), first.dtype, in_place), *arguments, **keywords)
+    scalars = tuple(map(_is_host_scalar, node.args))
+    op = Op(program, result, shape_of(first), first.dtype, first.device.type == "cuda", scalars, in_place)
+    made = translation.function(op, *arguments, **keywords)
     return list(map(finish, made, result)) if isinstance(result, list | tuple) else finish(made, result)
 
 
@@ -78,6 +86,8 @@ def operands_read(node: Node, hints: Hints) -> list[Node]:
         if operand(node).op != "placeholder":
             raise Unsupported("a write to something other than an input")
         return [operand(node, 1)]
+    if is_refused(node.target, map_arg(node.args, traced), map_arg(node.kwargs, traced)):
+        raise Unsupported("arguments that eager refuses")
     try:
         translation.signature.bind(None, *node.args, **node.kwargs)
     except TypeError:
@@ -96,7 +106,7 @@ def translate(region: Region, hints: Hints, in_place: Container[Node]) -> Progra
     values: dict[Node, Any] = {}
     for node in region.inputs:
         tensor = traced(node)
-        host = tensor.device.type == "cpu" and tensor.dim() == 0 and node not in region.updates
+        host = _is_host_scalar(node) and node not in region.updates
         values[node] = program.input(node, tensor.dtype, shape_of(tensor), strides_of(tensor), host)
     for node in region.nodes:
         if node.target is not UPDATE:

@@ -9,7 +9,7 @@ from weft._torch.ops.pointwise import common_type, widened
 from weft._torch.ops.shapes import position, spread, static
 from weft._torch.ops.table import Op, Unsupported, translates
 from weft._torch.program import Operand, Value, broadcast_shapes, replaced
-from weft._torch.sizes import Shape, Size, dense_order, plain, product, shape_of, strides_of
+from weft._torch.sizes import Shape, Size, dense_order, product, shape_of, strides_of
 
 Indices: TypeAlias = Sequence[Value | None]
 
@@ -150,7 +150,7 @@ def _scatter(x: Value, dim: int, index: Value, update: Operand, combine: str) ->
         # One element a row, as in the gradient of a loss: a comparison needs no memory.
         place = index.derive("wrap_index", x.shape[axis], False, dtype=torch.int64)
         result = source.where(x.program.iota(x.shape[axis], axis, x.rank).eq(place), 0)
-        result.lone = axis, source.broadcast(index.shape)
+        result.lone = axis, source.where(place >= 0, 0)  # a sum, too, must check the indices
         return result
     if replaced(index.shape, axis, 1) == replaced(x.shape, axis, 1):
         values = source.broadcast(index.shape)
@@ -220,6 +220,8 @@ def _ranks(mask: Value) -> Value:
 def masked_scatter(op: Op, x: Value, mask: Value, source: Value) -> Value:
     if 0 in source.shape:
         raise Unsupported("an empty source")
+    if mask.dtype != torch.bool:
+        raise Unsupported("arguments that eager refuses")
     mask = _flat(mask.broadcast(op.shape))
     picked = _flat(source).derive("index", [_ranks(mask).where(mask, 0)], shape=mask.shape)
     return picked.where(mask, _flat(x.broadcast(op.shape)))
@@ -237,6 +239,8 @@ def repeat_interleave(op: Op, repeats: Value, *, output_size: Size = None) -> Va
     if output_size is None:
         raise Unsupported("a size that depends on data")
     ends = repeats.to(torch.int64).derive("cumsum", 0)
+    is_last = op.program.iota(ends.shape[0]).eq(ends.shape[0] - 1)
+    ends = ends.where((repeats >= 0) & (~is_last | ends.eq(output_size)), -1)  # an index that is reported
     marks = put(op.program.full([output_size + 1], 0, torch.int64), [ends], ends.like(1), "add")
     return marks.slice(0, 0, output_size).derive("cumsum", 0)
 
@@ -333,7 +337,7 @@ def as_strided_scatter(
 ) -> Value:
     # The result was traced with the layout of `x`, against whose storage the arguments count.
     order = dense_order(shape_of(op.traced), strides_of(op.traced))
-    if order is None or plain(op.traced.storage_offset()) != 0:
+    if order is None:
         raise Unsupported("a write to the storage around a tensor")
     place = op.program.convert(offset or 0, torch.int64)
     for axis, (extent, step) in enumerate(zip(size, stride)):

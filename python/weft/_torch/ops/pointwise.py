@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -80,6 +81,14 @@ def _scaled(x: Value, factor: Operand) -> Value:
     return x if isinstance(factor, int | float) and factor == 1 else x * factor
 
 
+def _plus(x: Value, y: Value, factor: Operand) -> Value:
+    return x + y if isinstance(factor, int | float) and factor == 1 else y.fma(factor, x)
+
+
+def _minus(x: Value, y: Value, factor: Operand) -> Value:
+    return x - y if isinstance(factor, int | float) and factor == 1 else (-y).fma(factor, x)
+
+
 def _rounding(name: str) -> Formula:
     return lambda x: x.apply(name) if x.dtype.is_floating_point else x
 
@@ -93,16 +102,15 @@ def _test(name: str, otherwise: bool = False) -> Formula:
     return formula
 
 
-def _divide(x: Value, y: Value, *, rounding_mode: str | None = None) -> Value:
-    if (
-        rounding_mode is None
-        and y.constant
-        and math.isfinite(y.constant)
-        and math.frexp(y.constant)[0] == 0.5
-        and 1e-30 < y.constant < 1e30
-    ):
-        return x.apply("multiply", 1 / y.constant)
-    return x.apply({None: "divide", "floor": "floor_divide", "trunc": "trunc_divide"}[rounding_mode], y)
+@translates("div true_divide", cheap=True)
+def divide(op: Op, dividend: Operand, divisor: Operand, *, rounding_mode: str | None = None) -> Value:
+    x, y = widened(op, dividend), widened(op, divisor)
+    # On a GPU eager multiplies by the reciprocal of a scalar. For a power of two that changes nothing.
+    is_power = bool(y.constant) and math.frexp(y.constant)[0] == 0.5 and 1e-30 < y.constant < 1e30
+    if not x.dtype.is_floating_point or rounding_mode == "floor" or not (is_power or (op.on_gpu and op.scalars[1])):
+        return x.apply({None: "divide", "floor": "floor_divide", "trunc": "trunc_divide"}[rounding_mode], y)
+    quotient = x * (1 / divisor if y.constant else 1 / op.program.convert(divisor, torch.float64))
+    return quotient.apply("trunc") if rounding_mode else quotient
 
 
 def _power(x: Value, y: Value) -> Value:
@@ -123,21 +131,31 @@ def _clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Valu
     return x if max is None else x.apply("minimum", max)
 
 
-def _round(x: Value, *, decimals: int = 0) -> Value:
+@translates("round")
+def round_(op: Op, x: Value, *, decimals: int = 0) -> Value:
     if not x.dtype.is_floating_point:
         return x
-    scale = 10.0 ** abs(decimals)
+    if not isinstance(decimals, int):
+        raise Unsupported("a symbolic number of decimals")
+    if not decimals:
+        return x.widen().apply("rint")
+
+    def rounded(value: Value) -> Value:
+        """Eager's kernel for the GPU takes each step in the tensor's own type."""
+        return value.to(x.dtype).widen() if op.on_gpu else value
+
+    scale = rounded(x.widen().like(10.0 ** abs(decimals) if abs(decimals) <= sys.float_info.max_10_exp else math.inf))
     if decimals < 0:
-        return (x / scale).apply("rint") * scale
-    return (x * scale).apply("rint") / scale if decimals else x.apply("rint")
+        return rounded(x.widen() / scale).apply("rint") * scale
+    return rounded(x.widen() * scale).apply("rint") / scale
 
 
 def _lerp(start: Value, end: Value, weight: Value) -> Value:
     """Starts from the nearer end, so that both ends are exact."""
     step = end - start
     if weight.constant is not None:
-        return start + weight * step if abs(weight.constant) < 0.5 else end - step * (1 - weight)
-    return (start + weight * step).where(weight.apply("abs") < 0.5, end - step * (1 - weight))
+        return step.fma(weight, start) if abs(weight.constant) < 0.5 else step.fma(weight - 1, end)
+    return step.fma(weight, start).where(weight.apply("abs") < 0.5, step.fma(weight - 1, end))
 
 
 _TANH_GELU_SLOPE, _TANH_GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
@@ -145,21 +163,21 @@ _TANH_GELU_SLOPE, _TANH_GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 def _tanh_gelu_gate(x: Value) -> Value:
     """(1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper."""
-    return (x * (x * x * (_TANH_GELU_SLOPE * _TANH_GELU_CUBIC) + _TANH_GELU_SLOPE)).apply("sigmoid")
+    return (x * (x * x).fma(_TANH_GELU_SLOPE * _TANH_GELU_CUBIC, _TANH_GELU_SLOPE)).apply("sigmoid")
 
 
 def _gelu_backward(grad: Value, x: Value, *, approximate: str = "none") -> Value:
     if approximate == "tanh":
         gate = _tanh_gelu_gate(x)
-        slope = x * x * (3 * _TANH_GELU_SLOPE * _TANH_GELU_CUBIC) + _TANH_GELU_SLOPE
-        return grad * (gate + x * gate * (1 - gate) * slope)
+        slope = (x * x).fma(3 * _TANH_GELU_SLOPE * _TANH_GELU_CUBIC, _TANH_GELU_SLOPE)
+        return grad * (x * gate * (1 - gate)).fma(slope, gate)
     density = (x * x * (-0.5 * math.log2(math.e))).apply("exp2") * (1 / math.sqrt(2 * math.pi))
-    return grad * ((x * math.sqrt(0.5)).apply("erf") * 0.5 + 0.5 + x * density)
+    return grad * x.fma(density, (x * math.sqrt(0.5)).apply("erf").fma(0.5, 0.5))
 
 
 def _silu_backward(grad: Value, x: Value) -> Value:
     gate = x.apply("sigmoid")
-    return grad * gate * (1 + x * (1 - gate))
+    return grad * gate * x.fma(1 - gate, 1)
 
 
 def _mish(x: Value) -> Value:
@@ -184,19 +202,18 @@ for _name in "floor ceil trunc".split():
 for _name in "maximum minimum fmax fmin copysign nextafter".split():
     selection(_name, binary(_name))
 
-arithmetic("add", lambda x, y, alpha=1: x + _scaled(y, alpha), cheap=True)
-arithmetic("sub", lambda x, y, alpha=1: x - _scaled(y, alpha), cheap=True)
-arithmetic("rsub", lambda x, y, alpha=1: y - _scaled(x, alpha), cheap=True)
+arithmetic("add", lambda x, y, alpha=1: _plus(x, y, alpha), cheap=True)
+arithmetic("sub", lambda x, y, alpha=1: _minus(x, y, alpha), cheap=True)
+arithmetic("rsub", lambda x, y, alpha=1: _minus(y, x, alpha), cheap=True)
 arithmetic("mul", lambda x, y: x * y, cheap=True)
-arithmetic("div true_divide", _divide, cheap=True)
 arithmetic("prims.div", lambda x, y: x.apply("divide" if x.dtype.is_floating_point else "trunc_divide", y))
 arithmetic("pow", _power)
 arithmetic("atan2", binary("arctan2"))
 arithmetic("angle", lambda x: x.where(x.ne(x), x.like(math.pi).where(x < 0, 0)))
-arithmetic("round", _round)
+arithmetic("frac", lambda x: x - x.apply("trunc"))
 arithmetic("lerp", _lerp)
-arithmetic("addcmul", lambda x, y, z, value=1: x + _scaled(y, value) * z)
-arithmetic("addcdiv", lambda x, y, z, value=1: x + _scaled(y / z, value))
+arithmetic("addcmul", lambda x, y, z, value=1: _scaled(y, value).fma(z, x))
+arithmetic("addcdiv", lambda x, y, z, value=1: _plus(x, y / z, value))
 arithmetic("gelu", lambda x, approximate="none": x * _tanh_gelu_gate(x) if approximate == "tanh" else x.apply("gelu"))
 arithmetic("gelu_backward", _gelu_backward)
 arithmetic("mish", _mish)
@@ -204,7 +221,7 @@ arithmetic("silu_backward", _silu_backward)
 arithmetic("native_dropout_backward", lambda grad, mask, scale: grad * mask * scale, cheap=True)
 arithmetic("sigmoid_backward", lambda grad, y: grad * (1 - y) * y)
 arithmetic("hardtanh_backward", lambda grad, x, low, high: grad.where(~((x <= low) | (x >= high)), 0), cheap=True)
-arithmetic("tanh_backward", lambda grad, y: grad * (1 - y * y))
+arithmetic("tanh_backward", lambda grad, y: grad * (-y).fma(y, 1))
 
 selection("max.other", binary("maximum"))
 selection("min.other", binary("minimum"))

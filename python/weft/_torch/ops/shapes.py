@@ -1,27 +1,27 @@
 """Views, joins and new tensors."""
 
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
-import sympy
 import torch
 
 from weft._torch.ops.table import Op, Unsupported, translates
 from weft._torch.program import Operand, Value, compute_type, replaced, scalar_type
-from weft._torch.sizes import Size, estimate, maximum, minimum, plain, shape_of
+from weft._torch.sizes import Size, maximum, minimum, plain, shape_of
 
 
 def position(x: Value, axis: int, index: Size, *, clamp: bool = False) -> Size:
-    """Resolves an index that may count from the end. Tracing has guarded each comparison made here."""
+    """Resolves an index that may count from the end."""
     hints, extent = x.program.hints, x.shape[axis]
-    if isinstance(index, sympy.Basic) and not index.free_symbols <= hints.keys() and not index.is_nonnegative:
-        raise Unsupported("an index whose sign depends on data")
-    if estimate(index, hints) < 0:
-        index = plain(index + extent)
-        return maximum(index, 0) if clamp else index
-    return minimum(index, extent) if clamp and index != 0 else index
+    if hints.is_within(index, 0, math.inf):
+        return minimum(index, extent) if clamp and index != 0 else index
+    if hints.is_within(index, -math.inf, -1):
+        return maximum(plain(index + extent), 0) if clamp else plain(index + extent)
+    index = plain(index + extent * minimum(maximum(-index, 0), 1))
+    return minimum(maximum(index, 0), extent) if clamp else index
 
 
 def static(step: Size) -> int:
@@ -217,6 +217,8 @@ def _progression(op: Op, start: Operand, step: Operand) -> Value:
 
 @translates("arange", cheap=True)
 def arange(op: Op, start: Operand, end: Operand = None, step: Operand = 1, **_: Any) -> Value:
+    if op.dtype == torch.bool:
+        raise Unsupported("arguments that eager refuses")
     return _progression(op, 0 if end is None else start, step)
 
 

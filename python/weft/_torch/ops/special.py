@@ -30,8 +30,8 @@ def _series(function: Smooth, t: Value) -> Value:
     count = next(n for n in range(_SAMPLES) if max(map(abs, weights[n : n + 3])) < least)
     twice, this, last = t + t, t.like(weights[count - 1]), t.like(0)
     for weight in reversed(weights[1 : count - 1]):  # Clenshaw's recurrence
-        this, last = twice * this + (weight - last), this
-    return t * this + (mean - last)
+        this, last = twice.fma(this, weight - last), this
+    return t.fma(this, mean - last)
 
 
 def _on_half_line(function: Smooth, x: Value, middle: float) -> Value:
@@ -56,7 +56,7 @@ def _erfinv(x: Value, gap: Value, least_gap: float) -> Value:
         tail = -special.ndtri((-depth).exp() / (2 + 2 * x)) * math.sqrt(0.5)
         return torch.where(depth < 1, x.erfinv(), tail) / (x * (depth + shift).sqrt())
 
-    series = _series(ratio, (depth * (1 / shift) + 1).apply("log") * scale - 1)
+    series = _series(ratio, (depth * (1 / shift) + 1).apply("log").fma(scale, -1))
     return x * (depth + shift).apply("sqrt") * series.where(gap.ne(0), 1)
 
 
@@ -95,7 +95,7 @@ def _cotangent_derivative(order: int, x: Value) -> Value:
     cotangent = _cotangent(x)
     result, *lower = map(x.like, reversed(weights.values()))
     for weight in lower:
-        result = result * (cotangent * cotangent) + weight
+        result = result.fma(cotangent * cotangent, weight)
     return result if order % 2 else result * cotangent
 
 

@@ -23,6 +23,8 @@ class Op:
     traced: Any  # the fake tensor or tensors that it gave
     shape: Shape  # of the first
     dtype: torch.dtype
+    on_gpu: bool  # eager's kernels for the GPU and the CPU round in different places
+    scalars: tuple[bool, ...]  # which positional arguments are numbers, or tensors of rank 0 on the host
     in_place: bool  # its result is copied back to the input that it started from
 
 
