@@ -171,11 +171,6 @@ class Value:
             return self.lone[1]
         return self.reduce("sum", axes, self.dtype if self.dtype.is_floating_point else torch.int64)
 
-    def exact(self) -> Value:
-        """Has every reader see this tensor as rounded, where a product might be contracted into their sums."""
-        self.program.lines.append(f"kept{self.name} = {self.name}")
-        return self
-
 
 def replaced(items: Sequence[Any], position: int, item: Any) -> tuple[Any, ...]:
     return (*items[:position], item, *items[position + 1 :])

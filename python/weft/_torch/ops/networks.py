@@ -122,14 +122,14 @@ def log_softmax_from(x: Tensor, maximum: Tensor, log_sum: Tensor, dtype: torch.d
 
 @translates(softmax_statistics)
 def _softmax_statistics(op: Op, x: Value, dim: int) -> list[Value]:
-    x = x.widen().exact()
+    x = x.widen()
     maximum = x.reduce("max", [x.axis(dim)])
     return [maximum, (x - maximum).apply("exp").sum([x.axis(dim)]).apply("log")]
 
 
 @translates(log_softmax_from, cheap=True)
 def _log_softmax_from(op: Op, x: Value, maximum: Value, log_sum: Value, dtype: torch.dtype) -> Value:
-    return x.widen().exact() - maximum - log_sum
+    return x.widen() - maximum - log_sum
 
 
 # Random numbers
