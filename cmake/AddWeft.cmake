@@ -7,14 +7,23 @@ function(set_weft_options name)
                         VISIBILITY_INLINES_HIDDEN ON)
 endfunction()
 
-# An internal library: every .cpp file of the current directory.
-function(add_weft_library name)
-  cmake_parse_arguments(ARG "" "" "USES;LLVM" ${ARGN})
-  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+# The internal library Weft<folder>: every .cpp file under the current folder.
+# It sees only the headers of the libraries that it USES, and of theirs, so a
+# wrong dependency fails to compile.
+function(add_weft_library)
+  cmake_parse_arguments(ARG "" "" "USES;LINKS;LLVM" ${ARGN})
+  cmake_path(GET CMAKE_CURRENT_SOURCE_DIR FILENAME folder)
+  set(name Weft${folder})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
   add_library(${name} STATIC ${sources})
   llvm_map_components_to_libnames(llvm_libraries ${ARG_LLVM})
-  target_link_libraries(${name} PUBLIC ${ARG_USES} ${llvm_libraries})
-  target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR}/include)
+  list(TRANSFORM ARG_USES PREPEND Weft)
+  target_link_libraries(${name} PUBLIC ${ARG_USES} ${ARG_LINKS} ${llvm_libraries})
+  set(headers ${CMAKE_CURRENT_BINARY_DIR}/include)
+  file(MAKE_DIRECTORY ${headers}/weft)
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/include/weft/${folder}
+       ${headers}/weft/${folder} SYMBOLIC)
+  target_include_directories(${name} PUBLIC ${headers})
   target_include_directories(${name} SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS})
   set_weft_options(${name})
 endfunction()

@@ -5,7 +5,8 @@ add_subdirectory(Differential)
 
 # Each folder tests the library of its name. Tests run from the project's root,
 # so they find bench/ and examples/ by relative paths.
-foreach(library Trace Fusion Schedule NVPTXGen Runtime Plugin Tools)
+foreach(library Trace Interpreter Fusion Schedule AutoSchedule NVPTXGen CUDA
+                Simulator Runtime Plugin Tools)
   file(GLOB sources CONFIGURE_DEPENDS ${library}/*.cpp)
   if(NOT sources)
     continue()
@@ -13,7 +14,7 @@ foreach(library Trace Fusion Schedule NVPTXGen Runtime Plugin Tools)
   add_library(${library}TestObjects OBJECT ${sources})
   target_compile_options(${library}TestObjects PRIVATE -Wall -O1)
   target_link_libraries(${library}TestObjects PUBLIC WeftTesting Weft${library})
-  if(NOT library MATCHES "Trace|Plugin|Tools")
+  if(NOT library MATCHES "Trace|Interpreter|Plugin|Tools")
     target_link_libraries(${library}TestObjects PUBLIC WeftRunProgram)
   endif()
   add_executable(${library}Tests)
@@ -22,7 +23,9 @@ foreach(library Trace Fusion Schedule NVPTXGen Runtime Plugin Tools)
            WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   list(APPEND all_objects ${library}TestObjects)
 endforeach()
-target_link_libraries(TraceTestObjects PUBLIC WeftRandomProgram)
+foreach(library Trace Interpreter)
+  target_link_libraries(${library}TestObjects PUBLIC WeftRandomProgram)
+endforeach()
 
 # One program with all tests holds LLVM once; utils/pack.sh ships this one.
 if(all_objects)

@@ -1,1 +1,1 @@
-add_weft_library(WeftFusion USES WeftTrace)
+add_weft_library(USES IdModel)

@@ -1,6 +1,6 @@
 //===- GuardEmptyReductions.cpp - Reductions over no elements -------------===//
-#include "weft/Fusion/Fragment.h"
 #include "weft/Fusion/Simplify.h"
+#include "weft/IdModel/Fragment.h"
 
 using namespace weft;
 

@@ -1,12 +1,13 @@
 //===- KernelLimits.cpp - How large a kernel may grow ---------------------===//
 #include "weft/Fusion/KernelLimits.h"
+#include "weft/Support/Limits.h"
 
 using namespace weft;
 
 void ParameterCount::add(ArrayRef<Expr> Extents, ArrayRef<Expr> Strides) {
   ++Tensors;
   for (const Expr &E : llvm::concat<const Expr>(Extents, Strides))
-    if (E.terms().size() > MaxTerms)
+    if (E.terms().size() > limits::TermsOfParameter)
       Sizes.insert(E.hash() >> 1);
     else
       E.forEachSymbol([&](const Atom &A) { Sizes.insert(A.Hash >> 1); });
@@ -22,7 +23,7 @@ bool ParameterCount::fit() const {
   // Each size may also start a piece of a concatenation, whose offset is a sum.
   // Some room is left for scratch memory, partial results and the error flag.
   constexpr size_t Spare = 32;
-  return Tensors + 2 * Sizes.size() + Spare <= Limit;
+  return Tensors + 2 * Sizes.size() + Spare <= limits::KernelParameters;
 }
 
 Error Refusals::add(const Fragment &F, size_t Nodes, Error Why) {

@@ -1,6 +1,6 @@
 //===- SeparateBuffers.cpp - Copies that memory needs ---------------------===//
-#include "weft/Fusion/Fragment.h"
 #include "weft/Fusion/Simplify.h"
+#include "weft/IdModel/Fragment.h"
 #include "llvm/ADT/DenseMap.h"
 #include "llvm/ADT/DenseSet.h"
 

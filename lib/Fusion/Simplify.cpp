@@ -1,6 +1,6 @@
 //===- Simplify.cpp - Graph rewrites --------------------------------------===//
 #include "weft/Fusion/Simplify.h"
-#include "weft/Fusion/Fragment.h"
+#include "weft/IdModel/Fragment.h"
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/Sequence.h"
@@ -88,17 +88,8 @@ ValueId Rewriter::spread(ValueId V, ArrayRef<int64_t> Axes,
 
 ValueId Rewriter::join(Combiner Join, ValueId A, ValueId B) {
   DType Type = G[A].Type;
-  bool IsBool = Type == DType::Bool;
-  switch (Join) {
-  case Combiner::Sum:
-    return map(IsBool ? Op::Or : Op::Add, Type, {A, B});
-  case Combiner::Prod:
-    return map(IsBool ? Op::And : Op::Mul, Type, {A, B});
-  case Combiner::Replace:
-    return B;
-  default:
-    return map(Join == Combiner::Min ? Op::Minimum : Op::Maximum, Type, {A, B});
-  }
+  return Join == Combiner::Replace ? B
+                                   : map(scalarOpOf(Join, Type), Type, {A, B});
 }
 
 std::optional<ValueId> Rewriter::foldView(Node N) {
@@ -196,8 +187,7 @@ std::optional<ValueId> Rewriter::foldReduce(Node N) {
   Expr Length = 1;
   for (int64_t Axis : N.Axes)
     Length = Length * G[Source].Extents[Axis];
-  if (Length == 1 && N.Join != Combiner::MaxSumExp &&
-      N.Join != Combiner::Moments)
+  if (Length == 1 && !normalizes(N.Join))
     return map(Op::Cast, N.Type, {view(Op::Reshape, Source, N.Extents)});
   // Up to here a block keeps the exponentials of a row in registers.
   constexpr int64_t LongRow = 8192;

@@ -434,7 +434,7 @@ void KernelEmitter::emitAtomic(const Step &S, Value *Address) {
   B.CreateBr(Retry);
   B.SetInsertPoint(Retry);
   llvm::PHINode *Old = B.CreatePHI(Word, 2);
-  Value *New = Math.emit(joinOp(S.Join, S.Type), S.Type, S.Type,
+  Value *New = Math.emit(scalarOpOf(S.Join, S.Type), S.Type, S.Type,
                          {B.CreateBitCast(Old, Update->getType()), Update});
   Value *Swap = B.CreateAtomicCmpXchg(Address, Old, B.CreateBitCast(New, Word),
                                       Bytes, Relaxed, Relaxed, Device);

@@ -10,18 +10,6 @@ using namespace weft;
 using llvm::Value;
 using State = SmallVector<Value *, 3>;
 
-Op weft::joinOp(Combiner Join, DType Type) {
-  switch (Join) {
-  case Combiner::Sum:
-    return Type == DType::Bool ? Op::Or : Op::Add;
-  case Combiner::Prod:
-    return Type == DType::Bool ? Op::And : Op::Mul;
-  default:
-    return Join == Combiner::Min || Join == Combiner::ArgMin ? Op::Minimum
-                                                             : Op::Maximum;
-  }
-}
-
 static bool isNumber(Value *V, double Number) {
   auto *Known = llvm::dyn_cast<llvm::ConstantFP>(V);
   return Known && Known->isExactlyValue(Number);
@@ -146,7 +134,7 @@ ValueList BatchJoiner::chainMasked(ArrayRef<Value *> Terms) {
 /// Of equal values the lowest index wins, and a NaN beats any number.
 State BatchJoiner::extremeAndIndex(Combiner Join, ArrayRef<Value *> Values,
                                    ArrayRef<Value *> Indices, DType IndexType) {
-  Value *Best = total(Values, joinOp(Join, Type), Type);
+  Value *Best = total(Values, scalarOpOf(Join, Type), Type);
   Value *None = Math.constant(IndexType, identityBits(Join, 1, IndexType));
   ValueList Winners;
   for (auto [V, Index] : llvm::zip_equal(Values, Indices)) {
@@ -256,7 +244,7 @@ State KernelEmitter::emitCombine(const Step &S, ArrayRef<Value *> Operands) {
   default:
     // A loop's state joins last: the next iteration then waits for one step,
     // and the moments of the same elements share the rest.
-    Op Opcode = joinOp(S.Join, Type);
+    Op Opcode = scalarOpOf(S.Join, Type);
     if (S.Buffer && Opcode == Op::Add && In[0].size() <= 3)
       if (Value *Sum =
               Joiner.addProducts(In[0][0], ArrayRef(In[0]).drop_front()))

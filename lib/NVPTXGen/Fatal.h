@@ -2,7 +2,7 @@
 #ifndef WEFT_LIB_NVPTXGEN_FATAL_H
 #define WEFT_LIB_NVPTXGEN_FATAL_H
 
-#include "weft/Trace/Error.h"
+#include "weft/Support/Error.h"
 #include "llvm/ADT/STLFunctionalExtras.h"
 
 namespace llvm {

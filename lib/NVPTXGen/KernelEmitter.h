@@ -2,9 +2,9 @@
 #ifndef WEFT_LIB_NVPTXGEN_KERNELEMITTER_H
 #define WEFT_LIB_NVPTXGEN_KERNELEMITTER_H
 
+#include "weft/Lower/Plan.h"
 #include "weft/NVPTXGen/Elementwise.h"
 #include "weft/NVPTXGen/Primitives.h"
-#include "weft/Schedule/Plan.h"
 
 namespace weft {
 using ValueList = SmallVector<llvm::Value *>;
@@ -163,9 +163,6 @@ private:
 const Condition *findLike(ArrayRef<Condition> Among, const Condition &C);
 /// Adds \p C to \p All, where of bounds on one sum only the strictest stays.
 void tighten(Predicate &All, const Condition &C);
-
-/// The elementwise op with which \p Join joins single values of \p Type.
-Op joinOp(Combiner Join, DType Type);
 } // namespace weft
 
 #endif // WEFT_LIB_NVPTXGEN_KERNELEMITTER_H

@@ -2,7 +2,7 @@
 #ifndef WEFT_LIB_NVPTXGEN_LIBRARY_H
 #define WEFT_LIB_NVPTXGEN_LIBRARY_H
 
-#include "weft/Trace/Error.h"
+#include "weft/Support/Error.h"
 #include "llvm/IR/IRBuilder.h"
 
 namespace weft {

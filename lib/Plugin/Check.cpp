@@ -1,6 +1,6 @@
 //===- Check.cpp - Comparing a call with the interpreter ------------------===//
 #include "Plugin.h"
-#include "weft/Trace/Interpreter.h"
+#include "weft/Interpreter/Interpreter.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace weft;

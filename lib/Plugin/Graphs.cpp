@@ -1,7 +1,7 @@
 //===- Graphs.cpp - Building graphs from C --------------------------------===//
 #include "Plugin.h"
+#include "weft/Support/Limits.h"
 #include "weft/Trace/Builder.h"
-#include "weft/Trace/Limits.h"
 #include "llvm/ADT/Sequence.h"
 #include "llvm/Support/StringSaver.h"
 

@@ -1,6 +1,6 @@
 //===- Inputs.cpp - Inputs made from their declarations -------------------===//
 #include "Plugin.h"
-#include "weft/Trace/Limits.h"
+#include "weft/Support/Limits.h"
 #include "llvm/ADT/StringExtras.h"
 #include <set>
 

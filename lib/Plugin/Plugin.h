@@ -5,8 +5,8 @@
 #define WEFT_LIB_PLUGIN_PLUGIN_H
 
 #include "weft-c/Weft.h"
+#include "weft/Interpreter/HostTensor.h"
 #include "weft/Runtime/Function.h"
-#include "weft/Trace/HostTensor.h"
 #include "llvm/ADT/STLExtras.h"
 #include <deque>
 #include <variant>

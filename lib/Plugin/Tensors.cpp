@@ -1,6 +1,6 @@
 //===- Tensors.cpp - DLPack tensors and their memory ----------------------===//
 #include "Plugin.h"
-#include "weft/Trace/Limits.h"
+#include "weft/Support/Limits.h"
 #include "llvm/ADT/Sequence.h"
 #include "llvm/Support/MathExtras.h"
 

@@ -1,5 +1,7 @@
 //===- Context.cpp - Devices, caches and the log --------------------------===//
 #include "Caches.h"
+#include "weft/CUDA/GPU.h"
+#include "weft/Simulator/Simulator.h"
 #include "llvm/ADT/SmallString.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/Process.h"
@@ -58,7 +60,7 @@ findOrOpen(ContextState &State, const OpenDevice::Identity &Asked, Stream Queue,
 
 Expected<Device &> Context::gpu(unsigned Ordinal, Stream Queue) {
   return findOrOpen(*Self, {Ordinal}, Queue,
-                    [&] { return Device::openGPU(Ordinal, Queue); });
+                    [&] { return openGPU(Ordinal, Queue); });
 }
 
 Expected<Device &> Context::simulator(StringRef Architecture,
@@ -71,7 +73,7 @@ Expected<Device &> Context::simulator(StringRef Architecture,
                         return T.takeError();
                       if (Multiprocessors)
                         T->Multiprocessors = Multiprocessors;
-                      return Device::createSimulator(*T);
+                      return createSimulator(*T);
                     });
 }
 

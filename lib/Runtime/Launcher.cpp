@@ -1,7 +1,7 @@
 //===- Launcher.cpp - The host code of a specialisation -------------------===//
 #include "Launcher.h"
-#include "HostCode.h"
-#include "weft/Trace/Limits.h"
+#include "weft/Device/HostCode.h"
+#include "weft/Support/Limits.h"
 #include "llvm/ADT/StringMap.h"
 #include "llvm/IR/IRBuilder.h"
 #include "llvm/IR/Module.h"

@@ -1,6 +1,6 @@
 //===- Overlap.cpp - Whether a call's tensors share memory ----------------===//
 #include "Overlap.h"
-#include "weft/Trace/Limits.h"
+#include "weft/Support/Limits.h"
 #include <alloca.h>
 
 using namespace weft;

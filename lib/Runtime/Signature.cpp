@@ -1,6 +1,6 @@
 //===- Signature.cpp - Matching a call's tensors to a graph ---------------===//
 #include "Signature.h"
-#include "weft/Trace/Limits.h"
+#include "weft/Support/Limits.h"
 #include "llvm/ADT/Sequence.h"
 #include "llvm/ADT/StringExtras.h"
 #include <set>

@@ -1,6 +1,6 @@
 //===- Specialization.cpp - A program compiled for some calls -------------===//
 #include "Caches.h"
-#include "weft/Trace/Parallel.h"
+#include "weft/Support/Parallel.h"
 #include "llvm/IR/LLVMContext.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Support/FormatVariadic.h"

@@ -2,8 +2,8 @@
 #ifndef WEFT_LIB_RUNTIME_SPECIALIZATION_H
 #define WEFT_LIB_RUNTIME_SPECIALIZATION_H
 
-#include "HostCode.h"
 #include "Launcher.h"
+#include "weft/Device/HostCode.h"
 
 namespace weft {
 struct ContextState;

@@ -1,6 +1,6 @@
 //===- AllocationOrder.cpp - Layouts of computed tensors ------------------===//
 #include "weft/Schedule/AllocationOrder.h"
-#include "weft/Fusion/IdModel.h"
+#include "weft/IdModel/IdModel.h"
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/Sequence.h"
 #include <climits>

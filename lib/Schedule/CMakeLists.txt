@@ -1,1 +1,1 @@
-add_weft_library(WeftSchedule USES WeftFusion)
+add_weft_library(USES IdModel)

@@ -184,3 +184,20 @@ Error Schedule::finish() {
              : addPart(Left, {}, true,
                        Commands.empty() ? Location() : Commands.back().Where);
 }
+
+Shape weft::indexedSizes(const Schedule &S, const Fragment &F) {
+  Shape Sizes;
+  auto Add = [&](const Expr &Size) {
+    if (Size.max() > limits::NarrowIndex && !llvm::is_contained(Sizes, Size))
+      Sizes.push_back(Size);
+  };
+  for (ValueId V = 0; V < F.size(); ++V) {
+    if (!isElementwise(F[V].Opcode))
+      Add(product(F[V].Extents));
+    if (F.IsResult[V] || F[V].Opcode == Op::Input)
+      Add(span(F[V].Extents, S.strides(F.Origin[V])));
+    for (const Expr &Offset : F[V].Offsets)
+      Add(maximum(Offset, -Offset));
+  }
+  return Sizes;
+}

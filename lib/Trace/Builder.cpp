@@ -1,7 +1,7 @@
 //===- Builder.cpp - From ops to primitives -------------------------------===//
 #include "OpTable.h"
 #include "Syntax.h"
-#include "weft/Trace/Limits.h"
+#include "weft/Support/Limits.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/MathExtras.h"
 

@@ -1,1 +1,1 @@
-add_weft_library(WeftTrace LLVM support)
+add_weft_library(USES Support)

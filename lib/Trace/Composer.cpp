@@ -1,8 +1,8 @@
 //===- Composer.cpp - The primitives of one op ----------------------------===//
 #include "Composer.h"
-#include "Scalar.h"
 #include "Syntax.h"
-#include "weft/Trace/Limits.h"
+#include "weft/Support/Limits.h"
+#include "weft/Trace/Scalar.h"
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/Sequence.h"
 #include "llvm/ADT/StringExtras.h"
@@ -11,11 +11,6 @@
 using namespace weft;
 using namespace weft::trace;
 using llvm::Twine;
-
-std::string trace::shapeText(ArrayRef<Expr> Extents) {
-  auto Text = [](const Expr &E) { return E.str(); };
-  return "[" + llvm::join(llvm::map_range(Extents, Text), ", ") + "]";
-}
 
 void Composer::fail(const Twine &Message, ErrorCode Code) {
   if (!Failure)

@@ -120,9 +120,6 @@ private:
   std::optional<Guards> NewFacts;
   std::optional<std::pair<ErrorCode, std::string>> Failure;
 };
-
-/// Such as "[8, N]".
-std::string shapeText(ArrayRef<Expr> Extents);
 } // namespace weft::trace
 
 #endif // WEFT_LIB_TRACE_COMPOSER_H

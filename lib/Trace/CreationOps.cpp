@@ -1,6 +1,6 @@
 //===- CreationOps.cpp - Ops that make tensors from nothing ---------------===//
 #include "OpTable.h"
-#include "Scalar.h"
+#include "weft/Trace/Scalar.h"
 #include <cmath>
 #include <numbers>
 

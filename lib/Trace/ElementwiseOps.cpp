@@ -1,7 +1,7 @@
 //===- ElementwiseOps.cpp - Ops on single elements ------------------------===//
 #include "OpTable.h"
-#include "Scalar.h"
 #include "Syntax.h"
+#include "weft/Trace/Scalar.h"
 #include <cmath>
 
 using namespace weft;

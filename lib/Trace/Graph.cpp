@@ -101,3 +101,10 @@ Shape weft::denseStrides(ArrayRef<Expr> Extents, ArrayRef<int64_t> Order) {
 Shape weft::stridesOf(const Graph &G, const Input &I) {
   return I.Strides ? *I.Strides : denseStrides(G[I.Value].Extents);
 }
+
+Expr weft::span(ArrayRef<Expr> Extents, ArrayRef<Expr> Strides) {
+  Expr Total = 1;
+  for (auto [Extent, Stride] : llvm::zip_equal(Extents, Strides))
+    Total = Total + (Extent - 1) * maximum(Stride, -Stride);
+  return Total;
+}

@@ -2,8 +2,8 @@
 #ifndef WEFT_LIB_TRACE_LEXER_H
 #define WEFT_LIB_TRACE_LEXER_H
 
-#include "weft/Trace/Error.h"
-#include "weft/Trace/Expr.h"
+#include "weft/Support/Error.h"
+#include "weft/Support/Expr.h"
 
 namespace weft::trace {
 struct Token {

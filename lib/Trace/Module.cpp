@@ -2,7 +2,7 @@
 // A module is printed as it stands, so each of its names must read back as one.
 #include "weft/Trace/Module.h"
 #include "Syntax.h"
-#include "weft/Trace/Limits.h"
+#include "weft/Support/Limits.h"
 
 using namespace weft;
 using llvm::Twine;

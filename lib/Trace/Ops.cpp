@@ -1,5 +1,5 @@
 //===- Ops.cpp - Names and meanings of ops --------------------------------===//
-#include "Scalar.h"
+#include "weft/Trace/Scalar.h"
 #include "llvm/Support/ErrorHandling.h"
 #include <algorithm>
 #include <cmath>
@@ -27,11 +27,40 @@ llvm::StringRef weft::nameOf(Op O) { return Primitives[unsigned(O)].Name; }
 unsigned weft::costOf(Op O) { return Primitives[unsigned(O)].Cost; }
 TypeRule trace::typeRuleOf(Op O) { return Primitives[unsigned(O)].Rule; }
 
-llvm::StringRef weft::nameOf(Combiner C) {
-  static constexpr llvm::StringLiteral Names[NumCombiners] = {
-      "sum",    "prod",    "min",         "max",    "argmin",
-      "argmax", "moments", "max_sum_exp", "replace"};
-  return Names[unsigned(C)];
+namespace {
+enum Identity { Zero, One, Lowest, Highest };
+struct CombinerRow {
+  llvm::StringLiteral Name;
+  Op Scalar, OnBools;
+  std::initializer_list<Identity> Identities;
+};
+} // namespace
+
+static constexpr CombinerRow Combiners[] = {
+#define COMBINER(Id, Name, Scalar, OnBools, ...)                               \
+  {Name, Op::Scalar, Op::OnBools, {__VA_ARGS__}},
+#include "weft/Trace/Ops.def"
+};
+
+llvm::StringRef weft::nameOf(Combiner C) { return Combiners[unsigned(C)].Name; }
+
+unsigned weft::componentsOf(Combiner C) {
+  return Combiners[unsigned(C)].Identities.size();
+}
+
+Op weft::scalarOpOf(Combiner C, DType Type) {
+  const CombinerRow &Row = Combiners[unsigned(C)];
+  return Type == DType::Bool ? Row.OnBools : Row.Scalar;
+}
+
+uint64_t weft::identityBits(Combiner C, unsigned Component, DType Type) {
+  Identity Which = Combiners[unsigned(C)].Identities.begin()[Component];
+  if (Which <= One)
+    return fromWhole(Which == One, Type);
+  if (isFloat(Type))
+    return encodeFloat(Which == Lowest ? -INFINITY : INFINITY, Type);
+  auto [Least, Most] = rangeOf(Type);
+  return fromWhole(Which == Lowest ? Least : Most, Type);
 }
 
 std::pair<Wide, Wide> trace::rangeOf(DType T) {

@@ -3,9 +3,9 @@
 // tree. The first error turns the input into its end, which unwinds every loop.
 #include "Lexer.h"
 #include "OpTable.h"
-#include "Scalar.h"
 #include "Syntax.h"
-#include "weft/Trace/Limits.h"
+#include "weft/Support/Limits.h"
+#include "weft/Trace/Scalar.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/SaveAndRestore.h"
 #include <charconv>

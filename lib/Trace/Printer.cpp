@@ -1,8 +1,8 @@
 //===- Printer.cpp - Writing .weft files ----------------------------------===//
 // Each node is spelled as an op that, given these very operands, adds just it.
 #include "Composer.h"
-#include "Scalar.h"
 #include "Syntax.h"
+#include "weft/Trace/Scalar.h"
 #include "llvm/ADT/Sequence.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"

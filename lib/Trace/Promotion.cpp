@@ -1,7 +1,7 @@
 //===- Promotion.cpp - Operands of elementwise ops ------------------------===//
 // PyTorch's type promotion, and arithmetic on literals and sizes.
 #include "Composer.h"
-#include "Scalar.h"
+#include "weft/Trace/Scalar.h"
 #include "llvm/ADT/STLExtras.h"
 #include <cmath>
 

@@ -1,6 +1,6 @@
 //===- ReductionOps.cpp - Reductions, scans and matmul --------------------===//
 #include "OpTable.h"
-#include "Scalar.h"
+#include "weft/Trace/Scalar.h"
 #include <cmath>
 
 using namespace weft;

@@ -1,6 +1,6 @@
 //===- ShapeOps.cpp - Ops that move elements ------------------------------===//
 #include "OpTable.h"
-#include "weft/Trace/Limits.h"
+#include "weft/Support/Limits.h"
 #include "llvm/ADT/Sequence.h"
 
 using namespace weft;

@@ -2,7 +2,7 @@
 #ifndef WEFT_LIB_TRACE_SYNTAX_H
 #define WEFT_LIB_TRACE_SYNTAX_H
 
-#include "weft/Trace/Expr.h"
+#include "weft/Support/Expr.h"
 
 namespace weft::trace {
 struct BinaryOperator {

@@ -3,7 +3,7 @@
 #define WEFT_UNITTESTS_DIFFERENTIAL_CASE_H
 
 #include "Support/RandomProgram.h"
-#include "weft/Runtime/Compile.h"
+#include "weft/Compiler/Compile.h"
 
 namespace weft::fuzz {
 struct Case {

@@ -1,7 +1,7 @@
 //===- Check.cpp - Kernels against the interpreter ------------------------===//
 #include "Case.h"
 #include "Support/RunProgram.h"
-#include "weft/Trace/Interpreter.h"
+#include "weft/Interpreter/Interpreter.h"
 
 using namespace weft;
 using namespace weft::fuzz;

@@ -1,7 +1,7 @@
 //===- FusionTest.cpp - Rewrites, IdModel and the segmenter ---------------===//
 #include "Support/Compiled.h"
-#include "weft/Fusion/IdModel.h"
 #include "weft/Fusion/Simplify.h"
+#include "weft/IdModel/IdModel.h"
 #include "gmock/gmock.h"
 
 using namespace weft;

@@ -1,6 +1,6 @@
 //===- FunctionTest.cpp - Calls, specialisations and caches ---------------===//
 #include "Support/RunProgram.h"
-#include "weft/Trace/Interpreter.h"
+#include "weft/Interpreter/Interpreter.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/MemoryBuffer.h"

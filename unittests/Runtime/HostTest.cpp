@@ -2,8 +2,8 @@
 #include "../../lib/Runtime/DiskCache.h"
 #include "Support/Compiled.h"
 #include "Support/Testing.h"
-#include "weft/Trace/Interpreter.h"
-#include "weft/Trace/Parallel.h"
+#include "weft/Interpreter/Interpreter.h"
+#include "weft/Support/Parallel.h"
 #include "llvm/Support/FileSystem.h"
 #include "gmock/gmock.h"
 #include <dlfcn.h>

@@ -3,7 +3,7 @@
 #include "Support/ElementwiseOps.h"
 #include "Support/RunProgram.h"
 #include "Support/Testing.h"
-#include "weft/Trace/Interpreter.h"
+#include "weft/Interpreter/Interpreter.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/Format.h"
 #include "llvm/Support/FormatVariadic.h"

@@ -17,8 +17,8 @@ foreach(header cuda cublasLt)
 endforeach()
 
 add_library(WeftRunProgram STATIC Compiled.cpp RunProgram.cpp)
-target_link_libraries(WeftRunProgram PUBLIC WeftTesting WeftRuntime)
+target_link_libraries(WeftRunProgram PUBLIC WeftTesting WeftInterpreter WeftRuntime)
 
 add_library(WeftRandomProgram STATIC RandomProgram.cpp RandomSchedule.cpp)
 target_compile_options(WeftRandomProgram PRIVATE -Wall -O1)
-target_link_libraries(WeftRandomProgram PUBLIC WeftTesting WeftTrace)
+target_link_libraries(WeftRandomProgram PUBLIC WeftTesting WeftInterpreter)

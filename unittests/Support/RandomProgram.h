@@ -2,7 +2,7 @@
 #ifndef WEFT_UNITTESTS_SUPPORT_RANDOMPROGRAM_H
 #define WEFT_UNITTESTS_SUPPORT_RANDOMPROGRAM_H
 
-#include "weft/Trace/Guards.h"
+#include "weft/Support/Guards.h"
 #include "weft/Trace/Module.h"
 
 namespace weft {

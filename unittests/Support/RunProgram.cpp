@@ -1,6 +1,6 @@
 //===- RunProgram.cpp - Running programs in tests -------------------------===//
 #include "Support/RunProgram.h"
-#include "weft/Trace/Interpreter.h"
+#include "weft/Interpreter/Interpreter.h"
 
 using namespace weft;
 

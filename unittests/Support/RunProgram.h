@@ -2,8 +2,8 @@
 #ifndef WEFT_UNITTESTS_SUPPORT_RUNPROGRAM_H
 #define WEFT_UNITTESTS_SUPPORT_RUNPROGRAM_H
 
+#include "weft/Interpreter/HostTensor.h"
 #include "weft/Runtime/Function.h"
-#include "weft/Trace/HostTensor.h"
 #include "gtest/gtest.h"
 
 namespace weft {

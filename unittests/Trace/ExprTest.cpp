@@ -1,5 +1,5 @@
 //===- ExprTest.cpp - Integer expressions and guards ----------------------===//
-#include "weft/Trace/Guards.h"
+#include "weft/Support/Guards.h"
 #include "weft/Trace/Module.h"
 #include "llvm/Support/MathExtras.h"
 #include "gtest/gtest.h"

@@ -1,7 +1,7 @@
 //===- LanguageTest.cpp - The text format ---------------------------------===//
-#include "Programs.h"
+#include "Support/Programs.h"
 #include "Support/RandomProgram.h"
-#include "weft/Trace/Limits.h"
+#include "weft/Support/Limits.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/MemoryBuffer.h"
 

@@ -1,5 +1,5 @@
 //===- OpsTest.cpp - What each op computes --------------------------------===//
-#include "Programs.h"
+#include "Support/Programs.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace weft;

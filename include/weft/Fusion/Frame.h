@@ -2,8 +2,8 @@
 #ifndef WEFT_FUSION_FRAME_H
 #define WEFT_FUSION_FRAME_H
 
-#include "weft/Fusion/IdModel.h"
-#include "weft/Trace/Guards.h"
+#include "weft/IdModel/IdModel.h"
+#include "weft/Support/Guards.h"
 
 namespace weft {
 /// Whether \p V is a reshape that does more than add and drop axes of extent 1.

@@ -2,7 +2,7 @@
 #ifndef WEFT_FUSION_KERNELLIMITS_H
 #define WEFT_FUSION_KERNELLIMITS_H
 
-#include "weft/Fusion/Fragment.h"
+#include "weft/IdModel/Fragment.h"
 #include "llvm/ADT/DenseMap.h"
 #include "llvm/ADT/DenseSet.h"
 
@@ -13,11 +13,6 @@ using StrideLookup = llvm::function_ref<Shape(ValueId)>;
 /// Estimates, from above, the parameters of a kernel.
 class ParameterCount {
 public:
-  /// The driver takes 4 KB of parameters.
-  static constexpr size_t Limit = 512;
-  /// Where a kernel has too many symbols, a longer sum is one parameter.
-  static constexpr size_t MaxTerms = 8;
-
   /// Counts one tensor in memory.
   void add(ArrayRef<Expr> Extents, ArrayRef<Expr> Strides);
   /// Counts all that \p F reads and writes.

@@ -2,8 +2,8 @@
 #ifndef WEFT_FUSION_SIMPLIFY_H
 #define WEFT_FUSION_SIMPLIFY_H
 
+#include "weft/Support/Guards.h"
 #include "weft/Trace/Graph.h"
-#include "weft/Trace/Guards.h"
 #include "llvm/ADT/StringSet.h"
 
 namespace weft {

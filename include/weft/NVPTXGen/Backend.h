@@ -2,7 +2,7 @@
 #ifndef WEFT_NVPTXGEN_BACKEND_H
 #define WEFT_NVPTXGEN_BACKEND_H
 
-#include "weft/Schedule/Target.h"
+#include "weft/Target/Target.h"
 #include "llvm/ADT/ArrayRef.h"
 #include <memory>
 

@@ -2,7 +2,7 @@
 #ifndef WEFT_NVPTXGEN_ELEMENTWISE_H
 #define WEFT_NVPTXGEN_ELEMENTWISE_H
 
-#include "weft/Schedule/Target.h"
+#include "weft/Target/Target.h"
 #include "weft/Trace/Graph.h"
 #include "llvm/IR/IRBuilder.h"
 

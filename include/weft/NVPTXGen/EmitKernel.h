@@ -2,7 +2,7 @@
 #ifndef WEFT_NVPTXGEN_EMITKERNEL_H
 #define WEFT_NVPTXGEN_EMITKERNEL_H
 
-#include "weft/Schedule/Plan.h"
+#include "weft/Lower/Plan.h"
 
 namespace llvm {
 class Module;

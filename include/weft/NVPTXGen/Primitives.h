@@ -4,7 +4,7 @@
 #ifndef WEFT_NVPTXGEN_PRIMITIVES_H
 #define WEFT_NVPTXGEN_PRIMITIVES_H
 
-#include "weft/Schedule/LaunchPlan.h"
+#include "weft/KernelIR/LaunchPlan.h"
 #include "llvm/IR/IRBuilder.h"
 
 namespace weft::gpu {

@@ -2,7 +2,7 @@
 #ifndef WEFT_RUNTIME_CONTEXT_H
 #define WEFT_RUNTIME_CONTEXT_H
 
-#include "weft/Runtime/Device.h"
+#include "weft/Device/Device.h"
 #include <functional>
 
 namespace weft {

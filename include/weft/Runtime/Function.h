@@ -2,8 +2,8 @@
 #ifndef WEFT_RUNTIME_FUNCTION_H
 #define WEFT_RUNTIME_FUNCTION_H
 
-#include "weft/Runtime/BadIndices.h"
-#include "weft/Runtime/Compile.h"
+#include "weft/Compiler/Compile.h"
+#include "weft/Device/BadIndices.h"
 #include "weft/Runtime/Context.h"
 
 namespace weft {

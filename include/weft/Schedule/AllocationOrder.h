@@ -2,8 +2,8 @@
 #ifndef WEFT_SCHEDULE_ALLOCATIONORDER_H
 #define WEFT_SCHEDULE_ALLOCATIONORDER_H
 
+#include "weft/Support/Guards.h"
 #include "weft/Trace/Graph.h"
-#include "weft/Trace/Guards.h"
 
 namespace weft {
 struct LaidOut {

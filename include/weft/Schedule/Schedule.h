@@ -2,8 +2,9 @@
 #ifndef WEFT_SCHEDULE_SCHEDULE_H
 #define WEFT_SCHEDULE_SCHEDULE_H
 
-#include "weft/Schedule/LoopDomain.h"
-#include "weft/Trace/Guards.h"
+#include "weft/IdModel/LoopDomain.h"
+#include "weft/Support/Guards.h"
+#include "weft/Support/Limits.h"
 #include "weft/Trace/Module.h"
 #include "llvm/ADT/StringMap.h"
 #include <functional>
@@ -115,6 +116,10 @@ private:
                 bool NewKernel, Location Where);
   ValueId addValue(StringRef Name, Node N, AxisList Order);
 };
+
+/// The sizes of \p F that must be known to stay below limits::NarrowIndex, if
+/// its kernel is to have 32-bit indices.
+Shape indexedSizes(const Schedule &S, const Fragment &F);
 } // namespace weft
 
 #endif // WEFT_SCHEDULE_SCHEDULE_H

@@ -2,7 +2,7 @@
 #ifndef WEFT_TRACE_BUILDER_H
 #define WEFT_TRACE_BUILDER_H
 
-#include "weft/Trace/Guards.h"
+#include "weft/Support/Guards.h"
 #include "weft/Trace/Module.h"
 #include "llvm/ADT/StringSet.h"
 

@@ -2,8 +2,8 @@
 #ifndef WEFT_TRACE_GRAPH_H
 #define WEFT_TRACE_GRAPH_H
 
-#include "weft/Trace/Error.h"
-#include "weft/Trace/Expr.h"
+#include "weft/Support/Error.h"
+#include "weft/Support/Expr.h"
 #include "weft/Trace/Ops.h"
 #include <map>
 #include <unordered_map>
@@ -132,6 +132,8 @@ private:
 /// Dense strides with the axes in \p Order, outermost first; row-major if that
 /// is empty.
 Shape denseStrides(ArrayRef<Expr> Extents, ArrayRef<int64_t> Order = {});
+/// The distance from the lowest to the highest element, plus one.
+Expr span(ArrayRef<Expr> Extents, ArrayRef<Expr> Strides);
 /// The strides that input \p I is compiled for.
 Shape stridesOf(const Graph &G, const Input &I);
 } // namespace weft

@@ -17,22 +17,23 @@ constexpr bool isView(Op O) { return O >= Op::Broadcast && O <= Op::Slice; }
 llvm::StringRef nameOf(Op O);
 unsigned costOf(Op O);
 
-/// How a reduction, scan or scatter joins two states. A state is a tuple, with
-/// one operand for each component, held in the operand's computeType().
+/// How a reduction, scan or scatter combines two states. A state has one
+/// operand for each component, held in the operand's computeType().
 enum class Combiner : uint8_t {
-  Sum,
-  Prod,
-  Min,     ///< NaN wins. On bools, `all`.
-  Max,     ///< NaN wins. On bools, `any`.
-  ArgMin,  ///< (value, index): NaN wins, and of equals the lowest index.
-  ArgMax,  ///< Likewise.
-  Moments, ///< (count, mean, sum of squared deviations), all of one type.
-  /// (m, s), standing for s * exp(m): the maximum m, and the sum of
-  /// s_i * exp(m_i - m). An m_i of -inf adds 0; one of +inf or NaN makes s NaN.
-  MaxSumExp,
-  Replace, ///< Scatter only. Updates that collide must be equal.
+#define COMBINER(Id, ...) Id,
+#include "weft/Trace/Ops.def"
 };
+constexpr unsigned NumCombiners = unsigned(Combiner::Replace) + 1;
 llvm::StringRef nameOf(Combiner C);
+unsigned componentsOf(Combiner C);
+/// The elementwise op that combines the first components, which are of \p Type.
+Op scalarOpOf(Combiner C, DType Type);
+/// Whether combining a single state changes it, as by turning infinity to NaN.
+inline bool normalizes(Combiner C) {
+  return scalarOpOf(C, DType::F32) == Op::Copy;
+}
+/// The bits of one component of the neutral state.
+uint64_t identityBits(Combiner C, unsigned Component, DType Type);
 } // namespace weft
 
 #endif // WEFT_TRACE_OPS_H

@@ -1,0 +1,26 @@
+//===- weft/AutoSchedule/AutoSchedule.h - The automatic scheduler ---------===//
+#ifndef WEFT_AUTOSCHEDULE_AUTOSCHEDULE_H
+#define WEFT_AUTOSCHEDULE_AUTOSCHEDULE_H
+
+#include "weft/Fusion/Segmenter.h"
+#include "weft/Schedule/Schedule.h"
+#include "weft/Target/Target.h"
+
+namespace weft {
+struct AutoSchedule {
+  Schedule Result;
+  std::vector<Cut> Cuts;
+  unsigned Candidates = 1;
+};
+
+/// Cuts \p G into kernels and writes the commands that a person could have,
+/// starting with what they assume of the sizes. Each kernel takes its
+/// \p Candidate-th best tiling, or its last. Kernels stay within the limits
+/// of \p Refused, and one that cannot be scheduled is added to it.
+Expected<AutoSchedule> scheduleAutomatically(const Graph &G, Guards Sizes,
+                                             const Target &T, bool AliasViews,
+                                             unsigned Candidate,
+                                             Refusals &Refused);
+} // namespace weft
+
+#endif // WEFT_AUTOSCHEDULE_AUTOSCHEDULE_H

@@ -1,0 +1,569 @@
+//===- GPU.cpp - A CUDA device --------------------------------------------===//
+#include "weft/CUDA/GPU.h"
+#include "BlasLt.h"
+#include "Driver.h"
+#include "weft/Device/BadIndices.h"
+#include "weft/NVPTXGen/Backend.h"
+#include "llvm/ADT/ScopeExit.h"
+#include "llvm/ADT/StringExtras.h"
+#include <atomic>
+#include <mutex>
+#include <random>
+
+using namespace weft;
+using cuda::Handle;
+using llvm::Twine;
+
+namespace {
+class GPU final : public Device, public cuda::Driver {
+public:
+  explicit GPU(const cuda::Driver &D) : Driver(D) {}
+  Error open(unsigned Ordinal, Stream Queue);
+  ~GPU() override;
+
+  /// Makes the device's context current, if it is not.
+  class Current {
+  public:
+    explicit Current(const GPU &On) : On(On) {
+      Handle Found = nullptr;
+      On.cuCtxGetCurrent(&Found);
+      Pushed = Found != On.Context && !On.cuCtxPushCurrent(On.Context);
+    }
+    ~Current() {
+      if (Handle Popped; Pushed)
+        On.cuCtxPopCurrent(&Popped);
+    }
+
+  private:
+    const GPU &On;
+    bool Pushed;
+  };
+
+  /// Permits what the driver would refuse while a stream is captured.
+  class Relaxed {
+  public:
+    explicit Relaxed(const GPU &On) : On(On) {
+      On.cuThreadExchangeStreamCaptureMode(&Mode);
+    }
+    ~Relaxed() { On.cuThreadExchangeStreamCaptureMode(&Mode); }
+
+  private:
+    const GPU &On;
+    int Mode = cuda::RelaxedCapture;
+  };
+
+  struct Setup : Current, Relaxed {
+    explicit Setup(const GPU &On) : Current(On), Relaxed(On) {}
+  };
+
+  Expected<void *> allocate(size_t Bytes) override {
+    Setup Scope(*this);
+    void *Memory;
+    if (Error Err = check(cuMemAlloc(&Memory, Bytes ? Bytes : 1),
+                          "allocate " + Twine(Bytes) + " bytes"))
+      return Err;
+    return Memory;
+  }
+  void free(void *Memory) override {
+    Setup Scope(*this);
+    cuMemFree(Memory);
+  }
+  Expected<void *> allocateAsync(size_t Bytes, Stream Queue) override;
+  void freeAsync(void *Memory, Stream Queue) override;
+  Error copy(void *To, const void *From, size_t Bytes, Stream Queue) override {
+    Current Scope(*this);
+    return check(Bytes ? cuMemcpyAsync(To, From, Bytes, Queue) : 0, "copy");
+  }
+  Error fill(void *To, uint8_t Byte, size_t Bytes, Stream Queue) override {
+    Current Scope(*this);
+    return check(Bytes ? cuMemsetD8Async(To, Byte, Bytes, Queue) : 0, "fill");
+  }
+
+  Expected<Stream> createStream() override {
+    Setup Scope(*this);
+    Stream Queue;
+    if (Error Err =
+            check(cuStreamCreate(&Queue, cuda::NonBlocking), "create a stream"))
+      return Err;
+    return Queue;
+  }
+  void destroyStream(Stream Queue) override {
+    Setup Scope(*this);
+    cuStreamDestroy(Queue);
+  }
+  bool owns(Stream Queue) const override;
+  bool isCapturing(Stream Queue) const override {
+    int Status = cuda::NotCapturing;
+    cuStreamIsCapturing(Queue, &Status);
+    return Status != cuda::NotCapturing;
+  }
+  Error wait(Stream Queue) override {
+    Setup Scope(*this);
+    cuda::Result Status = cuStreamSynchronize(Queue);
+    // A bad index comes first, since it may be the cause of a fault.
+    if (Error Err = takeIndexError())
+      return Err;
+    return check(Status, "wait for the GPU");
+  }
+  Expected<bool> poll(Stream Queue) override {
+    Setup Scope(*this);
+    cuda::Result Status = cuStreamQuery(Queue);
+    if (Error Err = takeIndexError())
+      return Err;
+    if (Error Err =
+            check(Status == cuda::NotReady ? 0 : Status, "poll the GPU"))
+      return Err;
+    return Status == cuda::Success;
+  }
+  Expected<std::vector<double>> time(llvm::function_ref<Error(Stream)> Work,
+                                     unsigned Replays) override;
+
+  Expected<std::string> compile(llvm::Module &M,
+                                const KernelInfo &Info) override;
+  Expected<std::unique_ptr<LoadedKernel>> load(StringRef Binary,
+                                               const KernelInfo &Info) override;
+  Error enter(bool NeedsFlag,
+              llvm::function_ref<Error(void *)> Launches) override;
+
+  bool hasMatmul() override {
+    std::call_once(BlasOpened, [&] {
+      Setup Scope(*this);
+      Blas = blas::Library::open();
+    });
+    return Blas != nullptr;
+  }
+  Error matmul(const Matmul &Problem, void *Scratch, Stream Queue) override;
+
+private:
+  /// Whether the calling thread's current context is on this GPU.
+  bool isOnThisGPU() const {
+    int Owner = 0;
+    return !cuCtxGetDevice(&Owner) && Owner == Id;
+  }
+  Error findContext(Stream Queue);
+  Error describeContext();
+  Expected<unsigned> findLargestCluster();
+  /// Fills \p Slot on first use. Pinned memory and pools take milliseconds to
+  /// make, and most programs need neither.
+  Error ensure(std::atomic<void *> &Slot, const char *What,
+               llvm::function_ref<cuda::Result(void **)> Create);
+  Error takeIndexError();
+  /// Gives the cubin, and sets the bytes of a thread that are \p Spilled if the
+  /// driver's compiler ran.
+  Expected<std::string> assemble(std::string &PTX, const KernelInfo &Info,
+                                 std::optional<unsigned> &Spilled);
+
+  int Id = 0;
+  Handle Context = nullptr;
+  /// Tells the context from a later one that gets the same handle.
+  uint64_t ContextId = 0;
+  bool Retained = false, IsGreen = false, HasPools = false;
+  std::mutex Creating;
+  std::atomic<void *> Flag = nullptr, Pool = nullptr;
+  std::once_flag BlasOpened;
+  std::unique_ptr<blas::Library> Blas;
+};
+
+class GPUKernel final : public LoadedKernel {
+public:
+  const GPU &On;
+  /// Unlike a module, a library can be unloaded after the host has destroyed
+  /// the context that it was used in.
+  cuda::Handle Library = nullptr;
+
+  explicit GPUKernel(const GPU &On) : On(On) {}
+  ~GPUKernel() override {
+    if (GPU::Relaxed Scope(On); Library)
+      On.cuLibraryUnload(Library);
+  }
+
+  Error launch(const Dispatch &D) const override {
+    cuda::LaunchAttribute Early = {cuda::EarlyLaunch, {1}};
+    cuda::LaunchConfig Config = {{unsigned(D.Grid), 1, 1},
+                                 {Info.Block, 1, 1},
+                                 Info.SharedBytes,
+                                 D.Queue,
+                                 &Early,
+                                 Info.EarlyLaunch};
+    size_t Bytes = D.Arguments.size() * sizeof(uint64_t);
+    void *Extra[] = {reinterpret_cast<void *>(cuda::ArgumentBuffer),
+                     const_cast<uint64_t *>(D.Arguments.data()),
+                     reinterpret_cast<void *>(cuda::ArgumentBytes), &Bytes,
+                     nullptr};
+    return On.check(On.cuLaunchKernelEx(&Config, Handle, nullptr, Extra),
+                    Twine("launch kernel '") + Info.Name + "'");
+  }
+};
+} // namespace
+
+Error GPU::open(unsigned Ordinal, Stream Queue) {
+  if (Ordinal > INT32_MAX || cuDeviceGet(&Id, Ordinal))
+    return makeError(ErrorCode::Unsupported,
+                     "there is no GPU " + Twine(Ordinal));
+  auto Attribute = [&](int Which) -> unsigned {
+    int Value = 0;
+    cuDeviceGetAttribute(&Value, Which, Id);
+    return Value;
+  };
+  char Text[256] = "";
+  cuDeviceGetName(Text, sizeof(Text), Id);
+  Name = Text;
+  int Version = cuda::Version;
+  cuDriverGetVersion(&Version);
+  DriverVersion = Version;
+  L2Bytes = Attribute(cuda::L2Bytes);
+
+  unsigned SM = Attribute(cuda::Major) * 10 + Attribute(cuda::Minor);
+  if (SM < 80)
+    return makeError(ErrorCode::Unsupported, "the " + Name + " is sm_" +
+                                                 Twine(SM) +
+                                                 ", and Weft needs sm_80");
+  // A driver for CUDA 12.0 lacks PTX 8.1, which has the fp8 conversions of
+  // sm_89 and the st.async of clusters.
+  bool HasPTX81 = Version >= 12010;
+  HasPools = Attribute(cuda::HasPools);
+  Description = {.SM = SM == 89 && !HasPTX81 ? 86 : SM,
+                 .Multiprocessors = Attribute(cuda::Multiprocessors),
+                 .MaxCluster = 1,
+                 .ThreadsPerSM = Attribute(cuda::ThreadsPerSM),
+                 .BlocksPerSM = Attribute(cuda::BlocksPerSM),
+                 .SharedPerSM = Attribute(cuda::SharedPerSM),
+                 .EarlyLaunch = SM >= 90};
+
+  if (Error Err = findContext(Queue))
+    return Err;
+  if (Error Err = describeContext())
+    return Err;
+  if (!HasPTX81 || !Attribute(cuda::HasClusters))
+    return Error::success();
+  return findLargestCluster().moveInto(Description.MaxCluster);
+}
+
+Error GPU::findContext(Stream Queue) {
+  if (!cuda::isDefaultStream(Queue))
+    return check(cuStreamGetCtx(Queue, &Context), "find the stream's context");
+  if (isOnThisGPU())
+    return check(cuCtxGetCurrent(&Context), "find the current context");
+  cuda::Result Status = cuDevicePrimaryCtxRetain(&Context, Id);
+  Retained = Status == cuda::Success;
+  return check(Status, "open the " + Name);
+}
+
+Error GPU::describeContext() {
+  Setup Scope(*this);
+  if (Error Err = check(cuCtxGetId(Context, &ContextId), "open the " + Name))
+    return Err;
+  if (!isOnThisGPU())
+    return makeError(ErrorCode::InvalidArgument,
+                     "the stream is not on the GPU that the tensors are on");
+  Handle Green = nullptr;
+  IsGreen =
+      cuStreamGetGreenCtx && !cuStreamGetGreenCtx(nullptr, &Green) && Green;
+  if (!IsGreen)
+    return Error::success();
+  // The device's attribute counts the multiprocessors of the whole GPU.
+  cuda::Resource Share = {};
+  cuda::Result Status =
+      cuCtxGetDevResource(Context, &Share, cuda::MultiprocessorResource);
+  Description.Multiprocessors = Share.Multiprocessors;
+  return check(Status, "describe the green context");
+}
+
+/// How large a cluster can be depends on how the context's multiprocessors are
+/// grouped, which the driver reveals only for a given kernel. This asks about
+/// one whose blocks each fill a multiprocessor, so that every other fits too.
+Expected<unsigned> GPU::findLargestCluster() {
+  constexpr unsigned Largest = 16;
+  constexpr const char *Empty =
+      ".version 8.0\n.target sm_90\n.address_size 64\n"
+      ".visible .entry probe() { ret; }\n";
+  KernelInfo Info = {"probe", Target::MaxBlock, Largest,
+                     Description.sharedPerBlock()};
+  Expected<std::unique_ptr<LoadedKernel>> Probe = load(Empty, Info);
+  if (!Probe)
+    return Probe.takeError();
+  Setup Scope(*this);
+  cuda::LaunchConfig Config = {
+      {Largest, 1, 1}, {Info.Block, 1, 1}, Info.SharedBytes};
+  int Blocks = 0;
+  if (Error Err = check(cuOccupancyMaxPotentialClusterSize(
+                            &Blocks, (*Probe)->Handle, &Config),
+                        "find the largest cluster"))
+    return Err;
+  return std::clamp<unsigned>(Blocks, 1, Largest);
+}
+
+bool GPU::owns(Stream Queue) const {
+  Handle Found = nullptr;
+  bool IsDefault = cuda::isDefaultStream(Queue);
+  if (IsDefault ? cuCtxGetCurrent(&Found) : cuStreamGetCtx(Queue, &Found))
+    return false;
+  // A thread that has no context on this GPU cannot mean a green one.
+  if (Found != Context)
+    return IsDefault && !IsGreen && !isOnThisGPU();
+  uint64_t FoundId = 0;
+  return cuCtxGetId(Found, &FoundId) || FoundId == ContextId;
+}
+
+GPU::~GPU() {
+  if (Relaxed Scope(*this); Pool)
+    cuMemPoolDestroy(Pool);
+  // The host may have destroyed a context that is neither held nor current, and
+  // its handle must then not be used. What is in it is left to the driver.
+  Handle Found = nullptr;
+  cuCtxGetCurrent(&Found);
+  if (Retained || (Found && Found == Context && owns(nullptr))) {
+    Setup Scope(*this);
+    Blas.reset();
+    if (Flag)
+      cuMemFreeHost(Flag);
+  } else if (Blas) {
+    Blas->abandon();
+  }
+  if (Retained)
+    cuDevicePrimaryCtxRelease(Id);
+}
+
+Error GPU::ensure(std::atomic<void *> &Slot, const char *What,
+                  llvm::function_ref<cuda::Result(void **)> Create) {
+  if (Slot)
+    return Error::success();
+  std::lock_guard Lock(Creating);
+  Setup Scope(*this);
+  void *Made = Slot;
+  if (Error Err = check(Made ? 0 : Create(&Made), What))
+    return Err;
+  Slot = Made;
+  return Error::success();
+}
+
+Expected<void *> GPU::allocateAsync(size_t Bytes, Stream Queue) {
+  if (!HasPools) {
+    if (Current Scope(*this); isCapturing(Queue))
+      return makeError(ErrorCode::Unsupported,
+                       "the " + Name +
+                           " has no memory pools, so a call that is captured "
+                           "must be given its workspace");
+    return allocate(Bytes);
+  }
+  // A pool of Weft's own leaves the host's settings alone. Up to the threshold
+  // it keeps its memory, rather than return it at every wait.
+  if (Error Err = ensure(Pool, "create a memory pool", [&](Handle *Made) {
+        cuda::PoolProperties Properties = {cuda::Pinned, 0, cuda::OnDevice, Id};
+        uint64_t Threshold = uint64_t(1) << 30;
+        cuda::Result Status = cuMemPoolCreate(Made, &Properties);
+        if (!Status)
+          cuMemPoolSetAttribute(*Made, cuda::ReleaseThreshold, &Threshold);
+        return Status;
+      }))
+    return Err;
+  Setup Scope(*this);
+  void *Memory;
+  if (Error Err = check(
+          cuMemAllocFromPoolAsync(&Memory, Bytes ? Bytes : 1, Pool, Queue),
+          "allocate " + Twine(Bytes) + " bytes"))
+    return Err;
+  return Memory;
+}
+
+void GPU::freeAsync(void *Memory, Stream Queue) {
+  Setup Scope(*this);
+  if (HasPools) {
+    cuMemFreeAsync(Memory, Queue);
+    return;
+  }
+  cuStreamSynchronize(Queue);
+  cuMemFree(Memory);
+}
+
+Error GPU::takeIndexError() {
+  auto *Word = static_cast<uint64_t *>(Flag.load());
+  if (Word && std::atomic_ref(*Word).load())
+    return errorOfTag(std::atomic_ref(*Word).exchange(0));
+  return Error::success();
+}
+
+Error GPU::enter(bool NeedsFlag, llvm::function_ref<Error(void *)> Launches) {
+  if (Error Err = takeIndexError())
+    return Err;
+  // With unified addressing, mapped memory has one address on host and device.
+  if (NeedsFlag)
+    if (Error Err = ensure(Flag, "allocate pinned memory", [&](void **Made) {
+          cuda::Result Status = cuMemHostAlloc(Made, sizeof(uint64_t),
+                                               cuda::Portable | cuda::Mapped);
+          if (!Status)
+            *static_cast<uint64_t *>(*Made) = 0;
+          return Status;
+        }))
+      return Err;
+  Current Scope(*this);
+  return Launches(Flag);
+}
+
+Expected<std::vector<double>> GPU::time(llvm::function_ref<Error(Stream)> Work,
+                                        unsigned Replays) {
+  Current Scope(*this);
+  Expected<Stream> Queue = createStream();
+  if (!Queue)
+    return Queue.takeError();
+  Handle Graph = nullptr, Runnable = nullptr, Start = nullptr, End = nullptr;
+  llvm::scope_exit Release([&] {
+    for (auto [Object, Destroy] : {std::pair(Start, cuEventDestroy),
+                                   {End, cuEventDestroy},
+                                   {Runnable, cuGraphExecDestroy},
+                                   {Graph, cuGraphDestroy},
+                                   {*Queue, cuStreamDestroy}})
+      if (Object)
+        Destroy(Object);
+  });
+  cuda::Result Status = cuda::Success;
+  auto Try = [&](auto *Function, auto... Arguments) {
+    Status = Status ? Status : Function(Arguments...);
+  };
+
+  Try(cuStreamBeginCapture, *Queue, cuda::RelaxedCapture);
+  Error Failed = Status ? Error::success() : Work(*Queue);
+  Try(cuStreamEndCapture, *Queue, &Graph);
+  if (Failed)
+    return Failed;
+  Try(cuGraphInstantiateWithFlags, &Runnable, Graph, 0);
+  Try(cuEventCreate, &Start, 0);
+  Try(cuEventCreate, &End, 0);
+  std::vector<double> Seconds(Replays);
+  for (double &Taken : Seconds) {
+    // The first replay keeps the GPU busy, so that the timed one starts at
+    // once.
+    Try(cuGraphLaunch, Runnable, *Queue);
+    Try(cuEventRecord, Start, *Queue);
+    Try(cuGraphLaunch, Runnable, *Queue);
+    Try(cuEventRecord, End, *Queue);
+    Try(cuStreamSynchronize, *Queue);
+    float Milliseconds = 0;
+    Try(cuEventElapsedTime, &Milliseconds, Start, End);
+    Taken = Milliseconds / 1e3;
+  }
+  if (Error Err = takeIndexError())
+    return Err;
+  if (Error Err = check(Status, "time a CUDA graph"))
+    return Err;
+  return Seconds;
+}
+
+/// A binary is a cubin. A limit on registers is lifted if the driver's compiler
+/// reports that many of them spill.
+Expected<std::string> GPU::compile(llvm::Module &M, const KernelInfo &Info) {
+  Expected<std::string> PTX = emitPTX(M, Description);
+  if (!PTX)
+    return PTX.takeError();
+  std::optional<unsigned> Spilled;
+  Expected<std::string> Cubin = assemble(*PTX, Info, Spilled);
+  size_t Limit = PTX->find(".minnctapersm");
+  if (!Cubin || Limit == std::string::npos)
+    return Cubin;
+  // The driver's own cache keeps no reports, so go past it with a new text.
+  if (!Spilled) {
+    *PTX += "// " + llvm::utostr(std::random_device()()) + "\n";
+    if (!(Cubin = assemble(*PTX, Info, Spilled)))
+      return Cubin;
+  }
+  // The fewer blocks there are, the more it costs to lose one.
+  unsigned Blocks = 1;
+  StringRef(*PTX)
+      .substr(Limit)
+      .split(' ')
+      .second.split('\n')
+      .first.getAsInteger(10, Blocks);
+  if (Spilled.value_or(0) <= std::max(16u, 256 / (Blocks * Blocks)))
+    return Cubin;
+  return assemble(PTX->insert(Limit, "// "), Info, Spilled);
+}
+
+Expected<std::string> GPU::assemble(std::string &PTX, const KernelInfo &Info,
+                                    std::optional<unsigned> &Spilled) {
+  Setup Scope(*this);
+  char Log[2048] = "", Usage[sizeof(Log)] = "";
+  void *Room = reinterpret_cast<void *>(sizeof(Log) - 1);
+  int Options[] = {cuda::ErrorLog, cuda::ErrorLogBytes, cuda::InfoLog,
+                   cuda::InfoLogBytes, cuda::Verbose};
+  void *Values[] = {Log, Room, Usage, Room, reinterpret_cast<void *>(1)};
+  Handle Link;
+  if (Error Err =
+          check(cuLinkCreate(std::size(Options), Options, Values, &Link),
+                "start the driver's compiler"))
+    return Err;
+  llvm::scope_exit Release([&] { cuLinkDestroy(Link); });
+  void *Cubin;
+  size_t Bytes;
+  cuda::Result Status =
+      cuLinkAddData(Link, cuda::InputPTX, PTX.data(), PTX.size() + 1,
+                    Info.Name.c_str(), 0, nullptr, nullptr);
+  if (Error Err = check(Status ? Status : cuLinkComplete(Link, &Cubin, &Bytes),
+                        "compile kernel '" + Info.Name + "' (" + Log + ")"))
+    return Err;
+  auto [Before, After] = StringRef(Usage).split(" bytes spill stores");
+  if (unsigned Count;
+      !After.empty() && llvm::to_integer(Before.rsplit(' ').second, Count))
+    Spilled = Count;
+  return std::string(static_cast<char *>(Cubin), Bytes);
+}
+
+Expected<std::unique_ptr<LoadedKernel>> GPU::load(StringRef Binary,
+                                                  const KernelInfo &Info) {
+  Setup Scope(*this);
+  auto K = std::make_unique<GPUKernel>(*this);
+  K->Info = Info;
+  cuda::Result Status = cuLibraryLoadData(&K->Library, Binary.data(), nullptr,
+                                          nullptr, 0, nullptr, nullptr, 0);
+  auto Try = [&](auto *Function, auto... Arguments) {
+    Status = Status ? Status : Function(Arguments...);
+  };
+  Handle Kernel = nullptr;
+  Try(cuLibraryGetKernel, &Kernel, K->Library, Info.Name.c_str());
+  Try(cuKernelGetFunction, &K->Handle, Kernel);
+  if (Info.SharedBytes > 48 * 1024)
+    Try(cuFuncSetAttribute, K->Handle, cuda::MaxShared, Info.SharedBytes);
+  if (Info.Cluster > 8)
+    Try(cuFuncSetAttribute, K->Handle, cuda::LargeClusters, 1);
+  int Registers = 0, LocalBytes = 0;
+  Try(cuFuncGetAttribute, &Registers, cuda::Registers, K->Handle);
+  Try(cuFuncGetAttribute, &LocalBytes, cuda::LocalBytes, K->Handle);
+  if (Error Err = check(Status, "load kernel '" + Info.Name + "'"))
+    return Err;
+  K->Registers = Registers;
+  K->SpillBytes = LocalBytes;
+  return K;
+}
+
+Error GPU::matmul(const Matmul &P, void *Scratch, Stream Queue) {
+  if (!hasMatmul())
+    return makeError(ErrorCode::Unsupported, "cuBLASLt was not found");
+  if (!P.Batch || !P.M || !P.N)
+    return Error::success();
+  if (P.K)
+    return Blas->multiply(P, Scratch, Queue);
+  // Empty sums are zero: a product of one column and one row of zeros.
+  size_t Bytes = sizeOf(DType(P.Type)) * std::max(P.M, P.N);
+  Expected<void *> Zeros = allocateAsync(Bytes, Queue);
+  if (!Zeros)
+    return Zeros.takeError();
+  llvm::scope_exit Release([&] { freeAsync(*Zeros, Queue); });
+  if (Error Err = fill(*Zeros, 0, Bytes, Queue))
+    return Err;
+  Matmul::Operand Zero = {*Zeros, 0, 1, 1};
+  return Blas->multiply({Zero, Zero, P.C, P.Batch, P.M, P.N, 1, P.Type},
+                        Scratch, Queue);
+}
+
+Expected<std::unique_ptr<Device>> cuda::Driver::openDevice(unsigned Ordinal,
+                                                           Stream Queue) const {
+  auto Opened = std::make_unique<GPU>(*this);
+  if (Error Err = Opened->open(Ordinal, Queue))
+    return Err;
+  return Opened;
+}
+
+Expected<std::unique_ptr<Device>> weft::openGPU(unsigned Ordinal,
+                                                Stream Queue) {
+  Expected<cuda::Driver> Driver = cuda::Driver::open();
+  return Driver ? Driver->openDevice(Ordinal, Queue) : Driver.takeError();
+}

@@ -1,0 +1,257 @@
+//===- Compile.cpp - The pipeline -----------------------------------------===//
+#include "Stages.h"
+#include "weft/Fusion/Simplify.h"
+#include "weft/NVPTXGen/Backend.h"
+#include "weft/NVPTXGen/Elementwise.h"
+#include "weft/NVPTXGen/EmitKernel.h"
+#include "weft/Support/Parallel.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/IR/LLVMContext.h"
+#include "llvm/IR/Module.h"
+#include "llvm/Support/ScopedPrinter.h"
+#include <set>
+#include <unordered_set>
+
+using namespace weft;
+
+/// Takes in what a schedule block assumes and names, before any rewrite.
+static Error readScheduleBlock(const Module &M, Guards &Sizes,
+                               SimplifyOptions &Rewrites) {
+  if (!M.Schedule)
+    return Error::success();
+  Rewrites.Scheduled.emplace();
+  // Only a kernel command can set a library call apart.
+  Rewrites.LibraryMatmul &= llvm::any_of(
+      *M.Schedule, [](const Command &C) { return C.Name == "kernel"; });
+  for (const Command &C : *M.Schedule)
+    for (const Argument &A : C.Arguments) {
+      if (C.Name == "assume" && A.Kind == Argument::Test)
+        Sizes.assume(A.Holds);
+      for (const Argument &Item :
+           A.Kind == Argument::List ? ArrayRef(A.Items) : ArrayRef(A))
+        Rewrites.Scheduled->insert(Item.Text);
+    }
+  for (const Command &C : *M.Schedule)
+    for (const Argument &A : C.Arguments)
+      if (A.Kind == Argument::Test &&
+          (!Sizes.holds(A.Holds) || A.Holds.Value.overflowed()))
+        return makeError(
+            ErrorCode::InvalidSchedule,
+            "the sizes do not meet the assumption " + A.Holds.str(), C.Where);
+  return Error::success();
+}
+
+/// The emitter trusts a custom op's IR, so each use's types are tried first.
+static Error checkCustomOps(const Graph &G) {
+  std::set<std::tuple<uint64_t, DType, SmallVector<DType>>> Checked;
+  for (const Node &N : G.nodes()) {
+    if (N.Opcode != Op::Custom)
+      continue;
+    SmallVector<DType> Types;
+    for (ValueId Operand : N.Operands)
+      Types.push_back(G[Operand].Type);
+    if (Checked.emplace(N.Bits, N.Type, Types).second)
+      if (Error Err = checkCustomOp(G.CustomOps[N.Bits], Types, N.Type))
+        return Err;
+  }
+  return Error::success();
+}
+
+/// Adds the assumptions that every schedule needs: each extent of \p G is
+/// positive, or folds to the constant 0, unless it is unconstrained. The error
+/// names a negative extent.
+static Error assumeExtents(const Graph &G, Guards &Sizes) {
+  std::unordered_set<Expr, ExprHash> Seen;
+  G.mapExprs([&](const Expr &E) {
+    if (!E.isConstant() && Seen.insert(E).second)
+      E.forEachSymbol([&](const Atom &A) {
+        Sizes.test(Condition::less(0, Expr::symbol(A.Name)));
+      });
+    return E;
+  });
+  Seen.clear();
+  for (const Node &N : G.nodes())
+    for (const Expr &Written : N.Extents) {
+      if (Written.isConstant() || !Seen.insert(Written).second)
+        continue;
+      Expr Extent = Sizes.fold(Written);
+      int64_t Value = Sizes.value(Extent);
+      if (Value < 0)
+        return makeError(ErrorCode::InvalidArgument,
+                         "the extent " + Written.str() +
+                             " is negative at these sizes");
+      if (Sizes.isUnconstrained(Extent))
+        Sizes.assume(Condition::lessEqual(0, Extent));
+      else if (Value)
+        Sizes.assume(Condition::less(0, Extent));
+      else
+        Sizes.assumeZero(Extent);
+    }
+  return Error::success();
+}
+
+/// Replays a schedule block. \p Sizes has its assumptions already.
+static Expected<AutoSchedule> applySchedule(const Graph &G,
+                                            ArrayRef<Command> Commands,
+                                            const Guards &Sizes,
+                                            bool AliasViews) {
+  Schedule S(G, Sizes, AliasViews);
+  for (const Command &C : Commands)
+    if (Error Err = S.apply(C))
+      return Err;
+  return AutoSchedule{std::move(S)};
+}
+
+static Graph foldSizes(const Graph &G, const Guards &Sizes) {
+  return G.mapExprs([&](const Expr &E) { return Sizes.fold(E); });
+}
+
+/// Limits \p K's values, so that the next attempt makes it smaller: first by
+/// giving each part a launch of its own.
+static Error blame(Refusals &Refused, const Kernel &K, Error Why) {
+  std::string Reason = llvm::toString(std::move(Why));
+  Error Result = Error::success();
+  for (const Part &P : K.Parts) {
+    llvm::consumeError(std::move(Result));
+    Result =
+        Refused.add(P.Values, P.Values.size() / (K.Parts.size() > 1 ? 1 : 2),
+                    makeError(ErrorCode::Internal, Reason));
+  }
+  return Result;
+}
+
+Expected<Compilation::Stages>
+Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
+                         const CompileOptions &Options, Refusals &Refused) {
+  SimplifyOptions Rewrites{Options.Strict, Options.LibraryMatmul};
+  if (Error Err = readScheduleBlock(M, Sizes, Rewrites))
+    return Err;
+  // A schedule block relies on its extents being positive, so code for open
+  // sizes keeps only its assumptions.
+  bool Automatic = !M.Schedule || Sizes.hasOpenSymbols();
+  if (Automatic)
+    Rewrites = {Options.Strict, Options.LibraryMatmul};
+  if (Error Err = assumeExtents(M.Function, Sizes))
+    return Err;
+  // Rewrites remove the empty tensors, so they must see which are.
+  Graph G = simplify(foldSizes(M.Function, Sizes), Rewrites, Sizes);
+  if (Error Err = assumeExtents(G, Sizes))
+    return Err;
+
+  Expected<AutoSchedule> Scheduled =
+      Automatic ? scheduleAutomatically(G, Sizes, T, Options.AliasViews,
+                                        Options.Candidate, Refused)
+                : applySchedule(G, *M.Schedule, Sizes, Options.AliasViews);
+  if (!Scheduled)
+    return Scheduled.takeError();
+  // A size that the schedule fixes opens further rewrites.
+  if (const Guards &Now = Scheduled->Result.sizes();
+      foldSizes(G, Now).nodes() != G.nodes())
+    return run(M, Now, T, Options, Refused);
+
+  Expected<Plan> Planned =
+      makePlan(Scheduled->Result, T, [&](const Kernel &K, Error Why) {
+        return Automatic ? blame(Refused, K, std::move(Why)) : std::move(Why);
+      });
+  if (!Planned)
+    return Planned.takeError();
+  return Stages{
+      T, Options, M, std::move(G), std::move(*Scheduled), std::move(*Planned)};
+}
+
+/// The size for symbols without a value: the usual one, or less if a tensor
+/// with many of them would then exceed any GPU.
+static int64_t defaultSize(const Graph &G, const SymbolValues &Values) {
+  constexpr int64_t MaxElements = int64_t(1) << 40;
+  auto Elements = [&](int64_t Size) {
+    Guards Sizes(Values, {}, Size);
+    int64_t Most = 0;
+    for (const Input &I : G.Inputs)
+      Most = std::max(Most, Sizes.hint(product(G[I.Value].Extents)));
+    for (const Output &O : G.Outputs)
+      Most = std::max(Most, Sizes.hint(product(G[O.Value].Extents)));
+    return Most;
+  };
+  int64_t Size = Guards::DefaultSize;
+  while (Size > 2 && Elements(Size) > MaxElements)
+    Size /= 2;
+  return Size;
+}
+
+Expected<Compilation> Compilation::create(const Module &M, SymbolValues Values,
+                                          const Target &T,
+                                          const CompileOptions &Options,
+                                          OpenSymbols Open) {
+  if (Error Err = checkCustomOps(M.Function))
+    return Err;
+  int64_t Default = defaultSize(M.Function, Values);
+  Guards Sizes(std::move(Values), std::move(Open), Default);
+  // Every valid graph compiles. A kernel that is refused is cut smaller, and
+  // the report gives the refusal as the reason.
+  for (Refusals Refused;;) {
+    Expected<Stages> Ran = Stages::run(M, Sizes, T, Options, Refused);
+    if (Ran) {
+      Compilation Result;
+      Result.Done = std::make_shared<Stages>(std::move(*Ran));
+      return Result;
+    }
+    if (!Options.CutRefusedKernels || !Refused.takeProgress())
+      return Ran.takeError();
+    llvm::consumeError(Ran.takeError());
+  }
+}
+
+const LaunchPlan &Compilation::launchPlan() const {
+  return Done->Planned.Calls;
+}
+
+Expected<std::unique_ptr<llvm::Module>>
+Compilation::buildKernel(unsigned Kernel, llvm::LLVMContext &Context) const {
+  const KernelInfo &Info = launchPlan().Kernels[Kernel];
+  std::unique_ptr<llvm::Module> M = createModule(Info.Name, Context);
+  emitKernel(*M, Done->Planned.Kernels[Kernel], Info,
+             Done->Simplified.CustomOps, Done->T, Done->Options.Strict);
+  if (Error Err = finishModule(*M, Done->T))
+    return Err;
+  return M;
+}
+
+Expected<std::string> Compilation::emit(StringRef Stage) const {
+  std::string Text;
+  llvm::raw_string_ostream OS(Text);
+  if (Stage == "graph") {
+    OS << printModule({Done->Traced.Function});
+  } else if (Stage == "idmodel") {
+    Done->printIdModel(OS);
+  } else if (Stage == "segments") {
+    Done->printSegments(OS);
+  } else if (Stage == "schedule") {
+    OS << printModule({Done->Simplified, Done->Scheduled.Result.Commands});
+  } else if (Stage == "dot") {
+    Done->printDot(OS);
+  } else if (Stage == "report") {
+    Done->printReport(OS);
+  } else if (Stage != "llvm" && Stage != "ptx") {
+    return makeError(ErrorCode::InvalidArgument,
+                     "unknown stage '" + Stage +
+                         "'; there are graph, idmodel, segments, schedule, "
+                         "llvm, ptx, dot and report");
+  } else {
+    std::vector<std::string> Texts(launchPlan().Kernels.size());
+    auto Print = [&](size_t Kernel) -> Error {
+      llvm::LLVMContext Context;
+      Context.setDiscardValueNames(Stage == "ptx");
+      Expected<std::unique_ptr<llvm::Module>> M = buildKernel(Kernel, Context);
+      if (!M)
+        return M.takeError();
+      if (Stage == "ptx")
+        return emitPTX(**M, Done->T).moveInto(Texts[Kernel]);
+      Texts[Kernel] = llvm::to_string(**M);
+      return Error::success();
+    };
+    if (Error Err = inParallel(Texts.size(), Print))
+      return Err;
+    return Stage == "ptx" ? joinPTX(Texts) : llvm::join(Texts, "");
+  }
+  return Text;
+}

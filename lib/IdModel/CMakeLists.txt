@@ -1,0 +1,1 @@
+add_weft_library(USES Trace)

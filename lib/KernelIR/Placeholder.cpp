@@ -1,0 +1,1 @@
+#include "weft/KernelIR/LaunchPlan.h"

@@ -1,0 +1,285 @@
+//===- Plan.cpp - Buffers and launches ------------------------------------===//
+#include "Planner.h"
+#include "weft/Support/Parallel.h"
+#include "llvm/ADT/StringExtras.h"
+
+using namespace weft;
+
+constexpr int64_t WorkspaceAlignment = 256;
+
+/// Gives each value in memory its buffer, and each output its own.
+static std::vector<unsigned> assignBuffers(const Schedule &S,
+                                           LaunchPlan &Calls) {
+  const Graph &G = S.graph();
+  std::vector<unsigned> BufferOf(S.nodes().size(), ~0u);
+  auto Add = [&](ValueId V, Buffer::PlaceTy Place, unsigned Index) {
+    Calls.Buffers.push_back({Place, Index, 0, S.nodes()[V].Type,
+                             S.nodes()[V].Extents, S.strides(V)});
+    return BufferOf[V] = Calls.Buffers.size() - 1;
+  };
+  for (auto [I, In] : llvm::enumerate(G.Inputs))
+    Add(In.Value, Buffer::Input, I);
+  for (auto [I, Out] : llvm::enumerate(G.Outputs)) {
+    if (S.isWindow(Out.Value)) {
+      Window W = *asWindow(G, Out.Value);
+      DType Type = G[W.Base].Type;
+      Calls.Outputs.push_back(Calls.Buffers.size());
+      Calls.Buffers.push_back({Buffer::Input, unsigned(G[W.Base].Bits),
+                               W.Offset * sizeOf(Type), Type,
+                               G[Out.Value].Extents, W.Strides});
+    } else {
+      Calls.Outputs.push_back(Out.Updates ? BufferOf[Out.Value] = *Out.Updates
+                                          : Add(Out.Value, Buffer::Output, I));
+    }
+  }
+  for (ValueId V = S.nodes().size(); V--;)
+    if (S.isStored(V) && BufferOf[V] == ~0u)
+      BufferOf[V] =
+          S.owner(V) == V ? Add(V, Buffer::Workspace, 0) : BufferOf[S.owner(V)];
+  return BufferOf;
+}
+
+/// Buffers take the lowest slot that is free for their lifetime and suits their
+/// size. A slot is as large as its largest buffer.
+static void packWorkspace(LaunchPlan &Calls, ArrayRef<unsigned> Backing,
+                          const Guards &Sizes) {
+  struct Slot {
+    Expr Bytes;
+    size_t LastUse;
+    SmallVector<unsigned> Buffers;
+  };
+  std::vector<size_t> LastUse(Calls.Buffers.size());
+  for (auto [Time, L] : llvm::enumerate(Calls.Launches))
+    for (const LaunchArgument &A : L.Arguments)
+      if (A.Kind == LaunchArgument::Address)
+        LastUse[Backing[A.Index]] = Time + 1;
+  std::vector<Slot> Slots;
+  for (auto [Time, L] : llvm::enumerate(Calls.Launches))
+    for (const LaunchArgument &A : L.Arguments) {
+      unsigned Id = A.Kind == LaunchArgument::Address ? Backing[A.Index] : 0;
+      if (A.Kind != LaunchArgument::Address ||
+          Calls.Buffers[Id].Place != Buffer::Workspace || !LastUse[Id])
+        continue;
+      const Buffer &B = Calls.Buffers[Id];
+      Expr Bytes = ceilDiv(span(B.Extents, B.Strides) * sizeOf(B.Type),
+                           WorkspaceAlignment) *
+                   WorkspaceAlignment;
+      Slot *Best = nullptr;
+      auto Waste = [&](const Slot &Free) {
+        return std::abs(Sizes.hint(Free.Bytes) - Sizes.hint(Bytes));
+      };
+      for (Slot &Free : Slots)
+        if (Free.LastUse <= Time &&
+            (Free.Bytes == Bytes || (Free.Bytes - Bytes).isConstant()) &&
+            (!Best || Waste(Free) < Waste(*Best)))
+          Best = &Free;
+      if (!Best)
+        Best = &Slots.emplace_back(Bytes);
+      Best->Bytes = maximum(Best->Bytes, Bytes);
+      Best->LastUse = std::exchange(LastUse[Id], 0);
+      Best->Buffers.push_back(Id);
+    }
+  for (const Slot &Used : Slots) {
+    for (unsigned Id : Used.Buffers)
+      Calls.Buffers[Id].Offset = Calls.WorkspaceBytes;
+    Calls.WorkspaceBytes = Calls.WorkspaceBytes + Used.Bytes;
+  }
+  for (auto [Id, B] : llvm::enumerate(Calls.Buffers))
+    if (Backing[Id] != Id)
+      B.Offset = B.Offset + Calls.Buffers[Backing[Id]].Offset;
+}
+
+/// A name for profilers, the same for the same code in any program.
+static std::string nameKernel(const KernelPlan &Code, const Kernel &Scheduled) {
+  uint64_t Hash = Code.Block;
+  for (const PartPlan &P : Code.Parts)
+    for (const Step &S : P.Steps)
+      Hash = mixHash(Hash, S.hash());
+  StringRef Kind = "map";
+  for (const Node &N : Scheduled.Parts[0].Values.Nodes)
+    if (isCollective(N))
+      Kind = nameOf(N.Opcode);
+  return ("weft_" + Kind + "_" + llvm::utohexstr(Hash >> 32, true, 8)).str();
+}
+
+namespace {
+/// Adds the launches of a schedule to a plan, one after another.
+class LaunchPlanner {
+public:
+  LaunchPlanner(Schedule &S, const Target &T, RefusalHandler OnRefusal)
+      : S(S), T(T), OnRefusal(OnRefusal), BufferOf(assignBuffers(S, Calls)),
+        ValueBuffers(Calls.Buffers) {}
+  Expected<Plan> run();
+
+private:
+  Schedule &S;
+  const Target &T;
+  RefusalHandler OnRefusal;
+  Guards Sizes = S.sizes();
+  Plan Result;
+  LaunchPlan &Calls = Result.Calls;
+  std::vector<unsigned> BufferOf;
+  /// Those that BufferOf refers to. Launches add more to the plan.
+  const std::vector<Buffer> ValueBuffers;
+  /// For a view that a matmul reads in place, the buffer that it lies in.
+  llvm::DenseMap<unsigned, unsigned> WindowOn;
+  llvm::StringMap<unsigned> KernelNamed;
+  /// The inputs that the launches so far have updated.
+  llvm::DenseSet<unsigned> Overwritten;
+
+  unsigned matrixBuffer(ValueId Operand);
+  Error addMatmul(const Kernel &Scheduled, Launch &Next);
+  void addKernel(KernelContext &K, const Kernel &Scheduled, Launch &Next);
+  Error checkOverwrites(const Kernel &Scheduled, const Launch &Next);
+  Error addLaunches(llvm::MutableArrayRef<Kernel> Kernels);
+};
+} // namespace
+
+unsigned LaunchPlanner::matrixBuffer(ValueId Operand) {
+  std::optional<Window> W = asMatrix(S.graph(), Operand);
+  if (!W)
+    return BufferOf[Operand];
+  unsigned Id = Calls.Buffers.size();
+  WindowOn[Id] = BufferOf[W->Base];
+  Buffer Base = Calls.Buffers[BufferOf[W->Base]];
+  Calls.Buffers.push_back({Base.Place, Base.Index,
+                           W->Offset * sizeOf(Base.Type), Base.Type,
+                           S.nodes()[Operand].Extents, W->Strides});
+  return Id;
+}
+
+Error LaunchPlanner::addMatmul(const Kernel &Scheduled, Launch &Next) {
+  for (ValueId Operand : S.nodes()[Scheduled.Matmul].Operands) {
+    unsigned Id = matrixBuffer(Operand);
+    if (!isMatrixLayout(Calls.Buffers[Id].Extents, Calls.Buffers[Id].Strides))
+      return makeError(ErrorCode::InvalidSchedule,
+                       "'" + S.name(Operand) +
+                           "' has a layout that a matmul cannot take",
+                       Scheduled.Where);
+    Next.Arguments.push_back({LaunchArgument::Address, Id});
+  }
+  Next.Arguments.push_back(
+      {LaunchArgument::Address, BufferOf[Scheduled.Matmul]});
+  Result.Placements.emplace_back();
+  return Error::success();
+}
+
+void LaunchPlanner::addKernel(KernelContext &K, const Kernel &Scheduled,
+                              Launch &Next) {
+  Next.Arguments = std::move(K.Arguments);
+  for (LaunchArgument &A : Next.Arguments)
+    if (A.Kind == LaunchArgument::Address && A.Index >= K.Buffers.size())
+      A.Index += Calls.Buffers.size() - K.Buffers.size();
+  llvm::append_range(Calls.Buffers, K.Scratch);
+  Next.Grid = K.Grid;
+  Result.Placements.push_back(std::move(K.Placements));
+  if (!K.Kernel.WideIndices)
+    for (const Condition &C : K.NarrowIf)
+      Sizes.assume(C);
+
+  // Equal kernels are one, and others must not share a name by chance.
+  std::string Name = nameKernel(K.Kernel, Scheduled);
+  while (KernelNamed.contains(Name) &&
+         Result.Kernels[KernelNamed[Name]] != K.Kernel)
+    Name += '_';
+  auto [Entry, New] = KernelNamed.try_emplace(Name, Result.Kernels.size());
+  Next.Kernel = Entry->second;
+  if (New) {
+    // Clusters that start between the last blocks of the kernel before leave
+    // gaps. If they stay for the whole kernel, one may then find no room.
+    bool Stays = K.Kernel.Cluster > 1 &&
+                 llvm::any_of(Scheduled.Parts, [](const Part &P) {
+                   return llvm::any_of(
+                       P.Tensors, std::mem_fn(&ScheduledTensor::Prefetched));
+                 });
+    Calls.Kernels.push_back({Name, K.Kernel.Block, K.Kernel.Cluster,
+                             K.Kernel.SharedBytes, T.EarlyLaunch && !Stays});
+    Result.Kernels.push_back(std::move(K.Kernel));
+  }
+}
+
+/// Only the part that overwrites an input may read it from then on.
+Error LaunchPlanner::checkOverwrites(const Kernel &Scheduled,
+                                     const Launch &Next) {
+  const auto &Inputs = S.graph().Inputs;
+  llvm::DenseMap<unsigned, const Part *> Writers;
+  for (const Part &P : Scheduled.Parts)
+    for (ValueId V = 0; V < P.Values.size(); ++V)
+      if (P.Values.IsResult[V] && BufferOf[P.Values.Origin[V]] < Inputs.size())
+        Writers[BufferOf[P.Values.Origin[V]]] = &P;
+  Overwritten.insert_range(llvm::make_first_range(Writers));
+
+  for (const LaunchArgument &A : Next.Arguments) {
+    unsigned Id = WindowOn.lookup_or(A.Index, A.Index);
+    if (A.Kind != LaunchArgument::Address || !Overwritten.contains(Id))
+      continue;
+    auto ReadsOld = [&](const Part &P) {
+      return &P != Writers.lookup(Id) &&
+             llvm::any_of(llvm::seq(P.Values.size()), [&](ValueId V) {
+               return P.Values[V].Opcode == Op::Input &&
+                      P.Values.Origin[V] == Inputs[Id].Value;
+             });
+    };
+    if (WindowOn.contains(A.Index) || llvm::any_of(Scheduled.Parts, ReadsOld))
+      return makeError(ErrorCode::InvalidSchedule,
+                       "'" + Inputs[Id].Name +
+                           "' is read here, but is overwritten by then",
+                       Scheduled.Where);
+  }
+  return Error::success();
+}
+
+Error LaunchPlanner::addLaunches(llvm::MutableArrayRef<Kernel> Kernels) {
+  std::vector<KernelContext> Plans(Kernels.size(),
+                                   {S, T, ValueBuffers, BufferOf});
+  std::vector<std::optional<Error>> Failures(Kernels.size());
+  Error First = inParallel(Kernels.size(), [&](size_t I) {
+    if (Kernels[I].Matmul == NoValue)
+      Failures[I] = planKernel(Plans[I], Kernels[I]);
+    return Error::success();
+  });
+  for (auto [Scheduled, Err] : llvm::zip_equal(Kernels, Failures)) {
+    if (!Err || !*Err)
+      continue;
+    Error Handled = OnRefusal(Scheduled, std::move(*Err));
+    if (First)
+      llvm::consumeError(std::move(Handled));
+    else
+      First = std::move(Handled);
+  }
+  if (First)
+    return First;
+  for (auto [Scheduled, K] : llvm::zip_equal(Kernels, Plans)) {
+    Launch &Next = Calls.Launches.emplace_back();
+    if (Scheduled.Matmul == NoValue)
+      addKernel(K, Scheduled, Next);
+    else if (Error Err = addMatmul(Scheduled, Next))
+      return Err;
+    if (Error Err = checkOverwrites(Scheduled, Next))
+      return Err;
+  }
+  return Error::success();
+}
+
+Expected<Plan> LaunchPlanner::run() {
+  // Equal plans are dropped after each batch, which bounds the memory.
+  constexpr size_t Batch = 128;
+  for (size_t First = 0; First < S.Kernels.size(); First += Batch)
+    if (Error Err = addLaunches(
+            llvm::MutableArrayRef(S.Kernels).drop_front(First).take_front(
+                Batch)))
+      return Err;
+  std::vector<unsigned> Backing;
+  for (unsigned Id = 0; Id < Calls.Buffers.size(); ++Id)
+    Backing.push_back(WindowOn.lookup_or(Id, Id));
+  packWorkspace(Calls, Backing, Sizes);
+  Calls.Guards = Sizes.conditions();
+  return std::move(Result);
+}
+
+Expected<Plan> weft::makePlan(Schedule &S, const Target &T,
+                              RefusalHandler OnRefusal) {
+  if (Error Err = S.finish())
+    return Err;
+  return LaunchPlanner(S, T, OnRefusal).run();
+}

@@ -1,0 +1,165 @@
+//===- Simulator.cpp - The simulator as a device --------------------------===//
+#include "weft/Simulator/Simulator.h"
+#include "Machine.h"
+#include "weft/Device/BadIndices.h"
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/Support/Endian.h"
+#include <chrono>
+#include <mutex>
+
+using namespace weft;
+
+namespace {
+class Simulator final : public Device {
+public:
+  explicit Simulator(const Target &T) {
+    Description = T;
+    Name = "simulator (sm_" + std::to_string(T.SM) + ")";
+  }
+
+  Expected<void *> allocate(size_t Bytes) override {
+    void *Memory;
+    if (Bytes > PTRDIFF_MAX || posix_memalign(&Memory, 256, Bytes ? Bytes : 1))
+      return makeError(ErrorCode::OutOfMemory,
+                       "out of memory: cannot allocate " + llvm::Twine(Bytes) +
+                           " bytes");
+    // What is read before it is written shows up as NaN.
+    return std::memset(Memory, 0xff, Bytes);
+  }
+  void free(void *Memory) override { std::free(Memory); }
+  Expected<void *> allocateAsync(size_t Bytes, Stream) override {
+    return allocate(Bytes);
+  }
+  void freeAsync(void *Memory, Stream) override { free(Memory); }
+  Error copy(void *To, const void *From, size_t Bytes, Stream) override {
+    std::copy_n(static_cast<const char *>(From), Bytes,
+                static_cast<char *>(To));
+    return Error::success();
+  }
+  Error fill(void *To, uint8_t Byte, size_t Bytes, Stream) override {
+    std::fill_n(static_cast<uint8_t *>(To), Bytes, Byte);
+    return Error::success();
+  }
+
+  Expected<Stream> createStream() override { return nullptr; }
+  void destroyStream(Stream) override {}
+  bool owns(Stream) const override { return true; }
+  bool isCapturing(Stream) const override { return false; }
+  Error wait(Stream) override { return Error::success(); }
+  Expected<bool> poll(Stream) override { return true; }
+  Expected<std::vector<double>> time(llvm::function_ref<Error(Stream)> Work,
+                                     unsigned Replays) override;
+
+  Expected<std::string> compile(llvm::Module &M, const KernelInfo &) override;
+  Expected<std::unique_ptr<LoadedKernel>> load(StringRef Binary,
+                                               const KernelInfo &Info) override;
+  Error enter(bool, llvm::function_ref<Error(void *)> Launches) override {
+    uint64_t Flag = 0;
+    if (Error Err = Launches(&Flag))
+      return Err;
+    return errorOfTag(Flag);
+  }
+
+  bool hasMatmul() override { return false; }
+  Error matmul(const Matmul &, void *, Stream) override {
+    return makeError(ErrorCode::Unsupported, "the simulator has no cuBLASLt");
+  }
+
+  /// Runs \p Use on a machine that no other thread is using.
+  Error withMachine(llvm::function_ref<Error(sim::Machine &)> Use);
+
+private:
+  /// Threads spread over these, so that a call seldom meets a held lock.
+  struct Seat {
+    std::mutex Taken;
+    sim::Machine Machine;
+  };
+  std::array<Seat, 64> Seats;
+};
+
+class SimulatedKernel final : public LoadedKernel {
+public:
+  Simulator *Owner = nullptr;
+  std::unique_ptr<HostCode> Code;
+  uint64_t StackBytes = 0;
+
+  Error launch(const Dispatch &D) const override {
+    assert(D.Regions.size() == D.Arguments.size() && "regions are missing");
+    return Owner->withMachine([&](sim::Machine &M) {
+      return M.run(Info, Code->get<sim::ThreadFunction>(0), StackBytes, D);
+    });
+  }
+};
+} // namespace
+
+Error Simulator::withMachine(llvm::function_ref<Error(sim::Machine &)> Use) {
+  for (Seat &S : Seats)
+    if (std::unique_lock Lock(S.Taken, std::try_to_lock); Lock)
+      return Use(S.Machine);
+  sim::Machine Spare;
+  return Use(Spare);
+}
+
+Expected<std::vector<double>>
+Simulator::time(llvm::function_ref<Error(Stream)> Work, unsigned Replays) {
+  using Clock = std::chrono::steady_clock;
+  std::vector<double> Seconds(Replays);
+  for (double &Taken : Seconds) {
+    Clock::time_point Start = Clock::now();
+    if (Error Err = Work(nullptr))
+      return Err;
+    Taken = std::chrono::duration<double>(Clock::now() - Start).count();
+  }
+  return Seconds;
+}
+
+/// A binary is an object, followed by the size of the stack that it needs.
+Expected<std::string> Simulator::compile(llvm::Module &M, const KernelInfo &) {
+  if (Error Err = sim::retarget(M))
+    return Err;
+#ifdef __x86_64__
+  // This has FMA and F16C, and not the bfloat16 conversion that flushes to 0.
+  constexpr StringRef CPU = "x86-64-v3";
+#else
+  constexpr StringRef CPU = "";
+#endif
+  Expected<HostObject> Object = compileForHost(M, CPU);
+  if (!Object)
+    return Object.takeError();
+  return Object->Bytes.append(reinterpret_cast<char *>(&Object->StackBytes),
+                              sizeof(uint64_t));
+}
+
+Expected<std::unique_ptr<LoadedKernel>>
+Simulator::load(StringRef Binary, const KernelInfo &Info) {
+  if (Info.Block - 1 >= Target::MaxBlock ||
+      Info.Cluster - 1 >= Description.MaxCluster ||
+      Info.SharedBytes > Description.sharedPerBlock())
+    return makeError(ErrorCode::Device,
+                     "kernel '" + Info.Name + "' does not fit the " + Name +
+                         ": " + llvm::Twine(Info.Block) + " threads, " +
+                         llvm::Twine(Info.SharedBytes) +
+                         " bytes of shared memory, clusters of " +
+                         llvm::Twine(Info.Cluster));
+  SmallVector<Import, 64> Imports(sim::operations());
+  llvm::append_range(Imports, sim::arithmetic());
+  StringRef Object = Binary.drop_back(sizeof(uint64_t));
+  auto Code = HostCode::load(Object, Imports, {sim::EntryName});
+  if (!Code)
+    return Code.takeError();
+  auto Loaded = std::make_unique<SimulatedKernel>();
+  Loaded->Info = Info;
+  Loaded->Owner = this;
+  Loaded->Code = std::move(*Code);
+  std::memcpy(&Loaded->StackBytes, Object.end(), sizeof(uint64_t));
+  return Loaded;
+}
+
+Expected<std::unique_ptr<Device>> weft::createSimulator(const Target &T) {
+#ifdef __x86_64__
+  if (!__builtin_cpu_supports("avx2"))
+    return makeError(ErrorCode::Unsupported,
+                     "the simulator needs a processor with AVX2");
+#endif
+  return std::make_unique<Simulator>(T);
+}
