@@ -157,8 +157,8 @@ Error weft::planKernel(KernelContext &K, Kernel &Scheduled) {
 
   for (const PartPlan &P : K.Kernel.Parts)
     K.Grid = K.Grid + P.Clusters * K.Kernel.Cluster;
-  hoistSteps(K.Kernel);
   addSizes(K);
+  hoistSteps(K.Kernel);
   if (K.Arguments.size() > limits::KernelParameters)
     return makeError(ErrorCode::InvalidSchedule,
                      "a kernel may use " + Twine(limits::KernelParameters) +
