@@ -243,9 +243,9 @@ typedef struct WeftPluginInfo {
    * errors could turn into anything. */
   WeftError *(*Check)(WeftFunctionRef Function, const WeftCall *Call,
                       uint64_t *Undecided);
-  /** Prints graph, idmodel, segments, schedule, llvm, ptx, dot, report, or the
-   * simulator's counters. Without Inputs it takes the declared ones, tuned for
-   * Sizes. Unless the call names a GPU, it needs none. */
+  /** Prints graph, idmodel, segments, schedule, loops, plan, llvm, ptx, dot,
+   * report, or the simulator's counters. Without Inputs it takes the declared
+   * ones, tuned for Sizes. Unless the call names a GPU, it needs none. */
   WeftError *(*Emit)(WeftFunctionRef Function, const WeftCall *Call,
                      const char *Stage, char **Text);
 

@@ -1,6 +1,7 @@
 //===- Compile.cpp - The pipeline -----------------------------------------===//
 #include "Stages.h"
 #include "weft/Fusion/Simplify.h"
+#include "weft/KernelIR/Passes.h"
 #include "weft/NVPTXGen/Backend.h"
 #include "weft/NVPTXGen/Elementwise.h"
 #include "weft/NVPTXGen/EmitKernel.h"
@@ -150,11 +151,15 @@ Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
     return run(M, Now, T, Options, Refused);
 
   Expected<Plan> Planned =
-      makePlan(Scheduled->Result, T, [&](const Kernel &K, Error Why) {
+      lowerSchedule(Scheduled->Result, T, [&](const Kernel &K, Error Why) {
         return Automatic ? blame(Refused, K, std::move(Why)) : std::move(Why);
       });
   if (!Planned)
     return Planned.takeError();
+  std::vector<ir::Kernel> &Kernels = Planned->Kernels;
+  if (Error Err = inParallel(
+          Kernels.size(), [&](size_t I) { return ir::runPasses(Kernels[I]); }))
+    return Err;
   return Stages{
       T, Options, M, std::move(G), std::move(*Scheduled), std::move(*Planned)};
 }
@@ -227,6 +232,10 @@ Expected<std::string> Compilation::emit(StringRef Stage) const {
     Done->printSegments(OS);
   } else if (Stage == "schedule") {
     OS << printModule({Done->Simplified, Done->Scheduled.Result.Commands});
+  } else if (Stage == "loops") {
+    Done->printLoops(OS);
+  } else if (Stage == "plan") {
+    Done->printPlan(OS);
   } else if (Stage == "dot") {
     Done->printDot(OS);
   } else if (Stage == "report") {
@@ -235,7 +244,7 @@ Expected<std::string> Compilation::emit(StringRef Stage) const {
     return makeError(ErrorCode::InvalidArgument,
                      "unknown stage '" + Stage +
                          "'; there are graph, idmodel, segments, schedule, "
-                         "llvm, ptx, dot and report");
+                         "loops, plan, llvm, ptx, dot and report");
   } else {
     std::vector<std::string> Texts(launchPlan().Kernels.size());
     auto Print = [&](size_t Kernel) -> Error {

@@ -1,5 +1,6 @@
 //===- Report.cpp - What the compiler decided, for people -----------------===//
 #include "Stages.h"
+#include "weft/Schedule/Inlining.h"
 #include "llvm/Support/GraphWriter.h"
 #include "llvm/Support/JSON.h"
 
@@ -39,6 +40,46 @@ void Compilation::Stages::printSegments(llvm::raw_ostream &OS) const {
   }
   for (const Cut &C : Scheduled.Cuts)
     OS << "cut at " << S.name(C.At) << ": " << C.Reason << "\n";
+}
+
+void Compilation::Stages::printLoops(llvm::raw_ostream &OS) const {
+  for (auto [I, K] : llvm::enumerate(Scheduled.Result.Kernels))
+    for (auto [J, Given] : llvm::enumerate(K.Parts)) {
+      OS << "kernel " << I
+         << (K.Parts.size() > 1 ? ", part " + std::to_string(J) : "") << "\n";
+      Part P = Given;
+      cantFail(LoopGraph::build(P), "the part has been lowered").print(OS, P);
+    }
+}
+
+void Compilation::Stages::printPlan(llvm::raw_ostream &OS) const {
+  const LaunchPlan &Calls = Planned.Calls;
+  for (auto [Info, Code] : llvm::zip_equal(Calls.Kernels, Planned.Kernels)) {
+    OS << "kernel " << Info.Name << " {\n";
+    ir::print(OS, Code);
+    OS << "}\n";
+  }
+  auto PrintArgument = [&](const LaunchArgument &A) {
+    if (A.Kind == LaunchArgument::Size) {
+      OS << A.Value.str();
+    } else if (A.Kind == LaunchArgument::HostScalar) {
+      OS << Simplified.Inputs[A.Index].Name;
+    } else if (A.Kind != LaunchArgument::Address) {
+      OS << (A.Kind == LaunchArgument::ErrorFlag ? "error flag" : "error tag");
+    } else {
+      const Buffer &B = Calls.Buffers[A.Index];
+      OS << (B.Place == Buffer::Input    ? Simplified.Inputs[B.Index].Name
+             : B.Place == Buffer::Output ? "output " + std::to_string(B.Index)
+                                         : "workspace")
+         << (B.Offset == 0 ? "" : " + " + B.Offset.str());
+    }
+  };
+  for (const Launch &L : Calls.Launches) {
+    OS << "launch "
+       << (L.Kernel ? Calls.Kernels[*L.Kernel].Name : "library matmul") << "(";
+    llvm::interleaveComma(L.Arguments, OS, PrintArgument);
+    OS << (L.Kernel ? ") on " + L.Grid.str() + " blocks\n" : ")\n");
+  }
 }
 
 void Compilation::Stages::printDot(llvm::raw_ostream &OS) const {
@@ -100,15 +141,19 @@ void Compilation::Stages::printReport(llvm::raw_ostream &OS) const {
   };
   llvm::json::OStream J(OS, 2);
   auto PrintKernel = [&](const Launch &L, const Kernel &K,
-                         ArrayRef<Placement> Tensors) {
+                         const LaunchNotes &Notes) {
     KernelInfo Info =
         L.Kernel ? Calls.Kernels[*L.Kernel] : KernelInfo{"library matmul", 0};
     int64_t Barriers = 0;
-    for (const PartPlan &P : L.Kernel
-                                 ? ArrayRef(Planned.Kernels[*L.Kernel].Parts)
-                                 : ArrayRef<PartPlan>())
-      Barriers += llvm::count_if(
-          P.Steps, [](const Step &One) { return One.Kind == Step::Barrier; });
+    std::vector<ir::Remark> Remarks = Notes.Remarks;
+    if (L.Kernel) {
+      const ir::Kernel &Code = Planned.Kernels[*L.Kernel];
+      llvm::append_range(Remarks, Code.Remarks);
+      for (const ir::Part &P : Code.Parts)
+        P.walk(P.Body, [&](ir::StepId Id) {
+          Barriers += P[Id].as<ir::Barrier>() != nullptr;
+        });
+    }
     J.attribute("name", Info.Name);
     J.attribute("grid", L.Kernel ? S.sizes().hint(L.Grid) : 0);
     J.attribute("cluster", Info.Cluster);
@@ -116,8 +161,12 @@ void Compilation::Stages::printReport(llvm::raw_ostream &OS) const {
     J.attribute("shared_bytes", Info.SharedBytes);
     J.attribute("barriers", Barriers);
     J.attribute("choice", K.Choice);
+    J.attributeArray("passes", [&] {
+      for (const ir::Remark &R : Remarks)
+        J.value(llvm::json::Object{{"pass", nameOf(R.By)}, {"change", R.Text}});
+    });
     llvm::json::Object ByName;
-    for (const Placement &P : Tensors)
+    for (const Placement &P : Notes.Placements)
       ByName.try_emplace(
           P.Name, llvm::json::Object{{"memory", nameOf(P.Place)},
                                      {"elements", S.sizes().hint(P.Elements)},
@@ -126,9 +175,9 @@ void Compilation::Stages::printReport(llvm::raw_ostream &OS) const {
   };
   J.object([&] {
     J.attributeArray("kernels", [&] {
-      for (auto [L, K, Tensors] :
-           llvm::zip_equal(Calls.Launches, S.Kernels, Planned.Placements))
-        J.object([&] { PrintKernel(L, K, Tensors); });
+      for (auto [L, K, Notes] :
+           llvm::zip_equal(Calls.Launches, S.Kernels, Planned.Notes))
+        J.object([&] { PrintKernel(L, K, Notes); });
     });
     J.attributeArray("outputs", [&] {
       for (unsigned Id : Calls.Outputs)

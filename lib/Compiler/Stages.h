@@ -21,6 +21,8 @@ struct Compilation::Stages {
 
   void printIdModel(llvm::raw_ostream &OS) const;
   void printSegments(llvm::raw_ostream &OS) const;
+  void printLoops(llvm::raw_ostream &OS) const;
+  void printPlan(llvm::raw_ostream &OS) const;
   void printDot(llvm::raw_ostream &OS) const;
   void printReport(llvm::raw_ostream &OS) const;
 };

@@ -2,7 +2,7 @@
 // Small tensors are not enough. An idle iteration can take an index far beyond
 // its tensor, and so can arithmetic on sizes, as in `N * 90 / 100`.
 
-#include "Planner.h"
+#include "KernelBuilder.h"
 
 using namespace weft;
 
@@ -43,12 +43,12 @@ static Expr extreme(const Expr &E, bool Upper) {
   return Total;
 }
 
-void KernelContext::fitIndices(const Expr &E, bool IsAddress) {
+void lower::KernelBuilder::fitIndices(const Expr &E, bool IsAddress) {
   // Limits are rounded to this, so that the points of a loop share a guard.
   constexpr int64_t Grain = limits::NarrowIndex / 16;
-  Kernel.WideIndices |=
+  Code.WideIndices |=
       std::abs(E.constant()) > (IsAddress ? limits::NarrowIndex : INT32_MAX);
-  if (Kernel.WideIndices)
+  if (Code.WideIndices)
     return;
   for (const Term &T : E.terms())
     if (T.Of->Kind > Atom::Variable)
@@ -66,10 +66,10 @@ void KernelContext::fitIndices(const Expr &E, bool IsAddress) {
     Expr Reach = extreme(E - E.constant(), Sign > 0) * Sign;
     Limit = llvm::divideFloorSigned(Limit - Reach.constant(), Grain) * Grain;
     Condition Fits = Condition::lessEqual(Reach - Reach.constant(), Limit);
-    Kernel.WideIndices |= Fits.Value.overflowed();
+    Code.WideIndices |= Fits.Value.overflowed();
     if (!llvm::is_contained(NarrowIf, Fits)) {
       NarrowIf.push_back(Fits);
-      Kernel.WideIndices |=
+      Code.WideIndices |=
           !S.sizes().holds(Fits) || S.sizes().isUnconstrained(Fits.Value);
     }
   }

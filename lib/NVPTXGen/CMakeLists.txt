@@ -1,4 +1,4 @@
-add_weft_library(USES Lower LLVM NVPTX asmparser bitreader linker scalaropts)
+add_weft_library(USES KernelIR LLVM NVPTX asmparser bitreader linker scalaropts)
 
 # The math library is Library.ll and these functions of libclc, as bitcode in a
 # C++ initialiser.

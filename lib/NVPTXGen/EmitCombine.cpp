@@ -8,7 +8,7 @@
 
 using namespace weft;
 using llvm::Value;
-using State = SmallVector<Value *, 3>;
+using State = ValueList;
 
 static bool isNumber(Value *V, double Number) {
   auto *Known = llvm::dyn_cast<llvm::ConstantFP>(V);
@@ -226,38 +226,38 @@ State BatchJoiner::moments(ArrayRef<Value *> Counts, ArrayRef<Value *> Means,
   return {Count, Mean, sum(Chains)};
 }
 
-State KernelEmitter::emitCombine(const Step &S, ArrayRef<Value *> Operands) {
-  SmallVector<ValueList, 3> In(S.Index.constant());
-  for (auto [I, V] : llvm::enumerate(Operands))
-    In[I % In.size()].push_back(V);
-  DType Type = Steps[S.Operands[0]].Type;
-  BatchJoiner Joiner{B, Math, Type, S.Bits};
-  switch (S.Join) {
+ValueList KernelEmitter::emit(const ir::Combine &S) {
+  SmallVector<ValueList, 3> Batch(componentsOf(S.By));
+  for (auto [I, V] : llvm::enumerate(In))
+    Batch[I % Batch.size()].push_back(V);
+  DType Type = operandType(0);
+  BatchJoiner Joiner{B, Math, Type, S.LaneMask};
+  switch (S.By) {
   case Combiner::ArgMin:
   case Combiner::ArgMax:
-    return Joiner.extremeAndIndex(S.Join, In[0], In[1],
-                                  Steps[S.Operands[1]].Type);
+    return Joiner.extremeAndIndex(S.By, Batch[0], Batch[1], operandType(1));
   case Combiner::MaxSumExp:
-    return Joiner.maxAndSumExp(In[0], In[1]);
+    return Joiner.maxAndSumExp(Batch[0], Batch[1]);
   case Combiner::Moments:
-    return Joiner.moments(In[0], In[1], In[2], /*Running=*/S.Buffer);
+    return Joiner.moments(Batch[0], Batch[1], Batch[2], S.Running);
   default:
     // A loop's state joins last: the next iteration then waits for one step,
     // and the moments of the same elements share the rest.
-    Op Opcode = scalarOpOf(S.Join, Type);
-    if (S.Buffer && Opcode == Op::Add && In[0].size() <= 3)
+    Op Opcode = scalarOpOf(S.By, Type);
+    if (S.Running && Opcode == Op::Add && Batch[0].size() <= 3)
       if (Value *Sum =
-              Joiner.addProducts(In[0][0], ArrayRef(In[0]).drop_front()))
+              Joiner.addProducts(Batch[0][0], ArrayRef(Batch[0]).drop_front()))
         return {Sum};
     auto IsShared = [&](size_t I) {
-      return !In[0][I]->use_empty() ||
-             LastUse[S.Operands[I]] > &S - Steps.data();
+      return !Batch[0][I]->use_empty() ||
+             Ranges.LastUse[Part[Current].Operands[I].Of] >
+                 Ranges.Position[Current];
     };
     if (Opcode == Op::Add)
-      In[0] = Joiner.chainMasked(Joiner.chainProducts(In[0], IsShared));
-    if (S.Buffer && In[0].size() > 1)
-      In[0] = {In[0][0],
-               Joiner.total(ArrayRef(In[0]).drop_front(), Opcode, Type)};
-    return {Joiner.total(In[0], Opcode, Type)};
+      Batch[0] = Joiner.chainMasked(Joiner.chainProducts(Batch[0], IsShared));
+    if (S.Running && Batch[0].size() > 1)
+      Batch[0] = {Batch[0][0],
+                  Joiner.total(ArrayRef(Batch[0]).drop_front(), Opcode, Type)};
+    return {Joiner.total(Batch[0], Opcode, Type)};
   }
 }

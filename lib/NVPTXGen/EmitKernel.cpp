@@ -1,4 +1,4 @@
-//===- EmitKernel.cpp - From a plan to LLVM IR ----------------------------===//
+//===- EmitKernel.cpp - From kernel IR to LLVM IR -------------------------===//
 #include "weft/NVPTXGen/EmitKernel.h"
 #include "KernelEmitter.h"
 #include "llvm/ADT/SmallVectorExtras.h"
@@ -32,206 +32,123 @@ ValueList KernelEmitter::when(Value *Holds,
   return Results;
 }
 
-Value *KernelEmitter::isFirstThread() {
-  return B.CreateIsNull(gpu::threadId(B));
+void KernelEmitter::onlyIf(Value *Holds, llvm::function_ref<void()> Body) {
+  when(Holds, [&] {
+    Body();
+    return ValueList();
+  });
 }
 
-void KernelEmitter::ensure(StepId Id) {
-  if (Values[Id])
+/// A stretch has one branch for all its indices.
+void KernelEmitter::reportBadIndex() {
+  if (!BadIndex)
     return;
-  for (StepId Needed : dependencies(Id))
-    ensure(Needed);
-  Values[Id] = emitValue(Id);
+  onlyIf(std::exchange(BadIndex, nullptr), [&] {
+    Value *Tag = argument(ErrorFlag + 1);
+    B.CreateAlignedStore(Tag, argument(ErrorFlag), llvm::Align(8));
+    onlyIf(B.CreateTrunc(Tag, B.getInt1Ty()), [&] { gpu::trap(B); });
+  });
 }
 
-void KernelEmitter::emitStretch(StepId First, StepId End) {
-  size_t FirstRun = Runs.size();
-  findRuns(First, End);
-  // A load's level counts the loads that its address waits for.
-  std::vector<unsigned> Level(End - First);
-  std::map<unsigned, SmallVector<unsigned>> Early;
-  SmallVector<unsigned> Copies;
-  for (StepId Id = First; Id < End; ++Id)
-    for (StepId Needed : Live[Id] ? dependencies(Id) : SmallVector<StepId>())
-      if (Needed >= First)
-        Level[Id - First] =
-            std::max(Level[Id - First], Level[Needed - First] +
-                                            (Steps[Needed].Kind == Step::Load));
-  for (unsigned Id = FirstRun; Id < Runs.size(); ++Id)
-    if (const Step &S = Steps[Runs[Id][0]]; S.Kind == Step::Copy)
-      Copies.push_back(Id);
-    else if (S.Kind == Step::Load && S.Buffer != Step::Shared)
-      Early[Level[Runs[Id][0] - First]].push_back(Id);
-  emitCopies(Copies);
-  for (auto &[Depth, Loads] : Early) {
-    for (unsigned Id : Loads)
-      for (StepId Needed : dependencies(Runs[Id][0]))
-        ensure(Needed);
-    emitLoads(Loads);
-    packHeld(Loads, End);
-  }
-
-  for (StepId Id = First; Id < End; ++Id) {
-    const Step &S = Steps[Id];
-    if (!Live[Id])
-      continue;
-    if (S.Kind < Step::Set) {
-      ensure(Id);
-    } else if (S.Kind == Step::Set) {
-      Variables[S.Bits] = Values[S.Operands[0]];
-    } else if (S.Kind == Step::Store &&
-               Id == *llvm::max_element(Runs[RunOf[Id]])) {
-      emitStore(Runs[RunOf[Id]], First);
-    } else if (S.Kind == Step::Send) {
-      if (!std::exchange(MailboxesReady, true))
-        gpu::clusterWait(B);
-      Value *Data = B.CreateBitCast(Values[S.Operands[0]],
-                                    B.getIntNTy(sizeOf(S.Type) * 8));
-      Value *To = address(Step::Shared, S.Index, S.Type),
-            *Mailbox = address(Step::Shared, S.Mailbox, DType::U8);
-      Value *Rank = B.CreateTrunc(Index.emit(S.Other), B.getInt32Ty());
-      when(Index.emit(S.When), [&] {
-        gpu::send(B, Data, To, Mailbox, Rank);
-        return ValueList();
-      });
-    }
-  }
-  if (BadIndex)
-    when(std::exchange(BadIndex, nullptr), [&] {
-      Value *Tag = argument(ErrorFlag + 1);
-      B.CreateAlignedStore(Tag, argument(ErrorFlag), llvm::Align(8));
-      return when(B.CreateTrunc(Tag, B.getInt1Ty()), [&] {
-        gpu::trap(B);
-        return ValueList();
-      });
+void KernelEmitter::emitBlock(ArrayRef<ir::StepId> Steps) {
+  while (!Steps.empty()) {
+    ir::StepId Id = Current = Steps[0];
+    const ir::Step &S = Part[Id];
+    if (S.has(ir::Boundary))
+      reportBadIndex();
+    In = llvm::map_to_vector<3>(S.Operands,
+                                [&](ir::Value V) { return valueOf(V); });
+    ArrayRef<ir::StepId> Batch = Steps.take_while([&](ir::StepId Next) {
+      return Next == Id ||
+             (S.loadsGlobal() ? Part[Next].loadsGlobal()
+                              : S.as<ir::Copy>() && Part[Next].as<ir::Copy>());
     });
-}
-
-/// The bounds that hold for whole blocks or iterations away from a tensor's
-/// edges, if there are enough of them to be worth a version of the code
-/// without.
-Predicate KernelEmitter::interiorOf(StepId First, StepId End) const {
-  constexpr size_t MinSaved = 16, MaxSteps = 2000;
-  auto IsThread = [](const Atom &A) {
-    return A.Kind == Atom::Variable && A.Id == Step::ThreadId;
-  };
-  auto IsOuter = [&](const Atom &A) {
-    return A.Kind == Atom::Variable && !IsThread(A);
-  };
-  auto HoldsInside = [&](const Condition &C) {
-    bool Sized = false;
-    Expr Middle = C.Value.substitute([&](const Atom &A) -> std::optional<Expr> {
-      Sized |= A.Kind == Atom::Symbol ||
-               (A.Kind == Atom::Variable && !A.Operands[0].isConstant());
-      return IsOuter(A)
-                 ? std::optional(Expr(A.Highest / 7 * 3 + A.Highest % 7 / 2))
-                 : std::nullopt;
-    });
-    return C.Kind == Condition::NonNegative && C.Value.mentions(IsOuter) &&
-           (Sized || Middle.min() >= 0) &&
-           llvm::none_of(C.Value.terms(), [&](const Term &T) {
-             Expr E = Expr::of(T);
-             return E.mentions(IsOuter) && E.mentions([&](const Atom &A) {
-               return IsThread(A) || A.Id >= Step::FirstPosition;
-             });
-           });
-  };
-  Predicate Interior;
-  llvm::DenseMap<uint64_t, bool> Seen;
-  size_t Saved = 0, Count = 0;
-  for (StepId Id = First; Id < End; ++Id) {
-    const Step &S = Steps[Id];
-    Count += Live[Id] && S.Kind != Step::Component;
-    // Lanes exchange only where all of them are, and a join costs a phi.
-    bool Exchanges = S.Kind == Step::ShuffleUp || S.Kind == Step::Send ||
-                     (S.Kind == Step::Combine && S.Bits);
-    bool Escapes =
-        LastUse[Id] > End && (S.Kind == Step::Position ||
-                              S.Kind == Step::Combine || S.Kind == Step::Load);
-    if (Live[Id] && (Exchanges || Escapes))
-      return {};
-    for (const Condition &C : Live[Id] ? S.When : Predicate()) {
-      auto [Entry, New] =
-          Seen.try_emplace(mixHash(C.Kind, C.Value.hash()) >> 1);
-      if (New && (Entry->second = HoldsInside(C)))
-        tighten(Interior, C);
-      Saved += Entry->second * (2 * New + (S.Kind == Step::Choose));
-    }
+    Steps = Steps.drop_front(Batch.size());
+    std::visit(
+        [&]<typename T>(const T &Fields) {
+          if constexpr (std::is_same_v<T, ir::Load>)
+            emitLoads(Batch);
+          else if constexpr (std::is_same_v<T, ir::Copy>)
+            emitCopies(Batch);
+          else if constexpr (std::is_same_v<T, std::monostate>)
+            llvm_unreachable("the step has no kind");
+          else if constexpr (std::is_void_v<decltype(emit(Fields))>)
+            emit(Fields);
+          else
+            Values[Id] = {emit(Fields)};
+        },
+        S.Fields);
   }
-  return Count <= MaxSteps && Saved >= MinSaved ? Interior : Predicate();
+  reportBadIndex();
 }
 
-/// Emits a stretch once without the checks that the interior passes, and once
-/// with them.
-void KernelEmitter::emitVersions(StepId First, StepId End) {
-  // A warp at an edge runs both, and each round of a cluster would wait for it.
-  bool InStep = llvm::any_of(Loops, std::mem_fn(&OpenLoop::Sends));
-  Predicate Interior = InStep ? Predicate() : interiorOf(First, End);
-  if (Interior.empty())
-    return emitStretch(First, End);
-  Value *Inside = Index.emit(Interior);
+/// Nothing is sent before every block has initialised its mbarriers.
+void KernelEmitter::awaitMBarriers() {
+  if (!std::exchange(MBarriersReady, true))
+    gpu::clusterWait(B);
+}
+
+/// The variables that \p Steps set, with their current values where they have
+/// one.
+std::map<unsigned, Value *>
+KernelEmitter::variablesSetIn(const ir::Block &Steps) {
+  std::map<unsigned, Value *> Found;
+  Part.walk(Steps, [&](ir::StepId Id) {
+    if (auto *S = Part[Id].as<ir::Set>(); S && Variables.contains(S->Variable))
+      Found[S->Variable] = Variables[S->Variable];
+  });
+  return Found;
+}
+
+ValueList KernelEmitter::emit(const ir::Versions &S) {
+  Value *Inside = Index.emit(S.Interior);
   llvm::Function *Kernel = B.GetInsertBlock()->getParent();
-  BasicBlock *Edge = BasicBlock::Create(B.getContext(), "edge"),
+  BasicBlock *Fast = BasicBlock::Create(B.getContext(), "interior"),
+             *Edge = BasicBlock::Create(B.getContext(), "edge"),
              *After = BasicBlock::Create(B.getContext(), "after");
-  BasicBlock *Fast = BasicBlock::Create(B.getContext(), "interior");
   B.CreateCondBr(Inside, Fast, Edge);
-  std::map<uint64_t, Value *> Before = Variables;
-  SmallVector<llvm::PHINode *> Joined;
-  for (BasicBlock *Version : {Fast, Edge}) {
-    Version->insertInto(Kernel);
-    B.SetInsertPoint(Version);
+  std::map<unsigned, Value *> Before = Variables;
+  ValueList Phis;
+  for (auto [Entry, Version] : {std::pair(Fast, &S.Inside), {Edge, &S.Edge}}) {
+    Entry->insertInto(Kernel);
+    B.SetInsertPoint(Entry);
     Index.enterScope();
-    if (Version == Edge)
+    if (Entry == Edge)
       Index.compareAnew();
     else
-      for (const Condition &C : Interior)
+      for (const Condition &C : S.Interior)
         Index.assume(C);
     Variables = Before;
-    for (StepId Id = First; Id < End; ++Id)
-      Values[Id] = nullptr, Vectors.erase(Id);
-    emitStretch(First, End);
+    emitBlock(Version->Body);
     Index.leaveScope();
     RandomBlocks.clear();
 
-    SmallVector<Value **> Results;
-    for (StepId Id = First; Id < End; ++Id)
-      if (LastUse[Id] > End && Steps[Id].Kind != Step::Constant)
-        Results.push_back(&Values[Id]);
-    for (auto &[Name, V] : Variables)
-      if (llvm::any_of(Steps.slice(First, End - First), [&](const Step &S) {
-            return S.Kind == Step::Set && S.Bits == Name;
-          }))
-        Results.push_back(&V);
-    for (auto [I, Result] : llvm::enumerate(Results)) {
-      if (Version == Fast)
-        Joined.push_back(
-            llvm::PHINode::Create((*Result)->getType(), 2, "", After));
-      Joined[I]->addIncoming(std::exchange(*Result, Joined[I]),
-                             B.GetInsertBlock());
-    }
+    size_t Next = 0;
+    auto Merge = [&](Value *V) {
+      if (Entry == Fast)
+        Phis.push_back(llvm::PHINode::Create(V->getType(), 2, "", After));
+      llvm::cast<llvm::PHINode>(Phis[Next])->addIncoming(V, B.GetInsertBlock());
+      return Phis[Next++];
+    };
+    for (ir::Value V : Version->Yields)
+      Merge(valueOf(V));
+    for (auto [Variable, V] : variablesSetIn(Version->Body))
+      Variables[Variable] = Merge(V);
     B.CreateBr(After);
   }
   After->insertInto(Kernel);
   B.SetInsertPoint(After);
+  Phis.truncate(S.Edge.Yields.size());
+  return Phis;
 }
 
-void KernelEmitter::beginLoop(StepId Id) {
-  std::map<uint64_t, Value *> Changed;
-  bool Sends = false;
-  for (StepId Inner = Id + 1, Depth = 1; Depth; ++Inner) {
-    const Step &S = Steps[Inner];
-    Depth += (S.Kind == Step::Begin) - (S.Kind == Step::End);
-    if (auto Outer = Variables.find(S.Bits);
-        S.Kind == Step::Set && Outer != Variables.end())
-      Changed.insert(*Outer);
-    Sends |= S.Kind == Step::Send;
-  }
-  if (Sends && !std::exchange(MailboxesReady, true))
-    gpu::clusterWait(B);
-  Value *Count = Index.emit(Steps[Id].Other);
+ValueList KernelEmitter::emit(const ir::Loop &S) {
+  if (Part.contains<ir::Send>(S.Body))
+    awaitMBarriers();
+  llvm::LLVMContext &Context = B.getContext();
+  Value *Count = Index.emit(S.Count);
   BasicBlock *Before = B.GetInsertBlock(),
-             *Body = BasicBlock::Create(B.getContext(), "loop",
-                                        Before->getParent());
+             *Body = BasicBlock::Create(Context, "loop", Before->getParent());
   B.CreateBr(Body);
   B.SetInsertPoint(Body);
   auto Carry = [&](Value *Start) {
@@ -239,26 +156,21 @@ void KernelEmitter::beginLoop(StepId Id) {
     Phi->addIncoming(Start, Before);
     return Phi;
   };
-  OpenLoop &Loop = Loops.emplace_back(Count, Carry(Index.emit(Expr(0))), Sends);
-  for (auto [Name, Start] : Changed)
-    Variables[Name] = Loop.Carried.emplace_back(Name, Carry(Start)).second;
+  llvm::PHINode *Counter = Carry(Index.emit(Expr(0)));
+  SmallVector<std::pair<unsigned, llvm::PHINode *>> Carried;
+  for (auto [Variable, Start] : variablesSetIn(S.Body))
+    Variables[Variable] = Carried.emplace_back(Variable, Carry(Start)).second;
   Index.enterScope();
-  Index.bind(Steps[Id].Index, Loop.Counter);
-}
-
-/// Every loop runs at least once, so what it computes is there afterwards.
-void KernelEmitter::endLoop() {
-  OpenLoop Loop = std::move(Loops.back());
-  Loops.pop_back();
+  Index.bind(S.Variable, Counter);
+  emitBlock(S.Body);
   Index.leaveScope();
+
   BasicBlock *Last = B.GetInsertBlock(),
-             *After =
-                 BasicBlock::Create(B.getContext(), "done", Last->getParent());
-  Value *Next = B.CreateAdd(Loop.Counter, Index.emit(Expr(1)));
-  Loop.Counter->addIncoming(Next, Last);
-  for (auto [Name, Phi] : Loop.Carried)
-    Phi->addIncoming(Variables[Name], Last);
-  llvm::LLVMContext &Context = B.getContext();
+             *After = BasicBlock::Create(Context, "done", Last->getParent());
+  Value *Next = B.CreateAdd(Counter, Index.emit(Expr(1)));
+  Counter->addIncoming(Next, Last);
+  for (auto [Variable, Phi] : Carried)
+    Phi->addIncoming(Variables[Variable], Last);
   // The schedule has said what to unroll, so ptxas must not.
   llvm::MDNode *Properties = llvm::MDNode::getDistinct(
       Context,
@@ -266,72 +178,56 @@ void KernelEmitter::endLoop() {
        llvm::MDNode::get(
            Context, llvm::MDString::get(Context, "llvm.loop.unroll.disable"))});
   Properties->replaceOperandWith(0, Properties);
-  B.CreateCondBr(B.CreateICmpULT(Next, Loop.Count), Loop.Counter->getParent(),
-                 After)
+  B.CreateCondBr(B.CreateICmpULT(Next, Count), Body, After)
       ->setMetadata(llvm::LLVMContext::MD_loop, Properties);
   B.SetInsertPoint(After);
+  return {};
 }
 
-void KernelEmitter::emitBoundary(StepId Id) {
-  switch (const Step &S = Steps[Id]; S.Kind) {
-  case Step::Await:
-    gpu::commitCopies(B);
-    return gpu::awaitCopies(B, S.Bits);
-  case Step::Receive: {
-    Value *Mailbox = address(Step::Shared, S.Mailbox, DType::U8);
-    when(isFirstThread(), [&] {
-      gpu::expectBytes(B, Mailbox, S.Bits);
-      return ValueList();
-    });
-    return gpu::awaitMailbox(
-        B, Mailbox, B.CreateTrunc(Index.emit(S.Other), B.getInt32Ty()));
-  }
-  case Step::Barrier:
-    return gpu::barrier(B);
-  case Step::Begin:
-    return beginLoop(Id);
-  case Step::End:
-    return endLoop();
-  default:
-    return;
-  }
+void KernelEmitter::emit(const ir::Send &S) {
+  awaitMBarriers();
+  Value *Data = B.CreateBitCast(In[0], B.getIntNTy(sizeOf(operandType(0)) * 8));
+  Value *To = address(ir::SharedBuffer, S.To.Index, operandType(0)),
+        *MBarrier = address(ir::SharedBuffer, S.MBarrier, DType::U8);
+  Value *Rank = B.CreateTrunc(Index.emit(S.Rank), B.getInt32Ty());
+  onlyIf(Index.emit(S.To.Lanes[0]),
+         [&] { gpu::send(B, Data, To, MBarrier, Rank); });
+}
+
+void KernelEmitter::emit(const ir::AwaitCopies &S) {
+  gpu::commitCopies(B);
+  gpu::awaitCopies(B, S.Pending);
+}
+
+void KernelEmitter::emit(const ir::Receive &S) {
+  Value *MBarrier = address(ir::SharedBuffer, S.MBarrier, DType::U8);
+  onlyIf(B.CreateIsNull(gpu::threadId(B)),
+         [&] { gpu::expectBytes(B, MBarrier, S.Bytes); });
+  gpu::awaitMBarrier(B, MBarrier,
+                     B.CreateTrunc(Index.emit(S.Parity), B.getInt32Ty()));
 }
 
 void KernelEmitter::run() {
-  for (StepId Id = Steps.size(); Id--;) {
-    Live[Id] = Live[Id] || Steps[Id].Kind >= Step::Set;
-    for (StepId Needed : Live[Id] ? dependencies(Id) : SmallVector<StepId>()) {
-      Live[Needed] = true;
-      LastUse[Needed] = std::max(LastUse[Needed], Id);
-    }
-  }
   if (Code.SharedBytes)
     Shared = gpu::sharedMemory(B);
-  if (!Part.Mailboxes.empty()) {
-    when(isFirstThread(), [&] {
-      for (unsigned Offset : Part.Mailboxes)
-        gpu::initMailbox(B, address(Step::Shared, Offset, DType::U8));
-      return ValueList();
+  if (!Part.MBarriers.empty()) {
+    onlyIf(B.CreateIsNull(gpu::threadId(B)), [&] {
+      for (unsigned Offset : Part.MBarriers)
+        gpu::initMBarrier(B, address(ir::SharedBuffer, Offset, DType::U8));
     });
     gpu::clusterArrive(B, /*Relaxed=*/true);
-    MailboxesReady = false;
+    MBarriersReady = false;
   }
-  for (StepId First = 0, Id = 0; Id <= Steps.size(); ++Id) {
-    if (Id < Steps.size() && Steps[Id].Kind < Step::Await)
-      continue;
-    emitVersions(std::exchange(First, Id + 1), Id);
-    if (Id < Steps.size())
-      emitBoundary(Id);
-  }
+  emitBlock(Part.Body);
   B.CreateRetVoid();
 }
 
-void weft::emitKernel(llvm::Module &M, const KernelPlan &Code,
+void weft::emitKernel(llvm::Module &M, const ir::Kernel &Code,
                       const KernelInfo &Info, ArrayRef<CustomOp> CustomOps,
                       const Target &T, bool Strict) {
   llvm::IRBuilder<> B(M.getContext());
   auto Types = llvm::map_to_vector(Code.Parameters,
-                                   [&](const Parameter &P) -> llvm::Type * {
+                                   [&](const ir::Parameter &P) -> llvm::Type * {
                                      if (P.Kind == LaunchArgument::Address ||
                                          P.Kind == LaunchArgument::ErrorFlag)
                                        return B.getPtrTy(gpu::GlobalSpace);
@@ -348,15 +244,15 @@ void weft::emitKernel(llvm::Module &M, const KernelPlan &Code,
   for (auto [P, Argument] : llvm::zip_equal(Code.Parameters, Kernel->args()))
     if (P.Kind == LaunchArgument::Size)
       Index.bind(P.Size, &Argument);
-  Index.bind(Expr::unknown(Step::ThreadId), gpu::threadId(B));
+  Index.bind(Expr::unknown(ir::ThreadId), gpu::threadId(B));
   Value *Cluster = gpu::blockId(B);
   if (Code.Cluster > 1) {
-    Index.bind(Expr::unknown(Step::RankId),
+    Index.bind(Expr::unknown(ir::RankId),
                B.CreateURem(Cluster, B.getInt32(Code.Cluster)));
     Cluster = B.CreateUDiv(Cluster, B.getInt32(Code.Cluster));
   }
-  for (const PartPlan &Part : Code.Parts) {
-    Index.bind(Expr::unknown(Step::ClusterId), Cluster);
+  for (const ir::Part &Part : Code.Parts) {
+    Index.bind(Expr::unknown(ir::ClusterId), Cluster);
     BasicBlock *Others = nullptr;
     Value *Share = nullptr;
     if (&Part != &Code.Parts.back()) {

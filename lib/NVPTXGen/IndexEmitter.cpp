@@ -1,5 +1,5 @@
 //===- IndexEmitter.cpp - IR for index expressions ------------------------===//
-#include "KernelEmitter.h"
+#include "IndexEmitter.h"
 
 using namespace weft;
 using llvm::Value;
@@ -90,7 +90,7 @@ Value *IndexEmitter::emit(const Expr &E) {
     SmallVector<Term, 4> Terms(E.terms());
     std::stable_partition(Terms.begin(), Terms.end(), [](const Term &T) {
       return !Expr::of(T).mentions([](const Atom &A) {
-        return A.Kind == Atom::Variable && A.Id < Step::ThreadId;
+        return A.Kind == Atom::Variable && A.Id < ir::ThreadId;
       });
     });
     Value *Total = nullptr;
@@ -101,23 +101,6 @@ Value *IndexEmitter::emit(const Expr &E) {
     }
     return Total;
   });
-}
-
-const Condition *weft::findLike(ArrayRef<Condition> Among, const Condition &C) {
-  auto *Like = llvm::find_if(Among, [&](const Condition &Have) {
-    return Have == C ||
-           (C.Kind == Condition::NonNegative && Have.Kind == C.Kind &&
-            termsOf(Have.Value) == termsOf(C.Value));
-  });
-  return Like == Among.end() ? nullptr : Like;
-}
-
-void weft::tighten(Predicate &All, const Condition &C) {
-  const Condition *Like = findLike(All, C);
-  if (!Like)
-    All.push_back(C);
-  else if (C.Value.constant() < Like->Value.constant())
-    All[Like - All.begin()] = C;
 }
 
 bool IndexEmitter::isAssumed(const Condition &C) const {
@@ -147,7 +130,7 @@ Value *IndexEmitter::emit(const Condition &C) {
   });
 }
 
-Value *IndexEmitter::emit(const Predicate &When) {
+Value *IndexEmitter::emit(const ir::Predicate &When) {
   Value *All = B.getTrue();
   for (const Condition &C : When)
     if (Value *Next = emit(C); All == B.getTrue() || Next == B.getTrue())

@@ -129,19 +129,19 @@ static void assemble(Builder &B, const Twine &Text, ArrayRef<Value *> Given) {
       ->setConvergent();
 }
 
-void weft::gpu::initMailbox(Builder &B, Value *Mailbox) {
+void weft::gpu::initMBarrier(Builder &B, Value *MBarrier) {
   assemble(B,
            "mbarrier.init.shared::cta.b64 [$0], 1;\n\t"
            "fence.mbarrier_init.release.cluster;",
-           {Mailbox});
+           {MBarrier});
 }
 
-void weft::gpu::expectBytes(Builder &B, Value *Mailbox, unsigned Bytes) {
+void weft::gpu::expectBytes(Builder &B, Value *MBarrier, unsigned Bytes) {
   assemble(B, "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;",
-           {Mailbox, B.getInt32(Bytes)});
+           {MBarrier, B.getInt32(Bytes)});
 }
 
-void weft::gpu::send(Builder &B, Value *V, Value *Shared, Value *Mailbox,
+void weft::gpu::send(Builder &B, Value *V, Value *Shared, Value *MBarrier,
                      Value *Rank) {
   assemble(B,
            "{\n\t.reg .b32 slot, mailbox;\n\t"
@@ -150,10 +150,10 @@ void weft::gpu::send(Builder &B, Value *V, Value *Shared, Value *Mailbox,
            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b" +
                Twine(V->getType()->getIntegerBitWidth()) +
                " [slot], $0, [mailbox];\n\t}",
-           {V, Shared, Mailbox, B.CreateZExtOrTrunc(Rank, B.getInt32Ty())});
+           {V, Shared, MBarrier, B.CreateZExtOrTrunc(Rank, B.getInt32Ty())});
 }
 
-void weft::gpu::awaitMailbox(Builder &B, Value *Mailbox, Value *Parity) {
+void weft::gpu::awaitMBarrier(Builder &B, Value *MBarrier, Value *Parity) {
   // st.async releases at cluster scope, and a wait acquires only at block scope
   // by default. The braces make the label local.
   assemble(B,
@@ -161,7 +161,7 @@ void weft::gpu::awaitMailbox(Builder &B, Value *Mailbox, Value *Parity) {
            "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 "
            "done, [$0], $1;\n\t"
            "@!done bra retry;\n\t}",
-           {Mailbox, Parity});
+           {MBarrier, Parity});
 }
 
 void weft::gpu::releaseNextKernel(Builder &B) {

@@ -72,6 +72,11 @@ private:
   void recompute();
   void prefetch();
   void minBlocks();
+  void disable() {
+    for (const Argument &A : items(0))
+      if (check(A.Kind == Argument::Word, "disable takes the names of passes"))
+        part().Disabled.emplace_back(A.Text, C.Where);
+  }
   void assume() {
     check(Arguments[0]->Kind == Argument::Test,
           "assume takes a comparison of sizes");

@@ -385,6 +385,7 @@ Error CommandRunner::run() {
       {"set_memory", "t memory", Tensor, &CommandRunner::setMemory},
       {"set_allocation_order", "t order", Tensor,
        &CommandRunner::setAllocationOrder},
+      {"disable", "passes", InKernel, &CommandRunner::disable},
       {"min_blocks", "count", InKernel, &CommandRunner::minBlocks}};
   const auto *Found =
       llvm::find_if(Table, [&](const auto &E) { return E.Name == C.Name; });

@@ -3,7 +3,6 @@
 #define WEFT_LIB_SCHEDULE_INLINER_H
 
 #include "weft/Schedule/Inlining.h"
-#include "llvm/ADT/IntEqClasses.h"
 
 namespace weft {
 struct Inliner {
@@ -12,15 +11,15 @@ struct Inliner {
   const Fragment &F;
   LoopGraph G;
   SmallVector<ValueId> Order; ///< The tensors with loops.
-  std::vector<unsigned> FirstLoop;
-  llvm::IntEqClasses Same;
+  std::vector<SmallVector<const LoopClasses::Read *, 2>>
+      ReadsOf; ///< By producer.
   SmallVector<std::pair<ValueId, unsigned>> ToUnroll;
 
   ArrayRef<Nest::Loop> loops(ValueId V) { return P.domain(V).loops(); }
 
   // Which loops are one: Inlining.cpp.
   Error findReads(ValueId V);
-  unsigned matchDepth(ValueId Reader, const LoopGraph::Read &R);
+  void relateReads();
   bool wouldCycle(ValueId V, unsigned Level);
   bool resolveBroadcasts();
   Error inlineAll();
@@ -28,7 +27,7 @@ struct Inliner {
   // What each loop does, and how it runs: LoopModes.cpp.
   Error classifyLoops(ValueId V);
   Error checkKinds(ValueId V);
-  Error makeRoomForAccumulators(ValueId V);
+  Error interchange(ValueId V);
   Class &classOf(ValueId V, unsigned At) {
     return G.Classes[G.Tensors[V].Classes[At]];
   }

@@ -2,6 +2,7 @@
 #include "Inliner.h"
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/SetVector.h"
+#include <unordered_set>
 
 using namespace weft;
 using llvm::Twine;
@@ -26,7 +27,7 @@ Error weft::refuseTensor(const Part &P, ValueId V, const Twine &Reason,
 Error Inliner::findReads(ValueId V) {
   constexpr size_t MaxVisits = 1 << 14;
   SmallVector<std::pair<ValueId, Shape>> Pending = {{V, P.domain(V).index()}};
-  llvm::DenseSet<uint64_t> Seen;
+  std::unordered_set<Shape, ShapeHash> Seen;
   while (!Pending.empty()) {
     auto [At, Root] = Pending.pop_back_val();
     const Node &N = F[At];
@@ -40,13 +41,12 @@ Error Inliner::findReads(ValueId V) {
               : operandIndex(F.Nodes, At, I, Root, [](unsigned, const Expr &) {
                   return Expr::unknown(~0u);
                 });
-      uint64_t Key = mixHash(0, Operand);
       int Budget = 4096;
-      for (const Expr &E : Index) {
-        Key = mixHash(Key, E.hash());
+      for (const Expr &E : Index)
         E.mentions([&](const Atom &) { return --Budget < 0; });
-      }
-      if (!Seen.insert(Key >> 1).second)
+      Shape Element = Index;
+      Element.push_back(Operand);
+      if (!Seen.insert(std::move(Element)).second)
         continue;
       if (Seen.size() > MaxVisits || Budget < 0)
         return refuseTensor(P, V, "would recompute too much");
@@ -56,7 +56,7 @@ Error Inliner::findReads(ValueId V) {
       }
       ValueId Leader = P.leader(Operand);
       G.Tensors[V].Reads.push_back(
-          {Leader, rootIndex(F.Nodes, Operand, Index)});
+          {V, Leader, rootIndex(F.Nodes, Operand, Index)});
       if (!llvm::is_contained(G.Tensors[Leader].Readers, V))
         G.Tensors[Leader].Readers.push_back(V);
     }
@@ -64,72 +64,27 @@ Error Inliner::findReads(ValueId V) {
   return Error::success();
 }
 
-/// How many outer loops of \p Reader are Exact with the producer's: of the same
-/// kind and extent, and moving the wanted and the produced elements alike.
-unsigned Inliner::matchDepth(ValueId Reader, const LoopGraph::Read &R) {
-  const LoopDomain &From = P.domain(R.Of), &To = P.domain(Reader);
-  auto Alike = [](const Nest::Loop &A, const Nest::Loop &B) {
-    return A.Kind == B.Kind && A.Extent == B.Extent;
-  };
-  unsigned Depth = std::ranges::mismatch(From.loops(), To.loops(), Alike).in1 -
-                   From.loops().begin();
-  // Equal coordinates decide it even where the reader's inner loops overhang.
-  unsigned Sure = 0;
-  if (std::optional<Shape> Point = From.coordinatesOf(
-          R.Index, rootShape(F.Nodes, R.Of),
-          F[R.Of].Opcode == Op::Reduce ? F[R.Of].Axes : AxisList(), To.nest()))
-    while (Sure < Depth &&
-           To.nest().hasCoordinate(To.loops()[Sure], (*Point)[Sure]) &&
-           (!(*Point)[Sure].isConstant() || To.loops()[Sure].Extent == 1))
-      ++Sure;
-  auto PositionIn = [](const LoopDomain &D, const Atom &A) -> size_t {
-    return llvm::find_if(D.loops(),
-                         [&](const Nest::Loop &L) {
-                           return A.Kind == Atom::Variable && L.Id == A.Id;
-                         }) -
-           D.loops().begin();
-  };
-  for (auto [Axis, Own] : llvm::enumerate(From.index())) {
-    if ((F[R.Of].Opcode == Op::Reduce &&
-         llvm::is_contained(F[R.Of].Axes, int64_t(Axis))) ||
-        (&From.nest() == &To.nest() && Own == R.Index[Axis]))
-      continue;
-    Expr Wanted = To.inLoops(R.Index[Axis]);
-    Expr Made =
-        From.inLoops(Own).substitute([&](const Atom &A) -> std::optional<Expr> {
-          size_t At = PositionIn(From, A);
-          if (At == From.loops().size())
-            return std::nullopt;
-          bool Paired =
-              At < To.loops().size() && Alike(From.loops()[At], To.loops()[At]);
-          return Paired ? To.loops()[At].variable()
-                        : Expr::variable(~A.Id - 1, From.loops()[At].Extent);
-        });
-    for (; Depth > Sure && Made != Wanted; --Depth) {
-      auto IsOuter = [&](const Atom &A) { return PositionIn(To, A) < Depth; };
-      auto Inner = [&](const Expr &E) {
-        return E.substitute([&](const Atom &A) {
-          return IsOuter(A) ? std::optional(Expr(0)) : std::nullopt;
-        });
-      };
-      Expr Tile = Inner(Made), Part = Inner(Wanted), Corner = Made - Tile;
-      bool Slides = Corner.mentions([&](const Atom &A) {
-        return A.Kind == Atom::Variable && !IsOuter(A);
-      });
-      if (Corner == 0 || (Corner == Wanted - Part && !Slides &&
-                          Tile.min() <= Part.min() && Part.max() <= Tile.max()))
-        break;
+/// Has IdModel group the loops, which are final by now.
+void Inliner::relateReads() {
+  for (ValueId V : Order)
+    G.Ids.addTensor(V, P.domain(V), G.Tensors[V].Varies);
+  std::vector<LoopClasses::Read *> All;
+  ReadsOf.resize(F.size());
+  for (ValueId V : Order)
+    for (LoopClasses::Read &R : G.Tensors[V].Reads) {
+      R = G.Ids.relate(V, R.Producer, R.Index);
+      ReadsOf[R.Producer].push_back(All.emplace_back(&R));
     }
-  }
-  return Depth;
+  G.Ids.unify(All);
 }
 
 /// Whether joining the loops of \p V's readers would put into one loop two
 /// tensors of which one needs the other's loop to have ended.
 bool Inliner::wouldCycle(ValueId V, unsigned Level) {
   auto ClassOf = [&](ValueId X) {
-    return Level < loops(X).size() ? Same.findLeader(FirstLoop[X] + Level)
-                                   : FirstLoop[X + 1] - 1;
+    return G.Ids.classOf(
+        LoopClasses::Loop,
+        G.Ids.axis(X, std::min<size_t>(Level, loops(X).size())));
   };
   llvm::SmallSetVector<unsigned, 8> Reached;
   for (ValueId Reader : G.Tensors[V].Readers)
@@ -182,13 +137,6 @@ bool Inliner::resolveBroadcasts() {
 }
 
 Error Inliner::inlineAll() {
-  std::vector<unsigned> Depth(F.size(), Schedule::MaxLoops);
-  std::vector<ValueId> Mismatch(F.size());
-  for (ValueId V : Order)
-    for (const LoopGraph::Read &R : G.Tensors[V].Reads)
-      if (unsigned Matched = matchDepth(V, R); Matched < Depth[R.Of])
-        Depth[R.Of] = Matched, Mismatch[R.Of] = V;
-
   SmallVector<ValueId> Active(llvm::reverse(Order));
   for (unsigned Level = 0; !Active.empty(); ++Level) {
     for (ValueId V : std::exchange(Active, {})) {
@@ -210,9 +158,12 @@ Error Inliner::inlineAll() {
       else if (T.Readers.empty() || (Buffered && Goal < 0 &&
                                      loops(V)[Level].Kind >= LoopKind::Unroll))
         Obstacle = T.Readers.empty() && Goal > 0 ? "" : "has no reader";
-      else if (Level >= Depth[V])
+      else if (auto *Other = llvm::find_if_not(
+                   ReadsOf[V],
+                   [&](auto *R) { return G.Ids.mayInline(*R, Level); });
+               Other != ReadsOf[V].end())
         Obstacle = "is not the same loop in its reader '" +
-                   P.Tensors[Mismatch[V]].Name + "'";
+                   P.Tensors[(*Other)->Reader].Name + "'";
       else if (wouldCycle(V, Level))
         Obstacle =
             "must stay live, as one reader waits for another to finish that "
@@ -227,8 +178,8 @@ Error Inliner::inlineAll() {
                             Asked.InlinedAt);
       if (!Obstacle.empty())
         continue;
-      for (ValueId Reader : T.Readers)
-        Same.join(FirstLoop[V] + Level, FirstLoop[Reader] + Level);
+      for (const LoopClasses::Read *R : ReadsOf[V])
+        G.Ids.inlineLoop(*R, Level);
       T.Position = Level + 1;
       Active.push_back(V);
     }
@@ -237,9 +188,8 @@ Error Inliner::inlineAll() {
 }
 
 Expected<LoopGraph> LoopGraph::build(Part &P) {
-  Inliner I{P, P.Values};
+  Inliner I{P, P.Values, {LoopClasses(P.Values.Nodes)}};
   I.G.Tensors.resize(P.Values.size());
-  unsigned Loops = 0;
   for (auto [V, T] : llvm::enumerate(I.G.Tensors)) {
     const Node &N = P.Values[V];
     const ScheduledTensor &Asked = P.Tensors[V];
@@ -254,12 +204,9 @@ Expected<LoopGraph> LoopGraph::build(Part &P) {
     T.Transparent = N.Opcode == Op::Input || IsTarget || Asked.Recomputed ||
                     (Anonymous && !isCollective(N) && !P.Values.IsResult[V]);
     T.HasLoops = P.leader(V) == V && (!T.Transparent || P.Values.IsResult[V]);
-    // One more number than loops, which stands for the tensor below them.
-    I.FirstLoop.push_back(Loops);
     if (!T.HasLoops)
       continue;
     I.Order.push_back(V);
-    Loops += P.domain(V).loops().size() + 1;
     if (Error Err = I.classifyLoops(V))
       return Err;
     if (Error Err = I.findReads(V))
@@ -267,8 +214,7 @@ Expected<LoopGraph> LoopGraph::build(Part &P) {
   }
   if (I.resolveBroadcasts())
     return build(P);
-  I.FirstLoop.push_back(Loops);
-  I.Same.grow(Loops);
+  I.relateReads();
   if (Error Err = I.inlineAll())
     return Err;
   if (Error Err = I.chooseModes())

@@ -86,12 +86,12 @@ Error Inliner::checkKinds(ValueId V) {
                    : ""),
           L.Where);
   }
-  return makeRoomForAccumulators(V);
+  return interchange(V);
 }
 
-/// Accumulators are registers, so the kept loops inside a reduced one unroll.
-/// If they are too long for that, they move outside.
-Error Inliner::makeRoomForAccumulators(ValueId V) {
+/// The pass `interchange`. Accumulators are registers, so the kept loops inside
+/// a reduced one unroll. If they are too long for that, they move outside.
+Error Inliner::interchange(ValueId V) {
   constexpr int64_t MaxAccumulators = 32;
   ArrayRef<bool> IsReduced = G.Tensors[V].Reduced.IsReduced;
   bool Inside = false;
@@ -106,7 +106,14 @@ Error Inliner::makeRoomForAccumulators(ValueId V) {
       Accumulators = Accumulators * L.Extent;
     }
   }
-  if (Accumulators.isConstant() && Accumulators.constant() <= MaxAccumulators) {
+  bool Disabled =
+      llvm::is_contained(llvm::make_first_range(P.Disabled), "interchange");
+  if (Disabled && !Accumulators.isConstant())
+    return refuseTensor(P, V,
+                        "would need " + Accumulators.str() +
+                            " accumulators without the pass interchange");
+  if (Disabled || (Accumulators.isConstant() &&
+                   Accumulators.constant() <= MaxAccumulators)) {
     for (unsigned At : Inner)
       ToUnroll.push_back({V, At});
     return Error::success();
@@ -115,6 +122,7 @@ Error Inliner::makeRoomForAccumulators(ValueId V) {
   std::stable_partition(Moved.begin(), Moved.end(),
                         [&](int64_t At) { return !IsReduced[At]; });
   P.domain(V).reorder(Moved);
+  P.Tensors[V].Interchanged = true;
   return classifyLoops(V);
 }
 
@@ -157,8 +165,8 @@ void Inliner::unrollForRegisters(ValueId V) {
   for (ValueId Reader : T.Readers)
     Possible &= Fits(Reader, [&](unsigned At) {
       return llvm::any_of(
-          G.Tensors[Reader].Reads, [&](const LoopGraph::Read &R) {
-            return R.Of == V && llvm::any_of(R.Index, [&](const Expr &E) {
+          G.Tensors[Reader].Reads, [&](const LoopClasses::Read &R) {
+            return R.Producer == V && llvm::any_of(R.Index, [&](const Expr &E) {
                      return P.domain(Reader).inLoops(E).mentions(
                          loops(Reader)[At].variable());
                    });
@@ -174,11 +182,11 @@ void Inliner::unrollForRegisters(ValueId V) {
 }
 
 Error Inliner::chooseModes() {
-  Same.compress();
-  G.Classes.resize(Same.getNumClasses());
+  G.Classes.resize(G.Ids.size());
   for (ValueId V : Order)
     for (auto [At, L] : llvm::enumerate(loops(V))) {
-      G.Tensors[V].Classes.push_back(Same[FirstLoop[V] + At]);
+      G.Tensors[V].Classes.push_back(
+          G.Ids.classOf(LoopClasses::Loop, G.Ids.axis(V, At)));
       classOf(V, At) = {L, L.Kind == LoopKind::Serial   ? Class::Dropped
                            : L.Kind >= LoopKind::Unroll ? Class::Unrolled
                                                         : Class::Parallel};

@@ -36,7 +36,7 @@ struct Warp {
   Traffic Accesses;
 };
 
-struct Mailbox {
+struct MBarrier {
   uint32_t Offset;
   /// Who made it, in which epoch and after how many cluster barriers.
   uint32_t Maker, Epoch, ClusterArrivals;
@@ -52,7 +52,7 @@ struct Block {
   SharedMemory Memory;
   Meeting Barrier;
   std::vector<Warp> Warps;
-  std::deque<Mailbox> Mailboxes;
+  std::deque<MBarrier> MBarriers;
 };
 } // namespace
 
@@ -170,7 +170,7 @@ void Machine::State::runCluster(uint32_t FirstBlock) {
     B.Id = FirstBlock++;
     B.Memory.reset(Info->SharedBytes);
     B.Barrier.reset(Info->Block);
-    B.Mailboxes.clear();
+    B.MBarriers.clear();
     for (auto [I, W] : llvm::enumerate(B.Warps)) {
       W.Shuffle.reset(std::min<unsigned>(WarpSize, Info->Block - I * WarpSize));
       W.Accesses.clear();
@@ -198,10 +198,10 @@ void Machine::State::runCluster(uint32_t FirstBlock) {
     if (B.Barrier.Ended < B.Barrier.Size) {
       const Thread &T = *llvm::find_if(Own, std::mem_fn(&Thread::Awaiting));
       setFault(T, Twine("deadlock: it waits for ever at a ") + T.Awaiting);
-    } else if (llvm::any_of(B.Mailboxes, [](const Mailbox &Box) {
+    } else if (llvm::any_of(B.MBarriers, [](const MBarrier &Box) {
                  return !Box.Awaited || !Box.Arriving.empty();
                })) {
-      setFault(Own[0], "the block ends without awaiting its mailbox");
+      setFault(Own[0], "the block ends without awaiting its mbarrier");
     }
   }
 }
@@ -442,7 +442,7 @@ static void awaitCopies(Thread &T, Site, uint32_t Pending) {
 }
 
 //===----------------------------------------------------------------------===//
-// Mailboxes
+// MBarriers
 //===----------------------------------------------------------------------===//
 
 /// Inline assembly gets only the low half of a shared address.
@@ -451,29 +451,29 @@ static ByteRange shortRange(Thread &T, uint32_t Address, unsigned Bytes) {
   return sharedRange(T, int32_t(Address - Base), Bytes, Bytes);
 }
 
-static void initMailbox(Thread &T, Site, uint32_t Address) {
+static void initMBarrier(Thread &T, Site, uint32_t Address) {
   ByteRange Bytes = shortRange(T, Address, 8);
-  for (const Mailbox &Box : T.Home->Mailboxes)
+  for (const MBarrier &Box : T.Home->MBarriers)
     if (Box.Offset == Bytes.Begin)
-      fail(T, "it initialises a mailbox that is in use");
+      fail(T, "it initialises an mbarrier that is in use");
   T.Home->Memory.reserve(Bytes);
-  T.Home->Mailboxes.push_back(
+  T.Home->MBarriers.push_back(
       {Bytes.Begin, T.View.Thread, T.View.Epoch, T.ClusterArrivals});
 }
 
-static Mailbox &findMailbox(Thread &T, Block &In, uint32_t Address) {
+static MBarrier &findMBarrier(Thread &T, Block &In, uint32_t Address) {
   uint32_t Offset = shortRange(T, Address, 8).Begin;
-  for (Mailbox &Box : In.Mailboxes) {
+  for (MBarrier &Box : In.MBarriers) {
     bool Local = &In == T.Home &&
                  (Box.Maker == T.View.Thread || Box.Epoch < T.View.Horizon);
     if (Box.Offset == Offset && (Local || Box.ClusterArrivals < T.ClusterWaits))
       return Box;
   }
-  fail(T, "no barrier lies between a mailbox's initialisation and this use");
+  fail(T, "no barrier lies between an mbarrier's initialisation and this use");
 }
 
 /// Ends the round if all that is expected has arrived.
-static void settle(Thread &T, Mailbox &Box) {
+static void settle(Thread &T, MBarrier &Box) {
   if (!Box.Expecting || Box.Missing)
     return;
   ++Box.Round;
@@ -491,20 +491,20 @@ static void settle(Thread &T, Mailbox &Box) {
 }
 
 static void expectBytes(Thread &T, Site, uint32_t Address, uint32_t Bytes) {
-  Mailbox &Box = findMailbox(T, *T.Home, Address);
+  MBarrier &Box = findMBarrier(T, *T.Home, Address);
   if (std::exchange(Box.Expecting, true))
-    fail(T, "a mailbox is told twice in one round what to expect");
+    fail(T, "an mbarrier is told twice in one round what to expect");
   Box.Missing += Bytes;
   settle(T, Box);
 }
 
 template <typename ValueTy>
 static void send(Thread &T, Site, ValueTy Value, uint32_t Address,
-                 uint32_t MailboxAddress, uint32_t Rank) {
+                 uint32_t MBarrierAddress, uint32_t Rank) {
   if (Rank >= T.Owner->Blocks.size())
     fail(T, "it sends to rank " + Twine(Rank) + ", outside the cluster");
   Block &To = T.Owner->Blocks[Rank];
-  Mailbox &Box = findMailbox(T, To, MailboxAddress);
+  MBarrier &Box = findMBarrier(T, To, MBarrierAddress);
   ByteRange Bytes = shortRange(T, Address, sizeof(Value));
   check(T, Bytes,
         To.Memory.startWrite(nullptr, Bytes, reinterpret_cast<char *>(&Value)));
@@ -513,10 +513,10 @@ static void send(Thread &T, Site, ValueTy Value, uint32_t Address,
   settle(T, Box);
 }
 
-static void awaitMailbox(Thread &T, Site, uint32_t Address, uint32_t Parity) {
-  Mailbox &Box = findMailbox(T, *T.Home, Address);
+static void awaitMBarrier(Thread &T, Site, uint32_t Address, uint32_t Parity) {
+  MBarrier &Box = findMBarrier(T, *T.Home, Address);
   while (Box.Round % 2 == Parity % 2)
-    suspend(T, Box.Waiting, "mailbox");
+    suspend(T, Box.Waiting, "mbarrier");
   if (std::exchange(Box.Awaited, true)) {
     llvm::append_range(T.View.Known, Box.Arrived);
     return;
@@ -549,9 +549,9 @@ ArrayRef<Import> sim::operations() {
       {"nvvm.barrier.cluster.wait", (void *)clusterWait},
       {"nvvm.griddepcontrol.launch.dependents", (void *)releaseNextKernel},
       {"nvvm.griddepcontrol.wait", (void *)awaitPreviousKernel},
-      {"mbarrier.init", (void *)initMailbox},
+      {"mbarrier.init", (void *)initMBarrier},
       {"mbarrier.arrive.expect_tx", (void *)expectBytes},
-      {"mbarrier.try_wait.parity.acquire.cluster", (void *)awaitMailbox},
+      {"mbarrier.try_wait.parity.acquire.cluster", (void *)awaitMBarrier},
       {"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32",
        (void *)send<uint32_t>},
       {"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64",

@@ -7,7 +7,7 @@ using namespace weft::sim;
 using Hazard = SharedMemory::Hazard;
 
 constexpr Hazard Unawaited = {"touches data whose arrival nobody has awaited"};
-constexpr Hazard OnMailbox = {"touches a mailbox"};
+constexpr Hazard OnMBarrier = {"touches an mbarrier"};
 
 void SharedMemory::reset(uint32_t Bytes) {
   constexpr llvm::Align Alignment = llvm::Align::Constant<128>();
@@ -28,7 +28,7 @@ Hazard SharedMemory::read(const Observer &Who, ByteRange Bytes) {
     if (C.Written == Never)
       return {"reads what nobody has written"};
     if (C.Written >= Reserved)
-      return C.Written == InFlight ? Unawaited : OnMailbox;
+      return C.Written == InFlight ? Unawaited : OnMBarrier;
     if (C.Written >= Who.Horizon && C.Writer != Who.Thread && !knows(Who, Byte))
       return {"races with a write", C.Writer};
     bool Alone = C.Read < Who.Horizon || C.Reader == Who.Thread;
@@ -40,7 +40,7 @@ Hazard SharedMemory::read(const Observer &Who, ByteRange Bytes) {
 
 Hazard SharedMemory::checkWrite(const Observer &Who, const Cell &C) {
   if (C.Written >= Reserved)
-    return C.Written == InFlight ? Unawaited : OnMailbox;
+    return C.Written == InFlight ? Unawaited : OnMBarrier;
   if (C.Written >= Who.Horizon && C.Writer != Who.Thread)
     return {"races with a write", C.Writer};
   if (C.Read >= Who.Horizon && C.Reader != Who.Thread)

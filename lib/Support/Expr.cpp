@@ -27,6 +27,13 @@ uint64_t weft::mixHash(uint64_t Seed, uint64_t Value) {
   return X ^ (X >> 32);
 }
 
+size_t ShapeHash::operator()(ArrayRef<Expr> List) const {
+  uint64_t Hash = 0;
+  for (const Expr &E : List)
+    Hash = mixHash(Hash, E.hash());
+  return Hash;
+}
+
 static bool fits(Wide X) { return X > -Inf && X < Inf; }
 static int64_t clampBound(Wide X) { return std::clamp<Wide>(X, -Inf, Inf); }
 

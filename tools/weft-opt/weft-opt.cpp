@@ -20,18 +20,20 @@ int main(int Argc, const char **Argv) {
   Line.parse({Argv, size_t(Argc)},
              R"(Compiles a .weft file and prints one stage. Needs no GPU.
 
-  graph     the primitives        llvm      the kernels' IR
-  idmodel   classes and factors   ptx       the kernels' PTX
+  graph     the primitives        llvm      the kernels' LLVM IR
+  idmodel   axes and factors      ptx       the kernels' PTX
   segments  kernels and cuts      report    launches and storage, as JSON
   schedule  a whole .weft file    counters  the simulator's, as JSON
-  dot       a picture
+  loops     loops and classes     dot       a picture
+  plan      the kernel IR
 
 --dim says which size to tune for, and the extent stays symbolic.
 
 EXAMPLE: weft-opt examples/rmsnorm.weft --emit=schedule --arch sm_80
 )");
-  const char *Stages[] = {"graph", "idmodel", "segments", "schedule", "llvm",
-                          "ptx",   "dot",     "report",   "counters"};
+  const char *Stages[] = {"graph", "idmodel", "segments", "schedule",
+                          "loops", "plan",    "llvm",     "ptx",
+                          "dot",   "report",  "counters"};
   if (!llvm::is_contained(Stages, Stage.getValue()))
     failUsage("there is no stage '" + Stage + "'; the stages are " +
               llvm::join(std::begin(Stages), std::end(Stages), ", "));

@@ -83,7 +83,8 @@ static Error checkCompilation(const Module &M, const Case &C, const Target &T) {
   if (!First)
     return First.takeError();
   std::string PTX, Printed, Again;
-  for (StringRef Stage : {"idmodel", "segments", "dot", "report", "schedule"})
+  for (StringRef Stage :
+       {"idmodel", "segments", "loops", "plan", "dot", "report", "schedule"})
     if (Error Err = First->emit(Stage).moveInto(Printed))
       return Err;
   if (Error Err = First->emit("ptx").moveInto(PTX))

@@ -135,10 +135,10 @@ protected:
     bool Alternate = true;
   };
   void exchange(Exchange Steps) {
-    auto Mailbox = [&](unsigned Which) { return at(Shared, k(2 * Which)); };
+    auto MBarrier = [&](unsigned Which) { return at(Shared, k(2 * Which)); };
     when(below(1), [&] {
-      initMailbox(B, Mailbox(0));
-      initMailbox(B, Mailbox(1));
+      initMBarrier(B, MBarrier(0));
+      initMBarrier(B, MBarrier(1));
     });
     if (Steps.Barrier) {
       clusterArrive(B, /*Relaxed=*/true);
@@ -146,7 +146,7 @@ protected:
     }
     Value *Rank = B.CreateURem(Block, k(Info.Cluster)), *Sum = k(0);
     for (unsigned Round = 0; Round < Steps.Rounds; ++Round) {
-      Value *Box = Mailbox(Round % 2);
+      Value *Box = MBarrier(Round % 2);
       Value *Slots = at(Shared, k(Steps.Alternate && Round % 2 ? 64 : 32));
       when(below(1),
            [&] { expectBytes(B, Box, 8 * Info.Cluster + Steps.ExtraBytes); });
@@ -155,7 +155,7 @@ protected:
              at(Slots, mul(Rank, 2)), Box, Tid);
       });
       if (Steps.Await)
-        awaitMailbox(B, Box, k(Round / 2 % 2));
+        awaitMBarrier(B, Box, k(Round / 2 % 2));
       for (unsigned From = 0; From < Info.Cluster; ++From)
         Sum = B.CreateAdd(Sum, load(Slots, k(2 * From)));
       barrier(B);
@@ -388,7 +388,7 @@ TEST_F(SimulatorTest, CopyThatReadsNothingGivesZeros) {
       [](int I) { return I % 2 ? 0 : I; });
 }
 
-TEST_F(SimulatorTest, ClustersExchangeThroughMailboxes) {
+TEST_F(SimulatorTest, ClustersExchangeThroughMBarriers) {
   for (int Cluster : {2, 16}) {
     Info.Cluster = Cluster;
     Grid = 2 * Cluster;
@@ -405,7 +405,7 @@ TEST_F(SimulatorTest, ReportsBrokenExchanges) {
   Grid = Info.Cluster = 4;
   EXPECT_TRUE(faults("no barrier", [&] { exchange({.Barrier = false}); }));
   EXPECT_TRUE(faults("a shared access", [&] { exchange({.Await = false}); }));
-  EXPECT_TRUE(faults("deadlock: it waits for ever at a mailbox",
+  EXPECT_TRUE(faults("deadlock: it waits for ever at an mbarrier",
                      [&] { exchange({.ExtraBytes = 8}); }));
   EXPECT_TRUE(faults("nobody has awaited",
                      [&] { exchange({.Rounds = 3, .Alternate = false}); }));

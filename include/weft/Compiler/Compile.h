@@ -42,7 +42,7 @@ public:
   /// The finished IR of one kernel, ready for emitPTX() or the simulator.
   Expected<std::unique_ptr<llvm::Module>>
   buildKernel(unsigned Kernel, llvm::LLVMContext &Context) const;
-  /// graph, idmodel, segments, schedule, llvm, ptx, dot or report.
+  /// graph, idmodel, segments, schedule, loops, plan, llvm, ptx, dot or report.
   Expected<std::string> emit(StringRef Stage) const;
 
 private:

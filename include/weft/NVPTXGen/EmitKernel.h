@@ -1,18 +1,18 @@
-//===- weft/NVPTXGen/EmitKernel.h - From a plan to LLVM IR ----------------===//
+//===- weft/NVPTXGen/EmitKernel.h - From kernel IR to LLVM IR -------------===//
 #ifndef WEFT_NVPTXGEN_EMITKERNEL_H
 #define WEFT_NVPTXGEN_EMITKERNEL_H
 
-#include "weft/Lower/Plan.h"
+#include "weft/KernelIR/Kernel.h"
+#include "weft/Target/Target.h"
 
 namespace llvm {
 class Module;
 } // namespace llvm
 
 namespace weft {
-/// Adds to \p M the kernel that takes \p Code's steps. Neighbouring accesses
-/// become the widest vectors that their addresses allow, and the global loads
-/// between two barriers are issued before anything waits for one.
-void emitKernel(llvm::Module &M, const KernelPlan &Code, const KernelInfo &Info,
+/// Adds to \p M the kernel that takes \p Code's steps, on which the passes have
+/// run.
+void emitKernel(llvm::Module &M, const ir::Kernel &Code, const KernelInfo &Info,
                 ArrayRef<CustomOp> CustomOps, const Target &T, bool Strict);
 } // namespace weft
 

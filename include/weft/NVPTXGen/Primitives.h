@@ -40,20 +40,20 @@ void commitCopies(Builder &B);
 void awaitCopies(Builder &B, unsigned Pending);
 
 /// The halves of a barrier over all threads of the cluster. A relaxed arrival
-/// orders no memory but initMailbox().
+/// orders no memory but initMBarrier().
 void clusterArrive(Builder &B, bool Relaxed);
 void clusterWait(Builder &B);
 
-/// A mailbox is an mbarrier: 8 bytes of shared memory that count arriving data.
+/// An mbarrier is 8 bytes of shared memory that count arriving data.
 /// One thread initialises it before a cluster barrier, and in each round one
 /// thread says how many bytes to expect, before or after they arrive.
-void initMailbox(Builder &B, Value *Mailbox);
-void expectBytes(Builder &B, Value *Mailbox, unsigned Bytes);
+void initMBarrier(Builder &B, Value *MBarrier);
+void expectBytes(Builder &B, Value *MBarrier, unsigned Bytes);
 /// Stores an i32 or i64 at \p Shared in block \p Rank, and counts it in that
-/// block's \p Mailbox.
-void send(Builder &B, Value *V, Value *Shared, Value *Mailbox, Value *Rank);
+/// block's \p MBarrier.
+void send(Builder &B, Value *V, Value *Shared, Value *MBarrier, Value *Rank);
 /// Waits for the round whose number has the i32 \p Parity.
-void awaitMailbox(Builder &B, Value *Mailbox, Value *Parity);
+void awaitMBarrier(Builder &B, Value *MBarrier, Value *Parity);
 
 /// Lets the next kernel of the stream start, and waits until the previous one
 /// has ended and its writes are visible.

@@ -2,11 +2,12 @@
 #ifndef WEFT_SCHEDULE_INLINING_H
 #define WEFT_SCHEDULE_INLINING_H
 
+#include "weft/IdModel/LoopClasses.h"
 #include "weft/Schedule/Schedule.h"
 
 namespace weft {
-/// The Loop graph of a part: each tensor's inline position, and the classes of
-/// loops that inlining has made one.
+/// The loops of a part once it is inlined: each tensor's position, and how each
+/// Loop class runs.
 struct LoopGraph {
   /// The most unrolled points that one tensor may have.
   static constexpr int64_t MaxPoints = 1024;
@@ -21,29 +22,29 @@ struct LoopGraph {
     Nest::Loop Loop;
     ModeTy Mode;
   };
-  struct Read {
-    ValueId Of;  ///< A leader with loops of its own.
-    Shape Index; ///< Its root index, in terms of the reader's bases.
-  };
   struct Tensor {
     /// Readers evaluate it where they want it, so it has no storage.
     bool Transparent = false;
     /// Whether it has loops of its own, which only leaders do.
     bool HasLoops = false;
     unsigned Position = 0;
-    SmallVector<Read, 2> Reads; ///< Through transparent tensors.
+    /// Of the tensors with loops that it reads, through transparent ones.
+    std::vector<LoopClasses::Read> Reads;
     SmallVector<ValueId, 2> Readers;
     SmallVector<unsigned, 8> Classes; ///< For each loop.
     /// For each loop, whether the element that it yields depends on it.
     SmallVector<bool, 8> Varies;
     ReducedLoops Reduced; ///< Or scanned.
   };
+  LoopClasses Ids;
   std::vector<Tensor> Tensors;
-  std::vector<Class> Classes;
+  std::vector<Class> Classes; ///< By the first axis of each Loop class.
 
   /// Checks \p P's loops and positions. Tensors get their default domains, and
   /// accumulators that would not fit in registers their reduced loops inside.
   static Expected<LoopGraph> build(Part &P);
+  /// The text of `--emit=loops`.
+  void print(llvm::raw_ostream &OS, Part &P) const;
 };
 
 /// The root index of \p V's element \p Index, with 0 on reduced axes.

@@ -28,6 +28,7 @@ struct ScheduledTensor {
   /// It is loaded one iteration of its innermost serial loop ahead.
   bool Prefetched = false;
   bool Propagated = false;
+  bool Interchanged = false; ///< Its reduced loops have been moved inwards.
   Location Where, InlinedAt;
   /// The transforms that made Domain, unless it is another tensor's.
   std::optional<std::vector<std::function<void(LoopDomain &, unsigned &)>>>
@@ -40,6 +41,8 @@ struct Part {
   Fragment Values;
   std::vector<ScheduledTensor> Tensors;
   bool InlineMost = false;
+  /// The names of the passes that are not to run on its kernel.
+  SmallVector<std::pair<std::string, Location>, 0> Disabled;
   unsigned NextId = 0;
   Location Where;
 

@@ -154,6 +154,9 @@ struct Condition {
 struct ExprHash {
   size_t operator()(const Expr &E) const { return E.hash(); }
 };
+struct ShapeHash {
+  size_t operator()(ArrayRef<Expr> List) const;
+};
 /// Mixes \p Value into \p Seed, the same way in every process.
 uint64_t mixHash(uint64_t Seed, uint64_t Value);
 } // namespace weft

@@ -1,12 +1,14 @@
-//===- PlanKernel.cpp - A kernel's shape and parameters -------------------===//
-#include "Planner.h"
+//===- KernelBuilder.cpp - A kernel's shape and parameters ----------------===//
+#include "KernelBuilder.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
 
 using namespace weft;
+using namespace weft::lower;
+
 using llvm::Twine;
 
-unsigned KernelContext::parameter(LaunchArgument Argument, bool Written) {
+unsigned KernelBuilder::parameter(LaunchArgument Argument, bool Written) {
   size_t I = llvm::find_if(Arguments,
                            [&](const LaunchArgument &A) {
                              return A.Kind == Argument.Kind &&
@@ -15,7 +17,8 @@ unsigned KernelContext::parameter(LaunchArgument Argument, bool Written) {
                            }) -
              Arguments.begin();
   if (I == Arguments.size()) {
-    Parameter New{Argument.Kind, Target::VectorBytes, false, Argument.Value};
+    ir::Parameter New{Argument.Kind, Target::VectorBytes, false,
+                      Argument.Value};
     if (Argument.Kind == LaunchArgument::Address) {
       const Buffer &B = Argument.Index < Buffers.size()
                             ? Buffers[Argument.Index]
@@ -27,15 +30,15 @@ unsigned KernelContext::parameter(LaunchArgument Argument, bool Written) {
       if (llvm::all_of(B.Strides, std::mem_fn(&Expr::isNonNegative)))
         New.Size = span(B.Extents, B.Strides);
     }
-    Kernel.Parameters.push_back(std::move(New));
+    Code.Parameters.push_back(std::move(New));
     Arguments.push_back(std::move(Argument));
   }
-  Kernel.Parameters[I].Written |= Written;
+  Code.Parameters[I].Written |= Written;
   return I;
 }
 
-static Error checkLaunchShape(KernelContext &K, Part &P,
-                              const LoopGraph &Loops) {
+/// Makes the block and the cluster large enough for each tensor of \p P.
+Error KernelBuilder::growLaunch(Part &P, const LoopGraph &Loops) {
   for (ValueId V = 0; V < P.Values.size(); ++V) {
     if (!Loops.Tensors[V].HasLoops)
       continue;
@@ -53,9 +56,9 @@ static Error checkLaunchShape(KernelContext &K, Part &P,
         *Largest = std::max<unsigned>(*Largest, Total.constant());
       return Error::success();
     };
-    if (Error Err = Check(LoopKind::Thread, Target::MaxBlock, &K.Kernel.Block))
+    if (Error Err = Check(LoopKind::Thread, Target::MaxBlock, &Code.Threads))
       return Err;
-    if (Error Err = Check(LoopKind::Cluster, K.T.MaxCluster, &K.Kernel.Cluster))
+    if (Error Err = Check(LoopKind::Cluster, T.MaxCluster, &Code.Cluster))
       return Err;
     if (Error Err = Check(LoopKind::Grid, INT32_MAX, nullptr))
       return Err;
@@ -63,24 +66,37 @@ static Error checkLaunchShape(KernelContext &K, Part &P,
   return Error::success();
 }
 
-/// Visits every expression of \p Kernel, and says which are addresses.
-static void forEachExpr(KernelPlan &Kernel,
+Error KernelBuilder::disablePasses(const Part &P) {
+  static constexpr StringRef Names[] = {
+#define PASS(Id, Name) Name,
+#include "weft/KernelIR/Passes.def"
+  };
+  for (const auto &[Name, Where] : P.Disabled) {
+    const StringRef *Found = llvm::find(Names, Name);
+    if (Found == std::end(Names))
+      return makeError(ErrorCode::InvalidSchedule,
+                       "there is no pass '" + Name + "'; there are " +
+                           llvm::join(ArrayRef(Names), ", "),
+                       Where);
+    Code.Disabled.push_back(ir::Pass(Found - Names));
+  }
+  return Error::success();
+}
+
+/// Visits every expression of \p Code, and says which are addresses.
+static void forEachExpr(ir::Kernel &Code,
                         llvm::function_ref<void(Expr &, bool)> Visit) {
-  for (size_t I = Kernel.Parameters.size(); I--;)
-    if (Kernel.Parameters[I].Kind == LaunchArgument::Address) {
+  for (size_t I = Code.Parameters.size(); I--;)
+    if (Code.Parameters[I].Kind == LaunchArgument::Address) {
       // A visit may add parameters, and so move this one.
-      Expr Size = Kernel.Parameters[I].Size;
+      Expr Size = Code.Parameters[I].Size;
       Visit(Size, false);
-      Kernel.Parameters[I].Size = Size;
+      Code.Parameters[I].Size = Size;
     }
-  for (PartPlan &P : Kernel.Parts) {
+  for (ir::Part &P : Code.Parts) {
     Visit(P.Clusters, false);
-    for (Step &S : P.Steps) {
-      Visit(S.Index, S.Kind == Step::Load || S.Kind == Step::Store);
-      Visit(S.Other, S.Kind == Step::Copy);
-      for (Condition &C : llvm::concat<Condition>(S.When, S.Fills))
-        Visit(C.Value, false);
-    }
+    for (ir::Step &S : P.Steps)
+      S.forEachExpr(Visit);
   }
 }
 
@@ -113,53 +129,51 @@ static Expr nameSums(const Expr &E, llvm::StringMap<Expr> &Sums) {
 }
 
 /// Passes the symbols that the steps use, and widens indices that need it.
-static void addSizes(KernelContext &K) {
+void KernelBuilder::addSizes() {
   llvm::StringSet<> Symbols;
-  forEachExpr(K.Kernel, [&](Expr &E, bool IsAddress) {
+  forEachExpr(Code, [&](Expr &E, bool IsAddress) {
     E.forEachSymbol([&](const Atom &A) { Symbols.insert(A.Name); });
-    K.fitIndices(E, IsAddress);
+    fitIndices(E, IsAddress);
   });
-  bool TooMany = K.Arguments.size() + Symbols.size() > limits::KernelParameters;
+  bool TooMany = Arguments.size() + Symbols.size() > limits::KernelParameters;
   llvm::StringMap<Expr> Sums;
-  forEachExpr(K.Kernel, [&](Expr &E, bool) {
+  forEachExpr(Code, [&](Expr &E, bool) {
     if (TooMany)
       E = nameSums(E, Sums);
     E.forEachSymbol([&](const Atom &A) {
-      K.parameter({LaunchArgument::Size, 0, Expr::symbol(A.Name)});
+      parameter({LaunchArgument::Size, 0, Expr::symbol(A.Name)});
     });
   });
-  for (LaunchArgument &A : K.Arguments)
+  for (LaunchArgument &A : Arguments)
     if (const Atom *Symbol = A.Value.asAtom();
         Symbol && Sums.contains(Symbol->Name))
       A.Value = Sums[Symbol->Name];
 }
 
-Error weft::planKernel(KernelContext &K, Kernel &Scheduled) {
+Error KernelBuilder::build(Kernel &Scheduled) {
   std::vector<LoopGraph> Loops;
   for (Part &P : Scheduled.Parts) {
+    if (Error Err = disablePasses(P))
+      return Err;
     Expected<LoopGraph> Built = LoopGraph::build(P);
     if (!Built)
       return Built.takeError();
-    if (Error Err =
-            checkLaunchShape(K, P, Loops.emplace_back(std::move(*Built))))
+    if (Error Err = growLaunch(P, Loops.emplace_back(std::move(*Built))))
       return Err;
-    for (const Expr &Size : indexedSizes(K.S, P.Values))
-      K.Kernel.WideIndices |=
-          !K.S.sizes().implies(Condition::lessEqual(Size, limits::NarrowIndex));
+    for (const Expr &Size : indexedSizes(S, P.Values))
+      Code.WideIndices |=
+          !S.sizes().implies(Condition::lessEqual(Size, limits::NarrowIndex));
   }
-  K.Kernel.MinBlocks =
-      std::min(Scheduled.MinBlocks,
-               K.T.ThreadsPerSM /
-                   unsigned(llvm::alignTo(K.Kernel.Block, Target::WarpSize)));
-  for (auto [P, Graph] : llvm::zip_equal(Scheduled.Parts, Loops))
-    if (Error Err = Planner(K, P, Graph).run())
+  Code.MinBlocks = std::min<unsigned>(
+      Scheduled.MinBlocks,
+      T.ThreadsPerSM / llvm::alignTo(Code.Threads, Target::WarpSize));
+  for (auto [P, Graph] : llvm::zip_equal(Scheduled.Parts, Loops)) {
+    if (Error Err = lowerPart(*this, P, Graph))
       return Err;
-
-  for (const PartPlan &P : K.Kernel.Parts)
-    K.Grid = K.Grid + P.Clusters * K.Kernel.Cluster;
-  addSizes(K);
-  hoistSteps(K.Kernel);
-  if (K.Arguments.size() > limits::KernelParameters)
+    Grid = Grid + Code.Parts.back().Clusters * Code.Cluster;
+  }
+  addSizes();
+  if (Arguments.size() > limits::KernelParameters)
     return makeError(ErrorCode::InvalidSchedule,
                      "a kernel may use " + Twine(limits::KernelParameters) +
                          " tensors and sizes",

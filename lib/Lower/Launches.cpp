@@ -1,11 +1,12 @@
-//===- Plan.cpp - Buffers and launches ------------------------------------===//
-#include "Planner.h"
+//===- Launches.cpp - Buffers and launches --------------------------------===//
+#include "KernelBuilder.h"
+#include "Workspace.h"
 #include "weft/Support/Parallel.h"
+#include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace weft;
-
-constexpr int64_t WorkspaceAlignment = 256;
+using namespace weft::lower;
 
 /// Gives each value in memory its buffer, and each output its own.
 static std::vector<unsigned> assignBuffers(const Schedule &S,
@@ -39,61 +40,11 @@ static std::vector<unsigned> assignBuffers(const Schedule &S,
   return BufferOf;
 }
 
-/// Buffers take the lowest slot that is free for their lifetime and suits their
-/// size. A slot is as large as its largest buffer.
-static void packWorkspace(LaunchPlan &Calls, ArrayRef<unsigned> Backing,
-                          const Guards &Sizes) {
-  struct Slot {
-    Expr Bytes;
-    size_t LastUse;
-    SmallVector<unsigned> Buffers;
-  };
-  std::vector<size_t> LastUse(Calls.Buffers.size());
-  for (auto [Time, L] : llvm::enumerate(Calls.Launches))
-    for (const LaunchArgument &A : L.Arguments)
-      if (A.Kind == LaunchArgument::Address)
-        LastUse[Backing[A.Index]] = Time + 1;
-  std::vector<Slot> Slots;
-  for (auto [Time, L] : llvm::enumerate(Calls.Launches))
-    for (const LaunchArgument &A : L.Arguments) {
-      unsigned Id = A.Kind == LaunchArgument::Address ? Backing[A.Index] : 0;
-      if (A.Kind != LaunchArgument::Address ||
-          Calls.Buffers[Id].Place != Buffer::Workspace || !LastUse[Id])
-        continue;
-      const Buffer &B = Calls.Buffers[Id];
-      Expr Bytes = ceilDiv(span(B.Extents, B.Strides) * sizeOf(B.Type),
-                           WorkspaceAlignment) *
-                   WorkspaceAlignment;
-      Slot *Best = nullptr;
-      auto Waste = [&](const Slot &Free) {
-        return std::abs(Sizes.hint(Free.Bytes) - Sizes.hint(Bytes));
-      };
-      for (Slot &Free : Slots)
-        if (Free.LastUse <= Time &&
-            (Free.Bytes == Bytes || (Free.Bytes - Bytes).isConstant()) &&
-            (!Best || Waste(Free) < Waste(*Best)))
-          Best = &Free;
-      if (!Best)
-        Best = &Slots.emplace_back(Bytes);
-      Best->Bytes = maximum(Best->Bytes, Bytes);
-      Best->LastUse = std::exchange(LastUse[Id], 0);
-      Best->Buffers.push_back(Id);
-    }
-  for (const Slot &Used : Slots) {
-    for (unsigned Id : Used.Buffers)
-      Calls.Buffers[Id].Offset = Calls.WorkspaceBytes;
-    Calls.WorkspaceBytes = Calls.WorkspaceBytes + Used.Bytes;
-  }
-  for (auto [Id, B] : llvm::enumerate(Calls.Buffers))
-    if (Backing[Id] != Id)
-      B.Offset = B.Offset + Calls.Buffers[Backing[Id]].Offset;
-}
-
 /// A name for profilers, the same for the same code in any program.
-static std::string nameKernel(const KernelPlan &Code, const Kernel &Scheduled) {
-  uint64_t Hash = Code.Block;
-  for (const PartPlan &P : Code.Parts)
-    for (const Step &S : P.Steps)
+static std::string nameKernel(const ir::Kernel &Code, const Kernel &Scheduled) {
+  uint64_t Hash = Code.Threads;
+  for (const ir::Part &P : Code.Parts)
+    for (const ir::Step &S : P.Steps)
       Hash = mixHash(Hash, S.hash());
   StringRef Kind = "map";
   for (const Node &N : Scheduled.Parts[0].Values.Nodes)
@@ -104,9 +55,9 @@ static std::string nameKernel(const KernelPlan &Code, const Kernel &Scheduled) {
 
 namespace {
 /// Adds the launches of a schedule to a plan, one after another.
-class LaunchPlanner {
+class LaunchBuilder {
 public:
-  LaunchPlanner(Schedule &S, const Target &T, RefusalHandler OnRefusal)
+  LaunchBuilder(Schedule &S, const Target &T, RefusalHandler OnRefusal)
       : S(S), T(T), OnRefusal(OnRefusal), BufferOf(assignBuffers(S, Calls)),
         ValueBuffers(Calls.Buffers) {}
   Expected<Plan> run();
@@ -129,13 +80,13 @@ private:
 
   unsigned matrixBuffer(ValueId Operand);
   Error addMatmul(const Kernel &Scheduled, Launch &Next);
-  void addKernel(KernelContext &K, const Kernel &Scheduled, Launch &Next);
+  void addKernel(KernelBuilder &K, const Kernel &Scheduled, Launch &Next);
   Error checkOverwrites(const Kernel &Scheduled, const Launch &Next);
   Error addLaunches(llvm::MutableArrayRef<Kernel> Kernels);
 };
 } // namespace
 
-unsigned LaunchPlanner::matrixBuffer(ValueId Operand) {
+unsigned LaunchBuilder::matrixBuffer(ValueId Operand) {
   std::optional<Window> W = asMatrix(S.graph(), Operand);
   if (!W)
     return BufferOf[Operand];
@@ -148,7 +99,7 @@ unsigned LaunchPlanner::matrixBuffer(ValueId Operand) {
   return Id;
 }
 
-Error LaunchPlanner::addMatmul(const Kernel &Scheduled, Launch &Next) {
+Error LaunchBuilder::addMatmul(const Kernel &Scheduled, Launch &Next) {
   for (ValueId Operand : S.nodes()[Scheduled.Matmul].Operands) {
     unsigned Id = matrixBuffer(Operand);
     if (!isMatrixLayout(Calls.Buffers[Id].Extents, Calls.Buffers[Id].Strides))
@@ -160,11 +111,11 @@ Error LaunchPlanner::addMatmul(const Kernel &Scheduled, Launch &Next) {
   }
   Next.Arguments.push_back(
       {LaunchArgument::Address, BufferOf[Scheduled.Matmul]});
-  Result.Placements.emplace_back();
+  Result.Notes.emplace_back();
   return Error::success();
 }
 
-void LaunchPlanner::addKernel(KernelContext &K, const Kernel &Scheduled,
+void LaunchBuilder::addKernel(KernelBuilder &K, const Kernel &Scheduled,
                               Launch &Next) {
   Next.Arguments = std::move(K.Arguments);
   for (LaunchArgument &A : Next.Arguments)
@@ -172,34 +123,34 @@ void LaunchPlanner::addKernel(KernelContext &K, const Kernel &Scheduled,
       A.Index += Calls.Buffers.size() - K.Buffers.size();
   llvm::append_range(Calls.Buffers, K.Scratch);
   Next.Grid = K.Grid;
-  Result.Placements.push_back(std::move(K.Placements));
-  if (!K.Kernel.WideIndices)
+  if (!K.Code.WideIndices)
     for (const Condition &C : K.NarrowIf)
       Sizes.assume(C);
 
   // Equal kernels are one, and others must not share a name by chance.
-  std::string Name = nameKernel(K.Kernel, Scheduled);
+  std::string Name = nameKernel(K.Code, Scheduled);
   while (KernelNamed.contains(Name) &&
-         Result.Kernels[KernelNamed[Name]] != K.Kernel)
+         Result.Kernels[KernelNamed[Name]] != K.Code)
     Name += '_';
   auto [Entry, New] = KernelNamed.try_emplace(Name, Result.Kernels.size());
   Next.Kernel = Entry->second;
+  // Clusters that start between the last blocks of the kernel before leave
+  // gaps. If they are persistent, one of them may then find no room.
+  bool Early = T.EarlyLaunch && K.Code.runs(ir::Pass::EarlyLaunch) &&
+               !(K.Code.Cluster > 1 && K.Prefetches);
   if (New) {
-    // Clusters that start between the last blocks of the kernel before leave
-    // gaps. If they stay for the whole kernel, one may then find no room.
-    bool Stays = K.Kernel.Cluster > 1 &&
-                 llvm::any_of(Scheduled.Parts, [](const Part &P) {
-                   return llvm::any_of(
-                       P.Tensors, std::mem_fn(&ScheduledTensor::Prefetched));
-                 });
-    Calls.Kernels.push_back({Name, K.Kernel.Block, K.Kernel.Cluster,
-                             K.Kernel.SharedBytes, T.EarlyLaunch && !Stays});
-    Result.Kernels.push_back(std::move(K.Kernel));
+    Calls.Kernels.push_back(
+        {Name, K.Code.Threads, K.Code.Cluster, K.Code.SharedBytes, Early});
+    Result.Kernels.push_back(std::move(K.Code));
   }
+  if (Calls.Kernels[*Next.Kernel].EarlyLaunch)
+    K.Notes.Remarks.push_back(
+        {ir::Pass::EarlyLaunch, "starts while the kernel before it ends"});
+  Result.Notes.push_back(std::move(K.Notes));
 }
 
 /// Only the part that overwrites an input may read it from then on.
-Error LaunchPlanner::checkOverwrites(const Kernel &Scheduled,
+Error LaunchBuilder::checkOverwrites(const Kernel &Scheduled,
                                      const Launch &Next) {
   const auto &Inputs = S.graph().Inputs;
   llvm::DenseMap<unsigned, const Part *> Writers;
@@ -229,13 +180,13 @@ Error LaunchPlanner::checkOverwrites(const Kernel &Scheduled,
   return Error::success();
 }
 
-Error LaunchPlanner::addLaunches(llvm::MutableArrayRef<Kernel> Kernels) {
-  std::vector<KernelContext> Plans(Kernels.size(),
+Error LaunchBuilder::addLaunches(llvm::MutableArrayRef<Kernel> Kernels) {
+  std::vector<KernelBuilder> Plans(Kernels.size(),
                                    {S, T, ValueBuffers, BufferOf});
   std::vector<std::optional<Error>> Failures(Kernels.size());
   Error First = inParallel(Kernels.size(), [&](size_t I) {
     if (Kernels[I].Matmul == NoValue)
-      Failures[I] = planKernel(Plans[I], Kernels[I]);
+      Failures[I] = Plans[I].build(Kernels[I]);
     return Error::success();
   });
   for (auto [Scheduled, Err] : llvm::zip_equal(Kernels, Failures)) {
@@ -261,7 +212,7 @@ Error LaunchPlanner::addLaunches(llvm::MutableArrayRef<Kernel> Kernels) {
   return Error::success();
 }
 
-Expected<Plan> LaunchPlanner::run() {
+Expected<Plan> LaunchBuilder::run() {
   // Equal plans are dropped after each batch, which bounds the memory.
   constexpr size_t Batch = 128;
   for (size_t First = 0; First < S.Kernels.size(); First += Batch)
@@ -277,9 +228,9 @@ Expected<Plan> LaunchPlanner::run() {
   return std::move(Result);
 }
 
-Expected<Plan> weft::makePlan(Schedule &S, const Target &T,
-                              RefusalHandler OnRefusal) {
+Expected<Plan> weft::lowerSchedule(Schedule &S, const Target &T,
+                                   RefusalHandler OnRefusal) {
   if (Error Err = S.finish())
     return Err;
-  return LaunchPlanner(S, T, OnRefusal).run();
+  return LaunchBuilder(S, T, OnRefusal).run();
 }

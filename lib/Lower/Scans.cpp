@@ -1,37 +1,38 @@
-//===- PlanScans.cpp - Scans ----------------------------------------------===//
-// A thread scans its own run of elements, and then joins in the totals of the
-// threads, warps and iterations before it.
-#include "Planner.h"
+//===- Scans.cpp - Scans --------------------------------------------------===//
+// A thread scans its own run of elements, and then combines it with the totals
+// of the threads, warps and iterations before it.
+#include "Collectives.h"
 #include "llvm/ADT/bit.h"
 
 using namespace weft;
+using namespace weft::lower;
+
 using Class = LoopGraph::Class;
 
-/// The join of the lanes before this one. \p Total takes them in.
-Planner::State Planner::scanLanes(const Accumulation &A, State &Total) {
+/// The total of the lanes before this one. \p Total takes them in.
+State Collectives::scanLanes(const Accumulation &A, State &Total) {
   const Spread &S = A.Threads;
   ValueId V = A.V;
   auto Up = [&](State Of, int64_t Lanes) {
-    for (StepId &Value : Of)
-      Value = add({Step::ShuffleUp,
-                   Now.Plan.Steps[Value].Type,
-                   {Value},
-                   0,
-                   uint64_t(Lanes) << llvm::countr_zero(S.LaneMask)});
-    return select(only(Condition::lessEqual(Lanes, S.Lane)), Of, identity(V));
+    for (Value &Component : Of)
+      Component =
+          B.add(ir::ShuffleUp{unsigned(Lanes) << llvm::countr_zero(S.LaneMask)},
+                B.typeOf(Component), Component);
+    return B.select(only(Condition::lessEqual(Lanes, S.Lane)), Of, identity(V));
   };
   for (int64_t Distance = 1; Distance < S.Lanes; Distance *= 2)
     Total = combine(V, {Up(Total, Distance), Total});
   return S.Lanes > 1 ? Up(Total, 1) : identity(V);
 }
 
-/// The join of \p Carry and the slots before this thread's, of \p A's state
+/// The total of \p Carry and the slots before this thread's, of \p A's state
 /// \p Which. \p Carry takes in all slots.
-Planner::State Planner::scanSlots(const Accumulation &A, size_t Which,
-                                  State &Carry) {
+State Collectives::scanSlots(const Accumulation &A, size_t Which,
+                             State &Carry) {
   State Start = Carry;
   for (int64_t Slot = 0; Slot < A.Threads.Slots; ++Slot) {
-    Start = select(only(Condition::equal(A.Threads.Slot, Slot)), Carry, Start);
+    Start =
+        B.select(only(Condition::equal(A.Threads.Slot, Slot)), Carry, Start);
     Carry = combine(A.V,
                     {Carry, A.Arrays.empty() ? A.States[Which]
                                              : take(A, Slot, A.output(Which))});
@@ -41,7 +42,8 @@ Planner::State Planner::scanSlots(const Accumulation &A, size_t Which,
 
 /// \p A's points in runs of neighbouring elements, between which other threads
 /// have theirs. Each line's runs come in order.
-SmallVector<Planner::ScanRun> Planner::findScanRuns(const Accumulation &A) {
+SmallVector<Collectives::ScanRun>
+Collectives::findScanRuns(const Accumulation &A) {
   ValueId V = A.V;
   const Spread &S = A.Threads;
   const LoopGraph::Tensor &T = Loops.Tensors[V];
@@ -78,8 +80,8 @@ SmallVector<Planner::ScanRun> Planner::findScanRuns(const Accumulation &A) {
           Position(Members[I]) !=
               flatten({Iteration, I / Run, S.Slot, S.Lane, I % Run},
                       {1, Count / Run, S.Slots, S.Lanes, Run})) {
-        fail(V, "must run along its scanned axis in order: serial, "
-                "thread, then unrolled loops");
+        B.fail(V, "must run along its scanned axis in order: serial, "
+                  "thread, then unrolled loops");
         return {};
       }
     for (int64_t First = 0; First < Count; First += Run)
@@ -90,12 +92,12 @@ SmallVector<Planner::ScanRun> Planner::findScanRuns(const Accumulation &A) {
   return Runs;
 }
 
-void Planner::scan(ValueId V) {
+void Collectives::scan(ValueId V) {
   Accumulation A{V, {}, {}, spreadOf(V)};
   const Spread &S = A.Threads;
-  if (!S.Active->empty() || (S.LaneMask && !llvm::isShiftedMask_64(S.LaneMask)))
-    return fail(V,
-                "must scan with all threads of the block, on one thread axis");
+  if (!S.Active->empty() || (S.LaneMask && !llvm::isShiftedMask_32(S.LaneMask)))
+    return B.fail(
+        V, "must scan with all threads of the block, on one thread axis");
   SmallVector<ScanRun> Runs = findScanRuns(A);
   for (ScanRun &Run : Runs) {
     for (PointId At : Run.Points) {
@@ -117,22 +119,22 @@ void Planner::scan(ValueId V) {
     for (auto [I, Total] : llvm::enumerate(A.States))
       put(A, Total, S.Slot, A.output(I),
           only(Condition::equal(S.Lane, S.Lanes - 1)));
-    barrier();
+    Storage.barrier();
   }
 
   State Carry;
   for (auto [Which, Run] : llvm::enumerate(Runs)) {
     if (!Which || Run.Line != Runs[Which - 1].Line)
-      Carry = carries(V) ? carried(V, Run.Line, nullptr) : identity(V);
+      Carry = carries(V) ? getCarried(V, Run.Line) : identity(V);
     State Start = combine(V, {scanSlots(A, Which, Carry), Run.InWarp});
     for (ValueId Sibling = V; Sibling < F.size(); ++Sibling)
       if (areSiblings(F[Sibling], F[V]))
         for (auto [At, Prefix] : llvm::zip_equal(Run.Points, Run.Prefix))
-          if (element(ownIndex(V), At).Exists)
-            publish(Sibling, At,
-                    cast(combine(V, {Start, Prefix})[F[Sibling].Bits],
-                         F[Sibling].Type));
+          if (Points.ownElement(V, At).Exists)
+            Values.publish(Sibling, At,
+                           B.cast(combine(V, {Start, Prefix})[F[Sibling].Bits],
+                                  F[Sibling].Type));
     if (carries(V))
-      carried(V, Run.Line, &Carry);
+      setCarried(V, Run.Line, Carry);
   }
 }

@@ -1,0 +1,99 @@
+//===- weft/KernelIR/Kernel.h - All that a kernel's code depends on -------===//
+#ifndef WEFT_KERNELIR_KERNEL_H
+#define WEFT_KERNELIR_KERNEL_H
+
+#include "weft/KernelIR/LaunchPlan.h"
+#include "weft/KernelIR/Steps.h"
+#include <deque>
+
+namespace weft::ir {
+/// The program of some blocks of the grid.
+struct Part {
+  Expr Clusters; ///< Its share of the grid.
+  /// Every step that was made. Those that are in no block have been deleted.
+  std::deque<Step> Steps;
+  Block Body;
+  /// The mbarriers to initialise, in bytes from the start of shared memory.
+  SmallVector<unsigned> MBarriers;
+  /// Whether a thread combines so many states that they must not all be live.
+  bool HasLongCombines = false;
+
+  StepId add(Step S) {
+    Steps.push_back(std::move(S));
+    return Steps.size() - 1;
+  }
+  Step &operator[](StepId Id) { return Steps[Id]; }
+  const Step &operator[](StepId Id) const { return Steps[Id]; }
+  Type typeOf(Value V) const { return Steps[V.Of].Results[V.Result]; }
+
+  /// Visits the steps of \p Within in order, each before those inside it.
+  void walk(ArrayRef<StepId> Within,
+            llvm::function_ref<void(StepId)> Visit) const;
+  template <typename T> bool contains(ArrayRef<StepId> Within) const {
+    bool Found = false;
+    walk(Within, [&](StepId Id) { Found |= Steps[Id].as<T>() != nullptr; });
+    return Found;
+  }
+  /// Lets \p Rewrite replace each stretch of \p Within and of the blocks in it.
+  void rewriteStretches(Block &Within,
+                        llvm::function_ref<void(Block &)> Rewrite);
+  bool operator==(const Part &) const = default;
+};
+
+/// Which steps have an effect, or are needed by one. Each step must have been
+/// made after those that it uses, as is so before a pass has added any.
+std::vector<bool> findLiveSteps(const Part &P);
+
+/// Where each step stands in the order of walk(), and where its last user does.
+struct LiveRanges {
+  std::vector<unsigned> Position, LastUse;
+  explicit LiveRanges(const Part &P);
+};
+
+struct Parameter {
+  LaunchArgument::KindTy Kind;
+  unsigned Alignment = 0;
+  bool Written = false;
+  /// A size's symbol, or how many elements from a buffer's address may be read.
+  Expr Size;
+  bool operator==(const Parameter &) const = default;
+};
+
+/// The decisions that follow a schedule. `disable` turns them off by name.
+enum class Pass : uint8_t {
+#define PASS(Id, Name) Id,
+#include "weft/KernelIR/Passes.def"
+};
+StringRef nameOf(Pass P);
+
+/// What a pass has changed, for the report.
+struct Remark {
+  Pass By;
+  std::string Text;
+  bool operator==(const Remark &) const = default;
+};
+
+struct Kernel {
+  unsigned Threads = 1, Cluster = 1, SharedBytes = 0, MinBlocks = 0;
+  bool WideIndices = false;
+  std::vector<Parameter> Parameters;
+  std::vector<Part> Parts;
+  SmallVector<Pass> Disabled;
+  std::vector<Remark> Remarks;
+
+  bool runs(Pass P) const { return !llvm::is_contained(Disabled, P); }
+  /// The bytes that the address of element \p Index of \p Buffer is known to be
+  /// a multiple of.
+  unsigned alignment(unsigned Buffer, const Expr &Index, DType Element) const;
+  bool operator==(const Kernel &) const = default;
+};
+
+void print(llvm::raw_ostream &OS, const Kernel &K);
+
+/// Checks that each value and variable is defined where it is used, that
+/// operands have the types that their steps expect, and that no thread waits
+/// where others may not. A failure is an internal error that names the step.
+Error verify(const Kernel &K);
+} // namespace weft::ir
+
+#endif // WEFT_KERNELIR_KERNEL_H

@@ -1,0 +1,301 @@
+//===- weft/KernelIR/Steps.h - What one thread does -----------------------===//
+// A step is one operation of one thread, in SSA form. Its operands and results
+// are values. Indices and predicates are no values but expressions, over the
+// sizes and over the variables of threads, blocks and loops.
+#ifndef WEFT_KERNELIR_STEPS_H
+#define WEFT_KERNELIR_STEPS_H
+
+#include "weft/Support/Expr.h"
+#include "weft/Trace/Ops.h"
+#include "llvm/ADT/STLExtras.h"
+#include <variant>
+#include <vector>
+
+namespace weft::ir {
+using StepId = unsigned;
+/// Steps in the order in which they run.
+using Block = std::vector<StepId>;
+/// All of these conditions hold.
+using Predicate = SmallVector<Condition, 1>;
+
+/// The ids of the variables that belong to no loop: a thread's number in its
+/// block, the block's in its cluster, and the cluster's in its part of the
+/// grid. Those that BindIndex steps define follow.
+enum VariableId : unsigned {
+  ThreadId = 1 << 28,
+  RankId,
+  ClusterId,
+  FirstBoundId
+};
+
+/// The buffer that is the block's shared memory. Any other is a parameter.
+constexpr unsigned SharedBuffer = ~0u;
+
+/// One result of a step.
+struct Value {
+  StepId Of = 0;
+  unsigned Result = 0;
+  bool operator==(const Value &) const = default;
+};
+
+/// A scalar, or a vector of several.
+struct Type {
+  DType Element;
+  unsigned Lanes = 1;
+  bool operator==(const Type &) const = default;
+};
+
+/// Consecutive elements of a buffer.
+struct Access {
+  unsigned Buffer;
+  Expr Index; ///< Of the first.
+  /// For each element, where it is accessed.
+  SmallVector<Predicate, 1> Lanes;
+  bool operator==(const Access &) const = default;
+};
+
+/// The value with these bits.
+struct Constant {
+  uint64_t Bits;
+  bool operator==(const Constant &) const = default;
+};
+
+/// A scalar that the host passes by value.
+struct Argument {
+  unsigned Parameter;
+  bool operator==(const Argument &) const = default;
+};
+
+/// An expression, cast to the result's type.
+struct IndexValue {
+  Expr Of;
+  bool operator==(const IndexValue &) const = default;
+};
+
+/// An elementwise op of the graph.
+struct Compute {
+  Op Opcode;
+  uint64_t Variant = 0; ///< The Bits of its node.
+  /// The driver's compiler must not merge it with an equal cast that lacks this
+  /// flag, because the wide value would then stay in a register.
+  bool Rematerialized = false;
+  bool operator==(const Compute &) const = default;
+};
+
+/// Op::WrapIndex of the operand.
+struct WrapIndex {
+  Expr Extent;
+  bool FromEnd;
+  Predicate When; ///< Where an index out of range is an error.
+  unsigned Flag;  ///< The parameter that is then set.
+  bool operator==(const WrapIndex &) const = default;
+};
+
+/// Defines a variable, so that expressions can use the operand. It is 1 + the
+/// operand if that is in [0, Extent), and else 0.
+struct BindIndex {
+  unsigned Variable;
+  Expr Extent;
+  /// The operand is known to be in range, and the variable is just that.
+  bool InRange;
+  bool operator==(const BindIndex &) const = default;
+};
+
+/// An element of Op::Random, whose seed is the operand.
+struct Random {
+  Expr Element;
+  uint64_t Stream;
+  bool operator==(const Random &) const = default;
+};
+
+/// The first operand where the predicate holds, and else the second.
+struct Select {
+  Predicate When;
+  bool operator==(const Select &) const = default;
+};
+
+/// Lanes whose predicate is false get any value.
+struct Load {
+  Access From;
+  /// The kernel writes this memory too, so equal loads may differ.
+  bool Mutable = false;
+  /// The vector is off its alignment, and is cut out of two that are on it.
+  bool Shifted = false;
+  bool operator==(const Load &) const = default;
+};
+
+/// One lane of what a Load or a Pack gives.
+struct Extract {
+  unsigned Lane;
+  bool operator==(const Extract &) const = default;
+};
+
+/// Two 16-bit loads in one register.
+struct Pack {
+  bool operator==(const Pack &) const = default;
+};
+
+/// Combines the states that the operands list, component by component, and
+/// gives one result for each component.
+struct Combine {
+  Combiner By;
+  /// It also combines across the threads of a warp that differ in these bits.
+  unsigned LaneMask = 0;
+  bool Running = false; ///< The first state is one that a loop carries.
+  bool operator==(const Combine &) const = default;
+};
+
+/// The operand of the thread that is so far below in the warp.
+struct ShuffleUp {
+  unsigned Distance;
+  bool operator==(const ShuffleUp &) const = default;
+};
+
+/// Reads a variable, which holds a value from one iteration to the next.
+struct Get {
+  unsigned Variable;
+  bool operator==(const Get &) const = default;
+};
+
+/// Writes the operand to such a variable.
+struct Set {
+  unsigned Variable;
+  bool operator==(const Set &) const = default;
+};
+
+/// Stores one operand for each lane. Operands of another type are cast to fp8.
+struct Store {
+  Access To;
+  DType Element;
+  Combiner Atomic = Combiner::Replace;
+  bool operator==(const Store &) const = default;
+};
+
+/// Starts copying from global memory to the shared elements at To.
+struct Copy {
+  Access From;
+  Expr To;
+  DType Element;
+  /// Where the shared elements are written. Lanes that are not read get 0.
+  Predicate Fills;
+  bool operator==(const Copy &) const = default;
+};
+
+/// Stores the operand in the shared memory of a block of the cluster, and
+/// counts its bytes in that block's mbarrier.
+struct Send {
+  Access To;
+  Expr Rank;
+  Expr MBarrier; ///< In bytes from the start of shared memory.
+  bool operator==(const Send &) const = default;
+};
+
+/// Ends a group of copies, and waits until at most so many groups are under
+/// way.
+struct AwaitCopies {
+  unsigned Pending;
+  bool operator==(const AwaitCopies &) const = default;
+};
+
+/// Waits until the round of this parity has brought so many bytes.
+struct Receive {
+  Expr MBarrier;
+  unsigned Bytes;
+  Expr Parity;
+  bool operator==(const Receive &) const = default;
+};
+
+/// Waits for all threads of the block.
+struct Barrier {
+  bool operator==(const Barrier &) const = default;
+};
+
+/// Emits nothing, but keeps passes from moving steps across it.
+struct Fence {
+  bool operator==(const Fence &) const = default;
+};
+
+/// Runs its body at least once, so the body's values are there afterwards.
+struct Loop {
+  Expr Variable, Count;
+  Block Body;
+  bool operator==(const Loop &) const = default;
+};
+
+/// A copy of some steps, and the values that later steps take from it.
+struct Version {
+  Block Body;
+  SmallVector<Value> Yields;
+  bool operator==(const Version &) const = default;
+};
+
+/// Runs one of two versions, and gives what that yields.
+struct Versions {
+  /// Where this holds, the version without these checks runs.
+  Predicate Interior;
+  Version Inside, Edge;
+  bool operator==(const Versions &) const = default;
+};
+
+enum Trait : unsigned {
+  None = 0,
+  Pure = 1,      ///< Equal steps give equal values, unless a Load is Mutable.
+  Hoistable = 2, ///< It involves no other thread, so it may run earlier.
+  Effect = 4,    ///< It stays even if nothing uses its results.
+  Boundary = 8,  ///< It ends a stretch: steps are regrouped only between two.
+  Wait = 16,     ///< It is a boundary without a body.
+};
+
+struct Step {
+  std::variant<
+#define STEP(Name, ...) Name,
+#include "weft/KernelIR/Steps.def"
+      std::monostate>
+      Fields;
+  SmallVector<Type, 1> Results;
+  SmallVector<Value, 3> Operands;
+  /// The BindIndex steps whose variables its expressions have.
+  SmallVector<Value, 0> Bindings;
+
+  template <typename T> T *as() { return std::get_if<T>(&Fields); }
+  template <typename T> const T *as() const { return std::get_if<T>(&Fields); }
+  bool has(Trait T) const;
+  StringRef mnemonic() const;
+  auto uses() { return llvm::concat<Value>(Operands, Bindings); }
+  auto uses() const { return llvm::concat<const Value>(Operands, Bindings); }
+  /// The blocks inside it.
+  SmallVector<Block *, 2> blocks();
+  SmallVector<const Block *, 2> blocks() const;
+  /// Where each of its lanes takes effect, if it has a predicate.
+  ArrayRef<Predicate> predicates() const;
+  /// Whether it is a Load from global memory.
+  bool loadsGlobal() const;
+
+  /// Visits its expressions, and says which are the indices of accesses.
+  void forEachExpr(llvm::function_ref<void(Expr &, bool IsAddress)> Visit);
+  bool mentions(llvm::function_ref<bool(const Atom &)> Test) const;
+
+  bool operator==(const Step &) const = default;
+  uint64_t hash() const;
+};
+
+struct StepHash {
+  size_t operator()(const Step &S) const { return S.hash(); }
+};
+
+/// The predicate of \p C alone, or none if that can never hold.
+std::optional<Predicate> only(const Condition &C);
+/// Adds \p C to \p When, which becomes none if that can never hold.
+void require(std::optional<Predicate> &When, const Condition &C);
+/// The same for 0 <= \p Index < \p Extent.
+void requireBelow(std::optional<Predicate> &When, const Expr &Index,
+                  const Expr &Extent);
+/// \p When, or a predicate that is false if there is none.
+Predicate orNever(const std::optional<Predicate> &When);
+/// \p C in \p Among, or a bound on the same sum; null if there is neither.
+const Condition *findLike(ArrayRef<Condition> Among, const Condition &C);
+/// Adds \p C to \p All, where of bounds on one sum only the strictest stays.
+void tighten(Predicate &All, const Condition &C);
+} // namespace weft::ir
+
+#endif // WEFT_KERNELIR_STEPS_H

@@ -1,0 +1,94 @@
+//===- Collectives.h - Reductions and scans -------------------------------===//
+#ifndef WEFT_LIB_LOWER_COLLECTIVES_H
+#define WEFT_LIB_LOWER_COLLECTIVES_H
+
+#include "Evaluator.h"
+
+namespace weft::lower {
+/// Combines states across whichever kinds of loop a reduction or a scan has:
+/// registers, a serial loop, the lanes of a warp, shared memory and the
+/// cluster.
+class Collectives : PartContext {
+public:
+  Collectives(const PartContext &Context, LoopPoints &Points, StepBuilder &B,
+              SharedStorage &Storage, Evaluator &Values)
+      : PartContext(Context), Points(Points), B(B), Storage(Storage),
+        Values(Values) {}
+
+  /// Sets the states that \p V's real loop number \p Depth carries, if any.
+  void initialize(ValueId V, size_t Depth);
+  /// Combines this thread's elements of the reduction \p V.
+  void accumulate(ValueId V);
+  /// Combines the states of all threads, which then all have the results.
+  void exchange(ArrayRef<ValueId> Reductions);
+  void scan(ValueId V);
+
+private:
+  /// How a block's threads share the states of a reduction. A group of threads
+  /// has one result. Its lanes combine by shuffles, and its slots through
+  /// shared memory.
+  struct Spread {
+    unsigned LaneMask = 0;
+    int64_t Lanes = 1, Slots = 1, Groups = 1, Blocks = 1;
+    Expr Lane, Slot, Group;
+    MaybePredicate Active = Predicate();
+  };
+  struct Accumulation {
+    ValueId V;
+    SmallVector<State> States;
+    SmallVector<std::pair<PointId, unsigned>> Results;
+    Spread Threads;
+    /// The shared array of each component, while the states pass through it.
+    Shape Arrays;
+    int64_t Slots = 1, Pitch = 1;
+
+    int64_t outputs() const { return States.size() * Threads.Groups; }
+    Expr output(size_t State) const {
+      return Threads.Group + int64_t(State) * Threads.Groups;
+    }
+  };
+  /// Neighbouring elements of a scanned line that one thread has.
+  struct ScanRun {
+    unsigned Line;
+    SmallVector<PointId> Points;
+    SmallVector<State> Prefix;
+    State InWarp; ///< The total of the same run in the lanes before.
+  };
+  LoopPoints &Points;
+  StepBuilder &B;
+  SharedStorage &Storage;
+  Evaluator &Values;
+  std::map<ValueId, Accumulation> Accumulations;
+
+  // Reductions.cpp
+  State identity(ValueId V);
+  State combine(ValueId V, ArrayRef<State> States, unsigned LaneMask = 0,
+                bool Running = false);
+  State combineInParts(ValueId V, ArrayRef<State> States);
+  SmallVector<SmallVector<PointId>> groupPoints(ValueId V);
+  std::optional<std::pair<State, Predicate>> contribution(ValueId V,
+                                                          PointId At);
+  bool carries(ValueId V, std::optional<size_t> Depth = {}) const;
+  State getCarried(ValueId V, unsigned Group);
+  void setCarried(ValueId V, unsigned Group, const State &New);
+  State combinePoints(ValueId V, ArrayRef<PointId> Members,
+                      std::optional<State> Carried);
+  Spread spreadOf(ValueId V);
+  Expr round() const;
+  void allocateArrays(Accumulation &A, int64_t Slots);
+  void put(const Accumulation &A, const State &S, const Expr &Slot,
+           const Expr &Output, const MaybePredicate &When,
+           const ir::Send *Remote = nullptr);
+  State take(const Accumulation &A, const Expr &Slot, const Expr &Output);
+  void gather(ArrayRef<Accumulation *> All);
+  void exchangeInCluster(ArrayRef<Accumulation *> All,
+                         ArrayRef<Accumulation *> Combined);
+
+  // Scans.cpp
+  SmallVector<ScanRun> findScanRuns(const Accumulation &A);
+  State scanLanes(const Accumulation &A, State &Total);
+  State scanSlots(const Accumulation &A, size_t Which, State &Carry);
+};
+} // namespace weft::lower
+
+#endif // WEFT_LIB_LOWER_COLLECTIVES_H

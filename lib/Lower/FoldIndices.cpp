@@ -1,0 +1,153 @@
+//===- FoldIndices.cpp - Tensors whose values are indices -----------------===//
+// Arithmetic on `arange` stays in index expressions, where it takes 32 bits and
+// the lanes of a vector share it.
+#include "StepBuilder.h"
+#include <cmath>
+
+using namespace weft;
+using namespace weft::lower;
+
+/// Whether all parts of \p E fit a narrow index, and are fewer than \p Budget.
+static bool isModest(const Expr &E, int &Budget) {
+  return E.min() > -limits::NarrowIndex && E.max() < limits::NarrowIndex &&
+         llvm::all_of(
+             E.terms(),
+             [&](const Term &T) {
+               return --Budget > 0 &&
+                      (T.Of->Kind <= Atom::Variable ||
+                       llvm::all_of(T.Of->arguments(), [&](const Expr &Part) {
+                         return isModest(Part, Budget);
+                       }));
+             });
+}
+
+static bool isModest(const Expr &E) {
+  int Budget = 64;
+  return isModest(E, Budget);
+}
+
+/// The expression that \p V is, if its range is modest.
+std::optional<Expr> StepBuilder::asIndex(Value V) const {
+  std::optional<Expr> E;
+  if (auto *Number = definedBy<ir::Constant>(V))
+    E = Number->Bits;
+  else if (auto *Index = definedBy<ir::IndexValue>(V))
+    E = Index->Of;
+  return E && typeOf(V) == DType::I64 && isModest(*E) ? E : std::nullopt;
+}
+
+bool StepBuilder::isWithin(Value V, const Expr &Extent) const {
+  std::optional<Expr> E = asIndex(V);
+  return E && E->isNonNegative() && (Extent - *E - 1).isNonNegative();
+}
+
+Expr StepBuilder::asPosition(Value V, const Expr &Extent) {
+  bool Within = isWithin(V, Extent);
+  unsigned Number =
+      Bound.try_emplace({V.Of, V.Result, Extent}, Bound.size()).first->second;
+  Value Binder = add(ir::BindIndex{ir::FirstBoundId + Number, Extent, Within},
+                     DType::I64, V);
+  Binders.resize(Bound.size());
+  Binders[Number] = Binder;
+  return Expr::variable(ir::FirstBoundId + Number, Extent + !Within) - !Within;
+}
+
+static std::optional<Expr> applyToIndices(Op Opcode, const Expr &A,
+                                          const Expr &B) {
+  bool Divides = B.isConstant() && B.constant() > 0;
+  switch (Opcode) {
+  case Op::Add:
+    return A + B;
+  case Op::Sub:
+    return A - B;
+  case Op::Mul:
+    return A.isConstant() || B.isConstant() ? std::optional(A * B)
+                                            : std::nullopt;
+  case Op::FloorDiv:
+    return Divides ? std::optional(A / B) : std::nullopt;
+  case Op::Remainder:
+    return Divides ? std::optional(A % B) : std::nullopt;
+  case Op::Neg:
+    return -A;
+  case Op::Abs:
+    return maximum(maximum(A, -A), 0);
+  case Op::Minimum:
+    return minimum(A, B);
+  case Op::Maximum:
+    return maximum(A, B);
+  default:
+    return std::nullopt;
+  }
+}
+
+constexpr int64_t FixedOne = 64;
+
+/// A float that is computed from indices and never rounded, as a count of
+/// 1 / FixedOne. Such are the positions at which an image is resampled.
+std::optional<Expr> StepBuilder::asFixedPoint(Value V, unsigned Depth) const {
+  constexpr int64_t ExactInF32 = 1 << 24;
+  if (typeOf(V) < DType::F32 || !Depth)
+    return std::nullopt;
+  ArrayRef<Value> Operands = Result[V.Of].Operands;
+  auto *Computed = definedBy<ir::Compute>(V);
+  std::optional<Expr> E;
+  if (auto *Number = definedBy<ir::Constant>(V)) {
+    double Count = decodeFloat(Number->Bits, typeOf(V)) * FixedOne;
+    if (std::abs(Count) < ExactInF32 && Count == std::trunc(Count))
+      E = int64_t(Count);
+  } else if (auto *Index = definedBy<ir::IndexValue>(V)) {
+    if (isModest(Index->Of))
+      E = Index->Of * FixedOne;
+  } else if (Computed && Computed->Opcode == Op::Cast) {
+    if ((E = asIndex(Operands[0])))
+      E = *E * FixedOne;
+  } else if (Computed) {
+    Op Opcode = Computed->Opcode;
+    Shape In;
+    for (Value Operand : Operands)
+      if (std::optional<Expr> Known = asFixedPoint(Operand, Depth - 1))
+        In.push_back(*Known);
+      else
+        return std::nullopt;
+    if (Opcode == Op::Mul || Opcode == Op::Fma) {
+      if ((E = exactDiv(In[0] * In[1], FixedOne)) && Opcode == Op::Fma)
+        E = *E + In[2];
+    } else if (Opcode != Op::FloorDiv && !In.empty()) {
+      E = applyToIndices(Opcode, In.front(), In.back());
+    }
+  }
+  return E && E->min() > -ExactInF32 && E->max() < ExactInF32 ? E
+                                                              : std::nullopt;
+}
+
+std::optional<Value> StepBuilder::foldIndices(Op Opcode, DType Type,
+                                              ArrayRef<Value> Operands) {
+  if (Opcode == Op::Cast && Type == DType::I64)
+    if (std::optional<Expr> E = asFixedPoint(Operands[0], /*Depth=*/6);
+        E && E->isNonNegative() && isModest(*E / FixedOne))
+      return add(ir::IndexValue{*E / FixedOne}, DType::I64);
+  if (Operands.size() > 2 || Operands.empty() ||
+      typeOf(Operands[0]) != DType::I64)
+    return std::nullopt;
+  std::optional<Expr> A = asIndex(Operands.front()),
+                      B = asIndex(Operands.back());
+  bool Equality = Opcode == Op::Equal || Opcode == Op::NotEqual;
+  if (const std::optional<Expr> &Own = A ? A : B;
+      Equality && !A != !B && !Own->isUniform() && Own->min() >= 0)
+    (A ? B : A) = asPosition(Operands[A.has_value()], limits::NarrowIndex);
+  if (!A || !B)
+    return std::nullopt;
+  if (std::optional<Expr> E = applyToIndices(Opcode, *A, *B); E && isModest(*E))
+    return add(ir::IndexValue{*E}, DType::I64);
+  if (!Equality && Opcode != Op::Less && Opcode != Op::LessEqual)
+    return std::nullopt;
+  Condition Test = Equality
+                       ? Condition::equal(*A, *B)
+                       : Condition::lessEqual(*A + (Opcode == Op::Less), *B);
+  // Comparing a quotient multiplies the other side.
+  if (Test.Value.min() < INT32_MIN || Test.Value.max() > INT32_MAX)
+    return std::nullopt;
+  return select(
+      only(Test), [&] { return constant(DType::Bool, Opcode != Op::NotEqual); },
+      [&] { return constant(DType::Bool, Opcode == Op::NotEqual); });
+}

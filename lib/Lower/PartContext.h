@@ -1,0 +1,78 @@
+//===- PartContext.h - What the lowering of a part is given ---------------===//
+#ifndef WEFT_LIB_LOWER_PARTCONTEXT_H
+#define WEFT_LIB_LOWER_PARTCONTEXT_H
+
+#include "KernelBuilder.h"
+#include <set>
+
+namespace weft::lower {
+using ir::only;
+using ir::Predicate;
+using ir::require;
+using ir::requireBelow;
+using ir::Value;
+/// A predicate, or none if it can never hold.
+using MaybePredicate = std::optional<Predicate>;
+/// The components of a reduction's state.
+using State = SmallVector<Value, 3>;
+
+/// Where tensors must be stored follows from how they are read, which shows
+/// only as the steps are built. So each attempt at a part takes these needs,
+/// and gives those that it has found. The attempt that finds no new one stands.
+struct StorageNeeds {
+  /// The tensors that get a copy in memory, and those that other threads read.
+  std::set<ValueId> Copied, Shared;
+  /// After every so many elements of a tensor, so many are left free.
+  std::map<ValueId, std::pair<int64_t, int64_t>> Padding;
+  /// The thread counts whose surplus threads repeat the others' work.
+  std::set<int64_t> Wrapped;
+  bool operator==(const StorageNeeds &) const = default;
+};
+
+/// The product of the extents of the loops of one kind.
+Expr extentOf(const LoopDomain &Domain, LoopKind Kind);
+
+/// The facts about a part that no attempt changes. The classes that build its
+/// steps derive from it, to have these names in scope.
+struct PartContext {
+  KernelBuilder &K;
+  Part &P;
+  const Fragment &F;
+  const LoopGraph &Loops;
+  const StorageNeeds &Needs;
+  /// The part's share of the grid, and the variables that count it.
+  Expr Clusters, Thread, Rank, Cluster;
+  /// The extents that may be 0, in which case the part gets no blocks.
+  Shape Gates;
+
+  PartContext(KernelBuilder &K, Part &P, const LoopGraph &Loops,
+              const StorageNeeds &Needs);
+  /// The loops of \p V, which the components of a tuple share.
+  const LoopGraph::Tensor &loopsOf(ValueId V) const {
+    return Loops.Tensors[P.leader(V)];
+  }
+  bool isLooped(unsigned Class) const {
+    return Loops.Classes[Class].Mode == LoopGraph::Class::Looped;
+  }
+  /// The memory of an input or a result.
+  const Buffer &bufferOf(ValueId V) const {
+    return K.Buffers[K.BufferOf[F.Origin[V]]];
+  }
+  bool isOnHost(ValueId V) const;
+  bool overwritesInput(ValueId V) const {
+    return F.IsResult[V] && bufferOf(V).Place == Buffer::Input;
+  }
+  /// Whether \p V is kept in memory for the block, beside or instead of
+  /// registers.
+  bool hasStorage(ValueId V) const;
+  /// Whether \p V is only a copy of a tensor in global memory.
+  bool canFetch(ValueId V) const;
+  bool isPrefetched(ValueId V) const;
+  /// Whether \p V comes straight from global memory, ahead of its use.
+  bool isFetched(ValueId V) const;
+  /// Excludes the threads or blocks that \p V has no loop point for.
+  void requireNoSurplus(MaybePredicate &When, ValueId V, LoopKind Kind) const;
+};
+} // namespace weft::lower
+
+#endif // WEFT_LIB_LOWER_PARTCONTEXT_H

@@ -1,0 +1,389 @@
+//===- SharedStorage.cpp - Tensors that the threads of a block share ------===//
+#include "SharedStorage.h"
+#include "llvm/ADT/SmallVectorExtras.h"
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace weft;
+using namespace weft::lower;
+
+using Class = LoopGraph::Class;
+
+Expr SharedStorage::allocate(int64_t Count, DType Type) {
+  // Asynchronous copies are slower into a buffer that is off 128 bytes.
+  int64_t Size = std::min<int64_t>(Count, INT32_MAX) * sizeOf(Type);
+  int64_t Start = llvm::alignTo(Bytes, Size > 128 ? 128 : 16);
+  Bytes = Start + Size;
+  return Start / sizeOf(Type);
+}
+
+/// The loops of \p V that pick a slot.
+SmallVector<unsigned> SharedStorage::storageLoops(ValueId V) const {
+  const LoopGraph::Tensor &T = loopsOf(V);
+  const LoopDomain &Domain = P.domain(V);
+  SmallVector<unsigned> Stored;
+  for (auto [At, Id] : llvm::enumerate(T.Classes)) {
+    const Class &C = Loops.Classes[Id];
+    if (T.Varies[At] &&
+        (C.Loop.Kind == LoopKind::Thread || C.Mode == Class::Unrolled ||
+         (C.Mode == Class::Looped && At >= T.Position)))
+      Stored.push_back(At);
+  }
+  if (ArrayRef<int64_t> Order = P.Tensors[V].Order; !Order.empty()) {
+    Shape Index = resultIndex(F.Nodes, V, Domain.index());
+    // By axis, and within one by the step that the loop takes along it.
+    auto Rank = [&](unsigned At) -> std::pair<size_t, int64_t> {
+      Expr Loop = Domain.loops()[At].variable();
+      for (auto [Place, Axis] : llvm::enumerate(Order))
+        if (Expr I = Domain.inLoops(Index[Axis]); I.mentions(Loop))
+          return {
+              Place,
+              -std::abs(
+                  (I.substitute(Loop, 1) - I.substitute(Loop, 0)).constant())};
+      return {Order.size(), 0};
+    };
+    llvm::stable_sort(
+        Stored, [&](unsigned A, unsigned B) { return Rank(A) < Rank(B); });
+  }
+  return Stored;
+}
+
+/// In an order that the schedule gives, rows lie end to end, without the
+/// overhang of their loops.
+void SharedStorage::trimRows(ValueId V, Storage &Held) const {
+  Expr Row;
+  for (size_t I = Held.Loops.size(), Length = 1; I--;) {
+    Row = Row + P.domain(V).loops()[Held.Loops[I]].variable() * Length;
+    Length *= Held.Extents[I].constant();
+    for (const Condition &Limit : P.domain(V).nest().Limits)
+      if (Expr Last = Limit.Value + Row; Last.isConstant()) {
+        Held.RowLoops = Held.Loops.size() - I;
+        Held.RowLength = Last + 1;
+        Held.Size = Held.Size / Length * Held.RowLength;
+        return;
+      }
+  }
+}
+
+std::pair<int64_t, int64_t> SharedStorage::paddingOf(ValueId V) const {
+  auto Given = Needs.Padding.find(V);
+  return Given == Needs.Padding.end() ? std::pair<int64_t, int64_t>()
+                                      : Given->second;
+}
+
+SharedStorage::Storage &SharedStorage::storage(ValueId V) {
+  auto [Entry, New] = Storages.try_emplace(V);
+  Storage &Held = Entry->second;
+  if (!New)
+    return Held;
+  const LoopGraph::Tensor &T = loopsOf(V);
+  Held.Loops = storageLoops(V);
+  for (unsigned At : Held.Loops)
+    Held.Extents.push_back(P.domain(V).loops()[At].Extent);
+  Held.Size = product(Held.Extents);
+  if (!P.Tensors[V].Order.empty() && Held.Size.isConstant())
+    trimRows(V, Held);
+  Held.Depth = llvm::count_if(ArrayRef(T.Classes).take_front(T.Position),
+                              [&](unsigned Id) { return isLooped(Id); });
+
+  // Room is left for the exchanges of reductions.
+  constexpr int64_t KeptFree = 16 * 1024;
+  DType Type = F[V].Type;
+  std::optional<Memory> Asked = P.Tensors[V].Place;
+  bool Fits = Held.Size.max() <=
+              (K.T.sharedPerBlock() - KeptFree - int64_t(Bytes)) / sizeOf(Type);
+  if (Asked == Memory::Shared || isFetched(V) || (!Asked && Fits)) {
+    if (Held.Size.max() > INT32_MAX)
+      B.fail(V, "would take " + Held.Size.str() + " elements of shared memory");
+    int64_t Count = std::min<int64_t>(Held.Size.max(), INT32_MAX);
+    if (auto [Every, Free] = paddingOf(V); Every)
+      Count += Count / Every * Free;
+    Held.SecondBuffer =
+        isPrefetched(V) ? llvm::alignTo(Count, 128 / sizeOf(Type)) : 0;
+    Held.Start = allocate(Count + Held.SecondBuffer, Type);
+    return Held;
+  }
+  Expr Total = Clusters * K.Code.Cluster * Held.Size;
+  K.Code.WideIndices |= Total.max() > limits::NarrowIndex;
+  unsigned Id = K.Buffers.size() + K.Scratch.size();
+  K.Scratch.push_back({Buffer::Workspace, 0, 0, Type, {Total}, {1}});
+  Held.Buffer = K.parameter({LaunchArgument::Address, Id}, /*Written=*/true);
+  Held.Start = (Cluster * K.Code.Cluster + Rank) * Held.Size;
+  return Held;
+}
+
+Expr SharedStorage::Storage::slot(ArrayRef<Expr> Coordinates,
+                                  MaybePredicate &When) const {
+  Shape Own =
+      llvm::map_to_vector<4>(Loops, [&](unsigned I) { return Coordinates[I]; });
+  size_t Outer = Own.size() - RowLoops;
+  Expr InRow = flatten(ArrayRef(Own).drop_front(Outer),
+                       ArrayRef(Extents).drop_front(Outer));
+  requireBelow(When, InRow, RowLength);
+  return flatten({flatten(ArrayRef(Own).take_front(Outer),
+                          ArrayRef(Extents).take_front(Outer)),
+                  InRow},
+                 {1, RowLength});
+}
+
+Expr SharedStorage::address(ValueId V, const Expr &Slot) {
+  auto [Every, Free] = paddingOf(V);
+  bool Padded = Every && storage(V).Buffer == ir::SharedBuffer;
+  return storage(V).Start + Slot + (Padded ? Slot / Every * Free : 0);
+}
+
+/// \p V's slot at \p At, unless this point never writes it.
+std::optional<ir::Access> SharedStorage::slotToWrite(ValueId V, PointId At) {
+  Storage &Held = storage(V);
+  MaybePredicate When = Predicate();
+  requireNoSurplus(When, V, LoopKind::Thread);
+  for (auto [I, Id] : llvm::enumerate(loopsOf(V).Classes))
+    if (const Class &C = Loops.Classes[Id];
+        !llvm::is_contained(Held.Loops, I) &&
+        (C.Loop.Kind == LoopKind::Thread ||
+         (C.Mode == Class::Unrolled && F[V].Opcode != Op::Reduce)))
+      require(When, Condition::equal(Points[At].Loops[I], 0));
+  if (B.scopes().size() > Held.Depth)
+    Held.Body = B.scopes()[Held.Depth].Steps;
+  Expr Slot = Held.slot(Points[At].Loops, When);
+  if (!When)
+    return std::nullopt;
+  return ir::Access{Held.Buffer, address(V, Slot), {*When}};
+}
+
+void SharedStorage::write(ValueId V, PointId At, Value Content) {
+  if (std::optional<ir::Access> To = slotToWrite(V, At)) {
+    B.addEffect(ir::Store{*To, F[V].Type}, Content);
+    storage(V).Written = true;
+  }
+}
+
+void SharedStorage::copy(ValueId V, PointId At, ir::Access Source,
+                         MaybePredicate When, const Nest::Loop *Loop,
+                         const Expr &Iteration) {
+  // Slots without an element get zeros, so that readers need no checks.
+  std::optional<ir::Access> Slot = slotToWrite(V, At);
+  MaybePredicate Fills = Slot ? MaybePredicate(Slot->Lanes[0]) : std::nullopt;
+  if (Loop)
+    requireBelow(Fills, Iteration, Loop->Extent);
+  if (!Fills)
+    return;
+  for (const Condition &C : *Fills)
+    require(When, C);
+  // The overhang of a tile would read the next one's elements. But along a loop
+  // that the tensor lacks, an idle point may fill the slot for the others.
+  const LoopDomain &Domain = P.domain(V);
+  for (const Condition &Limit : Domain.nest().Limits) {
+    if (llvm::any_of(llvm::seq(Domain.loops().size()), [&](size_t I) {
+          return !loopsOf(V).Varies[I] &&
+                 Limit.Value.mentions(Domain.loops()[I].variable());
+        }))
+      continue;
+    Expr Margin = Points[At].evaluate(Limit.Value);
+    require(When, Condition::lessEqual(
+                      0, Loop ? Margin.substitute(Loop->variable(), Iteration)
+                              : Margin));
+  }
+  Storage &Held = storage(V);
+  Source.Lanes = {ir::orNever(When)};
+  B.addEffect(ir::Copy{Source, Slot->Index + Iteration % 2 * Held.SecondBuffer,
+                       F[V].Type, *Fills});
+  Held.Copying = !Loop || Iteration != 0;
+  Held.Group = Groups;
+}
+
+void SharedStorage::awaitCopies(unsigned Pending) {
+  B.addEffect(ir::AwaitCopies{Pending});
+  ++Groups;
+}
+
+void SharedStorage::closeCurrentCopies() {
+  if (llvm::any_of(Storages, [&](auto &Entry) {
+        return Entry.second.Copying && Entry.second.Group == Groups &&
+               !isPrefetched(Entry.first);
+      }))
+    awaitCopies(2);
+}
+
+void SharedStorage::barrier() {
+  B.addEffect(ir::Barrier());
+  for (auto &[V, Held] : Storages)
+    Held.Written = Held.InUse = false;
+}
+
+/// Makes what has been written to \p V's storage readable.
+void SharedStorage::settle(ValueId V) {
+  if (storage(V).Copying) {
+    bool OnlyAhead = true;
+    for (auto &[Other, Held] : Storages)
+      if (std::exchange(Held.Copying, false)) {
+        OnlyAhead &= isPrefetched(Other) || Held.Group < Groups;
+        Held.Written = true;
+      }
+    awaitCopies(OnlyAhead);
+  }
+  if (storage(V).Written && Found.Shared.contains(V))
+    barrier();
+  else if (std::exchange(storage(V).Written, false))
+    B.addEffect(ir::Fence());
+}
+
+void SharedStorage::settleTuple(ValueId Leader) {
+  for (auto &[V, Held] : Storages)
+    if (P.leader(V) == Leader)
+      settle(V);
+}
+
+void SharedStorage::finishBody(size_t Depth) {
+  // A copy that no reader has waited for would race with the next iteration's,
+  // or outlive the block.
+  bool InUse = false;
+  for (auto &[V, Held] : Storages)
+    if (Held.Copying && Held.Depth >= Depth)
+      settle(V);
+  // The next iteration overwrites what other threads may still be reading.
+  for (auto &[V, Held] : Storages)
+    InUse |= Held.InUse && Held.Depth >= Depth;
+  if (Depth && InUse)
+    barrier();
+}
+
+/// Evaluates \p Wanted, a point of \p V's loops, at the reader's point \p At.
+/// False if the block's storage does not hold it then.
+bool SharedStorage::locate(ValueId V, Shape &Wanted, PointId At,
+                           bool SameThread) {
+  const LoopGraph::Tensor &T = loopsOf(V);
+  const Point &Own = Points[*Points.of(V).begin()], &Here = Points[At];
+  SmallVector<unsigned> Stored = storageLoops(V);
+  for (auto [I, L] : llvm::enumerate(P.domain(V).loops())) {
+    // An outer loop that the reader has too needs no arithmetic, which an
+    // overhang of the reader's inner loops would blur. A constant coordinate is
+    // right in one iteration only.
+    bool IsStored = llvm::is_contained(Stored, I);
+    Expr &Coordinate = Wanted[I];
+    for (const Nest::Loop &Common : Here.Of->Loops)
+      if (!IsStored && Common.Id == L.Id &&
+          Here.Of->hasCoordinate(Common, Coordinate) &&
+          !Coordinate.isConstant())
+        Coordinate = Common.variable();
+    if (SameThread && L.Kind == LoopKind::Thread)
+      Coordinate = Own.Loops[I];
+    else
+      Coordinate = T.Varies[I] ? Here.evaluate(Coordinate) : 0;
+    if (!T.Varies[I] || Coordinate == Own.Loops[I])
+      continue;
+    if (L.Kind == LoopKind::Thread || !IsStored)
+      Obstacle = llvm::formatv(" (along its {} axis {})", nameOf(L.Kind), I);
+    if (IsStored)
+      continue;
+    // Surplus threads may be all that reaches into the next block's elements.
+    if (int64_t Threads =
+            extentOf(P.domain(B.Current), LoopKind::Thread).constant();
+        Threads < K.Code.Threads)
+      Found.Wrapped.insert(Threads);
+    return false;
+  }
+  return true;
+}
+
+/// The pass `pad_banks`. It moves lanes apart that read \p Slot in steps of a
+/// multiple of the banks' width. A tensor's first such reader decides.
+void SharedStorage::choosePadding(ValueId V, const Expr &Slot) {
+  if (!K.Code.runs(ir::Pass::PadBanks) || !PaddingChosen.insert(V).second ||
+      Slot.mentions([](const Atom &A) { return A.Kind == Atom::Symbol; }))
+    return;
+  auto At = [&](int64_t Lane) {
+    return Guards().hint(Slot.substitute(Thread, Lane));
+  };
+  int64_t Stride = At(1) - At(0), Size = sizeOf(F[V].Type), Lanes = 1;
+  while (Lanes < Target::WarpSize &&
+         At(2 * Lanes - 1) - At(0) == Stride * (2 * Lanes - 1))
+    Lanes *= 2;
+  if (Stride > 0 && Stride * Size % 64 == 0)
+    Found.Padding.try_emplace(V, Stride,
+                              std::max<int64_t>(128 / Lanes / Size, 1));
+}
+
+std::optional<Value> SharedStorage::read(ValueId V, IndexId Root, PointId At) {
+  const SymbolicIndex &Symbolic = Points.index(Root);
+  auto [Entry, New] = Reads.try_emplace({B.Current, V, Root});
+  if (New)
+    Entry->second = Loops.Ids.relate(B.Current, P.leader(V), Symbolic.Index);
+  const LoopClasses::Read &R = Entry->second;
+  const LoopDomain &Domain = P.domain(V);
+  Obstacle.clear();
+  for (auto [Axis, Map] : llvm::enumerate(Domain.axes()))
+    if (!R.Point && !Domain.covers(Map, Symbolic.Extents[Axis]))
+      Obstacle =
+          llvm::formatv(" (its loops cover only part of its axis {})", Axis);
+  // Surplus threads have no slots of their own.
+  Expr Readers = extentOf(P.domain(B.Current), LoopKind::Thread);
+  bool SameThread =
+      !Loops.Ids.crossesThreads(R) &&
+      extentOf(Domain, LoopKind::Thread) == K.Code.Threads &&
+      (Readers == K.Code.Threads ||
+       (Readers != 1 && !Needs.Wrapped.contains(Readers.constant())));
+  std::optional<Shape> Wanted = R.Point;
+  if (Points.of(V).empty() || !Wanted || !locate(V, *Wanted, At, SameThread) ||
+      P.Tensors[V].Place == Memory::Register)
+    return std::nullopt;
+
+  if (!SameThread)
+    Found.Shared.insert(V);
+  if (!hasStorage(V))
+    Found.Copied.insert(V);
+  auto Stored = Storages.find(V);
+  // This attempt will be repeated, and goes on only to find more needs.
+  if (Stored == Storages.end() && Found != Needs)
+    return B.constant(F[V].Type, 0);
+  if (Stored == Storages.end() || Stored->second.Depth >= B.scopes().size() ||
+      B.scopes()[Stored->second.Depth].Steps != Stored->second.Body)
+    return std::nullopt;
+
+  Storage &Held = Stored->second;
+  MaybePredicate When =
+      isFetched(V) ? Predicate() : Points.element(Root, At).Exists;
+  // A read past the tensor's edge must not reach another thread's slots, for
+  // which no barrier has waited.
+  if (SameThread && isFetched(V))
+    for (auto [Loop, Extent] : llvm::zip_equal(Held.Loops, Held.Extents))
+      requireBelow(When, (*Wanted)[Loop], Extent);
+  Expr Slot = Held.slot(*Wanted, When);
+  if (!SameThread)
+    choosePadding(V, Slot);
+  settle(V);
+  Held.InUse |= !SameThread;
+  requireBelow(When, Slot, Held.Size);
+  if (!When)
+    return B.constant(F[V].Type, 0);
+  Expr Index = address(V, Slot) +
+               B.scopes()[Held.Depth].Variable % 2 * Held.SecondBuffer;
+  return B.add(ir::Load{{Held.Buffer, Index, {*When}}, /*Mutable=*/true},
+               F[V].Type);
+}
+
+void SharedStorage::commit() {
+  if (Bytes > K.T.sharedPerBlock())
+    B.fail(
+        Storages.empty() ? B.Current : Storages.rbegin()->first,
+        llvm::formatv(
+            "brings the block to {} bytes of shared memory; the target has {}",
+            Bytes, K.T.sharedPerBlock()));
+  K.Code.SharedBytes = std::max<uint64_t>(K.Code.SharedBytes, Bytes);
+  for (auto &[V, Held] : Storages)
+    if (auto [Every, Free] = paddingOf(V);
+        Every && Held.Buffer == ir::SharedBuffer)
+      K.Notes.Remarks.push_back(
+          {ir::Pass::PadBanks,
+           llvm::formatv("'{}' leaves {} free after every {} elements",
+                         P.Tensors[V].Name, Free, Every)});
+}
+
+std::optional<Placement> SharedStorage::placementOf(ValueId V) const {
+  auto Held = Storages.find(V);
+  if (Held == Storages.end())
+    return std::nullopt;
+  return Placement{P.Tensors[V].Name,
+                   Held->second.Buffer == ir::SharedBuffer ? Memory::Shared
+                                                           : Memory::Global,
+                   Held->second.Size, false};
+}

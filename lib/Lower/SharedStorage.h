@@ -1,0 +1,85 @@
+//===- SharedStorage.h - Tensors that the threads of a block share --------===//
+#ifndef WEFT_LIB_LOWER_SHAREDSTORAGE_H
+#define WEFT_LIB_LOWER_SHAREDSTORAGE_H
+
+#include "LoopPoints.h"
+#include "StepBuilder.h"
+
+namespace weft::lower {
+/// Allocates shared memory, keeps tensors in it, and places the barriers
+/// between their writes and their reads. What does not fit goes to the
+/// workspace.
+class SharedStorage : PartContext {
+public:
+  SharedStorage(const PartContext &Context, LoopPoints &Points, StepBuilder &B)
+      : PartContext(Context), Found(Needs), Points(Points), B(B) {}
+  /// The given needs, and those that reads have shown.
+  StorageNeeds Found;
+  /// What kept the last read from its element, naming an axis.
+  std::string Obstacle;
+
+  /// The index of the first of \p Count new elements.
+  Expr allocate(int64_t Count, DType Type);
+  void write(ValueId V, PointId At, Value Content);
+  /// Starts copying \p V's element at \p At from \p Source, for \p Iteration of
+  /// \p Loop if there is one. Nothing is read unless \p When.
+  void copy(ValueId V, PointId At, ir::Access Source, MaybePredicate When,
+            const Nest::Loop *Loop, const Expr &Iteration);
+  /// Reads an element that this thread does not hold, if its block has it.
+  std::optional<Value> read(ValueId V, IndexId Root, PointId At);
+
+  /// Ends a group of copies, and waits until at most \p Pending are under way.
+  void awaitCopies(unsigned Pending);
+  /// Puts the copies for this iteration into a group of their own, so that
+  /// their readers need not wait for those of the next.
+  void closeCurrentCopies();
+  void barrier();
+  /// Makes readable what has been written to the components of \p Leader.
+  void settleTuple(ValueId Leader);
+  /// Ends a loop body at \p Depth, or the part, with nothing left under way.
+  void finishBody(size_t Depth);
+  /// Adds the storage to the kernel and to its report, or refuses if it is too
+  /// much.
+  void commit();
+  /// How \p V's storage appears in the report, if it has any.
+  std::optional<Placement> placementOf(ValueId V) const;
+
+private:
+  struct Storage {
+    SmallVector<unsigned> Loops; ///< Outermost in memory first.
+    Shape Extents;
+    /// The last so many loops have only this many slots.
+    size_t RowLoops = 0;
+    Expr RowLength = 1;
+    unsigned Buffer = ir::SharedBuffer;
+    Expr Start, Size;
+    size_t Depth = 0;
+    const ir::Block *Body = nullptr; ///< The one in which it is valid.
+    int64_t SecondBuffer =
+        0;              ///< How far that is from the first, if prefetched.
+    unsigned Group = 0; ///< The one that has its latest copies.
+    bool Copying = false, Written = false, InUse = false;
+
+    Expr slot(ArrayRef<Expr> Coordinates, MaybePredicate &When) const;
+  };
+  LoopPoints &Points;
+  StepBuilder &B;
+  std::map<ValueId, Storage> Storages;
+  std::map<std::tuple<ValueId, ValueId, IndexId>, LoopClasses::Read> Reads;
+  std::set<ValueId> PaddingChosen;
+  uint64_t Bytes = 0;
+  unsigned Groups = 0;
+
+  SmallVector<unsigned> storageLoops(ValueId V) const;
+  void trimRows(ValueId V, Storage &Held) const;
+  Storage &storage(ValueId V);
+  std::pair<int64_t, int64_t> paddingOf(ValueId V) const;
+  Expr address(ValueId V, const Expr &Slot);
+  std::optional<ir::Access> slotToWrite(ValueId V, PointId At);
+  void settle(ValueId V);
+  bool locate(ValueId V, Shape &Wanted, PointId At, bool SameThread);
+  void choosePadding(ValueId V, const Expr &Slot);
+};
+} // namespace weft::lower
+
+#endif // WEFT_LIB_LOWER_SHAREDSTORAGE_H

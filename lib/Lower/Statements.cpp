@@ -1,0 +1,269 @@
+//===- Statements.cpp - The order of statements and loops -----------------===//
+#include "Collectives.h"
+#include "llvm/ADT/MapVector.h"
+#include "llvm/ADT/SmallVectorExtras.h"
+
+using namespace weft;
+using namespace weft::lower;
+
+namespace {
+/// A tensor's statement, or the end of a reduction.
+struct Item {
+  ValueId V;
+  bool Finishes;
+  SmallVector<unsigned, 4> Loops; ///< The classes that really loop.
+};
+using ItemList = SmallVector<const Item *>;
+
+/// One attempt at the steps of a part.
+class Attempt : PartContext {
+public:
+  Attempt(const PartContext &Context, LoopPoints &Points)
+      : PartContext(Context), Points(Points) {}
+  /// Gives the needs that it has found.
+  const StorageNeeds &run(const ItemList &Items) {
+    emitLevel(Items, 0);
+    Storage.finishBody(0);
+    return Storage.Found;
+  }
+  /// Adds the steps to the kernel.
+  Error commit();
+
+private:
+  LoopPoints &Points;
+  StepBuilder B{P};
+  GlobalMemory Global{*this, Points, B};
+  SharedStorage Storage{*this, Points, B};
+  Evaluator Values{*this, Points, B, Storage, Global};
+  Collectives Combines{*this, Points, B, Storage, Values};
+  /// The innermost loop that is open.
+  const Nest::Loop *Innermost = nullptr;
+
+  void emitStatement(ValueId V);
+  void emitLoop(const ItemList &Items, size_t Depth);
+  ItemList findReadyLoop(const ItemList &Left, size_t Depth) const;
+  void emitLevel(ItemList Left, size_t Depth);
+  void describe(ValueId V);
+};
+} // namespace
+
+void Attempt::emitStatement(ValueId V) {
+  B.Current = V;
+  if (F[V].Opcode == Op::Reduce) {
+    Combines.accumulate(V);
+  } else if (F[V].Opcode == Op::Scan) {
+    Combines.scan(V);
+  } else if (isPrefetched(V)) {
+    if (hasStorage(V))
+      Storage.closeCurrentCopies();
+    Values.fetch(V, Innermost, Innermost->variable() + 1);
+  } else if (isFetched(V)) {
+    Values.fetch(V, nullptr, 0);
+  } else {
+    Values.evaluate(V);
+  }
+}
+
+void Attempt::emitLoop(const ItemList &Items, size_t Depth) {
+  const Nest::Loop &L = Loops.Classes[Items[0]->Loops[Depth]].Loop;
+  bool Copies = false;
+  for (const Item *I : Items) {
+    B.Current = I->V;
+    // Waiting here spares each iteration a wait.
+    for (const LoopClasses::Read &R : Loops.Tensors[I->V].Reads)
+      Storage.settleTuple(R.Producer);
+    if (isPrefetched(I->V) && I->Loops.size() == Depth + 1) {
+      Values.fetch(I->V, &L, 0);
+      Copies |= hasStorage(I->V);
+    }
+    if (!I->Finishes)
+      Combines.initialize(I->V, Depth);
+  }
+  if (Copies)
+    Storage.awaitCopies(1);
+
+  const Nest::Loop *Outer = std::exchange(Innermost, &L);
+  B.beginLoop(L);
+  Values.enterLoop();
+  emitLevel(Items, Depth + 1);
+  Storage.finishBody(Depth + 1);
+  Values.leaveLoop();
+  B.endLoop();
+  Innermost = Outer;
+}
+
+/// The items of the first loop at \p Depth that waits for nothing in \p Left.
+/// Other such loops with the same variable run as one with it.
+ItemList Attempt::findReadyLoop(const ItemList &Left, size_t Depth) const {
+  constexpr unsigned NoLoop = INT32_MAX;
+  auto LoopOf = [&](const Item *I) {
+    return I->Loops.size() > Depth ? I->Loops[Depth] : NoLoop;
+  };
+  llvm::DenseMap<ValueId, unsigned> LastLoop;
+  llvm::MapVector<unsigned, bool> Ready;
+  for (const Item *I : Left)
+    LastLoop[I->V] = LoopOf(I);
+  for (const Item *I : Left) {
+    bool &Free =
+        Ready.try_emplace(LoopOf(I), LoopOf(I) != NoLoop).first->second;
+    for (const LoopClasses::Read &R : Loops.Tensors[I->V].Reads)
+      Free &= LastLoop.lookup_or(R.Producer, LoopOf(I)) == LoopOf(I);
+  }
+  auto *First = llvm::find_if(Ready, [](auto &Entry) { return Entry.second; });
+  return llvm::filter_to_vector(Left, [&](const Item *I) {
+    return Ready.lookup(LoopOf(I)) && Loops.Classes[LoopOf(I)].Loop.Id ==
+                                          Loops.Classes[First->first].Loop.Id;
+  });
+}
+
+/// Emits items that share their first \p Depth loops. Whatever can run does so
+/// before the threads exchange anything, so that reductions share exchanges.
+void Attempt::emitLevel(ItemList Left, size_t Depth) {
+  llvm::DenseMap<ValueId, unsigned> Unfinished;
+  for (const Item *I : Left)
+    ++Unfinished[I->V];
+  auto IsReady = [&](const Item *I) {
+    if (I->Loops.size() > Depth || I->Finishes)
+      return I->Loops.size() <= Depth && Unfinished[I->V] == 1;
+    return llvm::none_of(Loops.Tensors[I->V].Reads,
+                         [&](const LoopClasses::Read &R) {
+                           return Unfinished.lookup(R.Producer);
+                         });
+  };
+  auto EmitStatements = [&](auto Wanted) {
+    size_t Before = Left.size();
+    llvm::erase_if(Left, [&](const Item *I) {
+      if (I->Finishes || !Wanted(I->V) || !IsReady(I))
+        return false;
+      emitStatement(I->V);
+      --Unfinished[I->V];
+      return true;
+    });
+    return Left.size() < Before;
+  };
+  auto Take = [&](const ItemList &Taken) {
+    llvm::erase_if(Left,
+                   [&](const Item *I) { return llvm::is_contained(Taken, I); });
+    for (const Item *I : Taken)
+      --Unfinished[I->V];
+    return !Taken.empty();
+  };
+
+  EmitStatements([&](ValueId V) { return isFetched(V) && !isPrefetched(V); });
+  EmitStatements([&](ValueId V) { return isFetched(V) || hasStorage(V); });
+  while (!Left.empty() && !B.Failure) {
+    // An input is overwritten last, after all that may read it.
+    if (EmitStatements([&](ValueId V) { return !overwritesInput(V); }))
+      continue;
+    if (ItemList InLoop = findReadyLoop(Left, Depth); Take(InLoop))
+      emitLoop(InLoop, Depth);
+    else if (ItemList Ends = llvm::filter_to_vector(
+                 Left,
+                 [&](const Item *I) { return I->Finishes && IsReady(I); });
+             Take(Ends))
+      Combines.exchange(
+          llvm::map_to_vector(Ends, [](const Item *I) { return I->V; }));
+    else if (!EmitStatements([&](ValueId V) { return overwritesInput(V); }))
+      B.fail(Left[0]->V, "waits for a loop that it is inlined in");
+  }
+}
+
+/// Adds to the report where \p V lives.
+void Attempt::describe(ValueId V) {
+  const LoopGraph::Tensor &T = loopsOf(V);
+  const ScheduledTensor &Asked = P.Tensors[V];
+  if (Asked.Interchanged)
+    K.Notes.Remarks.push_back(
+        {ir::Pass::Interchange,
+         "'" + Asked.Name + "' has its reduced loops moved inside the others"});
+  if (F[V].Opcode == Op::Input || (T.Transparent && !Asked.Recomputed) ||
+      (F.IsResult[V] && T.Readers.empty() && F[V].Opcode != Op::Reduce))
+    return;
+  std::optional<Placement> InMemory = Storage.placementOf(V);
+  bool IsCopy = InMemory && !Asked.Place && !T.Readers.empty();
+  if (InMemory)
+    K.Notes.Placements.emplace_back(*InMemory).Name += IsCopy ? ".copy" : "";
+  if (InMemory && !IsCopy)
+    return;
+  Expr Elements = 1;
+  for (auto [At, Id] : llvm::enumerate(T.Classes))
+    if (const LoopGraph::Class &C = Loops.Classes[Id];
+        At >= T.Position && T.Varies[At] && C.Mode != C.Parallel)
+      Elements = Elements * C.Loop.Extent;
+  K.Notes.Placements.push_back(
+      {Asked.Name, Memory::Register, Elements, T.Transparent});
+}
+
+Error Attempt::commit() {
+  Global.checkUpdates();
+  Storage.commit();
+  if (B.Failure)
+    return makeError(B.Failure->Code, B.Failure->Message, B.Failure->Where);
+  for (ValueId V = 0; V < F.size(); ++V) {
+    describe(V);
+    K.Prefetches |= isPrefetched(V);
+  }
+  B.Result.Clusters = Clusters;
+  for (const Expr &Extent : Gates)
+    B.Result.Clusters = B.Result.Clusters * minimum(Extent, 1);
+  K.Code.Parts.push_back(std::move(B.Result));
+  return Error::success();
+}
+
+/// Later commands may have changed what `prefetch` has checked. A copy that is
+/// a result, or of a host scalar, needs no refusal as it is not fetched at all.
+static Error checkPrefetch(const PartContext &C, ValueId V,
+                           unsigned LoopedAxis) {
+  const Node &N = C.F[V];
+  if (LoopedAxis >= C.Loops.Tensors[V].Position)
+    return refuseTensor(
+        C.P, V,
+        "can be prefetched only if it is inlined in its serial axis " +
+            llvm::Twine(LoopedAxis));
+  if (N.Opcode != Op::Copy || C.F[N.Operands[0]].Opcode != Op::Input)
+    return refuseTensor(
+        C.P, V,
+        "is prefetched, but a later command made it the copy of another cache");
+  if (C.P.Tensors[V].Place == Memory::Global)
+    return refuseTensor(
+        C.P, V, "can be prefetched only into registers or shared memory");
+  return Error::success();
+}
+
+Error lower::lowerPart(KernelBuilder &K, Part &P, const LoopGraph &Loops) {
+  StorageNeeds Needs;
+  PartContext Context(K, P, Loops, Needs);
+  std::deque<Item> Items;
+  for (auto [V, T] : llvm::enumerate(Loops.Tensors)) {
+    if (!T.HasLoops)
+      continue;
+    Item &Statement = Items.emplace_back(V, false), Finish{ValueId(V), true};
+    for (auto [At, Id] : llvm::enumerate(T.Classes)) {
+      if (!Context.isLooped(Id))
+        continue;
+      // A reduction ends outside its first reduced loop.
+      if (!T.Reduced.IsReduced[At] &&
+          Finish.Loops.size() == Statement.Loops.size())
+        Finish.Loops.push_back(Id);
+      Statement.Loops.push_back(Id);
+      if (Error Err = P.Tensors[V].Prefetched ? checkPrefetch(Context, V, At)
+                                              : Error::success())
+        return Err;
+    }
+    if (P.Values[V].Opcode == Op::Reduce)
+      Items.push_back(Finish);
+  }
+
+  LoopPoints Points(Context);
+  for (size_t Parameters = K.Arguments.size(), Scratch = K.Scratch.size();;) {
+    Attempt Next(Context, Points);
+    const StorageNeeds &Found =
+        Next.run(ItemList(llvm::make_pointer_range(Items)));
+    if (Found == Needs)
+      return Next.commit();
+    Needs = Found;
+    K.Arguments.resize(Parameters);
+    K.Code.Parameters.resize(Parameters);
+    K.Scratch.resize(Scratch);
+  }
+}

@@ -1,0 +1,59 @@
+//===- StepBuilder.cpp - Appends steps, and numbers their values ----------===//
+#include "StepBuilder.h"
+
+using namespace weft;
+using namespace weft::lower;
+
+void StepBuilder::fail(ValueId V, const llvm::Twine &Reason) {
+  llvm::handleAllErrors(refuseTensor(P, V, Reason), [&](const Diagnostic &D) {
+    if (!Failure)
+      Failure.emplace(D);
+  });
+}
+
+ir::StepId StepBuilder::add(ir::Step S) {
+  constexpr size_t MaxSteps = 1 << 18;
+  if (!Binders.empty())
+    S.mentions([&](const Atom &A) {
+      if (A.Kind == Atom::Variable && A.Id >= ir::FirstBoundId)
+        if (Value By = Binders[A.Id - ir::FirstBoundId];
+            !llvm::is_contained(S.Bindings, By))
+          S.Bindings.push_back(By);
+      return false;
+    });
+  if (S.has(ir::Pure) && !(S.as<ir::Load>() && S.as<ir::Load>()->Mutable)) {
+    uint64_t Hash = S.hash();
+    for (const Scope &Open : Scopes)
+      for (auto [Same, Id] : llvm::make_range(Open.Pure.equal_range(Hash)))
+        if (Result[Id] == S)
+          return Id;
+    Scopes.back().Pure.emplace(Hash, Result.Steps.size());
+  }
+  if (Result.Steps.size() == MaxSteps)
+    fail(Current,
+         "takes the kernel past " + llvm::Twine(MaxSteps) + " unrolled steps");
+  Stretch += S.has(ir::Boundary);
+  return Scopes.back().Steps->emplace_back(Result.add(std::move(S)));
+}
+
+Value StepBuilder::select(const MaybePredicate &When,
+                          llvm::function_ref<Value()> Then,
+                          llvm::function_ref<Value()> Else) {
+  if (!When || When->empty())
+    return When ? Then() : Else();
+  Value A = Then(), B = Else();
+  return A == B ? A : add(ir::Select{*When}, typeOf(A), {A, B});
+}
+
+State StepBuilder::select(const MaybePredicate &When, const State &Then,
+                          const State &Else) {
+  State Picked;
+  for (auto [A, B] : llvm::zip_equal(Then, Else))
+    Picked.push_back(select(When, [A] { return A; }, [B] { return B; }));
+  return Picked;
+}
+
+void StepBuilder::beginLoop(const Nest::Loop &L) {
+  ir::StepId Id = add({ir::Loop{L.variable(), L.Extent}});
+  Scopes.push_back({&Result[Id].as<ir::Loop>()->Body, L.variable(), L.Extent});
+}

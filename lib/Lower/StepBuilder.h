@@ -1,0 +1,88 @@
+//===- StepBuilder.h - Appends steps, and numbers their values ------------===//
+#ifndef WEFT_LIB_LOWER_STEPBUILDER_H
+#define WEFT_LIB_LOWER_STEPBUILDER_H
+
+#include "PartContext.h"
+
+namespace weft::lower {
+class StepBuilder {
+public:
+  using Fields = decltype(ir::Step::Fields);
+  /// An open loop, or the part's body.
+  struct Scope {
+    ir::Block *Steps;
+    Expr Variable, Count;
+    std::unordered_multimap<uint64_t, ir::StepId> Pure = {};
+  };
+
+  explicit StepBuilder(const Part &P) : P(P) {}
+  ir::Part Result;
+  /// The tensor whose statement is being built.
+  ValueId Current = 0;
+  /// The first refusal. Steps that are added after one mean nothing.
+  std::optional<Diagnostic> Failure;
+  void fail(ValueId V, const llvm::Twine &Reason);
+
+  /// Appends \p S, unless it is pure and an open scope has its equal.
+  ir::StepId add(ir::Step S);
+  Value add(Fields Of, DType Type, ArrayRef<Value> Operands = {}) {
+    return {add({std::move(Of), {{Type}}, SmallVector<Value, 3>(Operands)})};
+  }
+  void addEffect(Fields Of, ArrayRef<Value> Operands = {}) {
+    add({std::move(Of), {}, SmallVector<Value, 3>(Operands)});
+  }
+  DType typeOf(Value V) const { return Result.typeOf(V).Element; }
+  template <typename T> const T *definedBy(Value V) const {
+    return Result[V.Of].as<T>();
+  }
+
+  Value constant(DType Type, uint64_t Bits) {
+    return add(ir::Constant{Bits}, Type);
+  }
+  Value cast(Value V, DType To) {
+    return typeOf(V) == To ? V : add(ir::Compute{Op::Cast}, To, V);
+  }
+  /// Builds only the operands that \p When can pick.
+  Value select(const MaybePredicate &When, llvm::function_ref<Value()> Then,
+               llvm::function_ref<Value()> Else);
+  State select(const MaybePredicate &When, const State &Then,
+               const State &Else);
+  /// A variable for loops to carry. Its tensor and two numbers name it.
+  unsigned variable(ValueId V, unsigned Which, unsigned Component) {
+    return Variables.try_emplace({V, Which, Component}, Variables.size())
+        .first->second;
+  }
+
+  void beginLoop(const Nest::Loop &L);
+  void endLoop() {
+    Scopes.pop_back();
+    ++Stretch;
+  }
+  const std::deque<Scope> &scopes() const { return Scopes; }
+  /// How many boundaries come before the next step.
+  size_t stretch() const { return Stretch; }
+
+  // Values that are indices: FoldIndices.cpp.
+  /// \p V as an index into an axis of \p Extent, or -1 if it is outside.
+  Expr asPosition(Value V, const Expr &Extent);
+  bool isWithin(Value V, const Expr &Extent) const;
+  /// The op's result as an expression or a predicate, if its operands are such.
+  std::optional<Value> foldIndices(Op Opcode, DType Type,
+                                   ArrayRef<Value> Operands);
+
+private:
+  const Part &P;
+  std::deque<Scope> Scopes{{&Result.Body}};
+  size_t Stretch = 0;
+  std::map<std::tuple<ValueId, unsigned, unsigned>, unsigned> Variables;
+  /// The variable of each operand and extent, and the step that last bound
+  /// each.
+  std::unordered_map<Shape, unsigned, ShapeHash> Bound;
+  std::vector<Value> Binders;
+
+  std::optional<Expr> asIndex(Value V) const;
+  std::optional<Expr> asFixedPoint(Value V, unsigned Depth) const;
+};
+} // namespace weft::lower
+
+#endif // WEFT_LIB_LOWER_STEPBUILDER_H

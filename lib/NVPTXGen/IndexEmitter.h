@@ -1,0 +1,55 @@
+//===- IndexEmitter.h - IR for index expressions --------------------------===//
+#ifndef WEFT_LIB_NVPTXGEN_INDEXEMITTER_H
+#define WEFT_LIB_NVPTXGEN_INDEXEMITTER_H
+
+#include "weft/KernelIR/Steps.h"
+#include "llvm/IR/IRBuilder.h"
+
+namespace weft {
+/// Emits index expressions, each once for the loop body that it is used in.
+class IndexEmitter {
+public:
+  using Value = llvm::Value;
+  IndexEmitter(llvm::IRBuilder<> &B, llvm::IntegerType *Type)
+      : Type(Type), B(B) {}
+  llvm::IntegerType *const Type;
+
+  void bind(const Expr &Variable, Value *V);
+  void enterScope() { Scopes.emplace_back(); }
+  void leaveScope() { Scopes.pop_back(); }
+  /// Until the scope ends, \p C and what is weaker count as true.
+  void assume(const Condition &C) { Scopes.back().Assumed.push_back(C); }
+  /// Until the scope ends, comparisons are not shared with the code around it.
+  /// Hoisted out of a loop, they would fill the few predicate registers.
+  void compareAnew() { Scopes.back().Anew = true; }
+  bool isAssumed(const Condition &C) const;
+  Value *emit(const Expr &E);
+  Value *emit(const Condition &C);
+  Value *emit(const ir::Predicate &When);
+  /// The address of an element, with the constant part added last.
+  Value *address(Value *Base, unsigned ElementBytes, const Expr &Index);
+
+private:
+  struct Division {
+    int64_t Offset;
+    Value *Quotient, *Remainder;
+  };
+  struct Scope {
+    llvm::DenseMap<uint64_t, Value *> Values;
+    llvm::DenseMap<uint64_t, Division> Divisions;
+    ir::Predicate Assumed;
+    bool Anew = false;
+  };
+  llvm::IRBuilder<> &B;
+  std::vector<Scope> Scopes{1};
+
+  Value *constant(int64_t V) {
+    return llvm::ConstantInt::get(Type, V, true, true);
+  }
+  Value *cached(uint64_t Key, llvm::function_ref<Value *()> Make);
+  Value *emit(const Atom &A);
+  Division divide(const Expr &A, const Expr &By);
+};
+} // namespace weft
+
+#endif // WEFT_LIB_NVPTXGEN_INDEXEMITTER_H
