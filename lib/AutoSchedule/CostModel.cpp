@@ -121,7 +121,7 @@ static double instructionsOf(const Node &N) {
     return N.Operands.size() - 1;
   case Op::Reduce:
   case Op::Scan: {
-    double Join = N.Join == Combiner::Moments ? 3 : 5.5;
+    double Join = N.Combine == Combiner::Moments ? 3 : 5.5;
     return (N.Operands.size() == 1 ? 1 : Join) * (N.Opcode == Op::Scan ? 2 : 1);
   }
   default:

@@ -72,8 +72,8 @@ Error Library::multiply(Matmul P, void *Scratch, Stream Queue) const {
     Try(Function, &Of, Attribute, &Value, sizeof(Value));
   };
 
-  // This compute type never rounds to TF32, and this kind of split sum keeps
-  // its precision and its order.
+  // These compute types never round to TF32, and this reduction scheme keeps
+  // split sums in full precision and in a fixed order.
   Descriptor Operation, Preference;
   Try(cublasLtMatmulDescInit_internal, &Operation, sizeof(Descriptor),
       Wide ? ComputeF64 : ComputeF32, Wide ? F64 : F32);
@@ -99,7 +99,8 @@ Error Library::multiply(Matmul P, void *Scratch, Stream Queue) const {
         Leading.value_or(0));
     Set(cublasLtMatrixLayoutSetAttribute, Layout, BatchCount, int32_t(P.Batch));
     Set(cublasLtMatrixLayoutSetAttribute, Layout, BatchStride, Step);
-    // More than 16 would let the algorithm, and the bits, vary with addresses.
+    // Declaring an alignment above 16 would let the algorithm, and so the
+    // results, vary with the addresses.
     return uint32_t(
         llvm::MinAlign(reinterpret_cast<uint64_t>(X.Data) |
                            (Leading.value_or(0) | Step) * sizeOf(Type),
@@ -130,5 +131,5 @@ Error Library::multiply(Matmul P, void *Scratch, Stream Queue) const {
                    : Result == AllocationFailed ? ErrorCode::OutOfMemory
                                                 : ErrorCode::Device,
                    "cuBLASLt cannot multiply these " + nameOf(Type) +
-                       " matrices (status " + llvm::Twine(Result) + ")");
+                       " matrices (status " + Twine(Result) + ")");
 }

@@ -9,7 +9,7 @@ Expected<Driver> Driver::open() {
   void *Library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   if (!Library)
     return makeError(ErrorCode::Unsupported,
-                     llvm::Twine("no CUDA driver was found: ") + dlerror());
+                     Twine("no CUDA driver was found: ") + dlerror());
   return open(
       reinterpret_cast<Finder *>(dlsym(Library, "cuGetProcAddress_v2")));
 }
@@ -35,7 +35,7 @@ Expected<Driver> Driver::open(Finder *Find) {
   return D;
 }
 
-Error Driver::failure(Result Status, const llvm::Twine &What) const {
+Error Driver::failure(Result Status, const Twine &What) const {
   const char *Cause = nullptr;
   cuGetErrorString(Status, &Cause);
   if (Status == UnsupportedPTX)
@@ -45,5 +45,5 @@ Error Driver::failure(Result Status, const llvm::Twine &What) const {
                        ? ErrorCode::Unsupported
                        : ErrorCode::Device;
   return makeError(Code, "cannot " + What + ": " + (Cause ? Cause : "unknown") +
-                             " (CUDA error " + llvm::Twine(Status) + ")");
+                             " (CUDA error " + Twine(Status) + ")");
 }

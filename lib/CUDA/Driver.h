@@ -110,7 +110,6 @@ inline bool isDefaultStream(Stream Queue) {
   X(cuMemAllocFromPoolAsync, 11020, void **, size_t, Handle, Handle)           \
   X(cuMemFreeAsync, 11020, void *, Handle)                                     \
   X(cuMemcpyAsync, 4000, void *, const void *, size_t, Handle)                 \
-  X(cuMemsetD8Async, 3020, void *, uint8_t, size_t, Handle)                    \
   X(cuStreamCreate, 2000, Handle *, unsigned)                                  \
   X(cuStreamDestroy, 4000, Handle)                                             \
   X(cuStreamGetCtx, 9020, Handle, Handle *)                                    \
@@ -164,12 +163,12 @@ struct Driver {
                                                Stream Queue = nullptr) const;
 
   /// The error, if any, for what was tried: "cannot <What>: <the cause>".
-  Error check(Result Status, const llvm::Twine &What) const {
+  Error check(Result Status, const Twine &What) const {
     return Status == Success ? Error::success() : failure(Status, What);
   }
 
 private:
-  Error failure(Result Status, const llvm::Twine &What) const;
+  Error failure(Result Status, const Twine &What) const;
 };
 } // namespace weft::cuda
 

@@ -12,7 +12,6 @@
 
 using namespace weft;
 using cuda::Handle;
-using llvm::Twine;
 
 namespace {
 class GPU final : public Device, public cuda::Driver {
@@ -74,10 +73,6 @@ public:
     Current Scope(*this);
     return check(Bytes ? cuMemcpyAsync(To, From, Bytes, Queue) : 0, "copy");
   }
-  Error fill(void *To, uint8_t Byte, size_t Bytes, Stream Queue) override {
-    Current Scope(*this);
-    return check(Bytes ? cuMemsetD8Async(To, Byte, Bytes, Queue) : 0, "fill");
-  }
 
   Expected<Stream> createStream() override {
     Setup Scope(*this);
@@ -132,7 +127,11 @@ public:
     });
     return Blas != nullptr;
   }
-  Error matmul(const Matmul &Problem, void *Scratch, Stream Queue) override;
+  Error matmul(const Matmul &Problem, void *Scratch, Stream Queue) override {
+    if (!hasMatmul())
+      return makeError(ErrorCode::Unsupported, "cuBLASLt was not found");
+    return Blas->multiply(Problem, Scratch, Queue);
+  }
 
 private:
   /// Whether the calling thread's current context is on this GPU.
@@ -254,8 +253,8 @@ Error GPU::describeContext() {
   if (Error Err = check(cuCtxGetId(Context, &ContextId), "open the " + Name))
     return Err;
   if (!isOnThisGPU())
-    return makeError(ErrorCode::InvalidArgument,
-                     "the stream is not on the GPU that the tensors are on");
+    return invalidArgument(
+        "the stream is not on the GPU that the tensors are on");
   Handle Green = nullptr;
   IsGreen =
       cuStreamGetGreenCtx && !cuStreamGetGreenCtx(nullptr, &Green) && Green;
@@ -298,7 +297,8 @@ bool GPU::owns(Stream Queue) const {
   bool IsDefault = cuda::isDefaultStream(Queue);
   if (IsDefault ? cuCtxGetCurrent(&Found) : cuStreamGetCtx(Queue, &Found))
     return false;
-  // A thread that has no context on this GPU cannot mean a green one.
+  // For a thread with no context on this GPU, a default stream belongs to any
+  // context that is not green.
   if (Found != Context)
     return IsDefault && !IsGreen && !isOnThisGPU();
   uint64_t FoundId = 0;
@@ -460,13 +460,15 @@ Expected<std::string> GPU::compile(llvm::Module &M, const KernelInfo &Info) {
   size_t Limit = PTX->find(".minnctapersm");
   if (!Cubin || Limit == std::string::npos)
     return Cubin;
-  // The driver's own cache keeps no reports, so go past it with a new text.
+  // A hit in the driver's own cache gives no report of spills, so a random
+  // comment forces a compilation.
   if (!Spilled) {
     *PTX += "// " + llvm::utostr(std::random_device()()) + "\n";
     if (!(Cubin = assemble(*PTX, Info, Spilled)))
       return Cubin;
   }
-  // The fewer blocks there are, the more it costs to lose one.
+  // Lifting the limit may cost a block on each multiprocessor. That hurts more
+  // when there are few, so more spilling is then tolerated.
   unsigned Blocks = 1;
   StringRef(*PTX)
       .substr(Limit)
@@ -532,26 +534,6 @@ Expected<std::unique_ptr<LoadedKernel>> GPU::load(StringRef Binary,
   K->Registers = Registers;
   K->SpillBytes = LocalBytes;
   return K;
-}
-
-Error GPU::matmul(const Matmul &P, void *Scratch, Stream Queue) {
-  if (!hasMatmul())
-    return makeError(ErrorCode::Unsupported, "cuBLASLt was not found");
-  if (!P.Batch || !P.M || !P.N)
-    return Error::success();
-  if (P.K)
-    return Blas->multiply(P, Scratch, Queue);
-  // Empty sums are zero: a product of one column and one row of zeros.
-  size_t Bytes = sizeOf(DType(P.Type)) * std::max(P.M, P.N);
-  Expected<void *> Zeros = allocateAsync(Bytes, Queue);
-  if (!Zeros)
-    return Zeros.takeError();
-  llvm::scope_exit Release([&] { freeAsync(*Zeros, Queue); });
-  if (Error Err = fill(*Zeros, 0, Bytes, Queue))
-    return Err;
-  Matmul::Operand Zero = {*Zeros, 0, 1, 1};
-  return Blas->multiply({Zero, Zero, P.C, P.Batch, P.M, P.N, 1, P.Type},
-                        Scratch, Queue);
 }
 
 Expected<std::unique_ptr<Device>> cuda::Driver::openDevice(unsigned Ordinal,

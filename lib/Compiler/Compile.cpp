@@ -21,23 +21,22 @@ static Error readScheduleBlock(const Module &M, Guards &Sizes,
   if (!M.Schedule)
     return Error::success();
   Rewrites.Scheduled.emplace();
-  // Only a kernel command can set a library call apart.
+  // A library matmul is a launch of its own, which only a `kernel` command can
+  // give it.
   Rewrites.LibraryMatmul &= llvm::any_of(
       *M.Schedule, [](const Command &C) { return C.Name == "kernel"; });
   for (const Command &C : *M.Schedule)
     for (const Argument &A : C.Arguments) {
       if (C.Name == "assume" && A.Kind == Argument::Test)
         Sizes.assume(A.Holds);
-      for (const Argument &Item :
-           A.Kind == Argument::List ? ArrayRef(A.Items) : ArrayRef(A))
+      for (const Argument &Item : A.asList())
         Rewrites.Scheduled->insert(Item.Text);
     }
   for (const Command &C : *M.Schedule)
     for (const Argument &A : C.Arguments)
       if (A.Kind == Argument::Test &&
           (!Sizes.holds(A.Holds) || A.Holds.Value.overflowed()))
-        return makeError(
-            ErrorCode::InvalidSchedule,
+        return invalidSchedule(
             "the sizes do not meet the assumption " + A.Holds.str(), C.Where);
   return Error::success();
 }
@@ -78,9 +77,8 @@ static Error assumeExtents(const Graph &G, Guards &Sizes) {
       Expr Extent = Sizes.fold(Written);
       int64_t Value = Sizes.value(Extent);
       if (Value < 0)
-        return makeError(ErrorCode::InvalidArgument,
-                         "the extent " + Written.str() +
-                             " is negative at these sizes");
+        return invalidArgument("the extent " + Written.str() +
+                               " is negative at these sizes");
       if (Sizes.isUnconstrained(Extent))
         Sizes.assume(Condition::lessEqual(0, Extent));
       else if (Value)
@@ -145,7 +143,8 @@ Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
                 : applySchedule(G, *M.Schedule, Sizes, Options.AliasViews);
   if (!Scheduled)
     return Scheduled.takeError();
-  // A size that the schedule fixes opens further rewrites.
+  // If the schedule has fixed a size, more rewrites may apply, so the pipeline
+  // starts again.
   if (const Guards &Now = Scheduled->Result.sizes();
       foldSizes(G, Now).nodes() != G.nodes())
     return run(M, Now, T, Options, Refused);
@@ -216,51 +215,45 @@ Compilation::buildKernel(unsigned Kernel, llvm::LLVMContext &Context) const {
   std::unique_ptr<llvm::Module> M = createModule(Info.Name, Context);
   emitKernel(*M, Done->Planned.Kernels[Kernel], Info,
              Done->Simplified.CustomOps, Done->T, Done->Options.Strict);
-  if (Error Err = finishModule(*M, Done->T))
+  if (Error Err = finishModule(*M))
     return Err;
   return M;
 }
 
 Expected<std::string> Compilation::emit(StringRef Stage) const {
-  std::string Text;
-  llvm::raw_string_ostream OS(Text);
-  if (Stage == "graph") {
-    OS << printModule({Done->Traced.Function});
-  } else if (Stage == "idmodel") {
-    Done->printIdModel(OS);
-  } else if (Stage == "segments") {
-    Done->printSegments(OS);
-  } else if (Stage == "schedule") {
-    OS << printModule({Done->Simplified, Done->Scheduled.Result.Commands});
-  } else if (Stage == "loops") {
-    Done->printLoops(OS);
-  } else if (Stage == "plan") {
-    Done->printPlan(OS);
-  } else if (Stage == "dot") {
-    Done->printDot(OS);
-  } else if (Stage == "report") {
-    Done->printReport(OS);
-  } else if (Stage != "llvm" && Stage != "ptx") {
-    return makeError(ErrorCode::InvalidArgument,
-                     "unknown stage '" + Stage +
-                         "'; there are graph, idmodel, segments, schedule, "
-                         "loops, plan, llvm, ptx, dot and report");
-  } else {
-    std::vector<std::string> Texts(launchPlan().Kernels.size());
-    auto Print = [&](size_t Kernel) -> Error {
-      llvm::LLVMContext Context;
-      Context.setDiscardValueNames(Stage == "ptx");
-      Expected<std::unique_ptr<llvm::Module>> M = buildKernel(Kernel, Context);
-      if (!M)
-        return M.takeError();
-      if (Stage == "ptx")
-        return emitPTX(**M, Done->T).moveInto(Texts[Kernel]);
-      Texts[Kernel] = llvm::to_string(**M);
-      return Error::success();
-    };
-    if (Error Err = inParallel(Texts.size(), Print))
-      return Err;
-    return Stage == "ptx" ? joinPTX(Texts) : llvm::join(Texts, "");
-  }
-  return Text;
+  if (Stage == "graph")
+    return printModule({Done->Traced.Function});
+  if (Stage == "schedule")
+    return printModule({Done->Simplified, Done->Scheduled.Result.Commands});
+  for (auto [Name, Print] : {std::pair("idmodel", &Stages::printIdModel),
+                             {"segments", &Stages::printSegments},
+                             {"loops", &Stages::printLoops},
+                             {"plan", &Stages::printPlan},
+                             {"dot", &Stages::printDot},
+                             {"report", &Stages::printReport}})
+    if (std::string Text; Stage == Name) {
+      llvm::raw_string_ostream OS(Text);
+      std::invoke(Print, *Done, OS);
+      return Text;
+    }
+  if (Stage != "llvm" && Stage != "ptx")
+    return invalidArgument("unknown stage '" + Stage +
+                           "'; there are graph, idmodel, segments, schedule, "
+                           "loops, plan, llvm, ptx, dot and report");
+
+  std::vector<std::string> Texts(launchPlan().Kernels.size());
+  auto Print = [&](size_t Kernel) -> Error {
+    llvm::LLVMContext Context;
+    Context.setDiscardValueNames(Stage == "ptx");
+    Expected<std::unique_ptr<llvm::Module>> M = buildKernel(Kernel, Context);
+    if (!M)
+      return M.takeError();
+    if (Stage == "ptx")
+      return emitPTX(**M, Done->T).moveInto(Texts[Kernel]);
+    Texts[Kernel] = llvm::to_string(**M);
+    return Error::success();
+  };
+  if (Error Err = inParallel(Texts.size(), Print))
+    return Err;
+  return Stage == "ptx" ? concatenatePTX(Texts) : llvm::join(Texts, "");
 }

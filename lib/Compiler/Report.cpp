@@ -109,9 +109,7 @@ void Compilation::Stages::printDot(llvm::raw_ostream &OS) const {
     for (auto [J, P] : llvm::enumerate(K.Parts)) {
       IdModel Ids(P.Values.Nodes);
       auto Id = [&](ValueId V) {
-        return ("k" + llvm::Twine(I) + "p" + llvm::Twine(J) + "t" +
-                llvm::Twine(V))
-            .str();
+        return ("k" + Twine(I) + "p" + Twine(J) + "t" + Twine(V)).str();
       };
       for (auto [V, N] : llvm::enumerate(P.Values.Nodes)) {
         OS << "    " << Id(V) << " [label="

@@ -16,9 +16,9 @@ static bool keepsNaN(const Node &N, size_t Operand) {
     return Operand == 0;
   case Op::Reduce:
   case Op::Scan:
-    return N.Join != Combiner::ArgMin && N.Join != Combiner::ArgMax;
+    return N.Combine != Combiner::ArgMin && N.Combine != Combiner::ArgMax;
   case Op::Scatter:
-    return N.Join == Combiner::Replace || N.Join == Combiner::Sum;
+    return N.Combine == Combiner::Replace || N.Combine == Combiner::Sum;
   default:
     return true;
   }

@@ -5,42 +5,34 @@
 
 using namespace weft;
 
-/// Caps, in Frame::Work's unit, which keep code size and compile time linear:
-/// on what several readers each recompute, and on one value's own operands.
+/// These limits, in the unit of Frame::Work, keep code size and compile time
+/// linear. The first bounds a value that several readers each recompute, and
+/// the second the work behind any one value.
 constexpr unsigned MaxRecomputed = 48, MaxCone = 256;
 
 namespace {
-/// What it takes to compute a value from those that are read.
+/// The ops that compute a value from the values that are loaded from memory.
 struct Cone {
   unsigned Work = 0;
   /// The longest chain of reshapes that regroup axes.
-  unsigned Tangles = 0;
+  unsigned NestedReshapes = 0;
   SmallVector<ValueId, 2> Leaves;
   /// Whether it has a reduction with no broadcast after it.
   bool Reduces = false;
 };
 
-class AnchorFinder {
-public:
-  AnchorFinder(const Graph &G, StrideLookup StridesOf, const Guards &Sizes,
-               const Refusals &Refused)
-      : G(G), StridesOf(StridesOf), Sizes(Sizes), Refused(Refused),
-        Values(G.size()), Cones(G.size()), Uses(countUses(G)),
-        Overwritten(G.size()), Expanded(G.size()) {}
-  std::vector<Anchoring> run(llvm::function_ref<bool(ValueId)> IsWindow);
-
-private:
+struct AnchorFinder {
   const Graph &G;
   StrideLookup StridesOf;
   const Guards &Sizes;
   const Refusals &Refused;
-  std::vector<Anchoring> Values;
-  std::vector<Cone> Cones;
-  std::vector<unsigned> Uses;
+  std::vector<Anchoring> Values = std::vector<Anchoring>(G.size());
+  std::vector<Cone> Cones = std::vector<Cone>(G.size());
+  std::vector<unsigned> Uses = countUses(G);
   /// Whether a value's memory gets other content, so that none may read it.
-  std::vector<bool> Overwritten;
+  std::vector<bool> Overwritten = std::vector<bool>(G.size());
   /// Whether a broadcast repeats it.
-  std::vector<bool> Expanded;
+  std::vector<bool> Expanded = std::vector<bool>(G.size());
 
   void store(ValueId V) {
     Values[V].IsAnchor = Values[V].MustStore = G[V].Opcode != Op::Input;
@@ -82,7 +74,8 @@ void AnchorFinder::storeOutput(const Output &O) {
   Values[G[O.Value].Operands[0]].IsRead = true;
 }
 
-/// What \p V asks of its operands. Its readers have had their turn.
+/// Records which operands of \p V must be in memory, are overwritten or are
+/// broadcast. The readers of \p V must have been visited already.
 void AnchorFinder::noteOperands(ValueId V) {
   const Node &N = G[V];
   if (N.Opcode == Op::Scatter) {
@@ -97,7 +90,8 @@ void AnchorFinder::noteOperands(ValueId V) {
   }
 }
 
-/// Has \p V read its dearest operands, until the rest is within the cap.
+/// Makes \p V load its most expensive operands from memory, until the remaining
+/// work is within the limit.
 void AnchorFinder::capWork(ValueId V) {
   constexpr unsigned ReshapeWork = 4;
   const Refusals::Limit *Lower = Refused.find(V);
@@ -109,28 +103,29 @@ void AnchorFinder::capWork(ValueId V) {
     Work = N.Opcode == Op::Reshape    ? ReshapeWork
            : N.Opcode == Op::Constant ? 0
                                       : std::max(costOf(N.Opcode), 1u);
-    ValueId Dearest = NoValue;
+    ValueId Costliest = NoValue;
     for (auto [I, Operand] : llvm::enumerate(N.Operands)) {
       // The pieces of a concatenation are at other positions even if equal.
       if (!llvm::is_contained(ArrayRef(N.Operands).take_front(I), Operand) ||
           N.Opcode == Op::Concatenate)
         Work += workOf(Operand);
-      if (Dearest == NoValue || workOf(behindCopies(Operand)) > workOf(Dearest))
-        Dearest = behindCopies(Operand);
+      if (Costliest == NoValue ||
+          workOf(behindCopies(Operand)) > workOf(Costliest))
+        Costliest = behindCopies(Operand);
     }
-    if (Work <= Cap || Dearest == NoValue || workOf(Dearest) < MinSaved ||
-        Overwritten[Dearest])
+    if (Work <= Cap || Costliest == NoValue || workOf(Costliest) < MinSaved ||
+        Overwritten[Costliest])
       return;
-    Values[Dearest].IsRead = true;
-    // A copy of it is now a load and a move.
+    Values[Costliest].IsRead = true;
+    // A copy of that operand now costs only a load and a move.
     for (ValueId Operand : N.Operands)
-      if (Operand != Dearest && behindCopies(Operand) == Dearest)
+      if (Operand != Costliest && behindCopies(Operand) == Costliest)
         Cones[Operand].Work = 2;
   }
 }
 
-/// Collects \p V's leaves. It reads the operands that have the most, until a
-/// kernel has parameters for the rest.
+/// Collects the values that \p V's cone loads. While a kernel would have too
+/// many parameters for them, the operand with the most is loaded instead.
 void AnchorFinder::capParameters(ValueId V) {
   for (;;) {
     llvm::SmallSetVector<ValueId, 8> Leaves;
@@ -166,10 +161,10 @@ void AnchorFinder::growCone(ValueId V) {
     const Cone &Below = Cones[Operand];
     Own.Reduces |= Below.Reduces && N.Opcode != Op::Broadcast;
     if (!Values[Operand].IsRead)
-      Own.Tangles = std::max(Own.Tangles, Below.Tangles);
+      Own.NestedReshapes = std::max(Own.NestedReshapes, Below.NestedReshapes);
   }
   Own.Reduces |= N.Opcode == Op::Reduce;
-  Own.Tangles += regroups(G.nodes(), V);
+  Own.NestedReshapes += regroups(G.nodes(), V);
 }
 
 /// Whether \p V's readers should not compute it themselves.
@@ -180,7 +175,7 @@ bool AnchorFinder::isBetterRead(ValueId V) const {
     return true;
   if (Overwritten[V])
     return false;
-  if (Own.Tangles >= Frame::MaxTangles ||
+  if (Own.NestedReshapes >= Frame::MaxNestedReshapes ||
       (Uses[V] > 1 && Own.Work > 2 * MaxRecomputed))
     return true;
   if (isView(N.Opcode))
@@ -219,25 +214,21 @@ void AnchorFinder::findSources(ValueId Anchor) {
 }
 
 std::vector<Anchoring>
-AnchorFinder::run(llvm::function_ref<bool(ValueId)> IsWindow) {
-  for (const Output &O : G.Outputs)
-    if (!isEmpty(G[O.Value]) && !IsWindow(O.Value))
-      storeOutput(O);
-  for (ValueId V = G.size(); V--;)
-    noteOperands(V);
-  for (ValueId V = 0; V < G.size(); ++V) {
-    growCone(V);
-    Values[V].IsRead |= isBetterRead(V);
-  }
-  for (ValueId V = G.size(); V--;)
-    if (Values[V].IsAnchor)
-      findSources(V);
-  return std::move(Values);
-}
-
-std::vector<Anchoring>
 weft::findAnchors(const Graph &G, StrideLookup StridesOf,
                   llvm::function_ref<bool(ValueId)> IsWindow,
                   const Guards &Sizes, const Refusals &Refused) {
-  return AnchorFinder(G, StridesOf, Sizes, Refused).run(IsWindow);
+  AnchorFinder Finder{G, StridesOf, Sizes, Refused};
+  for (const Output &O : G.Outputs)
+    if (!isEmpty(G[O.Value]) && !IsWindow(O.Value))
+      Finder.storeOutput(O);
+  for (ValueId V = G.size(); V--;)
+    Finder.noteOperands(V);
+  for (ValueId V = 0; V < G.size(); ++V) {
+    Finder.growCone(V);
+    Finder.Values[V].IsRead |= Finder.isBetterRead(V);
+  }
+  for (ValueId V = G.size(); V--;)
+    if (Finder.Values[V].IsAnchor)
+      Finder.findSources(V);
+  return std::move(Finder.Values);
 }

@@ -6,13 +6,13 @@
 #include "weft/Fusion/KernelLimits.h"
 
 namespace weft {
-/// A launch takes about as long as moving this much.
+/// A launch takes about as long as moving this many bytes.
 constexpr double LaunchBytes = 4e6;
 
 /// What the segmenter must know of one value.
 struct Anchoring {
   bool IsAnchor = false; ///< It starts in a segment of its own.
-  bool IsRead = false;   ///< Readers stop at it.
+  bool IsRead = false;   ///< Readers load it rather than compute it.
   bool MustStore = false;
   ValueId Updates = NoValue; ///< The input that it overwrites.
   /// For an anchor: the anchors and inputs that it reads.
@@ -25,9 +25,9 @@ inline double bytesOf(const Node &N, const Guards &Sizes) {
   return double(Sizes.extentHint(product(N.Extents))) * sizeOf(N.Type);
 }
 
-/// Makes anchors of the outputs that are no windows, of reductions, scans,
-/// scatters and matmuls, and of values that are too dear to recompute. All
-/// others are computed wherever they are read.
+/// An anchor is a value that starts a segment: an output that is not a window,
+/// a reduction, scan, scatter or matmul, or a value that is too expensive to
+/// recompute. All other values are computed wherever they are read.
 std::vector<Anchoring> findAnchors(const Graph &G, StrideLookup StridesOf,
                                    llvm::function_ref<bool(ValueId)> IsWindow,
                                    const Guards &Sizes,

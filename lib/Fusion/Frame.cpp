@@ -1,15 +1,9 @@
 //===- Frame.cpp - The iteration space of a fragment ----------------------===//
 #include "weft/Fusion/Frame.h"
-#include "llvm/ADT/STLExtras.h"
-#include "llvm/ADT/SmallSet.h"
 #include "llvm/ADT/bit.h"
 
 using namespace weft;
 using Link = IdModel::Link;
-
-static Error refuse(const llvm::Twine &Reason) {
-  return makeError(ErrorCode::InvalidSchedule, Reason);
-}
 
 static FactorList without(FactorList List, ArrayRef<Factor> Others) {
   llvm::erase_if(List, [&](Factor F) { return llvm::is_contained(Others, F); });
@@ -58,34 +52,35 @@ struct Analysis {
   Frame R;
   std::vector<FactorList> Factors;
   /// Whether a tensor is read at positions other than its own.
-  std::vector<bool> Loose;
+  std::vector<bool> Displaced;
 
   bool isAnchor(ValueId V) const { return F.IsResult[V] || isCollective(F[V]); }
   FactorList kept(ValueId V) const {
     return without(Factors[V], R.Ids.factors(V, F[V].Axes));
   }
-  Error findLooseTensors();
+  Error findDisplacedTensors();
   Error findOuterFactors();
   Error findReferences();
   void assignRoles();
-  void findAccesses(llvm::function_ref<Shape(ValueId)> StridesOf);
+  void findAccesses(StrideLookup StridesOf);
   void orderFactors(const FactorList *Among = nullptr);
 };
 } // namespace
 
-Error Analysis::findLooseTensors() {
+Error Analysis::findDisplacedTensors() {
   constexpr size_t MaxPositions = 256;
   std::vector<FactorList> Shifted(F.size());
   // The distinct positions at which a tensor is wanted, as hashes that add up
   // the way offsets do.
   std::vector<SmallVector<uint64_t, 1>> Positions(F.size());
   std::vector<unsigned> Nested(F.size());
-  Loose.resize(F.size());
+  Displaced.resize(F.size());
   for (ValueId V = F.size(); V--;) {
     const Node &N = F[V];
-    Loose[V] = !Shifted[V].empty();
-    if (Loose[V] && isCollective(N))
-      return refuse("a reduction is read at positions other than its own");
+    Displaced[V] = !Shifted[V].empty();
+    if (Displaced[V] && isCollective(N))
+      return invalidSchedule(
+          "a reduction is read at positions other than its own");
     if (isAnchor(V) && !llvm::is_contained(Positions[V], 0))
       Positions[V].push_back(0);
     R.Work +=
@@ -94,7 +89,7 @@ Error Analysis::findLooseTensors() {
                                    : std::max(costOf(N.Opcode), 1u));
 
     SmallVector<uint64_t> Moves(N.Operands.size());
-    bool Tangles = false;
+    bool Regroups = false;
     for (const Link &L : R.Ids.links(V)) {
       ValueId Operand = N.Operands[L.Operand];
       for (Factor X : R.Ids.factors(Operand, L.OperandAxes))
@@ -109,15 +104,15 @@ Error Analysis::findLooseTensors() {
             (L.Step - 1) * mixHash(V, 0);
       else if (L.Kind == Link::Unrelated)
         Moves[L.Operand] += mixHash(V, L.OperandAxes.size());
-      Tangles |=
+      Regroups |=
           L.Kind == Link::Unrelated && L.Axes.size() + L.OperandAxes.size() > 2;
     }
-    R.Work += 16 * Tangles;
-    if (Nested[V] + Tangles > Frame::MaxTangles + 1)
-      return refuse(
+    R.Work += 16 * Regroups;
+    if (Nested[V] + Regroups > Frame::MaxNestedReshapes + 1)
+      return invalidSchedule(
           "too many reshapes without common factors follow one another");
     for (ValueId Operand : N.Operands)
-      Nested[Operand] = std::max(Nested[Operand], Nested[V] + Tangles);
+      Nested[Operand] = std::max(Nested[Operand], Nested[V] + Regroups);
     // Offsets on either side of a regrouping are along different axes, so they
     // must not add up or cancel.
     uint64_t Scale = regroups(F.Nodes, V) ? mixHash(V, 1) | 1 : 1;
@@ -132,16 +127,16 @@ Error Analysis::findLooseTensors() {
 
 Error Analysis::findOuterFactors() {
   SmallVector<ValueId> Collectives;
-  // Whether anything with more factors, or another reduction, waits for it.
-  std::vector<bool> Awaited(F.size());
+  // Whether a later op that is not pointwise needs the value.
+  std::vector<bool> Needed(F.size());
   for (ValueId V = F.size(); V--;) {
     const Node &N = F[V];
     if (N.Opcode == Op::Reduce || N.Opcode == Op::Scan)
       Collectives.push_back(V);
     for (ValueId Operand : N.Operands)
-      Awaited[Operand] = Awaited[Operand] || Awaited[V] ||
-                         !(isElementwise(N.Opcode) || N.Opcode == Op::Reshape ||
-                           N.Opcode == Op::Permute);
+      Needed[Operand] = Needed[Operand] || Needed[V] ||
+                        !(isElementwise(N.Opcode) || N.Opcode == Op::Reshape ||
+                          N.Opcode == Op::Permute);
   }
   if (Collectives.empty()) {
     for (ValueId V = 0; V < F.size(); ++V)
@@ -149,10 +144,10 @@ Error Analysis::findOuterFactors() {
         R.Outer = Factors[V];
     return Error::success();
   }
-  // The rows are those of a reduction that is awaited, else of one that runs
-  // along memory.
+  // The main reduction defines the rows. It is one whose result is needed in
+  // this kernel, or else one that runs along contiguous memory.
   auto Priority = [&](ValueId V) {
-    return 2 * Awaited[V] +
+    return 2 * Needed[V] +
            (!R.Order.empty() && !llvm::is_contained(kept(V), R.Order.back()));
   };
   ValueId Main = *llvm::max_element(Collectives, [&](ValueId A, ValueId B) {
@@ -161,7 +156,7 @@ Error Analysis::findOuterFactors() {
   R.Outer = kept(Main);
   for (ValueId V : Collectives) {
     if (F[V].Opcode != F[Main].Opcode)
-      return refuse("a scan cannot share its loops with a reduction");
+      return invalidSchedule("a scan cannot share its loops with a reduction");
     if (isSameSet(kept(V), R.Outer)) {
       ++(F[V].Opcode == Op::Scan ? R.Scans : R.Reductions);
       continue;
@@ -169,8 +164,8 @@ Error Analysis::findOuterFactors() {
     bool Across = F[V].Opcode == Op::Reduce &&
                   isSameSet(Factors[V], Factors[Main]) && !R.Outer.empty() &&
                   isSameSet(without(Factors[V], kept(V)), R.Outer);
-    if (!Across || Awaited[V] || Priority(Main) % 2 == 0)
-      return refuse("the reductions run over different axes");
+    if (!Across || Needed[V] || Priority(Main) % 2 == 0)
+      return invalidSchedule("the reductions run over different axes");
     R.Roles[V].Late = true;
     ++R.LateReductions;
   }
@@ -191,7 +186,7 @@ Error Analysis::findReferences() {
       continue;
     // What is only picked from, as by a gather, is not needed along the row.
     R.Persistent |=
-        Role.HasInner && Role.AfterReduction && (isAnchor(V) || !Loose[V]);
+        Role.HasInner && Role.AfterReduction && (isAnchor(V) || !Displaced[V]);
     if (isAnchor(V))
       Anchors.push_back(V);
   }
@@ -207,21 +202,21 @@ Error Analysis::findReferences() {
       return Exactly ? isSameSet(Inner, Ref.Inner) : isSubset(Inner, Ref.Inner);
     });
     R.Roles[V].Follows = Found - R.References.begin();
-    // A smaller result is computed many times over, which only its readers or a
-    // reduction that it follows make worthwhile.
-    bool Aside =
+    // A result with fewer factors than its reference is computed many times
+    // over. That pays only if it has readers here, or follows a reduction.
+    bool Unrelated =
         Found != R.References.end() &&
         Factors[V].size() < Factors[Found->Tensor].size() &&
         !R.Roles[V].AfterReduction && !Exactly &&
         llvm::none_of(
             F.Nodes,
             [&](const Node &N) { return llvm::is_contained(N.Operands, V); });
-    if (Found != R.References.end() && !Aside)
+    if (Found != R.References.end() && !Unrelated)
       continue;
-    if (Aside || !isSubset(R.Outer, Factors[V]) ||
+    if (Unrelated || !isSubset(R.Outer, Factors[V]) ||
         (!R.References.empty() &&
          (!R.Reductions || R.LateReductions || R.References.size() == 8)))
-      return refuse("the results have no loops in common");
+      return invalidSchedule("the results have no loops in common");
     R.References.push_back({V, Inner});
   }
   return Error::success();
@@ -229,27 +224,27 @@ Error Analysis::findReferences() {
 
 void Analysis::assignRoles() {
   // The references in whose loops each tensor is wanted.
-  std::vector<unsigned> Homes(F.size());
+  std::vector<unsigned> UsedBy(F.size());
   for (ValueId V = F.size(); V--;) {
     Frame::Role &Role = R.Roles[V];
     if (Role.Follows >= 0)
-      Homes[V] |= 1u << Role.Follows;
-    if (!Homes[V])
+      UsedBy[V] |= 1u << Role.Follows;
+    if (!UsedBy[V])
       continue;
     Role.Recomputed =
         !isCollective(F[V]) &&
-        (Loose[V] || (Role.HasInner && !llvm::has_single_bit(Homes[V])));
+        (Displaced[V] || (Role.HasInner && !llvm::has_single_bit(UsedBy[V])));
     if (Role.Follows < 0 && !Role.Recomputed)
-      Role.Follows = Role.HasInner ? llvm::countr_zero(Homes[V]) : 0;
+      Role.Follows = Role.HasInner ? llvm::countr_zero(UsedBy[V]) : 0;
     for (ValueId Operand : readOperands(F[V]))
-      Homes[Operand] |= Role.Recomputed ? Homes[V] : 1u << Role.Follows;
+      UsedBy[Operand] |= Role.Recomputed ? UsedBy[V] : 1u << Role.Follows;
   }
 }
 
-void Analysis::findAccesses(llvm::function_ref<Shape(ValueId)> StridesOf) {
+void Analysis::findAccesses(StrideLookup StridesOf) {
   constexpr size_t MaxReads = 8;
-  // Stands in for a gathered position, which moves far with any factor that its
-  // index tensor has.
+  // A gathered position is unknown, so this models it as a large stride along
+  // each factor of the index tensor.
   auto Scattered = [&](ValueId V, const Shape &Root) {
     return [&, V](unsigned Operand, const Expr &) {
       Shape Index = Root;
@@ -288,8 +283,8 @@ void Analysis::findAccesses(llvm::function_ref<Shape(ValueId)> StridesOf) {
   for (ValueId V = F.size(); V--;) {
     const Node &N = F[V];
     bool Own = isAnchor(V) && !(R.Roles[V].Late && N.Opcode != Op::Reduce);
-    if (Own || (!Loose[V] && !Reads[V].empty())) {
-      if (!Loose[V])
+    if (Own || (!Displaced[V] && !Reads[V].empty())) {
+      if (!Displaced[V])
         Reads[V].clear();
       Reads[V].push_back({R.Ids.index(V), V});
     }
@@ -306,9 +301,10 @@ void Analysis::findAccesses(llvm::function_ref<Shape(ValueId)> StridesOf) {
         Add(V, Holder, Root, false);
       for (unsigned I = N.Opcode == Op::Scatter; I < N.Operands.size(); ++I) {
         auto &Known = Reads[N.Operands[I]];
-        Shape Index = Loose[N.Operands[I]] ? operandIndex(F.Nodes, V, I, Root,
-                                                          Scattered(V, Root))
-                                           : Shape();
+        Shape Index =
+            Displaced[N.Operands[I]]
+                ? operandIndex(F.Nodes, V, I, Root, Scattered(V, Root))
+                : Shape();
         if (Known.size() < MaxReads && llvm::none_of(Known, [&](auto &Read) {
               return Read.first == Index;
             }))
@@ -318,8 +314,9 @@ void Analysis::findAccesses(llvm::function_ref<Shape(ValueId)> StridesOf) {
   }
 }
 
-/// Follows the access that has the most bytes behind its innermost factor, of
-/// those that move along no factors but \p Among, if that is given.
+/// Orders the factors by the accesses' strides, and gives priority to the
+/// accesses whose innermost factor is contiguous for the most bytes. If \p
+/// Among is given, accesses that use only those factors come first.
 void Analysis::orderFactors(const FactorList *Among) {
   R.Order.clear();
   auto Weight = [&](const Frame::Access &A) {
@@ -344,15 +341,14 @@ void Analysis::orderFactors(const FactorList *Among) {
         R.Order.insert(R.Order.begin(), X);
 }
 
-Expected<Frame> Frame::analyse(const Fragment &F,
-                               llvm::function_ref<Shape(ValueId)> StridesOf,
+Expected<Frame> Frame::analyse(const Fragment &F, StrideLookup StridesOf,
                                const Guards &Sizes) {
   Analysis A{F, Sizes, Frame{IdModel(F.Nodes)}};
   Frame &R = A.R;
   R.Roles.resize(F.size());
   for (ValueId V = 0; V < F.size(); ++V)
     A.Factors.push_back(R.Ids.factors(V));
-  if (Error Err = A.findLooseTensors())
+  if (Error Err = A.findDisplacedTensors())
     return Err;
   A.findAccesses(StridesOf);
   A.orderFactors();

@@ -17,7 +17,7 @@ static void padOperands(Graph &G, Node &N, const Guards &Sizes) {
     if (Type != G[V].Type)
       V = G.add({Op::Cast, Type, G[V].Extents, {V}});
     Node Identity{Op::Constant, Type};
-    Identity.Bits = identityBits(N.Join, Component, Type);
+    Identity.Bits = identityBits(N.Combine, Component, Type);
     Node Pad{Op::Pad, Type, Padded, {V, G.add(Identity)}};
     Pad.Offsets.resize(Padded.size());
     V = G.add(Pad);

@@ -1,35 +1,22 @@
 //===- Segmenter.cpp - Cut a graph into kernels ---------------------------===//
 #include "weft/Fusion/Segmenter.h"
 #include "Anchors.h"
-#include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/SetVector.h"
 
 using namespace weft;
 
-/// Caps on a kernel, which keep code size and compile time linear.
+/// These limits on a kernel keep code size and compile time linear.
 constexpr unsigned MaxWork = 640;
 constexpr size_t MaxNodes = 600, MaxBuffers = 96;
 
 namespace {
-class Segmenter {
-public:
-  Segmenter(const Graph &G, StrideLookup StridesOf, const Guards &Sizes,
-            const Refusals &Refused, FrameCheck Check,
-            std::vector<Anchoring> Anchors)
-      : G(G), StridesOf(StridesOf), Sizes(Sizes), Refused(Refused),
-        Check(Check) {
-    for (Anchoring &One : Anchors)
-      Values.push_back({std::move(One)});
-  }
-  Segmentation run();
-
-private:
+struct Segmenter {
   struct Value : Anchoring {
     unsigned Group = ~0u;
     /// The readers that have a group so far.
     SmallVector<ValueId, 2> Placed;
-    /// Why a reader could not join its group.
+    /// Why a reader could not be merged into its group.
     std::string Refusal;
   };
   struct Group {
@@ -54,6 +41,7 @@ private:
   Error checkEmptiness(const Fragment &F, const Frame &Loops) const;
   Error merge(unsigned A, unsigned B);
   void place(ValueId Anchor);
+  Segmentation run();
 };
 } // namespace
 
@@ -92,12 +80,8 @@ bool Segmenter::hasDetour(unsigned From, unsigned To) const {
   return false;
 }
 
-static Error refuse(const llvm::Twine &Reason) {
-  return makeError(ErrorCode::InvalidSchedule, Reason);
-}
-
-/// An input can be overwritten where it is read only if each element matters
-/// to no thread but the one that writes it.
+/// A kernel may read and overwrite the same input only if no thread but the one
+/// that writes an element depends on that element.
 Error Segmenter::checkUpdates(const Fragment &F, const Frame &Loops) const {
   for (ValueId U = 0; U < F.size(); ++U) {
     ValueId X =
@@ -120,7 +104,8 @@ Error Segmenter::checkUpdates(const Fragment &F, const Frame &Loops) const {
                 (F.IsResult[V] || isCollective(F[V])));
     }
     if (!Safe)
-      return refuse("other threads still read the input that it overwrites");
+      return invalidSchedule(
+          "other threads still read the input that it overwrites");
   }
   return Error::success();
 }
@@ -135,7 +120,8 @@ Error Segmenter::checkEmptiness(const Fragment &F, const Frame &Loops) const {
       if (Sizes.mayBeEmpty(Loops.Ids.extent(X)))
         for (ValueId V = 0; V < F.size(); ++V)
           if (F.IsResult[V] && !llvm::is_contained(Loops.Ids.factors(V), X))
-            return refuse("one result may be empty where another is not");
+            return invalidSchedule(
+                "one result may be empty where another is not");
   return Error::success();
 }
 
@@ -145,13 +131,13 @@ Error Segmenter::merge(unsigned A, unsigned B) {
   auto Inside = [&](ValueId V) { return groupOf(V) == A || groupOf(V) == B; };
   for (ValueId V : Members) {
     if (G[V].Opcode == Op::Matmul)
-      return refuse("a matmul is a library call");
+      return invalidSchedule("a matmul is a library call");
     if (G[V].Opcode == Op::Scatter &&
         (Inside(G[V].Operands[0]) || llvm::any_of(Values[V].Readers, Inside)))
-      return refuse("any block may write any element of a scatter");
+      return invalidSchedule("any block may write any element of a scatter");
   }
   if (hasDetour(A, B) || hasDetour(B, A))
-    return refuse("another kernel must run in between");
+    return invalidSchedule("another kernel must run in between");
 
   Fragment F = fragmentOf(Members);
   size_t Buffers = llvm::count(F.IsResult, true) +
@@ -161,15 +147,15 @@ Error Segmenter::merge(unsigned A, unsigned B) {
   ParameterCount Parameters;
   Parameters.add(F, StridesOf);
   if (F.size() > MaxNodes || Buffers > MaxBuffers || !Parameters.fit())
-    return refuse("the kernel would grow too large");
+    return invalidSchedule("the kernel would grow too large");
   for (ValueId V : Members)
     if (const Refusals::Limit *L = Refused.find(V); L && F.size() > L->Nodes)
-      return refuse(L->Reason);
+      return invalidSchedule(L->Reason);
   Expected<Frame> Loops = Frame::analyse(F, StridesOf, Sizes);
   if (!Loops)
     return Loops.takeError();
   if (Loops->Work > MaxWork)
-    return refuse("the kernel would grow too large");
+    return invalidSchedule("the kernel would grow too large");
   if (Error Err = checkUpdates(F, *Loops))
     return Err;
   if (Error Err = checkEmptiness(F, *Loops))
@@ -197,7 +183,8 @@ void Segmenter::place(ValueId Anchor) {
     for (ValueId Reader : Values[Info.Updates].Readers)
       Groups[groupOf(Reader)].After.insert(Anchor);
 
-  // The producers of what it reads, and the latest others that read the same.
+  // The anchor may merge with the producers of what it reads, and with the
+  // latest other readers of the same values.
   constexpr size_t MaxSiblings = 4, MaxTrials = 8;
   llvm::MapVector<unsigned, double> Saved;
   for (ValueId Source : Info.Sources) {
@@ -267,7 +254,8 @@ Segmentation weft::segment(const Graph &G, StrideLookup StridesOf,
                            llvm::function_ref<bool(ValueId)> IsWindow,
                            const Guards &Sizes, const Refusals &Refused,
                            FrameCheck Check) {
-  return Segmenter(G, StridesOf, Sizes, Refused, Check,
-                   findAnchors(G, StridesOf, IsWindow, Sizes, Refused))
-      .run();
+  Segmenter S{G, StridesOf, Sizes, Refused, Check};
+  for (Anchoring &One : findAnchors(G, StridesOf, IsWindow, Sizes, Refused))
+    S.Values.push_back({std::move(One)});
+  return S.run();
 }

@@ -19,23 +19,17 @@ std::vector<unsigned> weft::countUses(const Graph &G) {
 
 namespace {
 /// Copies a graph, and gives each value's memory at most one role.
-class Separator {
-public:
-  explicit Separator(const Graph &Old)
-      : Old(Old), G(Old.withoutNodes()), Uses(countUses(Old)) {}
-  Graph run();
-
-private:
-  enum Role { Free, Overwritten, Returned, Matrix, Staged };
+struct Separator {
+  enum Role { Free, Overwritten, Returned, Matrix, Pending };
   const Graph &Old;
-  Graph G;
-  std::vector<unsigned> Uses;
-  /// Of the old graph: the input at the start and the scatter at the end of
-  /// each chain that can work in place.
+  Graph G = Old.withoutNodes();
+  std::vector<unsigned> Uses = countUses(Old);
+  /// For each chain of scatters that can work in place, the input at its start
+  /// and the scatter at its end. These are values of the old graph.
   llvm::DenseSet<ValueId> InPlace;
-  llvm::DenseMap<ValueId, Role> Roles;
-  /// How far claims have got along a value's chain of copies.
-  llvm::DenseMap<std::pair<ValueId, unsigned>, ValueId> LastClaimed;
+  llvm::DenseMap<ValueId, Role> Roles{};
+  /// The last copy of each value that has been claimed for each role.
+  llvm::DenseMap<std::pair<ValueId, unsigned>, ValueId> LastClaimed{};
 
   ValueId copy(ValueId V) {
     return G.add({Op::Copy, G[V].Type, G[V].Extents, {V}});
@@ -46,6 +40,7 @@ private:
   bool isUpdatedInPlace(const Output &O, ValueId Was);
   ValueId separateResult(const Output &O);
   ValueId separateUpdate(ValueId V);
+  Graph run();
 };
 } // namespace
 
@@ -107,7 +102,8 @@ ValueId Separator::separateResult(const Output &O) {
   return claim(O.Value, Returned, N.Opcode != Op::Input && !HasOtherLayout);
 }
 
-/// The new content must be able to wait in memory until the old is dead.
+/// An update is a copy, so that the new content can wait in memory until the
+/// old content has been read.
 ValueId Separator::separateUpdate(ValueId V) {
   auto CanWait = [&](ValueId Content) {
     return G[Content].Opcode != Op::Input && Roles[Content] != Overwritten;
@@ -117,7 +113,7 @@ ValueId Separator::separateUpdate(ValueId V) {
     V = copy(V);
   Roles[V] = Overwritten;
   if (Role &Content = Roles[G[V].Operands[0]]; Content == Free)
-    Content = Staged;
+    Content = Pending;
   return V;
 }
 
@@ -125,7 +121,7 @@ Graph Separator::run() {
   for (const Output &O : Old.Outputs)
     findChain(O);
   copyNodes();
-  // Chains in place have the first claim.
+  // Chains that work in place claim their memory first.
   SmallVector<Output *> Rest;
   for (auto [O, Was] : llvm::zip_equal(G.Outputs, Old.Outputs))
     if (isUpdatedInPlace(O, Was.Value))
@@ -137,4 +133,4 @@ Graph Separator::run() {
   return std::move(G);
 }
 
-Graph weft::separateBuffers(const Graph &Old) { return Separator(Old).run(); }
+Graph weft::separateBuffers(const Graph &Old) { return Separator{Old}.run(); }

@@ -2,8 +2,6 @@
 #include "weft/Fusion/Simplify.h"
 #include "weft/IdModel/Fragment.h"
 #include "llvm/ADT/DenseSet.h"
-#include "llvm/ADT/STLExtras.h"
-#include "llvm/ADT/Sequence.h"
 
 using namespace weft;
 
@@ -19,22 +17,13 @@ static bool widens(DType From, DType To) {
 
 namespace {
 /// One pass over a graph, which builds the next.
-class Rewriter {
-public:
-  Rewriter(const Graph &Old, const SimplifyOptions &Options,
-           const Guards &Sizes)
-      : Old(Old), Options(Options), Sizes(Sizes), Uses(countUses(Old)),
-        Named(Old.size()), Map(Old.size(), NoValue) {}
-  /// Pairing relies on use counts, so it waits until nothing else changes.
-  Graph run(bool Pair);
-
-private:
+struct Rewriter {
   const Graph &Old;
   const SimplifyOptions &Options;
   const Guards &Sizes;
-  std::vector<unsigned> Uses;
-  std::vector<bool> Named;
-  std::vector<ValueId> Map;
+  std::vector<unsigned> Uses = countUses(Old);
+  std::vector<bool> Named = std::vector<bool>(Old.size());
+  std::vector<ValueId> Map = std::vector<ValueId>(Old.size(), NoValue);
   llvm::DenseSet<ValueId> Pinned;
   Graph G;
 
@@ -54,7 +43,7 @@ private:
   }
   /// Broadcasts \p V, whose axes become \p Axes of \p Extents.
   ValueId spread(ValueId V, ArrayRef<int64_t> Axes, const Shape &Extents);
-  ValueId join(Combiner Join, ValueId A, ValueId B);
+  ValueId combine(Combiner Combine, ValueId A, ValueId B);
 
   ValueId make(Node N);
   std::optional<ValueId> foldView(Node N);
@@ -67,6 +56,9 @@ private:
   ValueId expandMatmul(const Node &N);
   std::optional<ValueId> pairProductWithSum(ValueId V);
   std::optional<ValueId> overwriteSlice(const Output &O);
+  /// Pairing products with sums relies on use counts, so \p Pair is set only
+  /// once nothing else changes.
+  Graph run(bool Pair);
 };
 } // namespace
 
@@ -86,10 +78,11 @@ ValueId Rewriter::spread(ValueId V, ArrayRef<int64_t> Axes,
               Extents);
 }
 
-ValueId Rewriter::join(Combiner Join, ValueId A, ValueId B) {
+ValueId Rewriter::combine(Combiner Combine, ValueId A, ValueId B) {
   DType Type = G[A].Type;
-  return Join == Combiner::Replace ? B
-                                   : map(scalarOpOf(Join, Type), Type, {A, B});
+  return Combine == Combiner::Replace
+             ? B
+             : map(scalarOpOf(Combine, Type), Type, {A, B});
 }
 
 std::optional<ValueId> Rewriter::foldView(Node N) {
@@ -183,13 +176,13 @@ std::optional<ValueId> Rewriter::foldReduce(Node N) {
   if (isEmpty(G[Source]))
     return map(
         Op::Cast, N.Type,
-        {constant(State, N.Extents, identityBits(N.Join, N.Bits, State))});
+        {constant(State, N.Extents, identityBits(N.Combine, N.Bits, State))});
   Expr Length = 1;
   for (int64_t Axis : N.Axes)
     Length = Length * G[Source].Extents[Axis];
-  if (Length == 1 && !normalizes(N.Join))
+  if (Length == 1 && !normalizes(N.Combine))
     return map(Op::Cast, N.Type, {view(Op::Reshape, Source, N.Extents)});
-  // Up to here a block keeps the exponentials of a row in registers.
+  // Up to this length, a block can keep a row's exponentials in registers.
   constexpr int64_t LongRow = 8192;
   if (Options.Scheduled || Sizes.hint(Length) <= LongRow)
     return std::nullopt;
@@ -200,7 +193,7 @@ std::optional<ValueId> Rewriter::foldReduce(Node N) {
 /// maximum. The next pass makes the maximum its other component.
 std::optional<ValueId> Rewriter::mergeMaxAndSum(const Node &N) {
   Node Exp = G[N.Operands[0]];
-  if (Options.Strict || N.Join != Combiner::Sum || Exp.Opcode != Op::Exp ||
+  if (Options.Strict || N.Combine != Combiner::Sum || Exp.Opcode != Op::Exp ||
       Exp.Type < DType::F32 || G[Exp.Operands[0]].Opcode != Op::Sub)
     return std::nullopt;
   Node Sub = G[Exp.Operands[0]], Spread = G[Sub.Operands[1]];
@@ -213,7 +206,7 @@ std::optional<ValueId> Rewriter::mergeMaxAndSum(const Node &N) {
   if (G[Top].Extents != Kept)
     return std::nullopt;
   Node Max = G[G[Top].Opcode == Op::Reshape ? G[Top].Operands[0] : Top];
-  if (Max.Opcode != Op::Reduce || Max.Join != Combiner::Max ||
+  if (Max.Opcode != Op::Reduce || Max.Combine != Combiner::Max ||
       Max.Operands[0] != X || Max.Axes != N.Axes)
     return std::nullopt;
   return G.add({Op::Reduce,
@@ -236,7 +229,7 @@ std::optional<ValueId> Rewriter::splitScan(const Node &N) {
       Sizes.hint(product(N.Extents)) >= EnoughLines * Sizes.hint(Length))
     return std::nullopt;
   DType Type = computeType(G[N.Operands[0]].Type);
-  ValueId Identity = constant(Type, {}, identityBits(N.Join, 0, Type));
+  ValueId Identity = constant(Type, {}, identityBits(N.Combine, 0, Type));
   auto Pad = [&](ValueId V, const Shape &Extents, int64_t Before) {
     Node Padded{Op::Pad, Type, Extents, {V, Identity}};
     Padded.Offsets.resize(Extents.size());
@@ -251,21 +244,21 @@ std::optional<ValueId> Rewriter::splitScan(const Node &N) {
   Totals.insert(Totals.begin() + Axis + 1, 1);
   auto Collect = [&](Op Opcode, ValueId V, const Shape &Extents,
                      int64_t Along) {
-    return G.add({Opcode, Type, Extents, {V}, {Along}, {}, 0, N.Join});
+    return G.add({Opcode, Type, Extents, {V}, {Along}, {}, 0, N.Combine});
   };
   ValueId X =
       view(Op::Reshape, Pad(map(Op::Cast, Type, N.Operands), Flat, 0), Tiled);
   ValueId Start = Collect(
       Op::Scan, Pad(Collect(Op::Reduce, X, Totals, Axis + 1), Totals, 1),
       Totals, Axis);
-  ValueId Result = join(N.Join, view(Op::Broadcast, Start, Tiled),
-                        Collect(Op::Scan, X, Tiled, Axis + 1));
+  ValueId Result = combine(N.Combine, view(Op::Broadcast, Start, Tiled),
+                           Collect(Op::Scan, X, Tiled, Axis + 1));
   return map(Op::Cast, N.Type,
              {Pad(view(Op::Reshape, Result, Flat), N.Extents, 0)});
 }
 
-/// With one update for each line of a computed target, every element can look
-/// for its own update, so the target is never stored.
+/// If a computed target has one update for each line, every element can select
+/// its own update, so the target need not be stored.
 std::optional<ValueId> Rewriter::foldScatter(const Node &N) {
   Node Updates = G[N.Operands[1]];
   if (isEmpty(Updates))
@@ -282,7 +275,7 @@ std::optional<ValueId> Rewriter::foldScatter(const Node &N) {
     Axes.push_back(Found == N.Axes.end() ? -1 : Found - N.Axes.begin());
   }
   ValueId Result =
-      join(N.Join, N.Operands[0], spread(N.Operands[1], Axes, N.Extents));
+      combine(N.Combine, N.Operands[0], spread(N.Operands[1], Axes, N.Extents));
   unsigned Next = 2;
   for (auto [D, Axis] : llvm::enumerate(N.Axes)) {
     if (Axis >= 0)
@@ -420,7 +413,7 @@ Graph Rewriter::run(bool Pair) {
   std::map<std::pair<ValueId, AxisList>, ValueId> Ones;
   for (ValueId V = 0; V < Old.size(); ++V)
     if (const Node &N = Old[V]; Uses[V] && N.Opcode == Op::Reduce &&
-                                N.Join == Combiner::MaxSumExp &&
+                                N.Combine == Combiner::MaxSumExp &&
                                 Old[N.Operands[1]].Opcode == Op::Constant)
       Ones[{N.Operands[0], N.Axes}] = N.Operands[1];
 
@@ -433,10 +426,11 @@ Graph Rewriter::run(bool Pair) {
     Node N = Old[V];
     for (ValueId &Operand : N.Operands)
       Operand = Map[Operand];
-    if (N.Opcode == Op::Reduce && N.Join == Combiner::Max && !Options.Scheduled)
+    if (N.Opcode == Op::Reduce && N.Combine == Combiner::Max &&
+        !Options.Scheduled)
       if (auto One = Ones.find({Old[V].Operands[0], N.Axes});
           One != Ones.end()) {
-        N.Join = Combiner::MaxSumExp;
+        N.Combine = Combiner::MaxSumExp;
         N.Operands.push_back(G.add(Old[One->second]));
       }
     std::optional<ValueId> Paired =
@@ -456,7 +450,7 @@ Graph Rewriter::run(bool Pair) {
 Graph weft::simplify(Graph G, const SimplifyOptions &Options,
                      const Guards &Sizes) {
   for (bool Pair = false;;) {
-    Graph Next = Rewriter(G, Options, Sizes).run(Pair);
+    Graph Next = Rewriter{G, Options, Sizes}.run(Pair);
     bool Changed = Next.nodes() != G.nodes();
     G = std::move(Next);
     if (!Changed && (Pair || Options.Strict))

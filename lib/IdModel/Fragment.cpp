@@ -2,7 +2,6 @@
 #include "weft/IdModel/Fragment.h"
 #include "llvm/ADT/DenseMap.h"
 #include "llvm/ADT/DenseSet.h"
-#include "llvm/ADT/STLExtras.h"
 
 using namespace weft;
 

@@ -18,8 +18,8 @@ static bool follows(const Expr &Coordinate, const Nest &Loops,
          (!Coordinate.isConstant() || L.Extent == 1);
 }
 
-/// How many outer loops of the two tensors correspond one to one: each
-/// iteration of them makes a tile, which has all that the same iteration reads.
+/// The number of outer loops that the two tensors can share. Each iteration of
+/// those must produce a tile that has all that the same iteration reads.
 unsigned LoopClasses::sharedDepth(const Read &R) const {
   const LoopDomain &From = *Tensors[R.Producer].Domain,
                    &To = *Tensors[R.Reader].Domain;
@@ -28,7 +28,8 @@ unsigned LoopClasses::sharedDepth(const Read &R) const {
   };
   unsigned Depth = std::ranges::mismatch(From.loops(), To.loops(), Alike).in1 -
                    From.loops().begin();
-  // Equal coordinates decide it even where the reader's inner loops overhang.
+  // Loops with equal coordinates correspond, even if the reader's inner loops
+  // run past the end of the tensor.
   unsigned Sure = 0;
   while (R.Point && Sure < Depth &&
          follows((*R.Point)[Sure], To.nest(), To.loops()[Sure]))

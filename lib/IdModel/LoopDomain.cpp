@@ -1,7 +1,6 @@
 //===- LoopDomain.cpp - The loops of one tensor ---------------------------===//
 #include "weft/IdModel/LoopDomain.h"
 #include "llvm/ADT/DenseMap.h"
-#include "llvm/ADT/SmallVectorExtras.h"
 
 using namespace weft;
 

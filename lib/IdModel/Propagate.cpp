@@ -1,6 +1,5 @@
 //===- Propagate.cpp - Replay a loop domain through IdModel ---------------===//
 #include "weft/IdModel/LoopDomain.h"
-#include "llvm/ADT/SmallVectorExtras.h"
 
 using namespace weft;
 
@@ -24,9 +23,9 @@ Propagator::Propagator(const Fragment &F, const IdModel &Ids, ValueId From,
       Resized[Factors] = Source.axes()[Axis];
   }
 
-  // Resizes compose, so a slice and the pad that restores it meet again.
-  // Readers say where their operands lie before operands say where their
-  // readers do.
+  // Resizes compose, so a slice and the pad that restores it map to the same
+  // loops. Maps spread from readers to operands as far as they can, before any
+  // spreads from an operand to a reader.
   auto Cross = [&](bool Forwards) {
     bool Changed = false;
     for (ValueId V = F.size(); V--;)

@@ -1,16 +1,15 @@
-//===- ReducedLoops.cpp - Which loops a reduction joins -------------------===//
+//===- ReducedLoops.cpp - Which loops a reduction combines over -----------===//
 // Usually a loop moves the kept axes or the reduced ones. After `align`, the
 // loops of one axis shift another too.
 #include "weft/IdModel/LoopDomain.h"
-#include "llvm/ADT/Sequence.h"
-#include "llvm/ADT/SmallVectorExtras.h"
 
 using namespace weft;
 
 static SmallVector<unsigned> basesOf(const LoopDomain &Domain,
                                      ArrayRef<int64_t> Reduced) {
   SmallVector<unsigned> Bases;
-  // What rfactor left over is idle where the whole reduction's loops were.
+  // A loop that rfactor left over is idle wherever the original reduction was,
+  // so it counts as reduced.
   for (const Nest::Base &B : Domain.nest().Bases)
     if (B.Repeats)
       Bases.push_back(B.Id);
@@ -65,7 +64,8 @@ ReducedLoops weft::findReducedLoops(const LoopDomain &Domain,
 bool weft::reachesAllResults(const LoopDomain &Domain,
                              ArrayRef<int64_t> Reduced,
                              const ReducedLoops &Found) {
-  // Where the kept loops stand for given kept bases and reduced loops.
+  // These give the kept loops' values in terms of the kept bases and the
+  // reduced loops.
   SmallVector<unsigned> ReducedBases = basesOf(Domain, Reduced);
   auto AsLoops = [&](const Atom &A) -> std::optional<Expr> {
     if (A.Kind == Atom::Variable && llvm::is_contained(ReducedBases, A.Id))

@@ -10,8 +10,9 @@ static double greatestOf(DType T) {
 }
 static double leastOf(DType T) { return T == DType::F64 ? DBL_MIN : FLT_MIN; }
 
-/// How many roundings' worth of error \p Count of them add up to. They mostly
-/// cancel; the worst case would hide a missing element of a long row.
+/// The likely total error of \p Count roundings, in units of one rounding. They
+/// mostly cancel, and the worst case would hide a missing element of a long
+/// row.
 static double driftOf(double Count) { return 8 + std::sqrt(Count) / 2; }
 
 double trace::summationError(double Count, double Sum, double Magnitudes,
@@ -31,8 +32,8 @@ static Estimate around(double Value, double Error, DType T) {
   return roundEstimate(Value, Value - Error, Value + Error, T);
 }
 
-static bool seeksLeast(Combiner Join) {
-  return Join == Combiner::Min || Join == Combiner::ArgMin;
+static bool seeksLeast(Combiner Combine) {
+  return Combine == Combiner::Min || Combine == Combiner::ArgMin;
 }
 
 void Accumulator::addExtreme(const Estimate *Tuple) {
@@ -40,9 +41,9 @@ void Accumulator::addExtreme(const Estimate *Tuple) {
   Estimate Loser = Tuple[0];
   Real Value =
       isFloat(T) ? decodeFloat(Loser.Bits, T) : Real(toWhole(Loser.Bits, T));
-  if (seeksLeast(Join))
+  if (seeksLeast(Combine))
     Value = -Value;
-  bool Indexed = Join == Combiner::ArgMin || Join == Combiner::ArgMax;
+  bool Indexed = Combine == Combiner::ArgMin || Combine == Combiner::ArgMax;
   bool Ties = Value == Best || (std::isnan(Value) && std::isnan(Best));
   bool Wins = !Ties     ? Value > Best || std::isnan(Value)
               : Indexed ? toWhole(Tuple[1].Bits, Types[1]) <
@@ -62,7 +63,7 @@ void Accumulator::addExtreme(const Estimate *Tuple) {
 Estimate Accumulator::extreme(unsigned Component) const {
   DType T = Types[Component];
   if (!Count) {
-    double Identity = Component || seeksLeast(Join) ? INFINITY : -INFINITY;
+    double Identity = Component || seeksLeast(Combine) ? INFINITY : -INFINITY;
     return {T == DType::Bool ? Identity > 0
                              : fromReal(Identity, computeType(T))};
   }
@@ -85,18 +86,18 @@ void Accumulator::add(const Estimate *Tuple) {
   DType T = Types[0];
   for (size_t I = 0; I < Types.size(); ++I)
     Unknown |= Tuple[I].Slack == Undecided;
-  if (Join >= Combiner::Min && Join <= Combiner::ArgMax)
+  if (Combine >= Combiner::Min && Combine <= Combiner::ArgMax)
     return addExtreme(Tuple);
   if (!isFloat(T)) {
-    Wrapped = Join == Combiner::Sum ? Wrapped + Tuple[0].Bits
-                                    : Wrapped * Tuple[0].Bits;
+    Wrapped = Combine == Combiner::Sum ? Wrapped + Tuple[0].Bits
+                                       : Wrapped * Tuple[0].Bits;
     Unknown |= Tuple[0].Slack != 0;
     return;
   }
 
   double X = decodeFloat(Tuple[0].Bits, T), Size = std::fabs(X),
          Slack = Tuple[0].Slack;
-  switch (Join) {
+  switch (Combine) {
   case Combiner::Sum:
     Total += X;
     Magnitudes += std::isfinite(X) ? Size : 0;
@@ -187,19 +188,19 @@ Estimate Accumulator::moments(unsigned Component) const {
 Estimate Accumulator::result(unsigned Component, DType To) const {
   DType T = computeType(Types[Component]);
   Estimate Result;
-  if (Join == Combiner::MaxSumExp && Component) {
+  if (Combine == Combiner::MaxSumExp && Component) {
     double Rescaling =
         64 * epsilonOf(T) + std::expm1(2 * std::sqrt(double(SquaredSlacks)));
     double Error = Slacks + Magnitudes * Rescaling + Weight * leastOf(T) +
                    summationError(Count, Total, Magnitudes, T);
     Result = around(Total, std::isnan(Total) ? 0 : Error, T);
-  } else if (Join == Combiner::Moments) {
+  } else if (Combine == Combiner::Moments) {
     Result = moments(Component);
-  } else if (Join > Combiner::Prod) {
+  } else if (Combine > Combiner::Prod) {
     Result = extreme(Component);
   } else if (!isFloat(T)) {
     Result = {fromWhole(Wrapped, T)};
-  } else if (Join == Combiner::Prod) {
+  } else if (Combine == Combiner::Prod) {
     Result = product();
   } else if (Magnitudes + Slacks > greatestOf(T) / 2) {
     Result = around(Total, Undecided, T);

@@ -56,7 +56,7 @@ Estimate trace::castEstimate(Estimate X, DType From, DType To) {
 /// In units in the last place, at least what docs/numerics.md allows \p N.
 static double ulpsOf(const Node &N) {
   Op O = N.Opcode;
-  // A product may join a reduction unrounded.
+  // A product may enter a reduction unrounded, as part of an fma.
   if (O == Op::Mul)
     return 1;
   if (O == Op::Rsqrt || (O == Op::Div && N.Bits))
@@ -103,8 +103,8 @@ static double ownError(const Node &N, DType T, const double *X, double Value) {
   return Ulps * epsilonOf(T) * std::max(Unit, Least);
 }
 
-/// Whether \p O, between the ends of its operands' ranges, can do what neither
-/// those nor the middle show.
+/// Whether \p O can take values within its operands' ranges that are not
+/// bounded by its values at their ends and their middle.
 static bool isErratic(Op O, const double *X, const Estimate *Operands) {
   double R = Operands[0].Slack, S = Operands[1].Slack;
   auto NearZero = [&](unsigned I) {

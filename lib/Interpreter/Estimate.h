@@ -41,12 +41,13 @@ bool addsSlack(const Node &N, DType From);
 /// given their sum and the sum of their magnitudes.
 double summationError(double Count, double Sum, double Magnitudes, DType T);
 
-/// Joins tuples, more precisely than any kernel and in no order that matters.
+/// Combines tuples, more precisely than any kernel and in no order that
+/// matters.
 class Accumulator {
 public:
   /// \p Types are those of the components.
-  Accumulator(Combiner Join, ArrayRef<DType> Types)
-      : Join(Join), Types(Types) {}
+  Accumulator(Combiner Combine, ArrayRef<DType> Types)
+      : Combine(Combine), Types(Types) {}
   void add(const Estimate *Tuple);
   Estimate result(unsigned Component, DType To) const;
 
@@ -57,17 +58,17 @@ private:
   Estimate product() const;
   Estimate moments(unsigned Component) const;
 
-  Combiner Join;
+  Combiner Combine;
   ArrayRef<DType> Types;
   int64_t Count = 0;
   bool Unknown = false;
 
   // Of the terms of a sum. For a product they are instead the value, that of
   // the factors above 1 and below 1, and that of the upper bounds.
-  Real Total = Join == Combiner::Prod, Magnitudes = Total, Small = 1,
+  Real Total = Combine == Combiner::Prod, Magnitudes = Total, Small = 1,
        Slacks = Total;
   bool Whole = true, Finite = true;
-  uint64_t Wrapped = Join == Combiner::Prod;
+  uint64_t Wrapped = Combine == Combiner::Prod;
 
   // Of moments: the count, the sum of squared deviations, and of squared values
   // and slacks.

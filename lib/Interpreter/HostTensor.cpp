@@ -2,12 +2,10 @@
 #include "weft/Interpreter/HostTensor.h"
 #include "Walk.h"
 #include "weft/Trace/Scalar.h"
-#include <cstring>
 #include <unistd.h>
 
 using namespace weft;
 using namespace weft::trace;
-using llvm::Twine;
 
 HostTensor::HostTensor(DType Type, ArrayRef<int64_t> Extents)
     : Type(Type), Extents(Extents), Bytes(countOf(Extents) * sizeOf(Type)) {}
@@ -69,8 +67,7 @@ weft::evaluateSizes(ArrayRef<Expr> Sizes, const SymbolValues &Symbols) {
                        "the size " + E.str() + " overflows or divides by 0");
     if (StringRef Open;
         Value.mentions([&](const Atom &A) { return !(Open = A.Name).empty(); }))
-      return makeError(ErrorCode::InvalidArgument,
-                       "the size '" + Open + "' has no value");
+      return invalidArgument("the size '" + Open + "' has no value");
     Values.push_back(Value.constant());
   }
   return Values;
@@ -82,8 +79,7 @@ static Error checkRequirements(const Graph &G, const SymbolValues &Symbols) {
     if (!Value)
       return Value.takeError();
     if (!*Condition{C.Kind, Value->front()}.decide())
-      return makeError(ErrorCode::InvalidArgument,
-                       "the sizes break the requirement " + C.str());
+      return invalidArgument("the sizes break the requirement " + C.str());
   }
   return Error::success();
 }
@@ -92,9 +88,8 @@ Expected<SymbolValues> weft::solveSymbols(const Graph &G,
                                           ArrayRef<HostTensor> Inputs,
                                           SymbolValues Known) {
   if (Inputs.size() != G.Inputs.size())
-    return makeError(ErrorCode::InvalidArgument,
-                     "expected " + Twine(G.Inputs.size()) + " inputs, not " +
-                         Twine(Inputs.size()));
+    return invalidArgument("expected " + Twine(G.Inputs.size()) +
+                           " inputs, not " + Twine(Inputs.size()));
   for (size_t Before = -1; std::exchange(Before, Known.size()) != Known.size();)
     for (auto [Declared, Given] : llvm::zip_equal(G.Inputs, Inputs))
       for (auto [Extent, Value] :
@@ -111,10 +106,9 @@ Expected<SymbolValues> weft::solveSymbols(const Graph &G,
     for (const Expr &E : N.Extents)
       Wanted.push_back(substitute(E, Known));
     if (N.Type != Given.Type || Wanted != Found)
-      return makeError(ErrorCode::InvalidArgument,
-                       "input '" + Declared.Name + "' must be " +
-                           nameOf(N.Type) + shapeText(Wanted) + ", not " +
-                           nameOf(Given.Type) + shapeText(Found));
+      return invalidArgument("input '" + Declared.Name + "' must be " +
+                             nameOf(N.Type) + shapeText(Wanted) + ", not " +
+                             nameOf(Given.Type) + shapeText(Found));
   }
   if (Error Err = checkRequirements(G, Known))
     return Err;

@@ -33,36 +33,30 @@ struct Estimates : HostTensor {
   }
 };
 
-class Interpreter {
-public:
-  Interpreter(const Graph &G, const InterpreterOptions &Options, bool Bound)
-      : Values(G.size()), G(G), Options(Options), Bound(Bound) {}
-  /// Leaves the outputs in Values.
-  Error run(ArrayRef<HostTensor> Inputs);
-
-  std::vector<Estimates> Values;
+struct Interpreter {
+  const Graph &G;
+  const InterpreterOptions &Options;
+  bool Bound; ///< Whether to compute error bounds.
+  SymbolValues Symbols;
+  std::vector<Estimates> Values = std::vector<Estimates>(G.size());
   std::atomic<bool> IndexOutOfRange = false;
 
-private:
+  /// Leaves the outputs in Values.
+  Error run(ArrayRef<HostTensor> Inputs);
   const Estimates &operand(const Node &N, unsigned I) const {
     return Values[N.Operands[I]];
   }
   bool isInexact(const Node &N, bool Summed) const;
-  Error evaluate(const Node &N, Estimates &Y);
+  void evaluate(const Node &N, ArrayRef<int64_t> Offsets, Estimates &Y);
   void elementwise(const Node &N, Estimates &Y) const;
   Error custom(const Node &N, Estimates &Y) const;
   void view(const Node &N, ArrayRef<int64_t> Offsets, Estimates &Y) const;
   void pad(const Node &N, ArrayRef<int64_t> Offsets, Estimates &Y) const;
   void concatenate(const Node &N, Estimates &Y) const;
   void gather(const Node &N, Estimates &Y) const;
-  void join(const Node &N, Estimates &Y) const;
+  void reduceOrScan(const Node &N, Estimates &Y) const;
   void scatter(const Node &N, Estimates &Y) const;
   void matmul(const Node &N, Estimates &Y) const;
-
-  const Graph &G;
-  const InterpreterOptions &Options;
-  bool Bound;
-  SymbolValues Symbols;
 };
 
 /// Finds the elements that a gather or a scatter selects.
@@ -111,8 +105,9 @@ void Interpreter::elementwise(const Node &N, Estimates &Y) const {
   });
 }
 
-/// Nothing is known of the function, so its slack is what moving each operand
-/// to either end of its range changes, and that of a few approximate steps.
+/// Nothing is known about a custom op. So its slack is how far the result moves
+/// when each operand goes to either end of its range, plus the error of a few
+/// approximate steps.
 Error Interpreter::custom(const Node &N, Estimates &Y) const {
   const CustomOp &Custom = G.CustomOps[N.Bits];
   if (!Options.EvaluateCustom)
@@ -166,15 +161,14 @@ void Interpreter::concatenate(const Node &N, Estimates &Y) const {
   }
 }
 
-/// A reduction or a scan.
-void Interpreter::join(const Node &N, Estimates &Y) const {
-  // Of the axes that stay, and of those that are joined.
+void Interpreter::reduceOrScan(const Node &N, Estimates &Y) const {
+  // Of the axes that stay, and of those that are combined.
   Integers Extents[2], Strides[2];
   ArrayRef<int64_t> All = operand(N, 0).Extents;
   for (auto [D, Extent, Stride] : llvm::enumerate(All, rowMajorStrides(All))) {
-    bool Joined = llvm::is_contained(N.Axes, int64_t(D));
-    Extents[Joined].push_back(Extent);
-    Strides[Joined].push_back(Stride);
+    bool Combined = llvm::is_contained(N.Axes, int64_t(D));
+    Extents[Combined].push_back(Extent);
+    Strides[Combined].push_back(Stride);
   }
   SmallVector<DType, 3> Types;
   for (ValueId V : N.Operands)
@@ -185,7 +179,7 @@ void Interpreter::join(const Node &N, Estimates &Y) const {
       [&](int64_t Begin, int64_t End) {
         Walk Row(Extents[0], Strides[0], Begin), At(Extents[1], Strides[1]);
         for (int64_t I = Begin; I < End; ++I, Row.next()) {
-          Accumulator State(N.Join, Types);
+          Accumulator State(N.Combine, Types);
           for (int64_t J = 0; J < Length; ++J, At.next()) {
             Estimate Tuple[3];
             for (unsigned K = 0; K < Types.size(); ++K)
@@ -238,8 +232,8 @@ void Interpreter::scatter(const Node &N, Estimates &Y) const {
   for (size_t I = 0; I < Writes.size();) {
     int64_t Offset = Writes[I].first;
     Estimate Last = Target.get(Offset);
-    Accumulator State(N.Join, N.Type);
-    bool Replaces = N.Join == Combiner::Replace, Differ = false;
+    Accumulator State(N.Combine, N.Type);
+    bool Replaces = N.Combine == Combiner::Replace, Differ = false;
     if (!Replaces)
       State.add(&Last);
     for (size_t First = I; I < Writes.size() && Writes[I].first == Offset;
@@ -285,9 +279,9 @@ void Interpreter::matmul(const Node &N, Estimates &Y) const {
             }
           }
           for (auto [Column, S] : llvm::enumerate(Dots)) {
-            // Worst cases would leave nothing to check after a few layers. So
-            // the operands' errors are a common factor, and otherwise
-            // independent.
+            // Worst-case bounds would accept anything after a few layers. So
+            // the operands' errors are modelled as one common factor plus
+            // independent noise.
             double Likely = 4 * std::sqrt(S.SquaredSlacks) +
                             S.Slacks * std::fabs(S.Total) / S.Magnitudes;
             // Tensor cores truncate their sums.
@@ -351,32 +345,28 @@ void Interpreter::gather(const Node &N, Estimates &Y) const {
   });
 }
 
-Error Interpreter::evaluate(const Node &N, Estimates &Y) {
-  Integers Offsets;
-  if (Error Err = evaluateSizes(N.Offsets, Symbols).moveInto(Offsets))
-    return Err;
+/// Computes any node but an input or a custom op.
+void Interpreter::evaluate(const Node &N, ArrayRef<int64_t> Offsets,
+                           Estimates &Y) {
   const Estimates &X = N.Operands.empty() ? Y : operand(N, 0);
   auto Generate = [&](auto Element) {
     fill(Y, {}, [&](int64_t I, const Walk &) { return Estimate{Element(I)}; });
   };
   switch (N.Opcode) {
   case Op::Constant:
-    Generate([&](int64_t) { return N.Bits; });
-    break;
+    return Generate([&](int64_t) { return N.Bits; });
   case Op::Iota:
   case Op::Size:
-    Generate([&](int64_t I) {
+    return Generate([&](int64_t I) {
       return fromWhole(N.rank() ? I : Offsets[0], N.Type);
     });
-    break;
   case Op::Random:
-    Generate([&](int64_t I) {
+    return Generate([&](int64_t I) {
       return Estimate{philox(X.bits(0), N.Bits, I),
                       X.get(0).Slack ? Undecided : 0};
     });
-    break;
   case Op::WrapIndex:
-    Generate([&](int64_t I) {
+    return Generate([&](int64_t I) {
       Estimate E = X.get(I);
       Wide Index = toWhole(E.Bits, X.Type);
       Index += Index < 0 && N.Bits ? Offsets[0] : 0;
@@ -385,40 +375,28 @@ Error Interpreter::evaluate(const Node &N, Estimates &Y) {
         IndexOutOfRange = true;
       return Estimate{uint64_t(Inside ? Index : -1), E.Slack ? Undecided : 0};
     });
-    break;
-  case Op::Custom:
-    return custom(N, Y);
   case Op::Reshape:
-    Generate([&](int64_t I) { return X.get(I); });
-    break;
+    return Generate([&](int64_t I) { return X.get(I); });
   case Op::Broadcast:
   case Op::Permute:
   case Op::Slice:
-    view(N, Offsets, Y);
-    break;
+    return view(N, Offsets, Y);
   case Op::Pad:
-    pad(N, Offsets, Y);
-    break;
+    return pad(N, Offsets, Y);
   case Op::Concatenate:
-    concatenate(N, Y);
-    break;
+    return concatenate(N, Y);
   case Op::Reduce:
   case Op::Scan:
-    join(N, Y);
-    break;
+    return reduceOrScan(N, Y);
   case Op::Gather:
-    gather(N, Y);
-    break;
+    return gather(N, Y);
   case Op::Scatter:
-    scatter(N, Y);
-    break;
+    return scatter(N, Y);
   case Op::Matmul:
-    matmul(N, Y);
-    break;
+    return matmul(N, Y);
   default:
-    elementwise(N, Y);
+    return elementwise(N, Y);
   }
-  return Error::success();
 }
 
 /// The values whose elements may be the terms of a sum just as they are.
@@ -426,10 +404,10 @@ static std::vector<bool> findSummed(const Graph &G) {
   std::vector<bool> Summed(G.size());
   for (ValueId V = G.size(); V--;) {
     const Node &N = G[V];
-    bool Joins = N.Opcode == Op::Reduce || N.Opcode == Op::Scan;
+    bool Combines = N.Opcode == Op::Reduce || N.Opcode == Op::Scan;
     bool Moves = !isElementwise(N.Opcode) || N.Opcode == Op::Copy ||
                  N.Opcode == Op::Cast || N.Opcode == Op::Select;
-    if ((Joins && N.Join == Combiner::Sum) || (Moves && Summed[V]))
+    if ((Combines && N.Combine == Combiner::Sum) || (Moves && Summed[V]))
       for (ValueId Operand : N.Operands)
         Summed[Operand] = true;
   }
@@ -464,8 +442,10 @@ Error Interpreter::run(ArrayRef<HostTensor> Inputs) {
     const Node &N = G[V];
     if (!Readers[V])
       continue;
-    Integers Extents;
+    Integers Extents, Offsets;
     if (Error Err = evaluateSizes(N.Extents, Symbols).moveInto(Extents))
+      return Err;
+    if (Error Err = evaluateSizes(N.Offsets, Symbols).moveInto(Offsets))
       return Err;
     bool Inexact = isInexact(N, Summed[V]);
     double Bytes = sizeOf(N.Type) + Inexact * sizeof(double);
@@ -477,9 +457,12 @@ Error Interpreter::run(ArrayRef<HostTensor> Inputs) {
     Estimates &Y = Values[V];
     Y = {N.Opcode == Op::Input ? Inputs[N.Bits] : HostTensor(N.Type, Extents),
          Inexact};
-    if (N.Opcode != Op::Input)
-      if (Error Err = evaluate(N, Y))
+    if (N.Opcode == Op::Custom) {
+      if (Error Err = custom(N, Y))
         return Err;
+    } else if (N.Opcode != Op::Input) {
+      evaluate(N, Offsets, Y);
+    }
     if (llvm::all_of(Y.Slacks, std::logical_not<>()))
       Y.Slacks = std::vector<double>();
     Live += Y.footprint();
@@ -493,7 +476,7 @@ Error Interpreter::run(ArrayRef<HostTensor> Inputs) {
 Expected<Evaluation> weft::interpret(const Graph &G,
                                      ArrayRef<HostTensor> Inputs,
                                      const InterpreterOptions &Options) {
-  Interpreter Run(G, Options, /*Bound=*/false);
+  Interpreter Run{G, Options, /*Bound=*/false};
   if (Error Err = Run.run(Inputs))
     return Err;
   Evaluation Result{.IndexOutOfRange = Run.IndexOutOfRange};
@@ -561,10 +544,9 @@ weft::compareWithInterpreter(const Graph &G, ArrayRef<HostTensor> Inputs,
                              ArrayRef<HostTensor> Outputs,
                              const InterpreterOptions &Options) {
   if (Outputs.size() != G.Outputs.size())
-    return makeError(ErrorCode::InvalidArgument,
-                     "expected " + llvm::Twine(G.Outputs.size()) +
-                         " outputs, not " + llvm::Twine(Outputs.size()));
-  Interpreter Run(G, Options, /*Bound=*/true);
+    return invalidArgument("expected " + Twine(G.Outputs.size()) +
+                           " outputs, not " + Twine(Outputs.size()));
+  Interpreter Run{G, Options, /*Bound=*/true};
   if (Error Err = Run.run(Inputs))
     return Err;
   Comparison Result{.IndexOutOfRange = Run.IndexOutOfRange};

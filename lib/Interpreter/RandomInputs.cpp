@@ -126,9 +126,8 @@ weft::randomInputs(const Graph &G, const SymbolValues &Symbols, uint64_t Seed,
     double Count = 1;
     for (int64_t Extent : Extents) {
       if (Extent < 0)
-        return makeError(ErrorCode::InvalidArgument, "the sizes give input '" +
-                                                         Declared.Name +
-                                                         "' a negative extent");
+        return invalidArgument("the sizes give input '" + Declared.Name +
+                               "' a negative extent");
       Count *= Extent;
     }
     if (Count > MaxElements) {

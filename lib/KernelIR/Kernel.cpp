@@ -57,14 +57,6 @@ LiveRanges::LiveRanges(const Part &P)
   });
 }
 
-StringRef ir::nameOf(Pass P) {
-  static constexpr llvm::StringLiteral Names[] = {
-#define PASS(Id, Name) Name,
-#include "weft/KernelIR/Passes.def"
-  };
-  return Names[unsigned(P)];
-}
-
 unsigned Kernel::alignment(unsigned Buffer, const Expr &Index,
                            DType Element) const {
   unsigned Base = Buffer == SharedBuffer ? Target::VectorBytes

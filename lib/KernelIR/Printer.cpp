@@ -9,17 +9,12 @@ using namespace weft::ir;
 using llvm::formatv;
 
 namespace {
-class Printer {
-public:
-  Printer(llvm::raw_ostream &OS, const Part &P) : OS(OS), P(P) {}
-  void print(const Block &Steps, unsigned Depth);
-
-private:
+struct Printer {
   llvm::raw_ostream &OS;
   const Part &P;
   /// Values and loop variables are numbered in the order of the text.
-  llvm::DenseMap<StepId, unsigned> FirstResult;
-  llvm::DenseMap<unsigned, unsigned> LoopNumber;
+  llvm::DenseMap<StepId, unsigned> FirstResult{};
+  llvm::DenseMap<unsigned, unsigned> LoopNumber{};
   unsigned NextValue = 0;
 
   std::string variable(unsigned Id);
@@ -33,6 +28,7 @@ private:
   }
   std::string guard(ArrayRef<Predicate> Lanes);
   std::string fields(const Step &S);
+  void print(const Block &Steps, unsigned Depth);
 };
 } // namespace
 
@@ -213,7 +209,7 @@ void ir::print(llvm::raw_ostream &OS, const Kernel &K) {
   for (const Part &P : K.Parts) {
     OS << "  part of " << P.Clusters.str()
        << (K.Cluster > 1 ? " clusters {\n" : " blocks {\n");
-    Printer(OS, P).print(P.Body, 2);
+    Printer{OS, P}.print(P.Body, 2);
     OS << "  }\n";
   }
 }

@@ -8,30 +8,20 @@ using namespace weft;
 using namespace weft::ir;
 
 namespace {
-class Verifier {
-public:
-  Verifier(const Kernel &K, const Part &P)
-      : K(K), P(P), Defined(P.Steps.size()) {
-    for (const Parameter &Size : K.Parameters)
-      if (Size.Kind == LaunchArgument::Size)
-        Symbols.insert(Size.Size.asAtom()->Name);
-  }
-  void verify(const Block &Steps, bool Divergent);
-  std::string Failure;
-
-private:
+struct Verifier {
   const Kernel &K;
   const Part &P;
-  llvm::StringSet<> Symbols;
+  const llvm::StringSet<> &Symbols; ///< The sizes that are parameters.
   /// The steps that dominate the current one, and the variables that have a
   /// value.
-  std::vector<bool> Defined;
+  std::vector<bool> Defined = std::vector<bool>(P.Steps.size());
   llvm::DenseSet<unsigned> Indices{ThreadId, RankId, ClusterId}, Variables;
   StepId Current = 0;
+  std::string Failure;
 
-  bool check(bool Holds, const llvm::Twine &Rule) {
+  bool check(bool Holds, const Twine &Rule) {
     if (!Holds && Failure.empty())
-      Failure = ("step " + llvm::Twine(Current) + " (" + P[Current].mnemonic() +
+      Failure = ("step " + Twine(Current) + " (" + P[Current].mnemonic() +
                  ") " + Rule)
                     .str();
     return Failure.empty();
@@ -50,6 +40,7 @@ private:
   void checkCounts(const Step &S);
   void checkTypes(const Step &S);
   void checkVersion(StepId Id, const Version &One);
+  void verify(const Block &Steps, bool Divergent);
 };
 } // namespace
 
@@ -186,8 +177,12 @@ void Verifier::verify(const Block &Steps, bool Divergent) {
 }
 
 Error ir::verify(const Kernel &K) {
+  llvm::StringSet<> Symbols;
+  for (const Parameter &Size : K.Parameters)
+    if (Size.Kind == LaunchArgument::Size)
+      Symbols.insert(Size.Size.asAtom()->Name);
   for (const Part &P : K.Parts) {
-    Verifier Check(K, P);
+    Verifier Check{K, P, Symbols};
     Check.verify(P.Body, /*Divergent=*/false);
     if (!Check.Failure.empty())
       return makeError(ErrorCode::Internal,

@@ -15,7 +15,7 @@ public:
       : PartContext(Context), Points(Points), B(B), Storage(Storage),
         Values(Values) {}
 
-  /// Sets the states that \p V's real loop number \p Depth carries, if any.
+  /// Sets the states that \p V's emitted loop number \p Depth carries, if any.
   void initialize(ValueId V, size_t Depth);
   /// Combines this thread's elements of the reduction \p V.
   void accumulate(ValueId V);
@@ -24,9 +24,9 @@ public:
   void scan(ValueId V);
 
 private:
-  /// How a block's threads share the states of a reduction. A group of threads
-  /// has one result. Its lanes combine by shuffles, and its slots through
-  /// shared memory.
+  /// How a reduction is spread over a block's threads. Each group of threads
+  /// has one result. Within a group, the lanes of a warp combine by shuffles,
+  /// and each warp then writes one slot in shared memory.
   struct Spread {
     unsigned LaneMask = 0;
     int64_t Lanes = 1, Slots = 1, Groups = 1, Blocks = 1;

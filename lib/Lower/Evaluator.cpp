@@ -6,9 +6,9 @@ using namespace weft::lower;
 
 std::optional<Value> Evaluator::recall(ValueId V, const Element &E,
                                        unsigned Epoch) const {
-  for (unsigned Proviso : {E.Proviso, 0u})
+  for (unsigned Assumption : {E.Assumption, 0u})
     for (const auto &Scope : Registers)
-      if (auto Found = Scope.find({V, Epoch, E.Key, Proviso});
+      if (auto Found = Scope.find({V, Epoch, E.Key, Assumption});
           Found != Scope.end())
         return Found->second;
   return std::nullopt;
@@ -25,8 +25,8 @@ bool Evaluator::isLazy(ValueId V) const {
 IndexId Evaluator::indexOf(ValueId V, unsigned Operand, IndexId Root,
                            PointId At) {
   return Points.operandOf(
-      V, Operand, Root, [&](unsigned Picker, const Expr &Extent) {
-        return B.asPosition(operand(V, Picker, Root, At), Extent);
+      V, Operand, Root, [&](unsigned IndexOperand, const Expr &Extent) {
+        return B.asPosition(operand(V, IndexOperand, Root, At), Extent);
       });
 }
 
@@ -117,25 +117,24 @@ Value Evaluator::computePieces(ValueId V, IndexId Root, PointId At,
 Value Evaluator::computeGather(ValueId V, IndexId Root, PointId At) {
   const Node &N = F[V];
   MaybePredicate Inside = Predicate();
-  unsigned Picker = 0;
+  unsigned IndexOperand = 0;
   for (auto [Along, Extent] : llvm::zip(N.Axes, F[N.Operands[0]].Extents)) {
-    if (Along >= 0)
-      continue;
-    require(Inside,
-            Condition::lessEqual(
-                0, B.asPosition(operand(V, ++Picker, Root, At), Extent)));
+    if (Along < 0)
+      require(Inside, Condition::lessEqual(
+                          0, B.asPosition(operand(V, ++IndexOperand, Root, At),
+                                          Extent)));
   }
   return B.select(
       Inside, [&] { return operand(V, 0, Root, At); },
       [&] { return B.constant(N.Type, N.Bits); });
 }
 
-/// Where an index out of range is an error: not at a point that is not real,
-/// where it may be garbage.
+/// The points at which an index out of range is an error. Idle points are
+/// excluded, because their indices may be garbage.
 Predicate Evaluator::whereIndexCounts(IndexId Root, PointId At) {
   const Element &E = Points.element(Root, At);
   MaybePredicate Real = E.Exists;
-  if (E.Proviso)
+  if (E.Assumption)
     for (auto [Base, Value] :
          llvm::zip_equal(Points[At].Of->Bases, Points[At].Bases))
       if (llvm::any_of(Points.index(Root).Index, [&](const Expr &I) {

@@ -6,9 +6,9 @@
 #include "SharedStorage.h"
 
 namespace weft::lower {
-/// Computes elements, and finds what they read by index: in this thread's
-/// registers if a point there had the same index, else in the block's storage,
-/// and else by computing it again.
+/// Computes elements. It looks for each operand by its index: first in this
+/// thread's registers, then in the block's storage, and otherwise it computes
+/// the operand again.
 class Evaluator : PartContext {
 public:
   Evaluator(const PartContext &Context, LoopPoints &Points, StepBuilder &B,
@@ -29,12 +29,13 @@ public:
   /// What a loop body computes is forgotten at its end.
   void enterLoop() { Registers.emplace_back(); }
   void leaveLoop() { Registers.pop_back(); }
-  /// What is recomputed or read from memory is not kept across an exchange.
+  /// Values that are recomputed or read from storage are not kept in registers
+  /// across an exchange between threads.
   void noteExchange() { ++Exchanges; }
 
 private:
-  /// A tensor, the exchange that its value must not outlive, and an element's
-  /// key and proviso.
+  /// Identifies a cached value: the tensor, the exchange that the value must
+  /// not outlive, and the element's Key and Assumption.
   using Slot = std::tuple<ValueId, unsigned, unsigned, unsigned>;
   LoopPoints &Points;
   StepBuilder &B;
@@ -48,7 +49,7 @@ private:
                               unsigned Epoch = 0) const;
   void remember(ValueId V, const Element &E, Value Content,
                 unsigned Epoch = 0) {
-    Registers.back()[{V, Epoch, E.Key, E.Proviso}] = Content;
+    Registers.back()[{V, Epoch, E.Key, E.Assumption}] = Content;
   }
   bool isLazy(ValueId V) const;
   IndexId indexOf(ValueId V, unsigned Operand, IndexId Root, PointId At);

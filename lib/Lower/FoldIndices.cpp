@@ -8,7 +8,7 @@ using namespace weft;
 using namespace weft::lower;
 
 /// Whether all parts of \p E fit a narrow index, and are fewer than \p Budget.
-static bool isModest(const Expr &E, int &Budget) {
+static bool isSmall(const Expr &E, int &Budget) {
   return E.min() > -limits::NarrowIndex && E.max() < limits::NarrowIndex &&
          llvm::all_of(
              E.terms(),
@@ -16,24 +16,24 @@ static bool isModest(const Expr &E, int &Budget) {
                return --Budget > 0 &&
                       (T.Of->Kind <= Atom::Variable ||
                        llvm::all_of(T.Of->arguments(), [&](const Expr &Part) {
-                         return isModest(Part, Budget);
+                         return isSmall(Part, Budget);
                        }));
              });
 }
 
-static bool isModest(const Expr &E) {
+static bool isSmall(const Expr &E) {
   int Budget = 64;
-  return isModest(E, Budget);
+  return isSmall(E, Budget);
 }
 
-/// The expression that \p V is, if its range is modest.
+/// The index expression that \p V equals, if it has a small one.
 std::optional<Expr> StepBuilder::asIndex(Value V) const {
   std::optional<Expr> E;
   if (auto *Number = definedBy<ir::Constant>(V))
     E = Number->Bits;
   else if (auto *Index = definedBy<ir::IndexValue>(V))
     E = Index->Of;
-  return E && typeOf(V) == DType::I64 && isModest(*E) ? E : std::nullopt;
+  return E && typeOf(V) == DType::I64 && isSmall(*E) ? E : std::nullopt;
 }
 
 bool StepBuilder::isWithin(Value V, const Expr &Extent) const {
@@ -82,8 +82,9 @@ static std::optional<Expr> applyToIndices(Op Opcode, const Expr &A,
 
 constexpr int64_t FixedOne = 64;
 
-/// A float that is computed from indices and never rounded, as a count of
-/// 1 / FixedOne. Such are the positions at which an image is resampled.
+/// If \p V is a float that is computed from indices without rounding, this
+/// gives it in units of 1 / FixedOne. The positions at which an image is
+/// resampled are such floats.
 std::optional<Expr> StepBuilder::asFixedPoint(Value V, unsigned Depth) const {
   constexpr int64_t ExactInF32 = 1 << 24;
   if (typeOf(V) < DType::F32 || !Depth)
@@ -96,7 +97,7 @@ std::optional<Expr> StepBuilder::asFixedPoint(Value V, unsigned Depth) const {
     if (std::abs(Count) < ExactInF32 && Count == std::trunc(Count))
       E = int64_t(Count);
   } else if (auto *Index = definedBy<ir::IndexValue>(V)) {
-    if (isModest(Index->Of))
+    if (isSmall(Index->Of))
       E = Index->Of * FixedOne;
   } else if (Computed && Computed->Opcode == Op::Cast) {
     if ((E = asIndex(Operands[0])))
@@ -124,7 +125,7 @@ std::optional<Value> StepBuilder::foldIndices(Op Opcode, DType Type,
                                               ArrayRef<Value> Operands) {
   if (Opcode == Op::Cast && Type == DType::I64)
     if (std::optional<Expr> E = asFixedPoint(Operands[0], /*Depth=*/6);
-        E && E->isNonNegative() && isModest(*E / FixedOne))
+        E && E->isNonNegative() && isSmall(*E / FixedOne))
       return add(ir::IndexValue{*E / FixedOne}, DType::I64);
   if (Operands.size() > 2 || Operands.empty() ||
       typeOf(Operands[0]) != DType::I64)
@@ -137,14 +138,15 @@ std::optional<Value> StepBuilder::foldIndices(Op Opcode, DType Type,
     (A ? B : A) = asPosition(Operands[A.has_value()], limits::NarrowIndex);
   if (!A || !B)
     return std::nullopt;
-  if (std::optional<Expr> E = applyToIndices(Opcode, *A, *B); E && isModest(*E))
+  if (std::optional<Expr> E = applyToIndices(Opcode, *A, *B); E && isSmall(*E))
     return add(ir::IndexValue{*E}, DType::I64);
   if (!Equality && Opcode != Op::Less && Opcode != Op::LessEqual)
     return std::nullopt;
   Condition Test = Equality
                        ? Condition::equal(*A, *B)
                        : Condition::lessEqual(*A + (Opcode == Op::Less), *B);
-  // Comparing a quotient multiplies the other side.
+  // A comparison with a quotient multiplies the other side, which may then
+  // leave 32 bits.
   if (Test.Value.min() < INT32_MIN || Test.Value.max() > INT32_MAX)
     return std::nullopt;
   return select(

@@ -57,11 +57,12 @@ void GlobalMemory::store(ValueId V, PointId At, Value Content,
   ir::Access To = access(V, Index, When, /*Writes=*/true);
   if (!Scatters && overwritesInput(V))
     Updates.push_back({To, B.stretch(), V, Repeated});
-  B.addEffect(ir::Store{To, N.Type, Scatters ? N.Join : Combiner::Replace},
+  B.addEffect(ir::Store{To, N.Type, Scatters ? N.Combine : Combiner::Replace},
               Content);
 }
 
-/// Whether the iterations of a loop, idle or not, all write \p V's same slots.
+/// Whether every iteration of some loop, idle or not, writes the same slots of
+/// \p V.
 bool GlobalMemory::isRewritten(ValueId V) const {
   const LoopGraph::Tensor &T = loopsOf(V);
   for (auto [At, Id] : llvm::enumerate(T.Classes))
@@ -96,8 +97,8 @@ bool GlobalMemory::isSafe(const InputAccess &Load, ValueId Update) const {
 void GlobalMemory::checkUpdates() {
   if (Updates.empty())
     return;
-  // A load that is dead wherever it stands does no harm. Each key is a buffer
-  // and an index.
+  // A load whose value is never used does no harm. Each key is a buffer and an
+  // index.
   std::unordered_map<Shape, bool, ShapeHash> IsLive;
   std::vector<bool> Live = ir::findLiveSteps(B.Result);
   for (auto [Id, S] : llvm::enumerate(B.Result.Steps))

@@ -6,8 +6,6 @@
 using namespace weft;
 using namespace weft::lower;
 
-using llvm::Twine;
-
 unsigned KernelBuilder::parameter(LaunchArgument Argument, bool Written) {
   size_t I = llvm::find_if(Arguments,
                            [&](const LaunchArgument &A) {
@@ -42,7 +40,10 @@ Error KernelBuilder::growLaunch(Part &P, const LoopGraph &Loops) {
   for (ValueId V = 0; V < P.Values.size(); ++V) {
     if (!Loops.Tensors[V].HasLoops)
       continue;
-    auto Check = [&](LoopKind Kind, int64_t Limit, unsigned *Largest) -> Error {
+    for (auto [Kind, Limit] :
+         {std::pair<LoopKind, int64_t>(LoopKind::Thread, Target::MaxBlock),
+          {LoopKind::Cluster, T.MaxCluster},
+          {LoopKind::Grid, INT32_MAX}}) {
       Expr Total = 1;
       for (auto [At, L] : llvm::enumerate(P.domain(V).loops()))
         if (L.Kind == Kind && (Total = Total * L.Extent).min() > Limit)
@@ -52,33 +53,23 @@ Error KernelBuilder::growLaunch(Part &P, const LoopGraph &Loops) {
                                   Twine(At) + "; the target allows " +
                                   Twine(Limit),
                               L.Where);
-      if (Largest)
-        *Largest = std::max<unsigned>(*Largest, Total.constant());
-      return Error::success();
-    };
-    if (Error Err = Check(LoopKind::Thread, Target::MaxBlock, &Code.Threads))
-      return Err;
-    if (Error Err = Check(LoopKind::Cluster, T.MaxCluster, &Code.Cluster))
-      return Err;
-    if (Error Err = Check(LoopKind::Grid, INT32_MAX, nullptr))
-      return Err;
+      unsigned &Largest =
+          Kind == LoopKind::Thread ? Code.Threads : Code.Cluster;
+      if (Kind != LoopKind::Grid)
+        Largest = std::max<unsigned>(Largest, Total.constant());
+    }
   }
   return Error::success();
 }
 
 Error KernelBuilder::disablePasses(const Part &P) {
-  static constexpr StringRef Names[] = {
-#define PASS(Id, Name) Name,
-#include "weft/KernelIR/Passes.def"
-  };
   for (const auto &[Name, Where] : P.Disabled) {
-    const StringRef *Found = llvm::find(Names, Name);
-    if (Found == std::end(Names))
-      return makeError(ErrorCode::InvalidSchedule,
-                       "there is no pass '" + Name + "'; there are " +
-                           llvm::join(ArrayRef(Names), ", "),
-                       Where);
-    Code.Disabled.push_back(ir::Pass(Found - Names));
+    const StringRef *Found = llvm::find(ir::PassNames, Name);
+    if (Found == std::end(ir::PassNames))
+      return invalidSchedule("there is no pass '" + Name + "'; there are " +
+                                 llvm::join(ArrayRef(ir::PassNames), ", "),
+                             Where);
+    Code.Disabled.push_back(ir::Pass(Found - ir::PassNames));
   }
   return Error::success();
 }
@@ -100,8 +91,8 @@ static void forEachExpr(ir::Kernel &Code,
   }
 }
 
-/// \p E, with each long sum of sizes left to the launcher. \p Sums gains their
-/// values, by the names of the symbols that stand for them.
+/// Replaces each long sum of sizes in \p E by one symbol, which the launcher
+/// computes. \p Sums maps each new symbol to its sum.
 static Expr nameSums(const Expr &E, llvm::StringMap<Expr> &Sums) {
   Expr Uniform = E - E.constant(), Rest = E.constant();
   for (const Term &T : E.terms()) {
@@ -174,9 +165,9 @@ Error KernelBuilder::build(Kernel &Scheduled) {
   }
   addSizes();
   if (Arguments.size() > limits::KernelParameters)
-    return makeError(ErrorCode::InvalidSchedule,
-                     "a kernel may use " + Twine(limits::KernelParameters) +
-                         " tensors and sizes",
-                     Scheduled.Where);
+    return invalidSchedule("a kernel may use " +
+                               Twine(limits::KernelParameters) +
+                               " tensors and sizes",
+                           Scheduled.Where);
   return Error::success();
 }

@@ -55,25 +55,18 @@ static std::string nameKernel(const ir::Kernel &Code, const Kernel &Scheduled) {
 
 namespace {
 /// Adds the launches of a schedule to a plan, one after another.
-class LaunchBuilder {
-public:
-  LaunchBuilder(Schedule &S, const Target &T, RefusalHandler OnRefusal)
-      : S(S), T(T), OnRefusal(OnRefusal), BufferOf(assignBuffers(S, Calls)),
-        ValueBuffers(Calls.Buffers) {}
-  Expected<Plan> run();
-
-private:
+struct LaunchBuilder {
   Schedule &S;
   const Target &T;
   RefusalHandler OnRefusal;
   Guards Sizes = S.sizes();
   Plan Result;
   LaunchPlan &Calls = Result.Calls;
-  std::vector<unsigned> BufferOf;
-  /// Those that BufferOf refers to. Launches add more to the plan.
-  const std::vector<Buffer> ValueBuffers;
+  std::vector<unsigned> BufferOf = assignBuffers(S, Calls);
+  /// The buffers that BufferOf refers to. Launches add more to the plan.
+  const std::vector<Buffer> ValueBuffers = Calls.Buffers;
   /// For a view that a matmul reads in place, the buffer that it lies in.
-  llvm::DenseMap<unsigned, unsigned> WindowOn;
+  llvm::DenseMap<unsigned, unsigned> WindowOn{};
   llvm::StringMap<unsigned> KernelNamed;
   /// The inputs that the launches so far have updated.
   llvm::DenseSet<unsigned> Overwritten;
@@ -83,6 +76,7 @@ private:
   void addKernel(KernelBuilder &K, const Kernel &Scheduled, Launch &Next);
   Error checkOverwrites(const Kernel &Scheduled, const Launch &Next);
   Error addLaunches(llvm::MutableArrayRef<Kernel> Kernels);
+  Expected<Plan> run();
 };
 } // namespace
 
@@ -103,10 +97,9 @@ Error LaunchBuilder::addMatmul(const Kernel &Scheduled, Launch &Next) {
   for (ValueId Operand : S.nodes()[Scheduled.Matmul].Operands) {
     unsigned Id = matrixBuffer(Operand);
     if (!isMatrixLayout(Calls.Buffers[Id].Extents, Calls.Buffers[Id].Strides))
-      return makeError(ErrorCode::InvalidSchedule,
-                       "'" + S.name(Operand) +
-                           "' has a layout that a matmul cannot take",
-                       Scheduled.Where);
+      return invalidSchedule("'" + S.name(Operand) +
+                                 "' has a layout that a matmul cannot take",
+                             Scheduled.Where);
     Next.Arguments.push_back({LaunchArgument::Address, Id});
   }
   Next.Arguments.push_back(
@@ -127,15 +120,17 @@ void LaunchBuilder::addKernel(KernelBuilder &K, const Kernel &Scheduled,
     for (const Condition &C : K.NarrowIf)
       Sizes.assume(C);
 
-  // Equal kernels are one, and others must not share a name by chance.
+  // Equal kernels are compiled once. Different kernels whose hashes collide get
+  // different names.
   std::string Name = nameKernel(K.Code, Scheduled);
   while (KernelNamed.contains(Name) &&
          Result.Kernels[KernelNamed[Name]] != K.Code)
     Name += '_';
   auto [Entry, New] = KernelNamed.try_emplace(Name, Result.Kernels.size());
   Next.Kernel = Entry->second;
-  // Clusters that start between the last blocks of the kernel before leave
-  // gaps. If they are persistent, one of them may then find no room.
+  // Clusters that start while the previous kernel is ending are placed with
+  // gaps between them. A persistent kernel needs all its clusters to run at
+  // once, and one might then not fit, so it does not launch early.
   bool Early = T.EarlyLaunch && K.Code.runs(ir::Pass::EarlyLaunch) &&
                !(K.Code.Cluster > 1 && K.Prefetches);
   if (New) {
@@ -172,10 +167,9 @@ Error LaunchBuilder::checkOverwrites(const Kernel &Scheduled,
              });
     };
     if (WindowOn.contains(A.Index) || llvm::any_of(Scheduled.Parts, ReadsOld))
-      return makeError(ErrorCode::InvalidSchedule,
-                       "'" + Inputs[Id].Name +
-                           "' is read here, but is overwritten by then",
-                       Scheduled.Where);
+      return invalidSchedule("'" + Inputs[Id].Name +
+                                 "' is read here, but is overwritten by then",
+                             Scheduled.Where);
   }
   return Error::success();
 }
@@ -232,5 +226,5 @@ Expected<Plan> weft::lowerSchedule(Schedule &S, const Target &T,
                                    RefusalHandler OnRefusal) {
   if (Error Err = S.finish())
     return Err;
-  return LaunchBuilder(S, T, OnRefusal).run();
+  return LaunchBuilder{S, T, OnRefusal}.run();
 }

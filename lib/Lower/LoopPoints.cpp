@@ -84,8 +84,10 @@ const Element &LoopPoints::element(IndexId Index, PointId At) {
   for (auto [I, Extent] : llvm::zip_equal(Symbolic.Index, Symbolic.Extents)) {
     E.Index.push_back(Here.evaluate(I));
     requireBelow(E.Exists, E.Index.back(), Extent);
-    // A remainder counts as below its divisor, which is false for 0.
-    if (K.S.sizes().mayBeEmpty(Extent) && !llvm::is_contained(Gates, Extent))
+    // The simplifier takes a remainder to be below its divisor, which is false
+    // if that is 0.
+    if (K.S.sizes().mayBeEmpty(Extent) &&
+        !llvm::is_contained(MaybeEmpty, Extent))
       require(E.Exists, Condition::less(0, Extent));
   }
   E.Key = keyOf(E.Index);
@@ -109,7 +111,7 @@ const Element &LoopPoints::element(IndexId Index, PointId At) {
   std::ranges::sort(Assumed, {},
                     [](auto &Range) { return Range.first.hash(); });
   for (const auto &[Value, Extent] : Assumed)
-    E.Proviso = keyOf({E.Proviso, Value, Extent});
+    E.Assumption = keyOf({E.Assumption, Value, Extent});
   return E;
 }
 

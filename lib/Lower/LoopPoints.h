@@ -3,7 +3,6 @@
 #define WEFT_LIB_LOWER_LOOPPOINTS_H
 
 #include "PartContext.h"
-#include "llvm/ADT/DenseMap.h"
 
 namespace weft::lower {
 using IndexId = unsigned;
@@ -26,9 +25,9 @@ struct SymbolicIndex {
 struct Element {
   Shape Index;
   unsigned Key = 0; ///< The same for equal indices, and only for those.
-  /// Not 0 if the element is right only where some bases are in their range. It
-  /// is the same for the same bases.
-  unsigned Proviso = 0;
+  /// Not 0 if the index is right only where some bases are within their
+  /// extents. Elements that assume the same bases have the same number.
+  unsigned Assumption = 0;
   MaybePredicate Exists;
 };
 
@@ -65,7 +64,8 @@ private:
   std::deque<SymbolicIndex> Indices;
   std::deque<Point> Points;
   std::unordered_map<Shape, unsigned, ShapeHash> IndexIds, Keys;
-  /// By tensor, operand and root index. Two more operands stand for the rest.
+  /// The key is a tensor, an operand and a root index. Own and Rooted are the
+  /// operand numbers under which ownIndex() and rootOf() cache their results.
   llvm::DenseMap<std::tuple<ValueId, unsigned, IndexId>, IndexId> Derived;
   enum : unsigned { Own = 1 << 30, Rooted };
   std::map<std::pair<const Nest *, SmallVector<unsigned, 16>>,

@@ -25,8 +25,8 @@ PartContext::PartContext(KernelBuilder &K, Part &P, const LoopGraph &Loops,
     if (F.IsResult[V] || isCollective(F[V]))
       for (const Expr &Extent : rootShape(F.Nodes, V))
         if (K.S.sizes().mayBeEmpty(Extent) &&
-            !llvm::is_contained(Gates, Extent))
-          Gates.push_back(Extent);
+            !llvm::is_contained(MaybeEmpty, Extent))
+          MaybeEmpty.push_back(Extent);
   }
   Cluster = Expr::variable(ir::ClusterId, Clusters);
 }

@@ -3,6 +3,7 @@
 #define WEFT_LIB_LOWER_PARTCONTEXT_H
 
 #include "KernelBuilder.h"
+#include "llvm/ADT/DenseMap.h"
 #include <set>
 
 namespace weft::lower {
@@ -16,15 +17,18 @@ using MaybePredicate = std::optional<Predicate>;
 /// The components of a reduction's state.
 using State = SmallVector<Value, 3>;
 
-/// Where tensors must be stored follows from how they are read, which shows
-/// only as the steps are built. So each attempt at a part takes these needs,
-/// and gives those that it has found. The attempt that finds no new one stands.
+/// Where a tensor must be stored depends on how it is read, which is known only
+/// once the steps are built. So each attempt at a part starts from these needs
+/// and returns the ones it found. The first attempt that finds no new need is
+/// kept.
 struct StorageNeeds {
   /// The tensors that get a copy in memory, and those that other threads read.
   std::set<ValueId> Copied, Shared;
-  /// After every so many elements of a tensor, so many are left free.
-  std::map<ValueId, std::pair<int64_t, int64_t>> Padding;
-  /// The thread counts whose surplus threads repeat the others' work.
+  /// For a padded tensor, how many elements lie between two gaps, and the size
+  /// of a gap.
+  llvm::DenseMap<ValueId, std::pair<int64_t, int64_t>> Padding;
+  /// For a tensor with this many threads, the block's surplus threads wrap
+  /// around and repeat the work of the others.
   std::set<int64_t> Wrapped;
   bool operator==(const StorageNeeds &) const = default;
 };
@@ -43,7 +47,7 @@ struct PartContext {
   /// The part's share of the grid, and the variables that count it.
   Expr Clusters, Thread, Rank, Cluster;
   /// The extents that may be 0, in which case the part gets no blocks.
-  Shape Gates;
+  Shape MaybeEmpty;
 
   PartContext(KernelBuilder &K, Part &P, const LoopGraph &Loops,
               const StorageNeeds &Needs);

@@ -23,16 +23,16 @@ State Collectives::identity(ValueId V) {
   State S;
   for (unsigned C = 0; C < F[V].Operands.size(); ++C)
     S.push_back(B.constant(stateType(F, V, C),
-                           identityBits(F[V].Join, C, stateType(F, V, C))));
+                           identityBits(F[V].Combine, C, stateType(F, V, C))));
   return S;
 }
 
 State Collectives::combine(ValueId V, ArrayRef<State> States, unsigned LaneMask,
                            bool Running) {
   if (States.empty() ||
-      (States.size() == 1 && !LaneMask && !normalizes(F[V].Join)))
+      (States.size() == 1 && !LaneMask && !normalizes(F[V].Combine)))
     return States.empty() ? identity(V) : States[0];
-  ir::Step S{ir::Combine{F[V].Join, LaneMask, Running}};
+  ir::Step S{ir::Combine{F[V].Combine, LaneMask, Running}};
   for (Value Component : States[0])
     S.Results.push_back({B.typeOf(Component)});
   for (const State &One : States)
@@ -44,12 +44,12 @@ State Collectives::combine(ValueId V, ArrayRef<State> States, unsigned LaneMask,
   return Result;
 }
 
-/// A combine needs its whole batch in registers, so a long one goes in parts.
-/// Sums of exponentials stay whole, because later steps use the exponentials
-/// again if they have the same maximum.
+/// A combine needs all its states in registers, so a long one is split into
+/// parts. A sum of exponentials is not split, because later steps can reuse its
+/// exponentials only if they all subtract the same maximum.
 State Collectives::combineInParts(ValueId V, ArrayRef<State> States) {
   constexpr size_t Longest = 40, Part = 16;
-  if (States.size() <= Longest || F[V].Join == Combiner::MaxSumExp)
+  if (States.size() <= Longest || F[V].Combine == Combiner::MaxSumExp)
     return combine(V, States);
   B.Result.HasLongCombines = true;
   SmallVector<State> Parts;
@@ -90,8 +90,8 @@ Collectives::contribution(ValueId V, PointId At) {
   return std::pair(S, *Real);
 }
 
-/// Whether \p V's state starts just outside its real loop number \p Depth, or
-/// with none given, outside any.
+/// Whether \p V's state is carried by a loop: by its emitted loop number \p
+/// Depth, if that is given.
 bool Collectives::carries(ValueId V, std::optional<size_t> Depth) const {
   size_t Outside = 0;
   for (auto [Id, IsReduced] : llvm::zip_equal(
@@ -154,9 +154,9 @@ Collectives::Spread Collectives::spreadOf(ValueId V) {
       // Surplus threads form groups of their own.
       bool Outermost = Stride * Extent == Threads && !Wraps;
       if (Outermost && Block % Stride && S.Lanes * S.Slots > 1)
-        B.fail(V, "reduces in groups of " + llvm::Twine(Stride) +
+        B.fail(V, "reduces in groups of " + Twine(Stride) +
                       " threads, which do not divide the block of " +
-                      llvm::Twine(Block));
+                      Twine(Block));
       int64_t Count = Outermost ? divideCeil(Block, Stride) : Extent;
       S.Group = S.Group + Thread / Stride % Count * S.Groups;
       S.Groups *= Count;
@@ -167,7 +167,7 @@ Collectives::Spread Collectives::spreadOf(ValueId V) {
   if (Surplus && (S.Lanes * S.Slots > 1 || S.Blocks > 1))
     requireNoSurplus(S.Active, V, LoopKind::Thread);
   if (S.Blocks > 1 && S.Blocks != K.Code.Cluster)
-    B.fail(V, "must reduce over all " + llvm::Twine(K.Code.Cluster) +
+    B.fail(V, "must reduce over all " + Twine(K.Code.Cluster) +
                   " blocks of the cluster, or over none");
   return S;
 }
@@ -190,7 +190,7 @@ State Collectives::combinePoints(ValueId V, ArrayRef<PointId> Members,
     auto &[Added, Real] = *Own;
     if (Real.empty())
       Batch.push_back(Added);
-    else if (F[V].Join == Combiner::MaxSumExp &&
+    else if (F[V].Combine == Combiner::MaxSumExp &&
              B.definedBy<ir::Constant>(Added[1]))
       Batch.push_back({B.select(Real, Added, identity(V))[0], Added[1]});
     else if (!Masked.empty() && Masked.back().second == Real)
@@ -198,8 +198,8 @@ State Collectives::combinePoints(ValueId V, ArrayRef<PointId> Members,
     else
       Masked.push_back({{Added}, Real});
   }
-  // If one mask guards the whole step, products can join the sum directly.
-  if (Running && F[V].Join == Combiner::Sum && Batch.size() == 1 &&
+  // If one mask guards all the new terms, they can be added to the sum by fmas.
+  if (Running && F[V].Combine == Combiner::Sum && Batch.size() == 1 &&
       Masked.size() == 1) {
     Batch.append(Masked[0].first);
     return B.select(Masked[0].second, combine(V, Batch, 0, Running), Batch[0]);
@@ -214,14 +214,14 @@ State Collectives::combinePoints(ValueId V, ArrayRef<PointId> Members,
 void Collectives::accumulate(ValueId V) {
   Accumulation &A = Accumulations[V] = {V};
   // An idle point may have a real point's index but not its value, so the
-  // proviso is part of the key.
+  // assumption is part of the key.
   llvm::DenseMap<std::pair<unsigned, unsigned>, unsigned> StateOf;
   for (auto [Group, Members] : llvm::enumerate(groupPoints(V))) {
     const Element &Result = Points.ownElement(V, Members[0]);
     if (!Result.Exists)
       continue;
     auto [Entry, New] =
-        StateOf.try_emplace({Result.Key, Result.Proviso}, A.States.size());
+        StateOf.try_emplace({Result.Key, Result.Assumption}, A.States.size());
     A.Results.push_back({Members[0], Entry->second});
     if (!New)
       continue;
@@ -241,8 +241,9 @@ Expr Collectives::round() const {
   return Count;
 }
 
-/// Rounds alternate between two sets of arrays, so that one wait a round keeps
-/// a fast thread from overwriting what a slow one has yet to read.
+/// Successive rounds of a loop alternate between two sets of arrays. One wait
+/// in each round then keeps a fast thread from overwriting what a slow one has
+/// yet to read.
 void Collectives::allocateArrays(Accumulation &A, int64_t Slots) {
   A.Slots = Slots;
   A.Pitch = A.outputs() + (Slots > 1 && A.outputs() % 32 == 0 ? 8 : 0);
@@ -302,15 +303,17 @@ void Collectives::gather(ArrayRef<Accumulation *> All) {
     return Batch.size() == 1 && !LaneMask ? Batch[0]
                                           : combine(A.V, Batch, LaneMask);
   };
-  // With many states a thread, the block divides the outputs among its threads.
+  // If each thread has many states, the block divides the outputs among its
+  // threads.
   bool Divided = false;
   for (Accumulation *A : All) {
     if (A->Slots == 1 || A->States.size() * A->Arrays.size() *
                                  divideCeil(A->Slots, A->Threads.Lanes) <=
                              MaxLoads)
       continue;
-    // Some lanes share each output. They combine by shuffles, or in a block
-    // that ends in part of a warp, each leaves a slot.
+    // Several lanes share each output, and combine by shuffles. If the block
+    // ends in a partial warp, shuffles are not possible, so each lane writes a
+    // slot.
     int64_t Block = K.Code.Threads, Lanes = 1;
     bool Shuffles = Block % Target::WarpSize == 0;
     int64_t Most =
@@ -374,13 +377,13 @@ void Collectives::exchangeInCluster(ArrayRef<Accumulation *> All,
 void Collectives::exchange(ArrayRef<ValueId> Reductions) {
   constexpr int64_t MaxDirectLoads = 8;
   SmallVector<Accumulation *> InBlock, InCluster;
-  bool Talks = false;
+  bool Communicates = false;
   for (ValueId V : Reductions) {
     Accumulation &A = Accumulations[B.Current = V];
     const Spread &S = A.Threads = spreadOf(V);
     if (A.States.empty())
       continue;
-    Talks |= S.Lanes * S.Slots * S.Blocks > 1;
+    Communicates |= S.Lanes * S.Slots * S.Blocks > 1;
     for (State &One : A.States)
       if (S.LaneMask)
         One = combine(V, {One}, S.LaneMask);
@@ -404,7 +407,7 @@ void Collectives::exchange(ArrayRef<ValueId> Reductions) {
   }
   if (!InCluster.empty())
     exchangeInCluster(InCluster, InBlock);
-  if (Talks) {
+  if (Communicates) {
     B.addEffect(ir::Fence());
     Values.noteExchange();
   }

@@ -9,7 +9,8 @@ using namespace weft::lower;
 
 using Class = LoopGraph::Class;
 
-/// The total of the lanes before this one. \p Total takes them in.
+/// Returns the total of the lanes before this one, and combines it into \p
+/// Total.
 State Collectives::scanLanes(const Accumulation &A, State &Total) {
   const Spread &S = A.Threads;
   ValueId V = A.V;
@@ -25,8 +26,8 @@ State Collectives::scanLanes(const Accumulation &A, State &Total) {
   return S.Lanes > 1 ? Up(Total, 1) : identity(V);
 }
 
-/// The total of \p Carry and the slots before this thread's, of \p A's state
-/// \p Which. \p Carry takes in all slots.
+/// Returns the total of \p Carry and the slots before this thread's, for \p A's
+/// state \p Which. All slots are then combined into \p Carry.
 State Collectives::scanSlots(const Accumulation &A, size_t Which,
                              State &Carry) {
   State Start = Carry;
@@ -52,8 +53,8 @@ Collectives::findScanRuns(const Accumulation &A) {
     if (const Class &C = Loops.Classes[Id];
         IsScanned && C.Mode == Class::Looped)
       Iteration = Iteration * C.Loop.Extent + C.Loop.variable();
-  // Loops that stand in order of significance give the position without the
-  // divisions that lead to the axis's factors.
+  // If the loops are in row-major order, their variables give the position
+  // directly, without divisions.
   const LoopDomain &Domain = P.domain(V);
   Shape Coordinates, Variables, Extents;
   for (auto [L, IsScanned] :

@@ -1,6 +1,5 @@
 //===- SharedStorage.cpp - Tensors that the threads of a block share ------===//
 #include "SharedStorage.h"
-#include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace weft;
@@ -9,7 +8,7 @@ using namespace weft::lower;
 using Class = LoopGraph::Class;
 
 Expr SharedStorage::allocate(int64_t Count, DType Type) {
-  // Asynchronous copies are slower into a buffer that is off 128 bytes.
+  // Asynchronous copies are slower if the buffer is not aligned to 128 bytes.
   int64_t Size = std::min<int64_t>(Count, INT32_MAX) * sizeOf(Type);
   int64_t Start = llvm::alignTo(Bytes, Size > 128 ? 128 : 16);
   Bytes = Start + Size;
@@ -30,7 +29,7 @@ SmallVector<unsigned> SharedStorage::storageLoops(ValueId V) const {
   }
   if (ArrayRef<int64_t> Order = P.Tensors[V].Order; !Order.empty()) {
     Shape Index = resultIndex(F.Nodes, V, Domain.index());
-    // By axis, and within one by the step that the loop takes along it.
+    // Loops are ordered by their axis, and then by their stride along it.
     auto Rank = [&](unsigned At) -> std::pair<size_t, int64_t> {
       Expr Loop = Domain.loops()[At].variable();
       for (auto [Place, Axis] : llvm::enumerate(Order))
@@ -47,8 +46,8 @@ SmallVector<unsigned> SharedStorage::storageLoops(ValueId V) const {
   return Stored;
 }
 
-/// In an order that the schedule gives, rows lie end to end, without the
-/// overhang of their loops.
+/// If the schedule gives an allocation order, rows lie end to end: the idle
+/// iterations of their loops get no slots.
 void SharedStorage::trimRows(ValueId V, Storage &Held) const {
   Expr Row;
   for (size_t I = Held.Loops.size(), Length = 1; I--;) {
@@ -62,12 +61,6 @@ void SharedStorage::trimRows(ValueId V, Storage &Held) const {
         return;
       }
   }
-}
-
-std::pair<int64_t, int64_t> SharedStorage::paddingOf(ValueId V) const {
-  auto Given = Needs.Padding.find(V);
-  return Given == Needs.Padding.end() ? std::pair<int64_t, int64_t>()
-                                      : Given->second;
 }
 
 SharedStorage::Storage &SharedStorage::storage(ValueId V) {
@@ -95,7 +88,7 @@ SharedStorage::Storage &SharedStorage::storage(ValueId V) {
     if (Held.Size.max() > INT32_MAX)
       B.fail(V, "would take " + Held.Size.str() + " elements of shared memory");
     int64_t Count = std::min<int64_t>(Held.Size.max(), INT32_MAX);
-    if (auto [Every, Free] = paddingOf(V); Every)
+    if (auto [Every, Free] = Needs.Padding.lookup(V); Every)
       Count += Count / Every * Free;
     Held.SecondBuffer =
         isPrefetched(V) ? llvm::alignTo(Count, 128 / sizeOf(Type)) : 0;
@@ -126,7 +119,7 @@ Expr SharedStorage::Storage::slot(ArrayRef<Expr> Coordinates,
 }
 
 Expr SharedStorage::address(ValueId V, const Expr &Slot) {
-  auto [Every, Free] = paddingOf(V);
+  auto [Every, Free] = Needs.Padding.lookup(V);
   bool Padded = Every && storage(V).Buffer == ir::SharedBuffer;
   return storage(V).Start + Slot + (Padded ? Slot / Every * Free : 0);
 }
@@ -169,8 +162,9 @@ void SharedStorage::copy(ValueId V, PointId At, ir::Access Source,
     return;
   for (const Condition &C : *Fills)
     require(When, C);
-  // The overhang of a tile would read the next one's elements. But along a loop
-  // that the tensor lacks, an idle point may fill the slot for the others.
+  // Idle points past the end of a tile would read the next tile's elements, so
+  // they read nothing. The exception is a loop along which the tensor is
+  // constant, where an idle point may fill the slot for the others.
   const LoopDomain &Domain = P.domain(V);
   for (const Condition &Limit : Domain.nest().Limits) {
     if (llvm::any_of(llvm::seq(Domain.loops().size()), [&](size_t I) {
@@ -211,7 +205,7 @@ void SharedStorage::barrier() {
 }
 
 /// Makes what has been written to \p V's storage readable.
-void SharedStorage::settle(ValueId V) {
+void SharedStorage::makeReadable(ValueId V) {
   if (storage(V).Copying) {
     bool OnlyAhead = true;
     for (auto &[Other, Held] : Storages)
@@ -227,10 +221,10 @@ void SharedStorage::settle(ValueId V) {
     B.addEffect(ir::Fence());
 }
 
-void SharedStorage::settleTuple(ValueId Leader) {
+void SharedStorage::makeTupleReadable(ValueId Leader) {
   for (auto &[V, Held] : Storages)
     if (P.leader(V) == Leader)
-      settle(V);
+      makeReadable(V);
 }
 
 void SharedStorage::finishBody(size_t Depth) {
@@ -239,7 +233,7 @@ void SharedStorage::finishBody(size_t Depth) {
   bool InUse = false;
   for (auto &[V, Held] : Storages)
     if (Held.Copying && Held.Depth >= Depth)
-      settle(V);
+      makeReadable(V);
   // The next iteration overwrites what other threads may still be reading.
   for (auto &[V, Held] : Storages)
     InUse |= Held.InUse && Held.Depth >= Depth;
@@ -255,9 +249,10 @@ bool SharedStorage::locate(ValueId V, Shape &Wanted, PointId At,
   const Point &Own = Points[*Points.of(V).begin()], &Here = Points[At];
   SmallVector<unsigned> Stored = storageLoops(V);
   for (auto [I, L] : llvm::enumerate(P.domain(V).loops())) {
-    // An outer loop that the reader has too needs no arithmetic, which an
-    // overhang of the reader's inner loops would blur. A constant coordinate is
-    // right in one iteration only.
+    // If the reader shares an outer loop, its variable is used as it is:
+    // evaluating the coordinate would give a wrong one at the idle points of
+    // inner loops. A constant coordinate is excluded, as it is right in only
+    // one iteration.
     bool IsStored = llvm::is_contained(Stored, I);
     Expr &Coordinate = Wanted[I];
     for (const Nest::Loop &Common : Here.Of->Loops)
@@ -275,7 +270,8 @@ bool SharedStorage::locate(ValueId V, Shape &Wanted, PointId At,
       Obstacle = llvm::formatv(" (along its {} axis {})", nameOf(L.Kind), I);
     if (IsStored)
       continue;
-    // Surplus threads may be all that reaches into the next block's elements.
+    // The read may fail only because the block has more threads than the reader
+    // uses, so the next attempt makes those repeat the others' work.
     if (int64_t Threads =
             extentOf(P.domain(B.Current), LoopKind::Thread).constant();
         Threads < K.Code.Threads)
@@ -285,8 +281,9 @@ bool SharedStorage::locate(ValueId V, Shape &Wanted, PointId At,
   return true;
 }
 
-/// The pass `pad_banks`. It moves lanes apart that read \p Slot in steps of a
-/// multiple of the banks' width. A tensor's first such reader decides.
+/// This is the pass `pad_banks`. If neighbouring lanes read \p Slot at a stride
+/// that maps them to the same banks, it pads the tensor to spread them. The
+/// tensor's first reader across threads decides.
 void SharedStorage::choosePadding(ValueId V, const Expr &Slot) {
   if (!K.Code.runs(ir::Pass::PadBanks) || !PaddingChosen.insert(V).second ||
       Slot.mentions([](const Atom &A) { return A.Kind == Atom::Symbol; }))
@@ -350,7 +347,7 @@ std::optional<Value> SharedStorage::read(ValueId V, IndexId Root, PointId At) {
   Expr Slot = Held.slot(*Wanted, When);
   if (!SameThread)
     choosePadding(V, Slot);
-  settle(V);
+  makeReadable(V);
   Held.InUse |= !SameThread;
   requireBelow(When, Slot, Held.Size);
   if (!When)
@@ -370,7 +367,7 @@ void SharedStorage::commit() {
             Bytes, K.T.sharedPerBlock()));
   K.Code.SharedBytes = std::max<uint64_t>(K.Code.SharedBytes, Bytes);
   for (auto &[V, Held] : Storages)
-    if (auto [Every, Free] = paddingOf(V);
+    if (auto [Every, Free] = Needs.Padding.lookup(V);
         Every && Held.Buffer == ir::SharedBuffer)
       K.Notes.Remarks.push_back(
           {ir::Pass::PadBanks,

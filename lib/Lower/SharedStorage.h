@@ -15,7 +15,7 @@ public:
       : PartContext(Context), Found(Needs), Points(Points), B(B) {}
   /// The given needs, and those that reads have shown.
   StorageNeeds Found;
-  /// What kept the last read from its element, naming an axis.
+  /// Why the last read failed, as a phrase that names an axis.
   std::string Obstacle;
 
   /// The index of the first of \p Count new elements.
@@ -28,15 +28,17 @@ public:
   /// Reads an element that this thread does not hold, if its block has it.
   std::optional<Value> read(ValueId V, IndexId Root, PointId At);
 
-  /// Ends a group of copies, and waits until at most \p Pending are under way.
+  /// Commits a group of copies, and waits until at most \p Pending groups are
+  /// in flight.
   void awaitCopies(unsigned Pending);
   /// Puts the copies for this iteration into a group of their own, so that
   /// their readers need not wait for those of the next.
   void closeCurrentCopies();
   void barrier();
   /// Makes readable what has been written to the components of \p Leader.
-  void settleTuple(ValueId Leader);
-  /// Ends a loop body at \p Depth, or the part, with nothing left under way.
+  void makeTupleReadable(ValueId Leader);
+  /// Ends a loop body at \p Depth, or the part, so that no copy is in flight
+  /// and no slot is still being read.
   void finishBody(size_t Depth);
   /// Adds the storage to the kernel and to its report, or refuses if it is too
   /// much.
@@ -48,16 +50,16 @@ private:
   struct Storage {
     SmallVector<unsigned> Loops; ///< Outermost in memory first.
     Shape Extents;
-    /// The last so many loops have only this many slots.
+    /// The innermost RowLoops loops together take only RowLength slots.
     size_t RowLoops = 0;
     Expr RowLength = 1;
     unsigned Buffer = ir::SharedBuffer;
     Expr Start, Size;
     size_t Depth = 0;
-    const ir::Block *Body = nullptr; ///< The one in which it is valid.
-    int64_t SecondBuffer =
-        0;              ///< How far that is from the first, if prefetched.
-    unsigned Group = 0; ///< The one that has its latest copies.
+    const ir::Block *Body = nullptr; ///< The block in which it is valid.
+    /// The distance from the first buffer to the second, if it is prefetched.
+    int64_t SecondBuffer = 0;
+    unsigned Group = 0; ///< The group of its latest copies.
     bool Copying = false, Written = false, InUse = false;
 
     Expr slot(ArrayRef<Expr> Coordinates, MaybePredicate &When) const;
@@ -73,10 +75,9 @@ private:
   SmallVector<unsigned> storageLoops(ValueId V) const;
   void trimRows(ValueId V, Storage &Held) const;
   Storage &storage(ValueId V);
-  std::pair<int64_t, int64_t> paddingOf(ValueId V) const;
   Expr address(ValueId V, const Expr &Slot);
   std::optional<ir::Access> slotToWrite(ValueId V, PointId At);
-  void settle(ValueId V);
+  void makeReadable(ValueId V);
   bool locate(ValueId V, Shape &Wanted, PointId At, bool SameThread);
   void choosePadding(ValueId V, const Expr &Slot);
 };

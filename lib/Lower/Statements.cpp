@@ -1,7 +1,6 @@
 //===- Statements.cpp - The order of statements and loops -----------------===//
 #include "Collectives.h"
 #include "llvm/ADT/MapVector.h"
-#include "llvm/ADT/SmallVectorExtras.h"
 
 using namespace weft;
 using namespace weft::lower;
@@ -69,9 +68,9 @@ void Attempt::emitLoop(const ItemList &Items, size_t Depth) {
   bool Copies = false;
   for (const Item *I : Items) {
     B.Current = I->V;
-    // Waiting here spares each iteration a wait.
+    // One wait before the loop saves a wait in each iteration.
     for (const LoopClasses::Read &R : Loops.Tensors[I->V].Reads)
-      Storage.settleTuple(R.Producer);
+      Storage.makeTupleReadable(R.Producer);
     if (isPrefetched(I->V) && I->Loops.size() == Depth + 1) {
       Values.fetch(I->V, &L, 0);
       Copies |= hasStorage(I->V);
@@ -204,14 +203,15 @@ Error Attempt::commit() {
     K.Prefetches |= isPrefetched(V);
   }
   B.Result.Clusters = Clusters;
-  for (const Expr &Extent : Gates)
+  for (const Expr &Extent : MaybeEmpty)
     B.Result.Clusters = B.Result.Clusters * minimum(Extent, 1);
   K.Code.Parts.push_back(std::move(B.Result));
   return Error::success();
 }
 
-/// Later commands may have changed what `prefetch` has checked. A copy that is
-/// a result, or of a host scalar, needs no refusal as it is not fetched at all.
+/// Repeats the checks of `prefetch`, which later commands may have invalidated.
+/// A copy that is a result, or that reads a host scalar, is never fetched and
+/// so passes.
 static Error checkPrefetch(const PartContext &C, ValueId V,
                            unsigned LoopedAxis) {
   const Node &N = C.F[V];
@@ -219,7 +219,7 @@ static Error checkPrefetch(const PartContext &C, ValueId V,
     return refuseTensor(
         C.P, V,
         "can be prefetched only if it is inlined in its serial axis " +
-            llvm::Twine(LoopedAxis));
+            Twine(LoopedAxis));
   if (N.Opcode != Op::Copy || C.F[N.Operands[0]].Opcode != Op::Input)
     return refuseTensor(
         C.P, V,

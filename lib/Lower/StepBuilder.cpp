@@ -4,7 +4,7 @@
 using namespace weft;
 using namespace weft::lower;
 
-void StepBuilder::fail(ValueId V, const llvm::Twine &Reason) {
+void StepBuilder::fail(ValueId V, const Twine &Reason) {
   llvm::handleAllErrors(refuseTensor(P, V, Reason), [&](const Diagnostic &D) {
     if (!Failure)
       Failure.emplace(D);
@@ -31,7 +31,7 @@ ir::StepId StepBuilder::add(ir::Step S) {
   }
   if (Result.Steps.size() == MaxSteps)
     fail(Current,
-         "takes the kernel past " + llvm::Twine(MaxSteps) + " unrolled steps");
+         "takes the kernel past " + Twine(MaxSteps) + " unrolled steps");
   Stretch += S.has(ir::Boundary);
   return Scopes.back().Steps->emplace_back(Result.add(std::move(S)));
 }

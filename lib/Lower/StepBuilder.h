@@ -21,7 +21,7 @@ public:
   ValueId Current = 0;
   /// The first refusal. Steps that are added after one mean nothing.
   std::optional<Diagnostic> Failure;
-  void fail(ValueId V, const llvm::Twine &Reason);
+  void fail(ValueId V, const Twine &Reason);
 
   /// Appends \p S, unless it is pure and an open scope has its equal.
   ir::StepId add(ir::Step S);

@@ -25,17 +25,12 @@ using namespace llvm;
 
 static constexpr StringLiteral TripleName = "nvptx64-nvidia-cuda";
 
-namespace {
-struct Architecture {
-  unsigned SM;
-  unsigned PTX; ///< The oldest version from 8.0 on that knows it.
-};
-} // namespace
-
-/// Newest first.
-static constexpr Architecture Architectures[] = {
-    {121, 88}, {120, 87}, {110, 90}, {103, 88}, {100, 86},
-    {90, 80},  {89, 80},  {87, 80},  {86, 80},  {80, 80}};
+/// Each architecture, newest first, and the oldest PTX version from 8.0 on that
+/// knows it.
+static constexpr struct Architecture {
+  unsigned SM, PTX;
+} Architectures[] = {{121, 88}, {120, 87}, {110, 90}, {103, 88}, {100, 86},
+                     {90, 80},  {89, 80},  {87, 80},  {86, 80},  {80, 80}};
 
 /// Whether \p M uses what PTX 8.1 added: st.async, and fp8 conversions on
 /// sm_89. Other kernels are stamped 8.0, which a driver for CUDA 12.0 takes.
@@ -113,7 +108,7 @@ std::unique_ptr<llvm::Module> weft::createModule(StringRef Name,
   return M;
 }
 
-Error weft::finishModule(llvm::Module &M, const Target &) {
+Error weft::finishModule(llvm::Module &M) {
   std::string Problem;
   raw_string_ostream OS(Problem);
   if (verifyModule(M, &OS))
@@ -146,7 +141,7 @@ Expected<std::string> weft::emitPTX(llvm::Module &M, const Target &T) {
   if (!Machine)
     return Machine.takeError();
   // Each kernel has its own copy of the functions and tables that it uses, and
-  // joinPTX() puts them side by side.
+  // concatenatePTX() puts them side by side.
   for (GlobalValue &G : M.global_values())
     if (G.hasLocalLinkage())
       G.setName(M.getName() + "$" + G.getName());
@@ -170,7 +165,7 @@ Expected<std::string> weft::emitPTX(llvm::Module &M, const Target &T) {
   return std::string(Text);
 }
 
-std::string weft::joinPTX(ArrayRef<std::string> Modules) {
+std::string weft::concatenatePTX(ArrayRef<std::string> Modules) {
   StringRef Newest;
   std::string Bodies;
   for (StringRef Text : Modules) {

@@ -100,7 +100,7 @@ static std::string spell(const auto &Printable) {
 }
 
 /// Why the parser must not see the token at \p Lexer, or nothing.
-static std::string objectTo(const LLLexer &Lexer) {
+static std::string whyRefused(const LLLexer &Lexer) {
   switch (Lexer.getKind()) {
   case lltok::less:
   case lltok::kw_x:
@@ -173,12 +173,12 @@ static Expected<std::string> screenText(const CustomOp &Custom,
     Depth -=
         Depth &&
         is_contained({lltok::rparen, lltok::rsquare, lltok::rbrace}, Token);
-    std::string Objection =
-        Depth > MaxNesting ? "brackets nest too deeply" : objectTo(Lexer);
-    if (!Objection.empty())
+    std::string Reason =
+        Depth > MaxNesting ? "brackets nest too deeply" : whyRefused(Lexer);
+    if (!Reason.empty())
       return refuse(Custom, "line " +
                                 Twine(Sources.FindLineNumber(Lexer.getLoc())) +
-                                ": " + Objection);
+                                ": " + Reason);
   }
   Blank(Declaration, None);
   return Text;
@@ -257,7 +257,7 @@ Error weft::checkCustomOp(const CustomOp &Custom, ArrayRef<DType> Operands,
   B.SetInsertPoint(BasicBlock::Create(Context, "", Caller));
   B.CreateRet(Emitter.call(
       Custom, SmallVector<Value *>(make_pointer_range(Caller->args()))));
-  Error Err = finishModule(*M, Oldest);
+  Error Err = finishModule(*M);
   if (!Err)
     Err = emitPTX(*M, Oldest).takeError();
   return Err ? refuse(Custom, toString(std::move(Err))) : Error::success();

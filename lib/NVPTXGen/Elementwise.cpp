@@ -5,7 +5,6 @@
 #include "weft/NVPTXGen/Elementwise.h"
 #include "Library.h"
 #include "Math.h"
-#include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/IR/InlineAsm.h"
 #include "llvm/IR/IntrinsicsNVPTX.h"
 #include "llvm/IR/PatternMatch.h"
@@ -411,8 +410,9 @@ Value *ElementwiseEmitter::emit(Op Opcode, DType From, DType To,
   case Op::Copy:
     return Operands[0];
   case Op::Select:
-    // Roundings that meet in a store are done in pairs, which a select between
-    // rounded values would prevent.
+    // ptxas rounds neighbouring values of a store in pairs, which a select
+    // between rounded values would prevent. So the select comes before the
+    // rounding.
     if (computeType(To) != To && sizeOf(To) == 2 &&
         any_of(Operands, IsaPred<FPTruncInst>)) {
       auto Wide = [&](Value *V) {

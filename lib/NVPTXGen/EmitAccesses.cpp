@@ -1,7 +1,6 @@
 //===- EmitAccesses.cpp - Vector loads and stores -------------------------===//
 #include "KernelEmitter.h"
 #include "llvm/ADT/MapVector.h"
-#include "llvm/ADT/SmallVectorExtras.h"
 
 using namespace weft;
 using ir::Access;
@@ -10,8 +9,8 @@ using llvm::Align;
 using llvm::Value;
 
 /// The 16 bytes at \p Address, out of the two aligned vectors around them.
-Value *KernelEmitter::cutOut(Value *Address, Value *Low, Value *High,
-                             llvm::Type *Type) {
+Value *KernelEmitter::extractShifted(Value *Address, Value *Low, Value *High,
+                                     llvm::Type *Type) {
   Value *Offset = B.CreatePtrToInt(Address, B.getInt32Ty());
   ValueList Words;
   for (Value *Half : {Low, High})
@@ -72,9 +71,9 @@ Value *KernelEmitter::allLanes(const Access &A) {
   return Index.emit(All);
 }
 
-/// Holds where a lane of \p A does, and seldom elsewhere. Lanes that differ
-/// only in their bounds share the loosest, which for the last lanes may be
-/// none.
+/// A condition that holds wherever some lane of \p A is active, and seldom
+/// elsewhere. If the lanes differ only in the constants of their bounds, it
+/// tests just the loosest bound.
 Value *KernelEmitter::someLane(const Access &A) {
   if (A.Lanes.size() == 1)
     return Index.emit(A.Lanes[0]);
@@ -114,8 +113,9 @@ Value *KernelEmitter::loadLanes(const Access &A, DType Type, Value *Address,
   llvm::Type *Element = memoryType(Type, 1);
   if (A.Lanes.size() == 1)
     return load(A, Type, Address);
-  // ptxas may merge plain loads into one vector again, which reaches past the
-  // end of the buffer. It leaves atomic ones apart, and a block's still use L1.
+  // ptxas may merge plain loads back into a vector that reaches past the end of
+  // the buffer. It does not merge atomic loads, and at block scope those still
+  // use L1.
   auto Load = [&](unsigned Lane) {
     llvm::LoadInst *Load = B.CreateAlignedLoad(
         Element, B.CreateConstGEP1_32(Element, Address, Lane),
@@ -144,10 +144,11 @@ bool KernelEmitter::mayOverread(const Access &A) const {
          Code.Parameters[A.Buffer].Size != 0;
 }
 
-/// Where \p A moves as one vector, and where it must go lane by lane. If it may
-/// overread, that is only at the ends of its buffer.
-std::pair<Value *, Value *> KernelEmitter::howToMove(const Access &A,
-                                                     bool Shifted) {
+/// Returns the condition under which \p A is one vector access, and the one
+/// under which it goes lane by lane. An access that may overread goes by lanes
+/// only at the ends of its buffer.
+std::pair<Value *, Value *> KernelEmitter::accessConditions(const Access &A,
+                                                            bool Shifted) {
   if (isUniform(A) && !Shifted)
     return {Index.emit(A.Lanes[0]), B.getFalse()};
   Value *Wanted = someLane(A);
@@ -168,9 +169,9 @@ std::pair<Value *, Value *> KernelEmitter::howToMove(const Access &A,
 
 /// Runs \p Body for each of the \p Cases that holds. They are rare, so all
 /// stand behind one branch. Each may replace its entry in \p Results.
-void KernelEmitter::rarely(ArrayRef<Value *> Cases,
-                           llvm::MutableArrayRef<Value *> Results,
-                           llvm::function_ref<ValueList(size_t)> Body) {
+void KernelEmitter::emitRareCases(ArrayRef<Value *> Cases,
+                                  llvm::MutableArrayRef<Value *> Results,
+                                  llvm::function_ref<ValueList(size_t)> Body) {
   SmallVector<size_t> Possible;
   ValueList Conditions, Before;
   for (auto [I, Holds] : llvm::enumerate(Cases)) {
@@ -213,7 +214,7 @@ void KernelEmitter::emitLoads(ArrayRef<ir::StepId> Which) {
     const ir::Load *S = Part[Id].as<ir::Load>();
     auto [Element, Lanes] = Part[Id].Results[0];
     Value *Address = address(S->From.Buffer, S->From.Index, Element);
-    auto [Whole, ByLane] = howToMove(S->From, S->Shifted);
+    auto [Whole, ByLane] = accessConditions(S->From, S->Shifted);
     ByPredicate[Whole].push_back(
         {Id, S, Element, memoryType(Element, Lanes), Address, ByLane});
   }
@@ -252,12 +253,12 @@ void KernelEmitter::emitLoads(ArrayRef<ir::StepId> Which) {
   ValueList ByLane, Loaded;
   for (const Pending *L : All) {
     ByLane.push_back(L->ByLane);
-    Loaded.push_back(
-        L->S->Shifted ? cutOut(L->Address, L->Loaded[0], L->Loaded[1], L->Type)
-                      : L->Loaded[0]);
+    Loaded.push_back(L->S->Shifted ? extractShifted(L->Address, L->Loaded[0],
+                                                    L->Loaded[1], L->Type)
+                                   : L->Loaded[0]);
   }
   // Single lanes wait for their data, so they come after all whole vectors.
-  rarely(ByLane, Loaded, [&](size_t I) {
+  emitRareCases(ByLane, Loaded, [&](size_t I) {
     return ValueList{
         loadLanes(All[I]->S->From, All[I]->Element, All[I]->Address)};
   });
@@ -293,10 +294,11 @@ void KernelEmitter::emitCopies(ArrayRef<ir::StepId> Which) {
       Narrow.push_back(Next);
       continue;
     }
-    auto [Whole, Lanes] = howToMove(A, /*Shifted=*/false);
+    auto [Whole, Lanes] = accessConditions(A, /*Shifted=*/false);
     Value *From = Next.From;
-    // Only a buffer's last vector is left, which is the same in all iterations.
-    // A copy could stop short, but memcheck would report it.
+    // Only the buffer's last vector goes lane by lane, and its address is the
+    // same in all iterations. A shortened asynchronous copy would do, but
+    // memcheck reports it as out of bounds.
     if (Lanes != B.getFalse() && mayOverread(A)) {
       Expr Size = Code.Parameters[A.Buffer].Size;
       Next.Left = Size % Count;
@@ -311,7 +313,7 @@ void KernelEmitter::emitCopies(ArrayRef<ir::StepId> Which) {
     ByLane.push_back(Lanes == B.getFalse() ? Lanes
                                            : B.CreateAnd(Next.Fills, Lanes));
   }
-  rarely(ByLane, {}, [&](size_t I) {
+  emitRareCases(ByLane, {}, [&](size_t I) {
     const Pending &C = Wide[I];
     B.CreateAlignedStore(loadLanes(C.S->From, C.S->Element, C.From, C.Left),
                          C.To, C.Bytes);
@@ -346,7 +348,7 @@ void KernelEmitter::emitAtomic(const ir::Store &S, Value *Address) {
   auto *Retry =
       llvm::BasicBlock::Create(B.getContext(), "retry", Before->getParent());
   auto *Done =
-      llvm::BasicBlock::Create(B.getContext(), "joined", Before->getParent());
+      llvm::BasicBlock::Create(B.getContext(), "combined", Before->getParent());
   B.CreateBr(Retry);
   B.SetInsertPoint(Retry);
   llvm::PHINode *Old = B.CreatePHI(Word, 2);

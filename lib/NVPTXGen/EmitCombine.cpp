@@ -1,6 +1,6 @@
-//===- EmitCombine.cpp - IR that joins the states of a reduction ----------===//
-// All combiners work on a batch, as sums and extremes over it. So the lanes of
-// a warp get the same bits, and share the dear steps.
+//===- EmitCombine.cpp - IR that combines the states of a reduction -------===//
+// Every combiner is expressed as sums and extremes over a batch of states. So
+// all lanes of a warp get the same bits, and expensive steps run once a batch.
 #include "KernelEmitter.h"
 #include "Math.h"
 #include "llvm/IR/PatternMatch.h"
@@ -16,9 +16,9 @@ static bool isNumber(Value *V, double Number) {
 }
 
 namespace {
-/// Joins a thread's batch of states with those of the lanes in LaneMask. Each
-/// list has one component of the batch.
-struct BatchJoiner {
+/// Combines a thread's batch of states with those of the lanes in LaneMask.
+/// Each list has one component of the batch.
+struct BatchCombiner {
   llvm::IRBuilder<> &B;
   ElementwiseEmitter &Math;
   DType Type; ///< Of the first component.
@@ -37,7 +37,7 @@ struct BatchJoiner {
   ValueList chainProducts(ArrayRef<Value *> Terms,
                           llvm::function_ref<bool(size_t)> IsShared);
   ValueList chainMasked(ArrayRef<Value *> Terms);
-  State extremeAndIndex(Combiner Join, ArrayRef<Value *> Values,
+  State extremeAndIndex(Combiner Combine, ArrayRef<Value *> Values,
                         ArrayRef<Value *> Indices, DType IndexType);
   State maxAndSumExp(ArrayRef<Value *> Maxima, ArrayRef<Value *> Sums);
   Value *pivot(ArrayRef<Value *> Counts, ArrayRef<Value *> Means);
@@ -46,8 +46,8 @@ struct BatchJoiner {
 };
 } // namespace
 
-/// A tree over the batch, and then over the lanes.
-Value *BatchJoiner::total(ArrayRef<Value *> Batch, Op Opcode, DType As) {
+/// Applies \p Opcode in a tree over the batch, and then across the lanes.
+Value *BatchCombiner::total(ArrayRef<Value *> Batch, Op Opcode, DType As) {
   ValueList Of(Batch);
   for (size_t I = 0; I + 1 < Of.size(); I += 2)
     Of.push_back(Math.emit(Opcode, As, As, {Of[I], Of[I + 1]}));
@@ -62,9 +62,9 @@ Value *BatchJoiner::total(ArrayRef<Value *> Batch, Op Opcode, DType As) {
   return V;
 }
 
-/// One instruction for each of the \p Terms, also where it is masked. Null
-/// unless all are products that may be contracted.
-Value *BatchJoiner::addProducts(Value *Sum, ArrayRef<Value *> Terms) {
+/// Adds the \p Terms to \p Sum with one fma each, even where they are masked.
+/// Returns null unless all are products that may be contracted.
+Value *BatchCombiner::addProducts(Value *Sum, ArrayRef<Value *> Terms) {
   using namespace llvm::PatternMatch;
   for (Value *Term : Terms) {
     Value *Real = B.getTrue(), *X, *Y;
@@ -81,8 +81,8 @@ Value *BatchJoiner::addProducts(Value *Sum, ArrayRef<Value *> Terms) {
 /// Adds up each run of products among \p Terms in a chain of fmas. That saves
 /// nothing on a product that has other uses.
 ValueList
-BatchJoiner::chainProducts(ArrayRef<Value *> Terms,
-                           llvm::function_ref<bool(size_t)> IsShared) {
+BatchCombiner::chainProducts(ArrayRef<Value *> Terms,
+                             llvm::function_ref<bool(size_t)> IsShared) {
   constexpr size_t Longest = 8;
   ValueList Result;
   size_t Length = 0;
@@ -102,7 +102,7 @@ BatchJoiner::chainProducts(ArrayRef<Value *> Terms,
 
 /// Adds up each run of masked \p Terms in a chain, where a mask is the
 /// addition's predicate. In a tree it would cost a select.
-ValueList BatchJoiner::chainMasked(ArrayRef<Value *> Terms) {
+ValueList BatchCombiner::chainMasked(ArrayRef<Value *> Terms) {
   using namespace llvm::PatternMatch;
   constexpr size_t Shortest = 4, Longest = 8;
   auto IsMasked = [](Value *Term) {
@@ -132,10 +132,11 @@ ValueList BatchJoiner::chainMasked(ArrayRef<Value *> Terms) {
 }
 
 /// Of equal values the lowest index wins, and a NaN beats any number.
-State BatchJoiner::extremeAndIndex(Combiner Join, ArrayRef<Value *> Values,
-                                   ArrayRef<Value *> Indices, DType IndexType) {
-  Value *Best = total(Values, scalarOpOf(Join, Type), Type);
-  Value *None = Math.constant(IndexType, identityBits(Join, 1, IndexType));
+State BatchCombiner::extremeAndIndex(Combiner Combine, ArrayRef<Value *> Values,
+                                     ArrayRef<Value *> Indices,
+                                     DType IndexType) {
+  Value *Best = total(Values, scalarOpOf(Combine, Type), Type);
+  Value *None = Math.constant(IndexType, identityBits(Combine, 1, IndexType));
   ValueList Winners;
   for (auto [V, Index] : llvm::zip_equal(Values, Indices)) {
     Value *Wins =
@@ -147,15 +148,16 @@ State BatchJoiner::extremeAndIndex(Combiner Join, ArrayRef<Value *> Values,
   return {Best, total(Winners, Op::Minimum, IndexType)};
 }
 
-State BatchJoiner::maxAndSumExp(ArrayRef<Value *> Maxima,
-                                ArrayRef<Value *> Sums) {
+State BatchCombiner::maxAndSumExp(ArrayRef<Value *> Maxima,
+                                  ArrayRef<Value *> Sums) {
   Value *Top = total(Maxima, Op::Maximum, Type);
   Value *Shift =
       B.CreateSelect(B.CreateFCmpOEQ(Top, number(-INFINITY)), number(0), Top);
   ValueList Scaled;
   for (auto [Own, Sum] : llvm::zip_equal(Maxima, Sums)) {
     Value *Gap = B.CreateFSub(Own, Shift);
-    // Where terms weigh 1, the total is at least 1 and no subnormal counts.
+    // If the terms have weight 1, the total is at least 1, so subnormal terms
+    // can be flushed to 0.
     bool Flushes = isNumber(Sum, 1) && Type == DType::F32 && !Math.isStrict();
     Scaled.push_back(Flushes ? emitFlushedExp(B, Gap)
                              : times(Sum, apply(Op::Exp, Gap)));
@@ -163,10 +165,11 @@ State BatchJoiner::maxAndSumExp(ArrayRef<Value *> Maxima,
   return {Top, sum(Scaled)};
 }
 
-/// A finite mean of some state that is not empty, or else 0. It is the least in
-/// magnitude, so that the others are at most doubled by taking it off. Of
-/// single elements a sample will do.
-Value *BatchJoiner::pivot(ArrayRef<Value *> Counts, ArrayRef<Value *> Means) {
+/// Returns the value that moments() subtracts from all means: the finite mean
+/// of least magnitude among the states that are not empty, or else 0.
+/// Subtracting it at most doubles the others. Among states of one element, a
+/// sample suffices.
+Value *BatchCombiner::pivot(ArrayRef<Value *> Counts, ArrayRef<Value *> Means) {
   constexpr size_t Sample = 2;
   DType KeyType = Type == DType::F64 ? DType::U64 : DType::U32;
   llvm::Type *Bits = Math.typeOf(KeyType);
@@ -194,8 +197,8 @@ Value *BatchJoiner::pivot(ArrayRef<Value *> Counts, ArrayRef<Value *> Means) {
 /// The mean is a pivot plus the mean difference from it, so equal values of any
 /// size have themselves as their mean, and no variance. If \p Running, the
 /// first state is a loop's. Its mean is then the pivot, and so keeps its bits.
-State BatchJoiner::moments(ArrayRef<Value *> Counts, ArrayRef<Value *> Means,
-                           ArrayRef<Value *> Squares, bool Running) {
+State BatchCombiner::moments(ArrayRef<Value *> Counts, ArrayRef<Value *> Means,
+                             ArrayRef<Value *> Squares, bool Running) {
   size_t First = Running && Counts.size() > 1;
   Value *Count = sum(Counts.drop_front(First));
   Value *Pivot = pivot(Counts.drop_front(First), Means.drop_front(First));
@@ -231,22 +234,23 @@ ValueList KernelEmitter::emit(const ir::Combine &S) {
   for (auto [I, V] : llvm::enumerate(In))
     Batch[I % Batch.size()].push_back(V);
   DType Type = operandType(0);
-  BatchJoiner Joiner{B, Math, Type, S.LaneMask};
+  BatchCombiner Emitter{B, Math, Type, S.LaneMask};
   switch (S.By) {
   case Combiner::ArgMin:
   case Combiner::ArgMax:
-    return Joiner.extremeAndIndex(S.By, Batch[0], Batch[1], operandType(1));
+    return Emitter.extremeAndIndex(S.By, Batch[0], Batch[1], operandType(1));
   case Combiner::MaxSumExp:
-    return Joiner.maxAndSumExp(Batch[0], Batch[1]);
+    return Emitter.maxAndSumExp(Batch[0], Batch[1]);
   case Combiner::Moments:
-    return Joiner.moments(Batch[0], Batch[1], Batch[2], S.Running);
+    return Emitter.moments(Batch[0], Batch[1], Batch[2], S.Running);
   default:
-    // A loop's state joins last: the next iteration then waits for one step,
-    // and the moments of the same elements share the rest.
+    // The state that a loop carries is combined last. The next iteration then
+    // depends on only one instruction, and moments of the same elements can
+    // share the rest of the sum.
     Op Opcode = scalarOpOf(S.By, Type);
     if (S.Running && Opcode == Op::Add && Batch[0].size() <= 3)
       if (Value *Sum =
-              Joiner.addProducts(Batch[0][0], ArrayRef(Batch[0]).drop_front()))
+              Emitter.addProducts(Batch[0][0], ArrayRef(Batch[0]).drop_front()))
         return {Sum};
     auto IsShared = [&](size_t I) {
       return !Batch[0][I]->use_empty() ||
@@ -254,10 +258,10 @@ ValueList KernelEmitter::emit(const ir::Combine &S) {
                  Ranges.Position[Current];
     };
     if (Opcode == Op::Add)
-      Batch[0] = Joiner.chainMasked(Joiner.chainProducts(Batch[0], IsShared));
+      Batch[0] = Emitter.chainMasked(Emitter.chainProducts(Batch[0], IsShared));
     if (S.Running && Batch[0].size() > 1)
       Batch[0] = {Batch[0][0],
-                  Joiner.total(ArrayRef(Batch[0]).drop_front(), Opcode, Type)};
-    return {Joiner.total(Batch[0], Opcode, Type)};
+                  Emitter.total(ArrayRef(Batch[0]).drop_front(), Opcode, Type)};
+    return {Emitter.total(Batch[0], Opcode, Type)};
   }
 }

@@ -1,7 +1,6 @@
 //===- EmitKernel.cpp - From kernel IR to LLVM IR -------------------------===//
 #include "weft/NVPTXGen/EmitKernel.h"
 #include "KernelEmitter.h"
-#include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/IR/Module.h"
 
 using namespace weft;
@@ -39,7 +38,7 @@ void KernelEmitter::onlyIf(Value *Holds, llvm::function_ref<void()> Body) {
   });
 }
 
-/// A stretch has one branch for all its indices.
+/// Reports the bad indices of a whole stretch with one branch.
 void KernelEmitter::reportBadIndex() {
   if (!BadIndex)
     return;
@@ -114,7 +113,7 @@ ValueList KernelEmitter::emit(const ir::Versions &S) {
     B.SetInsertPoint(Entry);
     Index.enterScope();
     if (Entry == Edge)
-      Index.compareAnew();
+      Index.forgetComparisons();
     else
       for (const Condition &C : S.Interior)
         Index.assume(C);
@@ -226,13 +225,11 @@ void weft::emitKernel(llvm::Module &M, const ir::Kernel &Code,
                       const KernelInfo &Info, ArrayRef<CustomOp> CustomOps,
                       const Target &T, bool Strict) {
   llvm::IRBuilder<> B(M.getContext());
-  auto Types = llvm::map_to_vector(Code.Parameters,
-                                   [&](const ir::Parameter &P) -> llvm::Type * {
-                                     if (P.Kind == LaunchArgument::Address ||
-                                         P.Kind == LaunchArgument::ErrorFlag)
-                                       return B.getPtrTy(gpu::GlobalSpace);
-                                     return B.getInt64Ty();
-                                   });
+  SmallVector<llvm::Type *> Types(Code.Parameters.size(), B.getInt64Ty());
+  for (auto [P, Type] : llvm::zip_equal(Code.Parameters, Types))
+    if (P.Kind == LaunchArgument::Address ||
+        P.Kind == LaunchArgument::ErrorFlag)
+      Type = B.getPtrTy(gpu::GlobalSpace);
   llvm::Function *Kernel = gpu::createKernel(M, Info, Types, Code.MinBlocks);
   B.SetInsertPoint(BasicBlock::Create(M.getContext(), "entry", Kernel));
   if (Info.EarlyLaunch) {
@@ -262,8 +259,9 @@ void weft::emitKernel(llvm::Module &M, const ir::Kernel &Code,
       B.CreateCondBr(B.CreateICmpULT(Cluster, Share), Own, Others);
       B.SetInsertPoint(Own);
     }
-    // A kernel that starts early sees its inputs change, until it has waited.
-    KernelEmitter(B, Index, Math, Code, Part, CustomOps, !Info.EarlyLaunch)
+    // The inputs of a kernel that launches early may change until it has
+    // waited, so its loads are not invariant.
+    KernelEmitter{B, Index, Math, Code, Part, CustomOps, !Info.EarlyLaunch}
         .run();
     if (Others) {
       Others->insertInto(Kernel);

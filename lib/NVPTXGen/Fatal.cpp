@@ -10,7 +10,7 @@
 using namespace llvm;
 
 namespace {
-struct Net final : DiagnosticHandler {
+struct ErrorCatcher final : DiagnosticHandler {
   std::jmp_buf Landing = {};
   std::string Message;
 
@@ -25,14 +25,15 @@ struct Net final : DiagnosticHandler {
 };
 } // namespace
 
-/// LLVM has one handler for the process, which finds each thread's net here.
-static Net *&currentNet() {
-  static thread_local Net *Current = nullptr;
+/// LLVM has one handler for the process, which finds each thread's catcher
+/// here.
+static ErrorCatcher *&currentCatcher() {
+  static thread_local ErrorCatcher *Current = nullptr;
   return Current;
 }
 
 static void onFatalError(void *, const char *Reason, bool) {
-  Net *N = currentNet();
+  ErrorCatcher *N = currentCatcher();
   if (!N) {
     errs() << "LLVM ERROR: " << Reason << '\n';
     return;
@@ -46,15 +47,15 @@ Error weft::catchLLVMErrors(LLVMContext &Context, function_ref<void()> Work) {
   std::call_once(Installed, [] { install_fatal_error_handler(onFatalError); });
 
   std::unique_ptr<DiagnosticHandler> Previous = Context.getDiagnosticHandler();
-  auto Handler = std::make_unique<Net>();
-  Net *N = Handler.get();
+  auto Handler = std::make_unique<ErrorCatcher>();
+  ErrorCatcher *N = Handler.get();
   Context.setDiagnosticHandler(std::move(Handler));
-  Net *Outer = std::exchange(currentNet(), N);
+  ErrorCatcher *Outer = std::exchange(currentCatcher(), N);
   const void *Stack = SavePrettyStackState();
   if (!setjmp(N->Landing)) // NOLINT
     Work();
   RestorePrettyStackState(Stack);
-  currentNet() = Outer;
+  currentCatcher() = Outer;
   std::string Message = std::move(N->Message);
   Context.setDiagnosticHandler(std::move(Previous));
   if (Message.empty())

@@ -3,16 +3,11 @@
 #define WEFT_LIB_NVPTXGEN_FATAL_H
 
 #include "weft/Support/Error.h"
-#include "llvm/ADT/STLFunctionalExtras.h"
-
-namespace llvm {
-class LLVMContext;
-} // namespace llvm
 
 namespace weft {
 /// Runs \p Work and returns the first error that LLVM reports meanwhile, fatal
 /// or to \p Context. A fatal one abandons \p Work's frames without running
-/// their destructors, so this is a last net rather than a way to validate.
+/// their destructors, so this is a last resort rather than a way to validate.
 Error catchLLVMErrors(llvm::LLVMContext &Context,
                       llvm::function_ref<void()> Work);
 } // namespace weft

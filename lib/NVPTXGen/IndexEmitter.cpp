@@ -26,7 +26,8 @@ IndexEmitter::Division IndexEmitter::divide(const Expr &A, const Expr &By) {
       By.constant() <= INT32_MAX)
     return {0, B.CreateAShr(emit(A), llvm::Log2_64(By.constant())),
             B.CreateAnd(emit(A), By.constant() - 1)};
-  // The lanes of a vector divide once, and then wrap at most once more.
+  // The lanes of a vector share one division. A later lane adds its offset to
+  // the remainder, which wraps at most once.
   uint64_t Key = mixHash(termsOf(A).hash(), By.hash()) >> 1;
   for (const Scope &Open : llvm::reverse(Scopes))
     if (auto Near = Open.Divisions.find(Key); Near != Open.Divisions.end()) {
@@ -116,11 +117,12 @@ bool IndexEmitter::isAssumed(const Condition &C) const {
 Value *IndexEmitter::emit(const Condition &C) {
   if (isAssumed(C))
     return B.getTrue();
-  bool Anew = llvm::any_of(Scopes, std::mem_fn(&Scope::Anew));
-  return cached(mixHash(mixHash(C.Kind, Anew), C.Value.hash()), [&] {
+  bool OwnComparisons =
+      llvm::any_of(Scopes, std::mem_fn(&Scope::OwnComparisons));
+  return cached(mixHash(mixHash(C.Kind, OwnComparisons), C.Value.hash()), [&] {
     bool Flip = !C.Value.isConstant() && C.Value.terms()[0].Coefficient < 0;
     Value *Left = emit(termsOf(Flip ? -C.Value : C.Value));
-    if (Anew)
+    if (OwnComparisons)
       Left = B.CreateFreeze(Left);
     Value *Right = constant(Flip ? C.Value.constant() : -C.Value.constant());
     if (C.Kind != Condition::NonNegative)

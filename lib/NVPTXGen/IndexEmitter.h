@@ -21,7 +21,7 @@ public:
   void assume(const Condition &C) { Scopes.back().Assumed.push_back(C); }
   /// Until the scope ends, comparisons are not shared with the code around it.
   /// Hoisted out of a loop, they would fill the few predicate registers.
-  void compareAnew() { Scopes.back().Anew = true; }
+  void forgetComparisons() { Scopes.back().OwnComparisons = true; }
   bool isAssumed(const Condition &C) const;
   Value *emit(const Expr &E);
   Value *emit(const Condition &C);
@@ -38,7 +38,7 @@ private:
     llvm::DenseMap<uint64_t, Value *> Values;
     llvm::DenseMap<uint64_t, Division> Divisions;
     ir::Predicate Assumed;
-    bool Anew = false;
+    bool OwnComparisons = false;
   };
   llvm::IRBuilder<> &B;
   std::vector<Scope> Scopes{1};

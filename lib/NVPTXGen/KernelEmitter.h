@@ -11,19 +11,8 @@ namespace weft {
 using ValueList = SmallVector<llvm::Value *, 3>;
 
 /// Emits each step where it stands, and gives the values of its results.
-class KernelEmitter {
-public:
+struct KernelEmitter {
   using Value = llvm::Value;
-  KernelEmitter(llvm::IRBuilder<> &B, IndexEmitter Index,
-                ElementwiseEmitter &Math, const ir::Kernel &Code,
-                const ir::Part &Part, ArrayRef<CustomOp> CustomOps,
-                bool Invariant)
-      : B(B), Index(std::move(Index)), Math(Math), Code(Code), Part(Part),
-        CustomOps(CustomOps), Invariant(Invariant), Ranges(Part),
-        Values(Part.Steps.size()) {}
-  void run();
-
-private:
   llvm::IRBuilder<> &B;
   IndexEmitter Index;
   ElementwiseEmitter &Math;
@@ -32,9 +21,9 @@ private:
   ArrayRef<CustomOp> CustomOps;
   /// Whether what the kernel only reads is constant from its start.
   bool Invariant;
-  const ir::LiveRanges Ranges;
+  const ir::LiveRanges Ranges{Part};
 
-  std::vector<ValueList> Values;
+  std::vector<ValueList> Values = std::vector<ValueList>(Part.Steps.size());
   /// The step that is being emitted, and the values of its operands.
   ir::StepId Current = 0;
   ValueList In;
@@ -57,8 +46,9 @@ private:
   }
 
   // Control flow and synchronisation: EmitKernel.cpp.
-  /// Runs \p Body where \p Holds, and gives its values there, else \p
-  /// Otherwise.
+  void run();
+  /// Runs \p Body under the condition \p Holds. The results are its values
+  /// where it ran, and \p Otherwise elsewhere.
   ValueList when(Value *Holds, llvm::function_ref<ValueList()> Body,
                  ArrayRef<Value *> Otherwise = {});
   void onlyIf(Value *Holds, llvm::function_ref<void()> Body);
@@ -102,14 +92,17 @@ private:
   llvm::Type *memoryType(DType Type, size_t Lanes);
   Value *address(unsigned Buffer, const Expr &At, DType Type);
   Value *vectorOf(ArrayRef<Value *> Lanes);
-  Value *cutOut(Value *Address, Value *Low, Value *High, llvm::Type *Type);
+  Value *extractShifted(Value *Address, Value *Low, Value *High,
+                        llvm::Type *Type);
   bool isUniform(const ir::Access &A) const;
   Value *allLanes(const ir::Access &A);
   Value *someLane(const ir::Access &A);
   bool mayOverread(const ir::Access &A) const;
-  std::pair<Value *, Value *> howToMove(const ir::Access &A, bool Shifted);
-  void rarely(ArrayRef<Value *> Cases, llvm::MutableArrayRef<Value *> Results,
-              llvm::function_ref<ValueList(size_t)> Body);
+  std::pair<Value *, Value *> accessConditions(const ir::Access &A,
+                                               bool Shifted);
+  void emitRareCases(ArrayRef<Value *> Cases,
+                     llvm::MutableArrayRef<Value *> Results,
+                     llvm::function_ref<ValueList(size_t)> Body);
   Value *load(const ir::Access &A, DType Type, Value *Address);
   Value *loadLanes(const ir::Access &A, DType Type, Value *Address,
                    std::optional<Expr> Count = {});

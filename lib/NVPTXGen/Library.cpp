@@ -45,8 +45,9 @@ void weft::normalizeFunction(Function &F) {
   if (Inline)
     F.addFnAttr(Attribute::AlwaysInline);
   for (Instruction &I : make_early_inc_range(instructions(F))) {
-    // Masked lanes compute on garbage, so no promise about a value holds. Not
-    // even libclc's: it indexes tables with floats that it has not checked.
+    // Masked lanes compute on garbage, so no assumption about a value holds.
+    // Even libclc needs this, because it indexes tables with floats that it has
+    // not checked.
     if (isa<FPToSIInst, FPToUIInst>(I)) {
       I.replaceAllUsesWith(IRBuilder<>(&I).CreateIntrinsic(
           I.getType(),

@@ -8,7 +8,7 @@
 namespace weft {
 /// Calls a function of Library.ll or libclc, which returns the type of its last
 /// operand.
-llvm::Value *callLibrary(llvm::IRBuilder<> &B, const llvm::Twine &Name,
+llvm::Value *callLibrary(llvm::IRBuilder<> &B, const Twine &Name,
                          llvm::ArrayRef<llvm::Value *> Operands);
 
 /// Defines what callLibrary() has declared in \p M, as internal functions.

@@ -92,7 +92,7 @@ static Real keepingSubnormals(Real X, double Least, double Shift, double Scale,
   return choose(Low, Result * Scale, Result);
 }
 
-/// One instruction each, as they take subnormals for zero.
+/// These are one instruction each, because they flush subnormals to zero.
 static Real ex2(Real X) { return X.apply(Intrinsic::nvvm_ex2_approx_ftz); }
 static Real rcp(Real X) { return X.apply(Intrinsic::nvvm_rcp_approx_ftz_f); }
 static Real rsq(Real X) { return X.apply(Intrinsic::nvvm_rsqrt_approx_ftz_f); }
@@ -291,7 +291,8 @@ static Real fastPow(Real X, Real Y) {
   IRBuilder<> &B = *X.B;
   Real Size = abs(X), Zero = X.number(0);
   auto [Log, Rest] = longLog2(Size);
-  // These give 1 even beside an infinity or a NaN.
+  // A zero exponent and a base of magnitude 1 give 1, even if the other operand
+  // is infinite or NaN.
   Log = choose(Y.isZero(), Zero, Log);
   Real Times = choose(Size == X.number(1), Zero, Y), Product = Times * Log;
   // Only the correction can tell whether the largest results overflow.
@@ -331,8 +332,8 @@ static Real fastTanh(Real X) {
 static Real fastSigmoid(Real X, bool Silu) {
   auto Gated = [&](Real Gate) { return Silu ? X * Gate : Gate; };
   Real Usual = Gated(rcp(ex2(X * -log2e) + 1));
-  // Far down the sigmoid is exp(X), which is scaled so that only the last
-  // product is subnormal.
+  // For very negative X the sigmoid is exp(X), which is scaled so that only the
+  // last product is subnormal.
   Real Tail = Gated(ex2(fma(X, X.number(log2e), X.number(64)))) * 0x1p-64;
   Value *Low = X < -83;
   return withSlowPath(Low, choose(Low, Tail, Usual), Usual);
@@ -551,6 +552,14 @@ static Real libclc(Op Opcode, ArrayRef<Real> Operands) {
                 Operands);
 }
 
+/// The ops that are exactly one intrinsic.
+static constexpr std::pair<Op, Intrinsic::ID> Intrinsics[] = {
+    {Op::Abs, Intrinsic::fabs},        {Op::CopySign, Intrinsic::copysign},
+    {Op::Maximum, Intrinsic::maximum}, {Op::Minimum, Intrinsic::minimum},
+    {Op::Floor, Intrinsic::floor},     {Op::Ceil, Intrinsic::ceil},
+    {Op::Trunc, Intrinsic::trunc},     {Op::Rint, Intrinsic::roundeven},
+    {Op::Sqrt, Intrinsic::sqrt},       {Op::Fma, Intrinsic::fma}};
+
 static Real emitAccurateForm(Op Opcode, Real X, Real Y) {
   if ((Opcode == Op::Sin || Opcode == Op::Cos) && X.V->getType()->isFloatTy())
     return X.with(
@@ -574,26 +583,8 @@ static Real emitAccurateForm(Op Opcode, Real X, Real Y) {
     return fmod(X, Y);
   case Op::Neg:
     return -X;
-  case Op::Abs:
-    return abs(X);
-  case Op::CopySign:
-    return copySign(X, Y);
-  case Op::Maximum:
-    return X.apply(Intrinsic::maximum, Y);
-  case Op::Minimum:
-    return X.apply(Intrinsic::minimum, Y);
-  case Op::Floor:
-    return X.apply(Intrinsic::floor);
-  case Op::Ceil:
-    return X.apply(Intrinsic::ceil);
-  case Op::Trunc:
-    return X.apply(Intrinsic::trunc);
-  case Op::Rint:
-    return X.apply(Intrinsic::roundeven);
   case Op::Reciprocal:
     return X.number(1) / X;
-  case Op::Sqrt:
-    return X.apply(Intrinsic::sqrt);
   case Op::Rsqrt:
     return X.number(1) / X.apply(Intrinsic::sqrt);
   case Op::Exp:
@@ -633,8 +624,6 @@ Value *weft::emitFloatOp(IRBuilder<> &B, Op Opcode, DType Type,
                          ArrayRef<Value *> Operands, bool Strict) {
   Real X{&B, Operands.front()}, Y{&B, Operands.back()};
   switch (Opcode) {
-  case Op::Fma:
-    return B.CreateFMA(X.V, Operands[1], Y.V);
   case Op::Equal:
     return B.CreateFCmpOEQ(X.V, Y.V);
   case Op::NotEqual:
@@ -654,6 +643,9 @@ Value *weft::emitFloatOp(IRBuilder<> &B, Op Opcode, DType Type,
   if (!Strict && X.V->getType()->isFloatTy())
     if (std::optional<Real> Short = emitShortForm(Opcode, Type, X, Y))
       return Short->V;
+  for (auto [Known, Id] : Intrinsics)
+    if (Known == Opcode)
+      return B.CreateIntrinsic(X.V->getType(), Id, Operands);
   return emitAccurateForm(Opcode, X, Y).V;
 }
 

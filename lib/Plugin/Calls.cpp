@@ -29,8 +29,8 @@ Error plugin::createFunction(WeftContextRef Context, WeftGraphRef Graph,
   else if (Action == "trap")
     BadIndices.Action = BadIndexOptions::Trap;
   else if (Action != "report")
-    return invalid("option 'bad_index' cannot be '" + Action +
-                   "'; it is report, nan_or_trap or trap");
+    return invalidArgument("option 'bad_index' cannot be '" + Action +
+                           "'; it is report, nan_or_trap or trap");
   Module Source = moduleOf(Graph);
   if (Source.Function.Outputs.empty())
     return makeError(ErrorCode::InvalidProgram, "the graph has no output");
@@ -68,15 +68,16 @@ Error plugin::checkCall(WeftFunctionRef Function, const WeftCall *Call) {
   for (const WeftSize &Size : ArrayRef(Call->Sizes, Call->NumSizes))
     WEFT_REQUIRE(Size.Name);
   if (Call->Flags & ~uint64_t(WeftCallNoCompile))
-    return invalid("the call has a flag that this release does not know");
+    return invalidArgument(
+        "the call has a flag that this release does not know");
   return Call->Counters ? checkStruct(Call->Counters, "WeftCounters")
                         : Error::success();
 }
 
 static Error wrongCount(const Graph &G, StringRef What, size_t Expected,
                         size_t Given) {
-  return invalid("'" + G.Name + "' has " + Twine(Expected) + " " + What +
-                 ", but the call gives " + Twine(Given));
+  return invalidArgument("'" + G.Name + "' has " + Twine(Expected) + " " +
+                         What + ", but the call gives " + Twine(Given));
 }
 
 Error BoundCall::bind(WeftFunctionRef Function, const WeftCall *Call) {
@@ -103,15 +104,17 @@ Error BoundCall::bind(WeftFunctionRef Function, const WeftCall *Call) {
       return Err;
     bool OnHost = G.Inputs[I].OnHost;
     if (!IsReachable(Call->Inputs[I], OnHost))
-      return invalid("input '" + G.Inputs[I].Name + "' is not " +
-                     (OnHost ? "in host memory" : "on the call's device"));
+      return invalidArgument(
+          "input '" + G.Inputs[I].Name + "' is not " +
+          (OnHost ? "in host memory" : "on the call's device"));
   }
   Outputs.resize(Call->NumOutputs);
   for (size_t I = 0; I < Call->NumOutputs; ++I) {
     if (Error Err = referTo(Call->Outputs[I], Outputs[I]))
       return Err;
     if (!IsReachable(Call->Outputs[I], /*OnHost=*/false))
-      return invalid("output " + Twine(I) + " is not on the call's device");
+      return invalidArgument("output " + Twine(I) +
+                             " is not on the call's device");
   }
 
   ArrayRef<WeftSize> Given(Call->Sizes, Call->NumSizes);
@@ -119,9 +122,14 @@ Error BoundCall::bind(WeftFunctionRef Function, const WeftCall *Call) {
     const WeftSize *Found = llvm::find_if(
         Given, [&](const WeftSize &Size) { return Symbol == Size.Name; });
     if (Found == Given.end())
-      return invalid("the size '" + Symbol + "' has no value");
+      return invalidArgument("the size '" + Symbol + "' has no value");
     Sizes.push_back(Found->Value);
   }
+  Expected<Device &> Found =
+      findDevice(*Function->Owner, Where, Call->Stream, Function->Architecture);
+  if (!Found)
+    return Found.takeError();
+  On = &*Found;
   return Error::success();
 }
 
@@ -144,10 +152,6 @@ Error plugin::call(WeftFunctionRef Function, const WeftCall *Call) {
   BoundCall Bound;
   if (Error Err = Bound.bind(Function, Call))
     return Err;
-  Expected<Device &> On = findDevice(*Function->Owner, Bound.Where,
-                                     Call->Stream, Function->Architecture);
-  if (!On)
-    return On.takeError();
 
   auto AllocateOutput = [&](unsigned Index,
                             const OutputLayout &Layout) -> Expected<void *> {
@@ -180,7 +184,7 @@ Error plugin::call(WeftFunctionRef Function, const WeftCall *Call) {
     Options.Free = Free;
   if (Call->Intercept)
     Options.Intercept = Intercept;
-  Error Result = Function->Callee.call(*On, Bound.arguments(), Options);
+  Error Result = Function->Callee.call(*Bound.On, Bound.arguments(), Options);
   if (WeftCounters *Total = Call->Counters) {
     Total->Launches += Count.Launches;
     Total->BytesRead += Count.BytesRead;
@@ -207,12 +211,8 @@ Error plugin::prepare(WeftFunctionRef Function, const WeftCall *Call,
   BoundCall Bound;
   if (Error Err = Bound.bind(Function, &Complete))
     return Err;
-  Expected<Device &> On = findDevice(*Function->Owner, Bound.Where,
-                                     Call->Stream, Function->Architecture);
-  if (!On)
-    return On.takeError();
   Expected<Prepared> Ready = Function->Callee.prepare(
-      *On, Bound.arguments(), !(Call->Flags & WeftCallNoCompile));
+      *Bound.On, Bound.arguments(), !(Call->Flags & WeftCallNoCompile));
   if (!Ready)
     return Ready.takeError();
   if (Call->AllocateOutput)

@@ -97,7 +97,8 @@ Error plugin::check(WeftFunctionRef Function, const WeftCall *Call,
   if (Error Err = Bound.bind(Function, Call))
     return Err;
   if (Call->Intercept)
-    return invalid("a call that is intercepted has no results to check");
+    return invalidArgument(
+        "a call that is intercepted has no results to check");
   Context &Owner = *Function->Owner;
   // The call may update its inputs, so they are read first.
   auto Inputs =

@@ -32,9 +32,6 @@ static Expected<std::string> count(WeftFunctionRef Function,
   BoundCall Bound;
   if (Error Err = Bound.bind(Function, &Call))
     return Err;
-  Expected<Device &> On = Function->Owner->simulator(Function->Architecture);
-  if (!On)
-    return On.takeError();
   Tensors Outputs;
   auto AllocateOutput = [&](unsigned,
                             const OutputLayout &Layout) -> Expected<void *> {
@@ -47,7 +44,7 @@ static Expected<std::string> count(WeftFunctionRef Function,
   };
   Counters Count;
   if (Error Err = Function->Callee.call(
-          *On, Bound.arguments(),
+          *Bound.On, Bound.arguments(),
           {.AllocateOutput = AllocateOutput, .Count = &Count}))
     return Err;
   llvm::json::Value JSON =
@@ -62,17 +59,15 @@ static Expected<std::string> count(WeftFunctionRef Function,
 
 static Expected<Compilation> compile(WeftFunctionRef Function,
                                      const WeftCall &Call) {
-  BoundCall Bound;
-  Bound.Where = deviceOf(Call);
-  if (Call.NumInputs)
+  if (BoundCall Bound; Call.NumInputs) {
     if (Error Err = Bound.bind(Function, &Call))
       return Err;
-  Expected<Device &> On = findDevice(*Function->Owner, Bound.Where, Call.Stream,
-                                     Function->Architecture);
+    return Function->Callee.inspect(*Bound.On, Bound.arguments());
+  }
+  Expected<Device &> On = findDevice(*Function->Owner, deviceOf(Call),
+                                     Call.Stream, Function->Architecture);
   if (!On)
     return On.takeError();
-  if (Call.NumInputs)
-    return Function->Callee.inspect(*On, Bound.arguments());
   Expected<SymbolValues> Symbols = namedSizes(Function->graph(), Call);
   if (!Symbols)
     return Symbols.takeError();

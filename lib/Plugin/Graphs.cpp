@@ -2,7 +2,6 @@
 #include "Plugin.h"
 #include "weft/Support/Limits.h"
 #include "weft/Trace/Builder.h"
-#include "llvm/ADT/Sequence.h"
 #include "llvm/Support/StringSaver.h"
 
 using namespace weft;
@@ -28,7 +27,7 @@ Error WeftOpaqueGraph::read(const WeftArgument *From, int64_t Count,
                             std::vector<Argument> &To, int64_t &Budget,
                             unsigned Depth) const {
   if (Count < 0 || (Count && !From))
-    return invalid("a list of arguments is null or of negative length");
+    return invalidArgument("a list of arguments is null or of negative length");
   if (Count > Budget || Depth > limits::Nesting)
     return makeError(ErrorCode::LimitExceeded,
                      "the arguments have more than " +
@@ -44,7 +43,7 @@ Error WeftOpaqueGraph::read(const WeftArgument *From, int64_t Count,
       // A handle's Text is the address of its graph, and is never read.
       if (Given.Text != reinterpret_cast<const char *>(this) ||
           uint64_t(Given.Integer) >= Values.size())
-        return invalid("a value does not belong to this graph");
+        return invalidArgument("a value does not belong to this graph");
       A = Values[Given.Integer];
       break;
     case WeftArgumentInteger:
@@ -73,7 +72,7 @@ Error WeftOpaqueGraph::read(const WeftArgument *From, int64_t Count,
         return Err;
       break;
     default:
-      return invalid("no argument has the kind " + Twine(Given.Kind));
+      return invalidArgument("no argument has the kind " + Twine(Given.Kind));
     }
     A.Keyword = Given.Keyword ? Given.Keyword : "";
   }
@@ -124,7 +123,7 @@ WeftArgument WeftOpaqueGraph::publish(Argument A) {
 
 static Error checkOpen(WeftGraphRef Graph) {
   WEFT_REQUIRE(Graph);
-  return Graph->Parsed ? invalid("a parsed graph takes no additions")
+  return Graph->Parsed ? invalidArgument("a parsed graph takes no additions")
                        : Error::success();
 }
 
@@ -233,14 +232,14 @@ Error plugin::addInput(WeftGraphRef Graph, const char *Name, DLDataType Type,
     else if (A.Keyword == "host" && A.Kind == Argument::Boolean)
       Declared.OnHost = A.Number.constant();
     else
-      return invalid("bad attribute '" + A.Keyword +
-                     "': an input takes shape=[..], order=[..] or "
-                     "strides=[..], align=N and host=true");
+      return invalidArgument("bad attribute '" + A.Keyword +
+                             "': an input takes shape=[..], order=[..] or "
+                             "strides=[..], align=N and host=true");
   }
   if (!Extents)
-    return invalid("an input needs the attribute 'shape'");
+    return invalidArgument("an input needs the attribute 'shape'");
   if (Order && !(Declared.Strides = stridesFor(*Extents, *Order)))
-    return invalid("an input's order must list each of its axes once");
+    return invalidArgument("an input's order must list each of its axes once");
   Expected<DType> Element = typeOf(Type);
   if (!Element)
     return Element.takeError();

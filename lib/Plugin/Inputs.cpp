@@ -16,18 +16,18 @@ Expected<SymbolValues> plugin::namedSizes(const Graph &G,
   std::set<std::string> Known;
   if (Call.NumSizes)
     G.mapExprs([&](const Expr &E) {
-      E.mentions([&](const Atom &A) { return Known.insert(A.Name), false; });
+      E.forEachSymbol([&](const Atom &A) { Known.insert(A.Name); });
       return E;
     });
   SymbolValues Symbols;
   for (const WeftSize &Size : ArrayRef(Call.Sizes, Call.NumSizes)) {
     if (!Known.contains(Size.Name))
-      return invalid(
+      return invalidArgument(
           "'" + G.Name + "' has no size '" + Size.Name + "'" +
           (Known.empty() ? "" : "; it has " + llvm::join(Known, ", ")));
     if (Size.Value < 0 || Size.Value > limits::Elements)
-      return invalid(Twine("the size '") + Size.Name + "' cannot be " +
-                     Twine(Size.Value));
+      return invalidArgument(Twine("the size '") + Size.Name + "' cannot be " +
+                             Twine(Size.Value));
     Symbols[Size.Name] = Size.Value;
   }
   return Symbols;

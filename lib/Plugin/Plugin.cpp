@@ -71,12 +71,12 @@ Error plugin::readOptions(const WeftOption *Options, size_t NumOptions,
         llvm::map_range(Slots, [](const OptionSlot &S) { return S.Name; });
     auto Found = llvm::find(Names, Option.Name);
     if (Found == Names.end())
-      return invalid(Twine("unknown option '") + Option.Name +
-                     "'; the options are " + llvm::join(Names, ", "));
+      return invalidArgument(Twine("unknown option '") + Option.Name +
+                             "'; the options are " + llvm::join(Names, ", "));
     if (!std::visit([&](auto *To) { return parseOption(Option.Value, To); },
                     Found.getCurrent()->Value))
-      return invalid(Twine("option '") + Option.Name + "' cannot be '" +
-                     Option.Value + "'");
+      return invalidArgument(Twine("option '") + Option.Name + "' cannot be '" +
+                             Option.Value + "'");
   }
   return Error::success();
 }

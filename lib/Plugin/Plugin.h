@@ -7,7 +7,6 @@
 #include "weft-c/Weft.h"
 #include "weft/Interpreter/HostTensor.h"
 #include "weft/Runtime/Function.h"
-#include "llvm/ADT/STLExtras.h"
 #include <deque>
 #include <variant>
 
@@ -26,23 +25,19 @@ struct WeftOpaqueFunction {
 };
 
 namespace weft::plugin {
-using llvm::Twine;
 
 constexpr DLDevice HostDevice = {kDLCPU, 0};
-
-inline Error invalid(const Twine &Message) {
-  return makeError(ErrorCode::InvalidArgument, Message);
-}
 
 /// Returns from an entry point if the host has left out \p Pointer.
 #define WEFT_REQUIRE(Pointer)                                                  \
   if (!(Pointer))                                                              \
-  return invalid(#Pointer " is null")
+  return invalidArgument(#Pointer " is null")
 
 template <typename T> Error checkStruct(const T *Struct, const char *Name) {
   if (Struct && Struct->StructSize >= sizeof(T))
     return Error::success();
-  return invalid(Twine(Name) + " is null, or its StructSize is not set");
+  return invalidArgument(Twine(Name) +
+                         " is null, or its StructSize is not set");
 }
 
 /// An option's name, and where its value goes.
@@ -111,7 +106,9 @@ struct BoundCall {
   SmallVector<TensorRef, 64> Inputs, Outputs;
   SmallVector<int64_t, 16> Sizes;
   DLDevice Where = HostDevice;
+  Device *On = nullptr;
 
+  /// Checks and converts \p Call, and finds its device.
   Error bind(WeftFunctionRef Function, const WeftCall *Call);
   Arguments arguments() const { return {Inputs, Outputs, Sizes}; }
 };

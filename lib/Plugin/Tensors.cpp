@@ -1,7 +1,6 @@
 //===- Tensors.cpp - DLPack tensors and their memory ----------------------===//
 #include "Plugin.h"
 #include "weft/Support/Limits.h"
-#include "llvm/ADT/Sequence.h"
 #include "llvm/Support/MathExtras.h"
 
 using namespace weft;
@@ -21,14 +20,14 @@ Expected<DType> plugin::typeOf(DLDataType Type) {
   for (unsigned I = std::size(Types); I--;) // Floats are the most common.
     if (!memcmp(&Types[I], &Type, sizeof(Type)))
       return DType(I);
-  return invalid("no type has the DLPack code " + Twine(unsigned(Type.code)) +
-                 " with " + Twine(unsigned(Type.bits)) + " bits and " +
-                 Twine(Type.lanes) + " lanes");
+  return invalidArgument(
+      "no type has the DLPack code " + Twine(unsigned(Type.code)) + " with " +
+      Twine(unsigned(Type.bits)) + " bits and " + Twine(Type.lanes) + " lanes");
 }
 
 Error plugin::referTo(const DLTensor &Tensor, TensorRef &Result) {
   if (Tensor.ndim < 0 || (Tensor.ndim && !Tensor.shape))
-    return invalid("a tensor has a negative rank or no shape");
+    return invalidArgument("a tensor has a negative rank or no shape");
   if (unsigned(Tensor.ndim) > limits::Rank)
     return makeError(ErrorCode::LimitExceeded,
                      "a tensor has " + Twine(Tensor.ndim) +
@@ -88,7 +87,7 @@ Expected<Span> Span::of(Context &Owner, const DLTensor &Tensor, Stream Queue,
   for (unsigned Axis = Ref.Rank; Axis--;) {
     int64_t Extent = S.Extents[Axis];
     if (Extent < 0)
-      return invalid("a tensor has the extent " + Twine(Extent));
+      return invalidArgument("a tensor has the extent " + Twine(Extent));
     int64_t Stride = S.Strides[Axis] =
         Ref.Strides ? Ref.Strides[Axis] : Elements;
     Elements = llvm::SaturatingMultiply<uint64_t>(Elements,
@@ -104,7 +103,7 @@ Expected<Span> Span::of(Context &Owner, const DLTensor &Tensor, Stream Queue,
   S.Elements = llvm::is_contained(S.Extents, 0) ? 0 : Elements;
   if (S.Elements) {
     if (HasData && !Tensor.data)
-      return invalid("a tensor's data is null");
+      return invalidArgument("a tensor's data is null");
     S.Before = Below * sizeOf(S.Type);
     S.Bytes = Reach * sizeOf(S.Type);
   }
@@ -221,7 +220,7 @@ Error plugin::copyElements(Context &Owner, const DLTensor &To,
   if (!Source)
     return Source.takeError();
   if (Target->Type != Source->Type || Target->Extents != Source->Extents)
-    return invalid("the two tensors of a copy differ in type or shape");
+    return invalidArgument("the two tensors of a copy differ in type or shape");
   if (!Target->Elements)
     return Error::success();
 

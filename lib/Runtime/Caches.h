@@ -41,8 +41,8 @@ private:
   std::atomic<unsigned> Size = 0;
 };
 
-/// Gives all who ask for one key the same object, while any of them holds it.
-/// It holds the last \p Kept that were asked for itself.
+/// Maps each key to one shared object, for as long as anyone holds it. The
+/// table itself keeps the \p Kept most recently requested objects alive.
 template <typename T, unsigned Kept> class SharedTable {
 public:
   std::shared_ptr<T> get(StringRef Key) {
@@ -70,7 +70,7 @@ private:
   std::array<std::shared_ptr<T>, Kept> Recent;
 };
 
-/// Whoever holds the lock and finds it empty fills it.
+/// The first thread that locks it compiles and loads the kernel.
 struct SharedKernel {
   std::mutex Filling;
   std::string Binary;
@@ -106,7 +106,7 @@ struct ContextState {
   std::atomic<uint64_t> Compiled = 0, FromDisk = 0, FromMemory = 0;
   std::atomic<uint64_t> KernelsCompiled = 0;
 
-  void log(unsigned Level, const llvm::Twine &Message);
+  void log(unsigned Level, const Twine &Message);
   /// A copy of \p Name that outlives the devices.
   const std::string *intern(StringRef Name);
 };

@@ -31,12 +31,12 @@ void CallHistory::recordSizes(const Arguments &Args, const Binding &Bound) {
 }
 
 SizeRule CallHistory::sizeRule(unsigned Count) {
-  // The last place is for the code that serves every call, unless it is the
-  // only one: a function that is always called alike should be tuned.
+  // The last specialisation must serve every call. If the limit is 1, the first
+  // is still tuned, for a function that is always called alike.
   if (Count >= (Limit > 1 ? Limit - 1 : Limit))
     return SizeRule::Any;
-  // Two symbols have a few dozen classes of sizes, and each more multiplies
-  // them.
+  // Two varying symbols give a few dozen classes of sizes, and each further
+  // symbol multiplies that number, so tuning then stops sooner.
   if (HasSchedule ||
       (!OpenSince && Count < (Varied.size() > 2 ? TunedForMany : TunedForFew)))
     return SizeRule::Tuned;

@@ -6,9 +6,9 @@
 #include <set>
 
 namespace weft {
-/// Remembers the calls that a function has had to compile for. The more they
-/// were, the less the next specialisation fixes of what differed among them, so
-/// compiling dies down and nothing is ever evicted.
+/// Remembers the calls that a function has had to compile for. As their number
+/// grows, each new specialisation fixes less of what differed among them. So
+/// compilations become rare, and nothing is ever evicted.
 class CallHistory {
 public:
   /// A function with a schedule block keeps it until \p Limit is reached.

@@ -20,7 +20,7 @@ ContextOptions ContextOptions::fromEnvironment() {
   return Options;
 }
 
-void ContextState::log(unsigned Level, const llvm::Twine &Message) {
+void ContextState::log(unsigned Level, const Twine &Message) {
   if (Level > Options.DebugLevel)
     return;
   std::string Text = StringRef(Message.str()).rtrim().str();

@@ -13,7 +13,8 @@ std::string digest(llvm::StringRef Data);
 
 /// A directory of checksummed files, which belong to one build of Weft. Threads
 /// and processes may share it. Whatever goes wrong only loses an entry.
-/// An entry that a user other than this one or root could have written is none.
+/// It ignores an entry that a user other than this one or root could have
+/// written.
 class DiskCache {
 public:
   /// An empty \p Directory holds nothing.

@@ -5,11 +5,9 @@
 #include "CallHistory.h"
 #include "Overlap.h"
 #include "llvm/ADT/ScopeExit.h"
-#include "llvm/ADT/Sequence.h"
 #include <alloca.h>
 
 using namespace weft;
-using llvm::Twine;
 
 namespace {
 struct Entry {
@@ -63,17 +61,12 @@ unsigned Function::numSpecializations() const { return Self->Entries.size(); }
 // Choosing a specialisation
 //===----------------------------------------------------------------------===//
 
-/// Covers what the text format leaves out, too.
+/// The digest also covers the symbols' ranges, which the text format leaves
+/// out.
 static std::string digestOf(const Module &M, const Signature &Ports) {
   std::string Text = printModule(M);
   for (const Condition &C : Ports.conditions())
     Text += C.str() + ";";
-  for (const CustomOp &Custom : M.Function.CustomOps)
-    Text += digest(Custom.Name) + digest(Custom.IR);
-  for (const Input &I : M.Function.Inputs)
-    Text += std::to_string(I.Alignment) + (I.OnHost ? "h" : ";");
-  for (const Output &O : M.Function.Outputs)
-    Text += std::to_string(O.Alignment) + ";";
   return digest(Text);
 }
 
@@ -85,8 +78,8 @@ CompileOptions Function::State::optionsFor(Device &On,
   // Opening the library is slow, so only a program that has use for it asks.
   Chosen.LibraryMatmul =
       Options.LibraryMatmul &&
-      llvm::any_of(llvm::seq(G.size()),
-                   [&](ValueId V) { return G[V].Opcode == Op::Matmul; }) &&
+      llvm::any_of(G.nodes(),
+                   [](const Node &N) { return N.Opcode == Op::Matmul; }) &&
       On.hasMatmul();
   return Chosen;
 }
@@ -98,8 +91,7 @@ Function::State::add(Device &On, const Arguments &Args, bool MayCompile) {
     return D->Self.get() == &On;
   });
   if (!Open)
-    return makeError(ErrorCode::InvalidArgument,
-                     "the device belongs to another context");
+    return invalidArgument("the device belongs to another context");
   std::call_once(Digested, [&] { Digest = digestOf(Source, Ports); });
 
   std::shared_ptr<const Specialization> Found;
@@ -118,7 +110,8 @@ Function::State::add(Device &On, const Arguments &Args, bool MayCompile) {
     if (Error Err = Obtain(std::move(Bound)))
       return Err;
   }
-  // Whoever filled the caches may have had any history of calls.
+  // The process that filled the caches may have seen other calls, and so have
+  // compiled under any of the layout rules.
   for (LayoutRule Rule :
        {LayoutRule::Exact, LayoutRule::SymbolicGaps, LayoutRule::Any})
     if (!Found)
@@ -158,8 +151,7 @@ Error Function::State::select(Device &On, const Arguments &Args,
     return Added.takeError();
   if (std::optional<Error> Done = attempt(**Added, Args, Use))
     return std::move(*Done);
-  return makeError(ErrorCode::InvalidArgument,
-                   "the tensors' shapes changed during the call");
+  return invalidArgument("the tensors' shapes changed during the call");
 }
 
 /// Reads each output's layout from what the launcher has computed.
@@ -250,10 +242,6 @@ struct Call {
 };
 } // namespace
 
-static Error invalid(const Twine &Message) {
-  return makeError(ErrorCode::InvalidArgument, Message);
-}
-
 Error Call::findTensors(uint64_t *Bases) const {
   for (auto [I, T] : llvm::zip_equal(G.Inputs, Args.Inputs)) {
     *Bases = I.OnHost ? 0 : reinterpret_cast<uint64_t>(T.Data);
@@ -271,7 +259,8 @@ Error Call::findTensors(uint64_t *Bases) const {
         if (!Options.AllocateOutput && L.Input)
           return Error::success();
         if (!Options.AllocateOutput)
-          return invalid("the call has neither outputs nor their allocator");
+          return invalidArgument(
+              "the call has neither outputs nor their allocator");
         Expected<void *> Memory = Options.AllocateOutput(Index, L);
         if (!Memory)
           return Memory.takeError();
@@ -281,8 +270,8 @@ Error Call::findTensors(uint64_t *Bases) const {
                            "out of memory: output " + Twine(Index) + " needs " +
                                Twine(L.Bytes) + " bytes");
         if (L.Bytes && Bases[Index] % Target::VectorBytes)
-          return invalid("the memory for output " + Twine(Index) +
-                         " is not aligned to 16 bytes");
+          return invalidArgument("the memory for output " + Twine(Index) +
+                                 " is not aligned to 16 bytes");
         return Error::success();
       });
 }
@@ -322,7 +311,7 @@ Error Call::launch(uint64_t *Bases, void *Workspace) {
   uint64_t *Last = Bases + G.Inputs.size() + G.Outputs.size();
   Last[0] = reinterpret_cast<uint64_t>(Workspace);
   if (Values[0] && Last[0] % 256)
-    return invalid("the workspace is not aligned to 256 bytes");
+    return invalidArgument("the workspace is not aligned to 256 bytes");
   auto Step = [](void *State, int32_t Index, uint32_t NumArguments,
                  const uint64_t *Frame) {
     Call &C = *static_cast<Call *>(State);
@@ -344,7 +333,8 @@ Error Call::run(const Signature &Ports) {
   char *Given = static_cast<char *>(Options.Workspace);
   if ((Given || Options.Intercept) &&
       Bytes > (Given ? Options.WorkspaceBytes : 0))
-    return invalid("the call needs a workspace of " + Twine(Bytes) + " bytes");
+    return invalidArgument("the call needs a workspace of " + Twine(Bytes) +
+                           " bytes");
   if (Error Err =
           checkOverlap(G, Ports, Args, S.Aliases, {Given, Given ? Bytes : 0}))
     return Err;
@@ -375,11 +365,9 @@ Error Call::run(const Signature &Ports) {
 
 Error Function::call(Device &On, const Arguments &Args,
                      const CallOptions &Options) {
-  return Self->select(On, Args, Options.MayCompile,
-                      [&](const Specialization &S, const int64_t *Values) {
-                        return Call{
-                            source().Function, S, Values, On, Args, Options,
-                            Self->BadIndices}
-                            .run(Self->Ports);
-                      });
+  auto Run = [&](const Specialization &S, const int64_t *Values) {
+    Call C{source().Function, S, Values, On, Args, Options, Self->BadIndices};
+    return C.run(Self->Ports);
+  };
+  return Self->select(On, Args, Options.MayCompile, Run);
 }

@@ -20,14 +20,8 @@ struct Loaded {
   SmallVector<Value *, 4> Unused;
 };
 
-class LauncherEmitter {
-public:
-  LauncherEmitter(const Graph &G, const Binding &Bound, const LaunchPlan &Plan,
-                  bool WithRegions)
-      : G(G), Bound(Bound), Plan(Plan), WithRegions(WithRegions) {}
+struct LauncherEmitter {
   Expected<launcher::Object> run();
-
-private:
   llvm::Function *begin(StringRef Name, llvm::Type *Result);
   BasicBlock *newBlock() {
     return BasicBlock::Create(Context, "", B.GetInsertBlock()->getParent());
@@ -206,7 +200,8 @@ void LauncherEmitter::define(const Definition &D, Value *Sizes) {
              : D.Kind == Definition::Extent ? T->Extents[D.Axis]
                                             : T->Strides[D.Axis];
   Value *Found = evaluate(D.Value);
-  // Where a stride means nothing, it takes a value that meets the guards.
+  // The stride of an axis that addresses nothing may be any number, so it is
+  // replaced by one that meets the guards.
   if (T && D.Kind != Definition::Extent)
     Found = B.CreateSelect(T->Unused[D.Axis],
                            B.getInt64(Bound.Sizes.at(D.Symbol)), Found);
@@ -276,7 +271,8 @@ void LauncherEmitter::emitBind() {
     B.CreateStore(evaluate(E), word(F->getArg(3), Slot));
   require(B.CreateNot(std::exchange(Overflowed, B.getFalse())));
 
-  // A call whose tensors are all aligned deserves kernels that know it.
+  // Code for misaligned tensors refuses a call whose tensors are all aligned,
+  // so that this gets faster kernels of its own.
   auto Finish = [&] {
     if (Misalignment)
       require(B.CreateIsNotNull(Misalignment));
@@ -432,5 +428,5 @@ Expected<launcher::Object> launcher::compile(const Graph &G,
                                              const Binding &Bound,
                                              const LaunchPlan &Plan,
                                              bool WithRegions) {
-  return LauncherEmitter(G, Bound, Plan, WithRegions).run();
+  return LauncherEmitter{G, Bound, Plan, WithRegions}.run();
 }

@@ -55,7 +55,8 @@ static bool canReach(ArrayRef<Step> All, int64_t Reach, int64_t Distance,
   return false;
 }
 
-/// Walks up from the start of \p A and down from the end of \p B, to meet.
+/// Searches for an offset from the start of \p A and one from the end of \p B
+/// that reach the same byte.
 static bool shareAByte(const Span &A, const Span &B) {
   Steps All;
   addSteps(All, *A.Tensor);
@@ -112,7 +113,7 @@ Error weft::checkOverlap(const Graph &G, const Signature &Names,
     if (isEmpty(T))
       continue;
     if (!T.Data)
-      return makeError(ErrorCode::InvalidArgument, NameOf(S) + " has no data");
+      return invalidArgument(NameOf(S) + " has no data");
     if (!AnyWritten)
       continue;
     int64_t Size = sizeOf(T.Type), Covered = 1, Below = 0;
@@ -130,9 +131,9 @@ Error weft::checkOverlap(const Graph &G, const Signature &Names,
       return makeError(ErrorCode::Overlap,
                        NameOf(S) + " is written, but its elements overlap");
     if (S.Written && S.Begin & (Size - 1))
-      return makeError(ErrorCode::InvalidArgument,
-                       NameOf(S) + " is written, so its address must be a "
-                                   "multiple of the size of its elements");
+      return invalidArgument(NameOf(S) +
+                             " is written, so its address must be a "
+                             "multiple of the size of its elements");
   }
   if (!AnyWritten)
     return Error::success();

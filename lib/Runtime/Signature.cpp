@@ -1,21 +1,10 @@
 //===- Signature.cpp - Matching a call's tensors to a graph ---------------===//
 #include "Signature.h"
 #include "weft/Support/Limits.h"
-#include "llvm/ADT/Sequence.h"
 #include "llvm/ADT/StringExtras.h"
 #include <set>
 
 using namespace weft;
-using llvm::Twine;
-
-static Error invalid(const Twine &Message) {
-  return makeError(ErrorCode::InvalidArgument, Message);
-}
-
-template <typename RangeTy> static std::string listOf(const RangeTy &Sizes) {
-  auto Print = [](const Expr &E) { return E.str(); };
-  return "[" + llvm::join(llvm::map_range(Sizes, Print), ", ") + "]";
-}
 
 static std::string describeSymbols(ArrayRef<Expr> Of,
                                    const SymbolValues &Sizes) {
@@ -57,7 +46,7 @@ Module Binding::apply(Module M) const {
 std::string Binding::describeLayouts() const {
   std::string Text;
   for (const Layout &L : llvm::concat<const Layout>(Inputs, Outputs))
-    Text += listOf(L.Strides) + "/" + std::to_string(L.Alignment) + " ";
+    Text += shapeText(L.Strides) + "/" + std::to_string(L.Alignment) + " ";
   return Text;
 }
 
@@ -130,27 +119,28 @@ std::string Signature::nameOf(bool IsOutput, unsigned Index) const {
 
 Error Signature::checkTypes(const Arguments &Args) const {
   if (Args.Inputs.size() != G.Inputs.size())
-    return invalid("'" + G.Name + "' takes " + Twine(G.Inputs.size()) +
-                   " inputs, not " + Twine(Args.Inputs.size()));
+    return invalidArgument("'" + G.Name + "' takes " + Twine(G.Inputs.size()) +
+                           " inputs, not " + Twine(Args.Inputs.size()));
   if (!Args.Outputs.empty() && Args.Outputs.size() != G.Outputs.size())
-    return invalid("'" + G.Name + "' has " + Twine(G.Outputs.size()) +
-                   " outputs, not " + Twine(Args.Outputs.size()));
+    return invalidArgument("'" + G.Name + "' has " + Twine(G.Outputs.size()) +
+                           " outputs, not " + Twine(Args.Outputs.size()));
   if (Args.Sizes.size() != Free.size())
-    return invalid("'" + G.Name + "' takes " + Twine(Free.size()) +
-                   " sizes that no input determines, [" +
-                   llvm::join(Free, ", ") + "], not " +
-                   Twine(Args.Sizes.size()));
+    return invalidArgument("'" + G.Name + "' takes " + Twine(Free.size()) +
+                           " sizes that no input determines, [" +
+                           llvm::join(Free, ", ") + "], not " +
+                           Twine(Args.Sizes.size()));
 
   auto Check = [&](bool IsOutput, unsigned Index, const TensorRef &T,
                    const Node &N) -> Error {
     if (T.Type != N.Type)
-      return invalid(nameOf(IsOutput, Index) + " must be " +
-                     weft::nameOf(N.Type) + ", not " + weft::nameOf(T.Type));
+      return invalidArgument(nameOf(IsOutput, Index) + " must be " +
+                             weft::nameOf(N.Type) + ", not " +
+                             weft::nameOf(T.Type));
     if (T.Rank != N.rank())
-      return invalid(nameOf(IsOutput, Index) + " must have rank " +
-                     Twine(N.rank()) + ", not " + Twine(T.Rank));
+      return invalidArgument(nameOf(IsOutput, Index) + " must have rank " +
+                             Twine(N.rank()) + ", not " + Twine(T.Rank));
     if (T.Rank && !T.Extents)
-      return invalid(nameOf(IsOutput, Index) + " has no shape");
+      return invalidArgument(nameOf(IsOutput, Index) + " has no shape");
     return Error::success();
   };
   for (auto [Index, T] : llvm::enumerate(Args.Inputs))
@@ -162,8 +152,9 @@ Error Signature::checkTypes(const Arguments &Args) const {
       if (Error Err = Check(true, Index, T, G[O.Value]))
         return Err;
     } else if (T.Data && T.Data != Args.Inputs[*O.Updates].Data) {
-      return invalid(nameOf(true, Index) + " updates " +
-                     nameOf(false, *O.Updates) + ", so it must be that tensor");
+      return invalidArgument(nameOf(true, Index) + " updates " +
+                             nameOf(false, *O.Updates) +
+                             ", so it must be that tensor");
     }
   }
   return Error::success();
@@ -171,13 +162,12 @@ Error Signature::checkTypes(const Arguments &Args) const {
 
 namespace weft {
 /// The state of one Signature::bind().
-class Binder {
-public:
-  Binder(const Signature &S, const Arguments &Args, LayoutRule Layouts)
-      : S(S), Args(Args), B{Layouts} {}
-  Expected<Binding> run();
+struct Binder {
+  const Signature &S;
+  const Arguments &Args;
+  Binding B;
 
-private:
+  Expected<Binding> run();
   /// Infinity on overflow.
   int64_t valueOf(const Expr &E) const;
   bool hasStrides(const TensorRef &T, ArrayRef<Expr> Strides) const;
@@ -193,10 +183,6 @@ private:
   template <typename PortTy>
   Expected<Layout> layoutOf(unsigned Index, const PortTy &Port,
                             const TensorRef &T);
-
-  const Signature &S;
-  const Arguments &Args;
-  Binding B;
 };
 } // namespace weft
 
@@ -230,7 +216,7 @@ Expr Binder::freshStride(bool IsOutput, unsigned Index, unsigned Axis,
                          int64_t Value) {
   int64_t Sign = Value < 0 ? -1 : 1;
   Expr Stride = Expr::symbol(defineStride(IsOutput, Index, Axis, Value, Sign));
-  // Strides of 0 and 1 deserve kernels of their own.
+  // Strides of 0 and 1 get kernels of their own, which are much faster.
   B.Conditions.push_back(Condition::lessEqual(2, Stride));
   return Stride * Sign;
 }
@@ -248,8 +234,9 @@ Shape Binder::anyStrides(bool IsOutput, unsigned Index, const TensorRef &T) {
   return Strides;
 }
 
-/// If one input is off its element's alignment, the code allows that of all
-/// inputs that it only reads. Otherwise their combinations would each compile.
+/// If one input is not aligned to its element size, the code allows that for
+/// all inputs that it only reads. Otherwise each combination of misaligned
+/// inputs would need a compilation.
 void Binder::forgetAlignment() {
   if (llvm::none_of(llvm::zip_equal(B.Inputs, Args.Inputs), [](auto Pair) {
         return std::get<0>(Pair).Alignment < sizeOf(std::get<1>(Pair).Type);
@@ -276,7 +263,8 @@ Shape Binder::inferStrides(bool IsOutput, unsigned Index, const TensorRef &T,
   bool Static = B.Layouts == LayoutRule::Exact &&
                 llvm::all_of(Extents, std::mem_fn(&Expr::isConstant));
 
-  // From the inside out: an axis either follows densely or starts afresh.
+  // From the innermost axis outwards, each stride either continues the dense
+  // layout or is a new constant or symbol.
   Expr Dense = 1;
   for (unsigned Axis : Order) {
     int64_t Stride = strideOf(T, Axis);
@@ -299,9 +287,10 @@ Error Binder::checkShape(bool IsOutput, unsigned Index, const TensorRef &T,
   ArrayRef Given(T.Extents, T.Rank);
   for (auto [Actual, Wanted] : llvm::zip_equal(Given, Extents))
     if (Actual < 0 || Actual != valueOf(Wanted))
-      return invalid(S.nameOf(IsOutput, Index) + " has the shape " +
-                     listOf(Given) + ", but must have " + listOf(Extents) +
-                     describeSymbols(Extents, B.Sizes));
+      return invalidArgument(S.nameOf(IsOutput, Index) + " has the shape " +
+                             shapeText(Shape(Given)) + ", but must have " +
+                             shapeText(Extents) +
+                             describeSymbols(Extents, B.Sizes));
   double Elements = 1, Reach = 0;
   for (auto [Axis, Extent] : llvm::enumerate(Given)) {
     Elements *= std::max<double>(Extent, 1);
@@ -310,8 +299,8 @@ Error Binder::checkShape(bool IsOutput, unsigned Index, const TensorRef &T,
   }
   if (std::max(Elements, Reach) > double(limits::Elements))
     return makeError(ErrorCode::LimitExceeded,
-                     S.nameOf(IsOutput, Index) + " of shape " + listOf(Given) +
-                         " spans more than 2^" +
+                     S.nameOf(IsOutput, Index) + " of shape " +
+                         shapeText(Shape(Given)) + " spans more than 2^" +
                          Twine(llvm::Log2_64(limits::Elements)) + " elements");
   return Error::success();
 }
@@ -325,7 +314,8 @@ Expected<Layout> Binder::layoutOf(unsigned Index, const PortTy &Port,
     return Err;
   unsigned Alignment =
       llvm::MinAlign(reinterpret_cast<uint64_t>(T.Data), Port.Alignment);
-  // Other strides will do, unless the declared ones gave a symbol its value.
+  // A call may have other strides than the declared ones, unless those give a
+  // symbol its value.
   bool Required =
       !IsOutput && Port.Strides &&
       llvm::any_of(S.Definitions, [&](const Definition &D) {
@@ -339,8 +329,9 @@ Expected<Layout> Binder::layoutOf(unsigned Index, const PortTy &Port,
   if (Port.Strides && hasStrides(T, *Port.Strides))
     return Layout{*Port.Strides, Alignment};
   if (Required)
-    return invalid(S.nameOf(IsOutput, Index) + " must have the strides " +
-                   listOf(*Port.Strides));
+    return invalidArgument(S.nameOf(IsOutput, Index) +
+                           " must have the strides " +
+                           shapeText(*Port.Strides));
   return Layout{inferStrides(IsOutput, Index, T, Extents), Alignment};
 }
 
@@ -370,7 +361,8 @@ Expected<Binding> Binder::run() {
   Guards Values(B.Sizes);
   for (const Condition &C : S.Conditions)
     if (!Values.holds(C))
-      return invalid("'" + S.G.Name + "' needs " + describeSizes(C, B.Sizes));
+      return invalidArgument("'" + S.G.Name + "' needs " +
+                             describeSizes(C, B.Sizes));
   for (auto [Index, T] : llvm::enumerate(Args.Outputs)) {
     const Output &O = S.G.Outputs[Index];
     Expected<Layout> L = O.Updates ? Layout() : layoutOf(Index, O, T);
@@ -383,5 +375,5 @@ Expected<Binding> Binder::run() {
 
 Expected<Binding> Signature::bind(const Arguments &Args,
                                   LayoutRule Layouts) const {
-  return Binder(*this, Args, Layouts).run();
+  return Binder{*this, Args, {Layouts}}.run();
 }

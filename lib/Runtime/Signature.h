@@ -72,7 +72,7 @@ public:
   std::string nameOf(bool IsOutput, unsigned Index) const;
 
 private:
-  friend class Binder;
+  friend struct Binder;
   const Graph &G;
   std::vector<Definition> Definitions;
   std::vector<std::string> Free;

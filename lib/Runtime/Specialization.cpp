@@ -137,9 +137,8 @@ static Error compile(ContextState &State, OpenDevice &On, const Request &R,
   Guards Values(R.Bound.Sizes);
   for (const Condition &Guard : Plan.Guards)
     if (!Values.holds(Guard))
-      return makeError(ErrorCode::InvalidArgument,
-                       "the schedule assumes " +
-                           describeSizes(Guard, R.Bound.Sizes));
+      return invalidArgument("the schedule assumes " +
+                             describeSizes(Guard, R.Bound.Sizes));
 
   S.Rule = R.Bound.Rule;
   for (unsigned Index : Plan.Outputs) {
@@ -230,8 +229,8 @@ weft::specialize(ContextState &State, OpenDevice &On, const Request &R) {
       Members.push_back(std::move(Stored));
     }
     Specialization &S = *Members[Index];
-    // Code that is more general than it need be is slower, and the last place
-    // of a function is for code that serves every call.
+    // Code that is more general than the call needs is slower, so it is
+    // skipped. But a function's last specialisation must serve every call.
     bool Suits = R.Bound.Rule == SizeRule::Any ? S.Rule == SizeRule::Any
                                                : S.Rule <= R.Bound.Rule;
     if (std::vector<int64_t> Values(S.Launcher.NumValues);

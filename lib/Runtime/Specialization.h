@@ -26,7 +26,8 @@ struct Specialization {
   std::vector<int64_t> Aliases;
   std::vector<KernelImage> Images;
 
-  // What is loaded. The kernels are, once a call has chosen this one.
+  // What is loaded. The kernels are loaded only once a call has chosen this
+  // specialisation.
   std::unique_ptr<HostCode> Code;
   std::vector<std::shared_ptr<SharedKernel>> Kernels;
 

@@ -1,8 +1,6 @@
 //===- AllocationOrder.cpp - Layouts of computed tensors ------------------===//
 #include "weft/Schedule/AllocationOrder.h"
 #include "weft/IdModel/IdModel.h"
-#include "llvm/ADT/STLExtras.h"
-#include "llvm/ADT/Sequence.h"
 #include <climits>
 #include <cmath>
 
@@ -30,7 +28,8 @@ static void spread(Trace &T, const IdModel &Ids, ValueId V,
   double Total = 1;
   for (Factor F : Ids.factors(V, Axes))
     Total *= Sizes.extentHint(Ids.extent(F));
-  // A longer axis is squeezed into the span of its source, to keep its rank.
+  // An axis that is longer than its source is scaled to the source's span, so
+  // that it keeps its place in the order.
   double Power = Total > Span ? std::log(Span) / std::log(Total) : 1;
   for (int64_t Axis : llvm::reverse(Axes))
     for (FactorList Factors = Ids.factors(V, Axis);
@@ -63,10 +62,10 @@ static AxisList orderOf(const Trace &T, ArrayRef<int64_t> RootAxes) {
 
 std::vector<AxisList> weft::inferAllocationOrder(const Graph &G,
                                                  ArrayRef<LaidOut> Sources,
-                                                 ArrayRef<ValueId> Destinations,
                                                  const Guards &Sizes) {
-  // The whole graph's table may self-map, so strides follow the links from the
-  // sources rather than belong to factors.
+  // Over a whole graph, one tensor may have the same factor twice. So strides
+  // are not properties of factors, and are instead passed along the links from
+  // the sources.
   IdModel Ids(G.nodes(), /*MaySelfMap=*/true);
   std::vector<Trace> Traces(G.size());
   std::vector<const LaidOut *> SourceAt(G.size());
@@ -112,7 +111,8 @@ std::vector<AxisList> weft::inferAllocationOrder(const Graph &G,
           Span *= Sizes.extentHint(Ids.extent(F));
         spread(Own, Ids, V, L.Axes, *llvm::min_element(Flat), Span, Sizes);
       }
-      // The rows that a gather copies stay whole, whatever picks them.
+      // A gather keeps the layout of the rows that it copies, whatever the
+      // layout of its indices.
       if (std::pair(Own.Reference, Own.mapped()) >
               std::pair(Best.Reference, Best.mapped()) &&
           !(N.Opcode == Op::Gather && I && Best.mapped() &&
@@ -122,7 +122,7 @@ std::vector<AxisList> weft::inferAllocationOrder(const Graph &G,
   }
 
   std::vector<AxisList> Orders;
-  for (ValueId V : Destinations) {
+  for (ValueId V : llvm::seq(G.size())) {
     while (G[V].Opcode == Op::Scatter)
       V = G[V].Operands[0];
     Orders.push_back(orderOf(Traces[V], rootAxes(G.nodes(), V)));

@@ -5,7 +5,6 @@
 #include "weft/Schedule/Schedule.h"
 
 namespace weft {
-using llvm::Twine;
 
 /// Runs one command. The first failure is kept, and makes the accessors give
 /// harmless values, so a command reads all its arguments before it checks.
@@ -35,7 +34,9 @@ private:
   ArrayRef<Nest::Loop> loops() { return part().domain(T).loops(); }
   std::string quoted() { return "'" + part().Tensors[T].Name + "'"; }
 
-  ArrayRef<Argument> items(unsigned I);
+  ArrayRef<Argument> items(unsigned I) {
+    return Arguments[I] ? Arguments[I]->asList() : ArrayRef<Argument>();
+  }
   ValueId global(const Argument &A);
   ValueId local(const Argument &A);
   Expr size(unsigned I);

@@ -1,12 +1,8 @@
 //===- Commands.cpp - The schedule language -------------------------------===//
 #include "CommandRunner.h"
-#include "llvm/ADT/STLExtras.h"
-#include "llvm/ADT/Sequence.h"
-#include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace weft;
-using llvm::Twine;
 
 void CommandRunner::bindArguments(StringRef Signature) {
   Signature.split(Parameters, ' ', -1, /*KeepEmpty=*/false);
@@ -26,13 +22,6 @@ void CommandRunner::bindArguments(StringRef Signature) {
           C.Name + " lacks its argument '" + Name + "'");
 }
 
-ArrayRef<Argument> CommandRunner::items(unsigned I) {
-  if (!Arguments[I])
-    return {};
-  return Arguments[I]->Kind == Argument::List ? ArrayRef(Arguments[I]->Items)
-                                              : ArrayRef(*Arguments[I]);
-}
-
 ValueId CommandRunner::global(const Argument &A) {
   auto Found = S.Values.find(A.Text);
   if (check(A.Kind == Argument::Word, C.Name + " expects a tensor's name") &&
@@ -44,10 +33,8 @@ ValueId CommandRunner::global(const Argument &A) {
 
 ValueId CommandRunner::local(const Argument &A) {
   auto &Tensors = part().Tensors;
-  ValueId V =
-      llvm::find_if(
-          Tensors, [&](const ScheduledTensor &X) { return X.Name == A.Text; }) -
-      Tensors.begin();
+  ValueId V = std::ranges::find(Tensors, A.Text, &ScheduledTensor::Name) -
+              Tensors.begin();
   if (V == Tensors.size())
     V = llvm::find(values().Origin, global(A)) - values().Origin.begin();
   if (!check(V < Tensors.size(),
@@ -123,14 +110,14 @@ void CommandRunner::transform(
     Points = Points * L.Extent;
   check(loops().size() <= Schedule::MaxLoops && !Points.overflowed(),
         quoted() + " would have too many loops or iterations");
-  // A merge uses its variable twice, so their nest can grow exponentially.
+  // A merge uses its variable twice, so repeated merges can make an index grow
+  // exponentially.
   int Budget = 4096;
   for (const Nest::Base &B : part().domain(T).nest().Bases)
-    check(!B.Value.mentions([&](const Atom &) { return --Budget < 0; }),
-          "the index of " + quoted() + " would be too long");
+    B.Value.fitsBudget(Budget);
   for (const Nest::Loop &L : loops())
-    check(!L.Coordinate.mentions([&](const Atom &) { return --Budget < 0; }),
-          "the index of " + quoted() + " would be too long");
+    L.Coordinate.fitsBudget(Budget);
+  check(Budget >= 0, "the index of " + quoted() + " would be too long");
 }
 
 void CommandRunner::begin() {
@@ -199,7 +186,8 @@ void CommandRunner::resize() {
   check(Widens || S.Sizes.implies(Condition::less(0, Extent)),
         What + " would be left with no iterations");
   transform([&](LoopDomain &D, unsigned &Id) {
-    // A symbolic amount that gives a bound leaves the positions alone.
+    // Growing by a symbolic amount only pads the loop to a bound, so the
+    // positions that it reaches stay the same.
     if (!(Widens && !After.isConstant()) &&
         D.resizeBase(Axis, Before, After, Id))
       return;
@@ -217,7 +205,7 @@ void CommandRunner::align() {
   Expr Pitch = Arguments[3] ? size(3) : loops()[Axis].Extent;
   check(To.isConstant() && To.constant() > 0, "'to' must be a positive number");
   transform([=](LoopDomain &D, unsigned &Id) {
-    // Which row it is, and where in that the loop starts.
+    // Row numbers the current row, and Start is where in it the loop begins.
     Expr Row, Iteration, Start;
     SmallVector<unsigned> Own;
     for (const Nest::Base &B : D.nest().Bases)
@@ -389,13 +377,12 @@ Error CommandRunner::run() {
       {"min_blocks", "count", InKernel, &CommandRunner::minBlocks}};
   const auto *Found =
       llvm::find_if(Table, [&](const auto &E) { return E.Name == C.Name; });
-  const auto &Entry =
-      Found != std::end(Table)
-          ? *Found
-          : *llvm::min_element(Table, [&](const auto &A, const auto &B) {
-              return A.Name.edit_distance_insensitive(C.Name) <
-                     B.Name.edit_distance_insensitive(C.Name);
-            });
+  auto Distance = [&](const auto &E) {
+    return E.Name.edit_distance_insensitive(C.Name);
+  };
+  const auto &Entry = Found != std::end(Table)
+                          ? *Found
+                          : *std::ranges::min_element(Table, {}, Distance);
   if (check(Entry.Name == C.Name, "unknown command '" + C.Name +
                                       "'; did you mean '" + Entry.Name + "'?"))
     bindArguments(Entry.Signature);
@@ -411,9 +398,7 @@ Error CommandRunner::run() {
   }
   if (Failure.empty())
     (this->*Entry.Run)();
-  return Failure.empty()
-             ? Error::success()
-             : makeError(ErrorCode::InvalidSchedule, Failure, C.Where);
+  return Failure.empty() ? Error::success() : invalidSchedule(Failure, C.Where);
 }
 
 Error Schedule::apply(const Command &C) {

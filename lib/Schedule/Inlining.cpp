@@ -1,11 +1,9 @@
 //===- Inlining.cpp - Which loops are one loop ----------------------------===//
 #include "Inliner.h"
-#include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/SetVector.h"
 #include <unordered_set>
 
 using namespace weft;
-using llvm::Twine;
 
 Shape weft::rootIndex(ArrayRef<Node> Nodes, ValueId V, ArrayRef<Expr> Index) {
   if (Nodes[V].Opcode != Op::Reduce)
@@ -19,9 +17,8 @@ Shape weft::rootIndex(ArrayRef<Node> Nodes, ValueId V, ArrayRef<Expr> Index) {
 
 Error weft::refuseTensor(const Part &P, ValueId V, const Twine &Reason,
                          Location Where) {
-  return makeError(ErrorCode::InvalidSchedule,
-                   "'" + P.Tensors[V].Name + "' " + Reason,
-                   Where.Line ? Where : P.Tensors[V].Where);
+  return invalidSchedule("'" + P.Tensors[V].Name + "' " + Reason,
+                         Where.Line ? Where : P.Tensors[V].Where);
 }
 
 Error Inliner::findReads(ValueId V) {
@@ -43,7 +40,7 @@ Error Inliner::findReads(ValueId V) {
                 });
       int Budget = 4096;
       for (const Expr &E : Index)
-        E.mentions([&](const Atom &) { return --Budget < 0; });
+        E.fitsBudget(Budget);
       Shape Element = Index;
       Element.push_back(Operand);
       if (!Seen.insert(std::move(Element)).second)
@@ -64,7 +61,7 @@ Error Inliner::findReads(ValueId V) {
   return Error::success();
 }
 
-/// Has IdModel group the loops, which are final by now.
+/// Builds the loop classes. The loops must be final by now.
 void Inliner::relateReads() {
   for (ValueId V : Order)
     G.Ids.addTensor(V, P.domain(V), G.Tensors[V].Varies);
@@ -78,8 +75,8 @@ void Inliner::relateReads() {
   G.Ids.unify(All);
 }
 
-/// Whether joining the loops of \p V's readers would put into one loop two
-/// tensors of which one needs the other's loop to have ended.
+/// Whether sharing this loop with all of \p V's readers would put two tensors
+/// into one loop, although one of them needs the other's loop to have ended.
 bool Inliner::wouldCycle(ValueId V, unsigned Level) {
   auto ClassOf = [&](ValueId X) {
     return G.Ids.classOf(
@@ -89,8 +86,8 @@ bool Inliner::wouldCycle(ValueId V, unsigned Level) {
   llvm::SmallSetVector<unsigned, 8> Reached;
   for (ValueId Reader : G.Tensors[V].Readers)
     Reached.insert(ClassOf(Reader));
-  size_t Joined = Reached.size();
-  if (Joined == 1)
+  size_t Merged = Reached.size();
+  if (Merged == 1)
     return false;
   llvm::DenseMap<unsigned, SmallVector<unsigned, 2>> Later;
   for (ValueId X : Order)
@@ -99,15 +96,16 @@ bool Inliner::wouldCycle(ValueId V, unsigned Level) {
         Later[ClassOf(X)].push_back(ClassOf(Reader));
   for (size_t I = 0; I < Reached.size(); ++I)
     for (unsigned Next : Later.lookup(Reached[I])) {
-      if (llvm::is_contained(Reached.getArrayRef().take_front(Joined), Next))
+      if (llvm::is_contained(Reached.getArrayRef().take_front(Merged), Next))
         return true;
       Reached.insert(Next);
     }
   return false;
 }
 
-/// A broadcast axis is one loop with the axis that resolves it. So a tensor
-/// that is to be inlined, and has its reader's loops but for that, takes those.
+/// A broadcast axis can share a loop with the reader's axis that expands it. So
+/// a tensor that is to be inlined takes its reader's loops, if they differ from
+/// its own only on broadcast axes.
 bool Inliner::resolveBroadcasts() {
   bool Changed = false;
   for (ValueId V : llvm::reverse(Order)) {

@@ -3,7 +3,6 @@
 #include "llvm/ADT/DenseSet.h"
 
 using namespace weft;
-using llvm::Twine;
 
 /// The most elements that a thread keeps of a tensor with serial loops.
 constexpr int64_t MaxRegisters = 256;
@@ -17,31 +16,31 @@ static bool isLeftOver(const LoopDomain &Domain, const Nest::Loop &L) {
          });
 }
 
-/// Finds the loops along which \p V varies, and those that it joins.
+/// Finds the loops along which \p V varies, and those that it reduces or scans.
 Error Inliner::classifyLoops(ValueId V) {
   const Node &N = F[V];
   LoopGraph::Tensor &T = G.Tensors[V];
   const LoopDomain &Domain = P.domain(V);
   bool Reduces = N.Opcode == Op::Reduce,
-       Joins = Reduces || N.Opcode == Op::Scan;
-  AxisList Joined = Joins ? N.Axes : AxisList();
+       Combines = Reduces || N.Opcode == Op::Scan;
+  AxisList Combined = Combines ? N.Axes : AxisList();
   Shape Root = rootShape(F.Nodes, V), Index = Domain.index();
   bool Stored = false;
-  for (ValueId Other = V; Other < (Joins ? F.size() : V + 1); ++Other)
+  for (ValueId Other = V; Other < (Combines ? F.size() : V + 1); ++Other)
     Stored |= F.IsResult[Other] && P.leader(Other) == V;
   for (auto [Axis, Map] : llvm::enumerate(Domain.axes()))
-    if ((Stored || llvm::is_contained(Joined, int64_t(Axis))) &&
+    if ((Stored || llvm::is_contained(Combined, int64_t(Axis))) &&
         !Domain.covers(Map, Root[Axis]))
       return refuseTensor(P, V,
                           "needs all of its axis " + Twine(Axis) +
                               ", which its loops do not cover");
 
-  T.Reduced = Joins ? findReducedLoops(Domain, Joined)
-                    : ReducedLoops{SmallVector<bool, 8>(loops(V).size())};
+  T.Reduced = Combines ? findReducedLoops(Domain, Combined)
+                       : ReducedLoops{SmallVector<bool, 8>(loops(V).size())};
   T.Varies.assign(loops(V).size(), false);
   SmallVector<bool, 8> OfReducedAxes = T.Reduced.IsReduced;
   for (auto [Axis, I] : llvm::enumerate(Index)) {
-    bool Kept = !llvm::is_contained(Joined, int64_t(Axis));
+    bool Kept = !llvm::is_contained(Combined, int64_t(Axis));
     Expr Position = Domain.inLoops(I);
     for (auto [At, L] : llvm::enumerate(loops(V))) {
       if ((Reduces && !Kept) || !Position.mentions(L.variable()))
@@ -56,7 +55,7 @@ Error Inliner::classifyLoops(ValueId V) {
 
   // Where align has shifted the kept loops, an element's index does not say
   // which thread has it.
-  for (int64_t Axis : Joined)
+  for (int64_t Axis : Combined)
     for (auto [At, L] : llvm::enumerate(loops(V)))
       if (Reduces && !Stored && T.Varies[At] &&
           L.dependsOn(Domain.axes()[Axis].Bases))
@@ -80,7 +79,7 @@ Error Inliner::checkKinds(ValueId V) {
         (L.Kind == LoopKind::Grid || (!Reduces && L.Kind == LoopKind::Cluster)))
       return refuseTensor(
           P, V,
-          "cannot join its axis " + Twine(At) + " across blocks" +
+          "cannot combine its axis " + Twine(At) + " across blocks" +
               (Reduces
                    ? "; rfactor the other axes and defer it to a second kernel"
                    : ""),
@@ -89,8 +88,9 @@ Error Inliner::checkKinds(ValueId V) {
   return interchange(V);
 }
 
-/// The pass `interchange`. Accumulators are registers, so the kept loops inside
-/// a reduced one unroll. If they are too long for that, they move outside.
+/// This is the pass `interchange`. Accumulators live in registers, so the kept
+/// loops inside a reduced loop must be unrolled. If they are too long for that,
+/// they move outside it.
 Error Inliner::interchange(ValueId V) {
   constexpr int64_t MaxAccumulators = 32;
   ArrayRef<bool> IsReduced = G.Tensors[V].Reduced.IsReduced;

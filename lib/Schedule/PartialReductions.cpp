@@ -45,8 +45,8 @@ static TwoNests divideNest(const Nest &Whole, const ReducedLoops &Reduced,
   return Two;
 }
 
-/// Whether a reduced loop of T shifts a kept axis, as after align. Only one
-/// that is left over may.
+/// Whether a reduced loop of T shifts a kept axis, as it does after `align`.
+/// That is an error if the loop is among the \p Chosen.
 bool CommandRunner::checkShifts(const ReducedLoops &Reduced,
                                 ArrayRef<bool> Chosen) {
   const LoopDomain &Domain = part().domain(T);
@@ -85,7 +85,7 @@ void CommandRunner::rfactor() {
   TwoNests Two = divideNest(Domain.nest(), Reduced, Chosen, part().NextId);
   int64_t Leading = Two.LeftOver.size();
   Node First{Op::Reduce, N.Type, Two.LeftOver, N.Operands, N.Axes,
-             {},         0,      N.Join};
+             {},         0,      N.Combine};
   First.Offsets.append(Two.LeftOver);
   First.Extents.append(values()[N.Operands[0]].Extents);
   SmallVector<AxisMap, 4> PartialAxes = Two.LeadingAxes;
@@ -106,7 +106,8 @@ void CommandRunner::rfactor() {
   part().Tensors[Components[0]].Domain.emplace(Two.Partial, PartialAxes);
   part().Tensors[Components[0]].History.reset();
   tensor().History.reset();
-  // Shifted loops mean nothing without those that have gone.
+  // Loops that `align` has shifted depend on the loops that rfactor has
+  // removed, so the final reduction starts from its default domain.
   if (Shifts)
     tensor().Domain.reset();
   else

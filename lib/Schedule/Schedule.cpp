@@ -1,8 +1,6 @@
 //===- Schedule.cpp - Kernels, parts and buffers --------------------------===//
 #include "weft/Schedule/Schedule.h"
 #include "weft/Schedule/AllocationOrder.h"
-#include "llvm/ADT/Sequence.h"
-#include "llvm/ADT/SmallVectorExtras.h"
 
 using namespace weft;
 
@@ -55,8 +53,7 @@ Schedule::Schedule(const Graph &Function, const Guards &Sizes, bool AliasViews)
       Sources.push_back({V, denseStrides(G[V].Extents)});
       IsMatrix[G[V].Operands[0]] = IsMatrix[G[V].Operands[1]] = true;
     }
-  Orders = inferAllocationOrder(G, Sources,
-                                llvm::to_vector(llvm::seq(G.size())), Sizes);
+  Orders = inferAllocationOrder(G, Sources, Sizes);
   for (ValueId V = 0; V < G.size(); ++V) {
     if (IsMatrix[V] &&
         !isMatrixLayout(G[V].Extents, denseStrides(G[V].Extents, Orders[V])))
@@ -89,7 +86,7 @@ Schedule::Schedule(const Graph &Function, const Guards &Sizes, bool AliasViews)
 std::string Schedule::freshName(StringRef Like) const {
   std::string Name = Like.str();
   for (unsigned I = 1; Values.contains(Name); ++I)
-    Name = (Like + "_" + llvm::Twine(I)).str();
+    Name = (Like + "_" + Twine(I)).str();
   return Name;
 }
 
@@ -116,9 +113,8 @@ SmallVector<ValueId> Schedule::remainingOutputs() const {
 
 Error Schedule::addPart(ArrayRef<ValueId> Results, ArrayRef<ValueId> Recomputed,
                         bool NewKernel, Location Where) {
-  auto Refuse = [&](ValueId V, const llvm::Twine &Reason) {
-    return makeError(ErrorCode::InvalidSchedule, "'" + Names[V] + "' " + Reason,
-                     Where);
+  auto Refuse = [&](ValueId V, const Twine &Reason) {
+    return invalidSchedule("'" + Names[V] + "' " + Reason, Where);
   };
   if (NewKernel)
     Kernels.emplace_back().Where = Where;
@@ -155,7 +151,7 @@ Error Schedule::addPart(ArrayRef<ValueId> Results, ArrayRef<ValueId> Recomputed,
   P.Where = Where;
   if (P.Values.size() > MaxTensors)
     return makeError(ErrorCode::LimitExceeded,
-                     "a kernel's part may have " + llvm::Twine(MaxTensors) +
+                     "a kernel's part may have " + Twine(MaxTensors) +
                          " tensors; divide it with kernel(...)",
                      Where);
   for (auto [V, N] : llvm::enumerate(P.Values.Nodes)) {

@@ -30,9 +30,9 @@ template <DType Type> static uint32_t packFloat8(float High, float Low) {
   return Encode(High) << 8 | Encode(Low);
 }
 
-template <DType Type> static uint32_t unpackFloat8(uint32_t Pair) {
+static uint32_t unpackE4M3(uint32_t Pair) {
   auto Decode = [](uint8_t Bits) -> uint32_t {
-    return encodeFloat(decodeFloat(Bits, Type), DType::F16);
+    return encodeFloat(decodeFloat(Bits, DType::F8E4M3), DType::F16);
   };
   return Decode(Pair >> 8) << 16 | Decode(Pair);
 }
@@ -86,13 +86,11 @@ ArrayRef<Import> sim::arithmetic() {
       {"nvvm.lg2.approx.ftz.f", (void *)flushed<log2Of>},
       {"nvvm.rcp.approx.ftz.f", (void *)flushed<reciprocalOf>},
       {"nvvm.sqrt.approx.f", (void *)sqrtOf},
-      {"nvvm.sqrt.approx.ftz.f", (void *)flushed<sqrtOf>},
       {"nvvm.rsqrt.approx.f", (void *)rsqrtOf},
       {"nvvm.rsqrt.approx.ftz.f", (void *)flushed<rsqrtOf>},
       {"nvvm.ff.to.e4m3x2.rn", (void *)packFloat8<DType::F8E4M3>},
       {"nvvm.ff.to.e5m2x2.rn", (void *)packFloat8<DType::F8E5M2>},
-      {"nvvm.e4m3x2.to.f16x2.rn", (void *)unpackFloat8<DType::F8E4M3>},
-      {"nvvm.e5m2x2.to.f16x2.rn", (void *)unpackFloat8<DType::F8E5M2>},
+      {"nvvm.e4m3x2.to.f16x2.rn", (void *)unpackE4M3},
       {"nvvm.ff2bf16x2.rn", (void *)packBFloats},
       {"cvt.rzi.s8.f32", (void *)toInteger<int8_t, false>},
       {"cvt.rzi.s16.f32", (void *)toInteger<int16_t, false>},

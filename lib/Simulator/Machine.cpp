@@ -2,21 +2,19 @@
 #include "Machine.h"
 #include "SharedMemory.h"
 #include "Traffic.h"
-#include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/MathExtras.h"
 #include <boost/context/detail/fcontext.hpp>
 #include <deque>
 
 using namespace weft;
 using namespace weft::sim;
-using llvm::Twine;
 namespace fiber = boost::context::detail;
 
 constexpr unsigned WarpSize = Target::WarpSize;
 
 namespace {
 /// A place where a group of threads must all meet.
-struct Meeting {
+struct Rendezvous {
   unsigned Size = 0, Ended = 0;
   uint32_t Site = 0;
   std::vector<Thread *> Waiting;
@@ -29,7 +27,7 @@ struct Meeting {
 };
 
 struct Warp {
-  Meeting Shuffle;
+  Rendezvous Shuffle;
   /// No lane gets two shuffles ahead of another, so two sets take turns.
   uint32_t Values[2][WarpSize];
   unsigned Turn = 0;
@@ -50,7 +48,7 @@ struct MBarrier {
 struct Block {
   uint32_t Id = 0;
   SharedMemory Memory;
-  Meeting Barrier;
+  Rendezvous Barrier;
   std::vector<Warp> Warps;
   std::deque<MBarrier> MBarriers;
 };
@@ -198,8 +196,8 @@ void Machine::State::runCluster(uint32_t FirstBlock) {
     if (B.Barrier.Ended < B.Barrier.Size) {
       const Thread &T = *llvm::find_if(Own, std::mem_fn(&Thread::Awaiting));
       setFault(T, Twine("deadlock: it waits for ever at a ") + T.Awaiting);
-    } else if (llvm::any_of(B.MBarriers, [](const MBarrier &Box) {
-                 return !Box.Awaited || !Box.Arriving.empty();
+    } else if (llvm::any_of(B.MBarriers, [](const MBarrier &MBar) {
+                 return !MBar.Awaited || !MBar.Arriving.empty();
                })) {
       setFault(Own[0], "the block ends without awaiting its mbarrier");
     }
@@ -260,7 +258,7 @@ static void releaseNextKernel(Thread &) {}
 static void awaitPreviousKernel(Thread &T) { T.MayTouchGlobal = true; }
 
 /// Waits for the others. The last to come gets true, and runs before the rest.
-static bool meet(Thread &T, Meeting &Place, Site Where, const char *Kind) {
+static bool meet(Thread &T, Rendezvous &Place, Site Where, const char *Kind) {
   if (Place.Ended)
     fail(T, Twine("divergent ") + Kind + ": another thread has ended");
   if (!Place.Waiting.empty() && Place.Site != Where.Index)
@@ -453,8 +451,8 @@ static ByteRange shortRange(Thread &T, uint32_t Address, unsigned Bytes) {
 
 static void initMBarrier(Thread &T, Site, uint32_t Address) {
   ByteRange Bytes = shortRange(T, Address, 8);
-  for (const MBarrier &Box : T.Home->MBarriers)
-    if (Box.Offset == Bytes.Begin)
+  for (const MBarrier &MBar : T.Home->MBarriers)
+    if (MBar.Offset == Bytes.Begin)
       fail(T, "it initialises an mbarrier that is in use");
   T.Home->Memory.reserve(Bytes);
   T.Home->MBarriers.push_back(
@@ -463,39 +461,40 @@ static void initMBarrier(Thread &T, Site, uint32_t Address) {
 
 static MBarrier &findMBarrier(Thread &T, Block &In, uint32_t Address) {
   uint32_t Offset = shortRange(T, Address, 8).Begin;
-  for (MBarrier &Box : In.MBarriers) {
+  for (MBarrier &MBar : In.MBarriers) {
     bool Local = &In == T.Home &&
-                 (Box.Maker == T.View.Thread || Box.Epoch < T.View.Horizon);
-    if (Box.Offset == Offset && (Local || Box.ClusterArrivals < T.ClusterWaits))
-      return Box;
+                 (MBar.Maker == T.View.Thread || MBar.Epoch < T.View.Horizon);
+    if (MBar.Offset == Offset &&
+        (Local || MBar.ClusterArrivals < T.ClusterWaits))
+      return MBar;
   }
   fail(T, "no barrier lies between an mbarrier's initialisation and this use");
 }
 
 /// Ends the round if all that is expected has arrived.
-static void settle(Thread &T, MBarrier &Box) {
-  if (!Box.Expecting || Box.Missing)
+static void completeRound(Thread &T, MBarrier &MBar) {
+  if (!MBar.Expecting || MBar.Missing)
     return;
-  ++Box.Round;
-  Box.Expecting = Box.Awaited = false;
-  llvm::sort(Box.Arriving,
+  ++MBar.Round;
+  MBar.Expecting = MBar.Awaited = false;
+  llvm::sort(MBar.Arriving,
              [](ByteRange A, ByteRange B) { return A.Begin < B.Begin; });
-  Box.Arrived.clear();
-  for (ByteRange Bytes : Box.Arriving)
-    if (!Box.Arrived.empty() && Box.Arrived.back().End == Bytes.Begin)
-      Box.Arrived.back().End = Bytes.End;
+  MBar.Arrived.clear();
+  for (ByteRange Bytes : MBar.Arriving)
+    if (!MBar.Arrived.empty() && MBar.Arrived.back().End == Bytes.Begin)
+      MBar.Arrived.back().End = Bytes.End;
     else
-      Box.Arrived.push_back(Bytes);
-  Box.Arriving.clear();
-  T.Owner->wake(Box.Waiting);
+      MBar.Arrived.push_back(Bytes);
+  MBar.Arriving.clear();
+  T.Owner->wake(MBar.Waiting);
 }
 
 static void expectBytes(Thread &T, Site, uint32_t Address, uint32_t Bytes) {
-  MBarrier &Box = findMBarrier(T, *T.Home, Address);
-  if (std::exchange(Box.Expecting, true))
+  MBarrier &MBar = findMBarrier(T, *T.Home, Address);
+  if (std::exchange(MBar.Expecting, true))
     fail(T, "an mbarrier is told twice in one round what to expect");
-  Box.Missing += Bytes;
-  settle(T, Box);
+  MBar.Missing += Bytes;
+  completeRound(T, MBar);
 }
 
 template <typename ValueTy>
@@ -504,24 +503,24 @@ static void send(Thread &T, Site, ValueTy Value, uint32_t Address,
   if (Rank >= T.Owner->Blocks.size())
     fail(T, "it sends to rank " + Twine(Rank) + ", outside the cluster");
   Block &To = T.Owner->Blocks[Rank];
-  MBarrier &Box = findMBarrier(T, To, MBarrierAddress);
+  MBarrier &MBar = findMBarrier(T, To, MBarrierAddress);
   ByteRange Bytes = shortRange(T, Address, sizeof(Value));
   check(T, Bytes,
         To.Memory.startWrite(nullptr, Bytes, reinterpret_cast<char *>(&Value)));
-  Box.Arriving.push_back(Bytes);
-  Box.Missing -= sizeof(Value);
-  settle(T, Box);
+  MBar.Arriving.push_back(Bytes);
+  MBar.Missing -= sizeof(Value);
+  completeRound(T, MBar);
 }
 
 static void awaitMBarrier(Thread &T, Site, uint32_t Address, uint32_t Parity) {
-  MBarrier &Box = findMBarrier(T, *T.Home, Address);
-  while (Box.Round % 2 == Parity % 2)
-    suspend(T, Box.Waiting, "mbarrier");
-  if (std::exchange(Box.Awaited, true)) {
-    llvm::append_range(T.View.Known, Box.Arrived);
+  MBarrier &MBar = findMBarrier(T, *T.Home, Address);
+  while (MBar.Round % 2 == Parity % 2)
+    suspend(T, MBar.Waiting, "mbarrier");
+  if (std::exchange(MBar.Awaited, true)) {
+    llvm::append_range(T.View.Known, MBar.Arrived);
     return;
   }
-  for (ByteRange Bytes : Box.Arrived)
+  for (ByteRange Bytes : MBar.Arrived)
     T.Home->Memory.finishWrite(T.View, Bytes);
 }
 

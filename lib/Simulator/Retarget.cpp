@@ -18,13 +18,8 @@ static Error cannotSimulate(const Twine &What) {
 }
 
 namespace {
-class Retargeter {
-public:
-  Retargeter(Module &M, Function &Kernel)
-      : M(M), Kernel(Kernel), B(M.getContext()) {}
+struct Retargeter {
   Error run();
-
-private:
   Value *call(StringRef Name, Type *Result, ArrayRef<Value *> Operands);
   Value *callMachine(StringRef Name, Type *Result, Site Where,
                      ArrayRef<Value *> Operands);
@@ -36,7 +31,7 @@ private:
 
   Module &M;
   Function &Kernel;
-  IRBuilder<> B;
+  IRBuilder<> B{M.getContext()};
   Function *Entry = nullptr;
   Value *Scratch = nullptr; ///< Holds a value on its way to shared memory.
   uint32_t Sites = 0;
@@ -247,6 +242,6 @@ Error Retargeter::run() {
 Error weft::sim::retarget(llvm::Module &M) {
   for (llvm::Function &F : M)
     if (F.getCallingConv() == CallingConv::PTX_Kernel)
-      return Retargeter(M, F).run();
+      return Retargeter{M, F}.run();
   return cannotSimulate("a module without a kernel");
 }

@@ -19,8 +19,8 @@ struct Observer {
   uint16_t Thread = 0;
   uint32_t Epoch = 0;   ///< Of its own accesses.
   uint32_t Horizon = 0; ///< It comes after all accesses of earlier epochs.
-  /// Newer bytes that it knows all the same: it wrote them too, or awaited
-  /// them.
+  /// Bytes of newer epochs that it may still read, because it wrote the same
+  /// values or waited for them.
   llvm::SmallVector<ByteRange, 0> Known;
 };
 

@@ -2,8 +2,6 @@
 #include "weft/Simulator/Simulator.h"
 #include "Machine.h"
 #include "weft/Device/BadIndices.h"
-#include "llvm/ADT/STLExtras.h"
-#include "llvm/Support/Endian.h"
 #include <chrono>
 #include <mutex>
 
@@ -21,7 +19,7 @@ public:
     void *Memory;
     if (Bytes > PTRDIFF_MAX || posix_memalign(&Memory, 256, Bytes ? Bytes : 1))
       return makeError(ErrorCode::OutOfMemory,
-                       "out of memory: cannot allocate " + llvm::Twine(Bytes) +
+                       "out of memory: cannot allocate " + Twine(Bytes) +
                            " bytes");
     // What is read before it is written shows up as NaN.
     return std::memset(Memory, 0xff, Bytes);
@@ -34,10 +32,6 @@ public:
   Error copy(void *To, const void *From, size_t Bytes, Stream) override {
     std::copy_n(static_cast<const char *>(From), Bytes,
                 static_cast<char *>(To));
-    return Error::success();
-  }
-  Error fill(void *To, uint8_t Byte, size_t Bytes, Stream) override {
-    std::fill_n(static_cast<uint8_t *>(To), Bytes, Byte);
     return Error::success();
   }
 
@@ -70,11 +64,11 @@ public:
 
 private:
   /// Threads spread over these, so that a call seldom meets a held lock.
-  struct Seat {
+  struct Slot {
     std::mutex Taken;
     sim::Machine Machine;
   };
-  std::array<Seat, 64> Seats;
+  std::array<Slot, 64> Slots;
 };
 
 class SimulatedKernel final : public LoadedKernel {
@@ -93,7 +87,7 @@ public:
 } // namespace
 
 Error Simulator::withMachine(llvm::function_ref<Error(sim::Machine &)> Use) {
-  for (Seat &S : Seats)
+  for (Slot &S : Slots)
     if (std::unique_lock Lock(S.Taken, std::try_to_lock); Lock)
       return Use(S.Machine);
   sim::Machine Spare;
@@ -135,12 +129,11 @@ Simulator::load(StringRef Binary, const KernelInfo &Info) {
   if (Info.Block - 1 >= Target::MaxBlock ||
       Info.Cluster - 1 >= Description.MaxCluster ||
       Info.SharedBytes > Description.sharedPerBlock())
-    return makeError(ErrorCode::Device,
-                     "kernel '" + Info.Name + "' does not fit the " + Name +
-                         ": " + llvm::Twine(Info.Block) + " threads, " +
-                         llvm::Twine(Info.SharedBytes) +
-                         " bytes of shared memory, clusters of " +
-                         llvm::Twine(Info.Cluster));
+    return makeError(
+        ErrorCode::Device,
+        "kernel '" + Info.Name + "' does not fit the " + Name + ": " +
+            Twine(Info.Block) + " threads, " + Twine(Info.SharedBytes) +
+            " bytes of shared memory, clusters of " + Twine(Info.Cluster));
   SmallVector<Import, 64> Imports(sim::operations());
   llvm::append_range(Imports, sim::arithmetic());
   StringRef Object = Binary.drop_back(sizeof(uint64_t));

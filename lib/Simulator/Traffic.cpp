@@ -1,6 +1,5 @@
 //===- Traffic.cpp - Counting a simulated warp's accesses -----------------===//
 #include "Traffic.h"
-#include "llvm/ADT/STLExtras.h"
 
 using namespace weft;
 using namespace weft::sim;

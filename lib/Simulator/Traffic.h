@@ -5,7 +5,7 @@
 #include "Machine.h"
 
 namespace weft::sim {
-/// Lanes run one after another, so their accesses are logged, and later joined
+/// Lanes run one after another, so their accesses are logged, and later grouped
 /// into the instructions that a warp would have issued.
 class Traffic {
 public:

@@ -1,6 +1,5 @@
 //===- Expr.cpp - Integer expressions -------------------------------------===//
 #include "weft/Support/Expr.h"
-#include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/MathExtras.h"
 #include "llvm/Support/xxhash.h"
@@ -37,7 +36,7 @@ size_t ShapeHash::operator()(ArrayRef<Expr> List) const {
 static bool fits(Wide X) { return X > -Inf && X < Inf; }
 static int64_t clampBound(Wide X) { return std::clamp<Wide>(X, -Inf, Inf); }
 
-/// Adds two bounds, of which \p Unbounded absorbs.
+/// Adds two bounds. If either is \p Unbounded, so is the sum.
 static int64_t addBound(int64_t A, int64_t B, int64_t Unbounded) {
   if (A == Unbounded || B == Unbounded)
     return Unbounded;
@@ -443,10 +442,10 @@ static Expr inQuotients(const Expr &E, unsigned Depth) {
         llvm::count_if(X.terms(), isDivision) == 1 &&
         Inner->Of->Kind == Atom::Div && Inner->Coefficient == 1) {
       const Expr &M = Inner->Of->Operands[1];
-      Expr Joined = Inner->Of->Operands[0] + (X - Expr::of(*Inner)) * M;
+      Expr Merged = Inner->Of->Operands[0] + (X - Expr::of(*Inner)) * M;
       // A dividend beyond 32 bits would cost more than the division saves.
-      if (Joined.min() >= INT32_MIN && Joined.max() <= INT32_MAX)
-        Quotient = Joined / (M * By);
+      if (Merged.min() >= INT32_MIN && Merged.max() <= INT32_MAX)
+        Quotient = Merged / (M * By);
     }
     Total = Total - Expr::of(T) +
             (T.Of->Kind == Atom::Div ? Quotient : X - Quotient * By) *
@@ -455,8 +454,8 @@ static Expr inQuotients(const Expr &E, unsigned Depth) {
   return Total;
 }
 
-/// Rejoins one remainder in \p E with its quotient or its dividend.
-static std::optional<Expr> rejoinOnce(const Expr &E) {
+/// Recombines one remainder in \p E with its quotient or its dividend.
+static std::optional<Expr> recombineOnce(const Expr &E) {
   for (const Term &T : E.terms()) {
     if (T.Of->Kind != Atom::Mod && T.Of->Kind != Atom::Product)
       continue;
@@ -483,9 +482,9 @@ static std::optional<Expr> rejoinOnce(const Expr &E) {
   return std::nullopt;
 }
 
-static Expr rejoin(Expr E) {
+static Expr recombine(Expr E) {
   for (unsigned Round = 0; Round < 16 && E.terms().size() > 1; ++Round) {
-    std::optional<Expr> Simpler = rejoinOnce(E);
+    std::optional<Expr> Simpler = recombineOnce(E);
     if (!Simpler)
       break;
     E = *Simpler;
@@ -493,7 +492,8 @@ static Expr rejoin(Expr E) {
   auto Divisions = llvm::count_if(E.terms(), isDivision);
   if (Divisions < 2 || llvm::none_of(E.terms(), isNestedDivision))
     return E;
-  // A remainder knows its range, which a difference may not.
+  // A remainder has a known range, which the equal difference may lack, so the
+  // new form is kept only if its range is no wider.
   Expr Plain = inQuotients(E, /*Depth=*/3);
   bool Simpler = llvm::count_if(Plain.terms(), isDivision) < Divisions &&
                  Plain.min() >= E.min() && Plain.max() <= E.max();
@@ -504,13 +504,13 @@ Expr weft::dot(ArrayRef<Expr> Index, ArrayRef<Expr> Strides) {
   Expr Total;
   for (auto [I, Stride] : llvm::zip_equal(Index, Strides))
     Total = Total + I * Stride;
-  return rejoin(Total);
+  return recombine(Total);
 }
 
 Expr weft::flatten(ArrayRef<Expr> Index, ArrayRef<Expr> Extents) {
   Expr Position;
   for (auto [I, Extent] : llvm::zip_equal(Index, Extents))
-    Position = rejoin(Position * Extent + I);
+    Position = recombine(Position * Extent + I);
   return Position;
 }
 
@@ -563,7 +563,7 @@ static std::optional<Expr> substituteSum(const Expr &E, Expr::Replacer With) {
       Kept.push_back(T);
   if (!Added)
     return std::nullopt;
-  return rejoin(ExprBuilder::sum(std::move(Kept), E.constant()) + *Added);
+  return recombine(ExprBuilder::sum(std::move(Kept), E.constant()) + *Added);
 }
 
 Expr Atom::apply(ArrayRef<Expr> Arguments) const {

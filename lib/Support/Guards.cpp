@@ -1,7 +1,6 @@
 //===- Guards.cpp - Sizes, and what was relied on -------------------------===//
 #include "weft/Support/Guards.h"
 #include "llvm/ADT/DenseSet.h"
-#include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/MathExtras.h"
 #include <numeric>
 

@@ -1,7 +1,6 @@
 //===- Arguments.cpp - Making and reading arguments -----------------------===//
 #include "OpTable.h"
 #include "Syntax.h"
-#include "weft/Trace/Scalar.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace weft;

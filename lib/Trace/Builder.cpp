@@ -7,7 +7,6 @@
 
 using namespace weft;
 using namespace weft::trace;
-using llvm::Twine;
 
 static constexpr std::pair<llvm::StringLiteral, ArrayRef<OpInfo> (*)()>
     Sections[] = {{"Elementwise", elementwiseOps},
@@ -98,7 +97,8 @@ static std::vector<Argument> bind(Composer &C, const OpInfo &Info,
 }
 
 Expected<Argument> Builder::call(StringRef Name, ArrayRef<Argument> Arguments) {
-  // Of two numbers, these are Python's rather than NumPy's.
+  // Given two numbers, `min` and `max` are Python's functions rather than
+  // NumPy's reductions.
   if ((Name == "min" || Name == "max") && Arguments.size() == 2 &&
       (Arguments[0].Kind != Argument::Tensor || Arguments[0].Weak) &&
       Arguments[1].Keyword.empty())
@@ -167,11 +167,10 @@ Expected<Argument> Builder::addInput(Input I, DType Type,
   for (ArrayRef<Expr> Sizes :
        {Extents, I.Strides ? ArrayRef(*I.Strides) : ArrayRef<Expr>()})
     for (const Expr &E : Sizes)
-      E.mentions([&](const Atom &A) {
+      E.forEachSymbol([&](const Atom &A) {
         if (!isName(A.Name) || A.Name == I.Name || G.Names.count(A.Name))
           C.fail("'" + A.Name + "' cannot name a size");
         Mentioned.push_back(A.Name);
-        return false;
       });
 
   Expected<Argument> Result = C.commit(Operand(X), "input '" + I.Name + "'");
@@ -202,8 +201,8 @@ Error Builder::setName(StringRef Name, const Argument &Value) {
   if (Symbols.contains(Name))
     return makeError(ErrorCode::InvalidProgram, "'" + Name + "' names a size");
   if (Value.Kind != Argument::Tensor || Value.Value >= G.size())
-    return makeError(ErrorCode::InvalidArgument,
-                     "'" + Name + "' can only name a tensor of this graph");
+    return invalidArgument("'" + Name +
+                           "' can only name a tensor of this graph");
   auto [Entry, IsNew] = G.Names.try_emplace(Name.str(), Value.Value);
   const Node &Old = G[Entry->second];
   if (Old.Opcode != Op::Input || G.Inputs[Old.Bits].Name != Name)
@@ -247,27 +246,6 @@ static void checkOutput(Composer &C, const Tensor &X, const Output &O) {
       C.fail("'" + I.Name + "' is updated twice");
 }
 
-/// Adds \p Value, which may be a literal, as \p O describes.
-static Error addOutputTo(Graph &G, Composer &C, const Argument &Value,
-                         Output O) {
-  Tensor X;
-  read(C, Value, "return", X);
-  if (!C.failed())
-    checkOutput(C, X, O);
-  Expected<Argument> Result =
-      C.commit(Operand(X), "output " + std::to_string(G.Outputs.size()));
-  if (!Result)
-    return Result.takeError();
-  O.Value = Result->Value;
-  G.Outputs.push_back(std::move(O));
-  return Error::success();
-}
-
-Error Builder::addOutput(Output O) {
-  Composer C(G, Facts);
-  return addOutputTo(G, C, tensorArgument(O.Value), O);
-}
-
 Error Builder::addOutput(const Argument &Value) {
   Composer C(G, Facts);
   Output O;
@@ -279,7 +257,17 @@ Error Builder::addOutput(const Argument &Value) {
     else if (Note.Keyword == "updates")
       O.Updates = Note.Number.constant();
   }
-  return addOutputTo(G, C, Value, std::move(O));
+  Tensor X;
+  read(C, Value, "return", X);
+  if (!C.failed())
+    checkOutput(C, X, O);
+  Expected<Argument> Result =
+      C.commit(Operand(X), "output " + std::to_string(G.Outputs.size()));
+  if (!Result)
+    return Result.takeError();
+  O.Value = Result->Value;
+  G.Outputs.push_back(std::move(O));
+  return Error::success();
 }
 
 std::string weft::describeOps() {

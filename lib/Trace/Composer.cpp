@@ -3,14 +3,10 @@
 #include "Syntax.h"
 #include "weft/Support/Limits.h"
 #include "weft/Trace/Scalar.h"
-#include "llvm/ADT/STLExtras.h"
-#include "llvm/ADT/Sequence.h"
-#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/MathExtras.h"
 
 using namespace weft;
 using namespace weft::trace;
-using llvm::Twine;
 
 void Composer::fail(const Twine &Message, ErrorCode Code) {
   if (!Failure)
@@ -151,9 +147,9 @@ void Composer::requireExtents(ArrayRef<Expr> Extents) {
 static bool fitsBudget(const Expr &E, int &Budget) {
   return llvm::all_of(E.terms(), [&](const Term &T) {
     return --Budget >= 0 &&
-           llvm::all_of(
-               ArrayRef(T.Of->Operands).drop_back(T.Of->Kind == Atom::Mod),
-               [&](const Expr &Inner) { return fitsBudget(Inner, Budget); });
+           llvm::all_of(T.Of->arguments(), [&](const Expr &Inner) {
+             return fitsBudget(Inner, Budget);
+           });
   });
 }
 
@@ -216,7 +212,8 @@ Shape Composer::broadcastShapes(ArrayRef<Expr> A, ArrayRef<Expr> B) {
     };
     if (Into != 1 && !isRecorded(Condition::equal(Into, E)) &&
         (Yields(E) || Yields(Into))) {
-      // An extent of 0 or 1, as of x[:1], gives way. expand() checks that.
+      // An extent that is 0 or 1, such as that of x[:1], broadcasts to the
+      // other extent. expand() checks that it can.
       Into = !Yields(E) ? E : !Yields(Into) ? Into : lesser(Into, E);
       continue;
     }
@@ -379,9 +376,12 @@ Tensor Composer::sliceAxis(const Tensor &X, unsigned Axis, const Expr &Offset,
   return slice(X, Offsets, Steps, Extents);
 }
 
-Tensor Composer::reduce(Combiner Join, ArrayRef<Tensor> State, AxisList Axes,
+Tensor Composer::reduce(Combiner Combine, ArrayRef<Tensor> State, AxisList Axes,
                         bool KeepDims, DType Type, unsigned Component) {
-  Node N{.Opcode = Op::Reduce, .Type = Type, .Bits = Component, .Join = Join};
+  Node N{.Opcode = Op::Reduce,
+         .Type = Type,
+         .Bits = Component,
+         .Combine = Combine};
   for (auto [D, Extent] : llvm::enumerate(State[0].Extents))
     if (!llvm::is_contained(Axes, int64_t(D)))
       N.Extents.push_back(Extent);

@@ -44,8 +44,7 @@ public:
   const Node &operator[](ValueId V) const {
     return V < G.size() ? G[V] : Pending[V - G.size()];
   }
-  void fail(const llvm::Twine &Message,
-            ErrorCode Code = ErrorCode::InvalidProgram);
+  void fail(const Twine &Message, ErrorCode Code = ErrorCode::InvalidProgram);
   bool failed() const { return Failure.has_value(); }
   /// Adds what \p Result needs to the graph. \p Subject starts any message.
   Expected<Argument> commit(Argument Result, StringRef Subject);
@@ -93,7 +92,7 @@ public:
                ArrayRef<Expr> Extents);
   Tensor sliceAxis(const Tensor &X, unsigned Axis, const Expr &Offset,
                    const Expr &Count, int64_t Step = 1);
-  Tensor reduce(Combiner Join, ArrayRef<Tensor> State, AxisList Axes,
+  Tensor reduce(Combiner Combine, ArrayRef<Tensor> State, AxisList Axes,
                 bool KeepDims, DType Type, unsigned Component = 0);
 
   // Elementwise ops, which promote and broadcast.

@@ -1,13 +1,12 @@
 //===- Graph.cpp - Tensor programs ----------------------------------------===//
 #include "weft/Trace/Graph.h"
-#include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringSet.h"
 
 using namespace weft;
 
 uint64_t Node::hash() const {
   uint64_t Hash = mixHash(
-      unsigned(Join) << 16 | unsigned(Opcode) << 8 | unsigned(Type), Bits);
+      unsigned(Combine) << 16 | unsigned(Opcode) << 8 | unsigned(Type), Bits);
   for (const Expr &E : llvm::concat<const Expr>(Extents, Offsets))
     Hash = mixHash(Hash, E.hash());
   for (ValueId V : Operands)

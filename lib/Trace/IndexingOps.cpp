@@ -6,7 +6,6 @@
 
 using namespace weft;
 using namespace weft::trace;
-using llvm::Twine;
 using IndexList = std::vector<std::optional<Tensor>>;
 
 namespace {
@@ -52,10 +51,10 @@ static Tensor gather(Composer &C, const Tensor &X, const Selection &S,
 }
 
 static Tensor scatter(Composer &C, const Tensor &X, const Tensor &Updates,
-                      const Selection &S, Combiner Join) {
+                      const Selection &S, Combiner Combine) {
   Node N{
       Op::Scatter, X.Type, X.Extents, {X.Id, C.expand(Updates, S.Extents).Id}};
-  N.Join = Join;
+  N.Combine = Combine;
   return C.add(indexedNode(C, std::move(N), S));
 }
 
@@ -200,8 +199,8 @@ static Tensor lastColliding(Composer &C, const Tensor &X, Selection S) {
 }
 
 /// Gives all updates that collide the value of the last, in row-major order.
-static void settleCollisions(Composer &C, const Tensor &X, Tensor &Updates,
-                             Selection &S) {
+static void resolveCollisions(Composer &C, const Tensor &X, Tensor &Updates,
+                              Selection &S) {
   auto Merged = [&](const Tensor &T) {
     Shape Extents = T.Extents;
     Extents[S.First] =
@@ -239,11 +238,11 @@ static Tensor put(Composer &C, const Tensor &X, Selection S,
            suggest(How, Names));
   if (C.failed())
     return X;
-  Combiner Join = ScatterOps[Choice].second;
+  Combiner Combine = ScatterOps[Choice].second;
   // Atomic operations need 4 or 8 bytes.
-  DType Type = Join == Combiner::Replace || sizeOf(X.Type) >= 4 ? X.Type
-               : isFloat(X.Type)                                ? DType::F32
-                                                                : DType::I32;
+  DType Type = Combine == Combiner::Replace || sizeOf(X.Type) >= 4 ? X.Type
+               : isFloat(X.Type)                                   ? DType::F32
+                                                                   : DType::I32;
   Tensor Updates =
       C.convert(Values, X.Type,
                 Values.Kind == Argument::Tensor ? Shape(C[Values.Value].Extents)
@@ -255,9 +254,9 @@ static Tensor put(Composer &C, const Tensor &X, Selection S,
       if (size_t Back = S.Extents.size() - D; Back <= Updates.rank())
         Vary |=
             Updates.Extents[Updates.rank() - Back] != 1 && S.Extents[D] != 1;
-  if (Join == Combiner::Replace && Vary && !Unique)
-    settleCollisions(C, X, Updates, S);
-  return C.cast(scatter(C, C.cast(X, Type), C.cast(Updates, Type), S, Join),
+  if (Combine == Combiner::Replace && Vary && !Unique)
+    resolveCollisions(C, X, Updates, S);
+  return C.cast(scatter(C, C.cast(X, Type), C.cast(Updates, Type), S, Combine),
                 X.Type);
 }
 
@@ -302,13 +301,14 @@ static Tensor gatherPrimitive(Composer &C, Tensor X,
 
 static Tensor scatterPrimitive(Composer &C, Tensor X, Tensor Updates,
                                std::vector<Tensor> Indices, AxisList Axes,
-                               Combiner Join) {
-  if (Join != Combiner::Replace && (Join > Combiner::Max || sizeOf(X.Type) < 4))
-    C.fail("cannot join " + nameOf(X.Type) + " by " + nameOf(Join));
+                               Combiner Combine) {
+  if (Combine != Combiner::Replace &&
+      (Combine > Combiner::Max || sizeOf(X.Type) < 4))
+    C.fail("cannot combine " + nameOf(X.Type) + " by " + nameOf(Combine));
   return scatter(C, X, C.cast(Updates, X.Type),
                  checkSelection(C, X, Updates.Extents, std::move(Indices),
                                 std::move(Axes)),
-                 Join);
+                 Combine);
 }
 
 static constexpr OpInfo Ops[] = {
@@ -328,7 +328,7 @@ static constexpr OpInfo Ops[] = {
     {"diagonal", "a, offset=0, axis1=0, axis2=1",
      "A diagonal of two axes, as the last axis", rule<diagonal>},
     {"index_put", "a, indices, values, op=set, unique=false, wrap=true",
-     "`a`, with `values` joined to what `index` reads, by `set`, `add`, "
+     "`a`, with `values` combined with what `index` reads, by `set`, `add`, "
      "`multiply`, `min` or `max`. Where `set` collides the last wins; "
      "`unique=true` promises that it does not, which is faster",
      rule<indexPut>},
@@ -345,7 +345,8 @@ static constexpr OpInfo Ops[] = {
      "floats with `nan=true`, and is not reported",
      rule<gatherPrimitive>},
     {"scatter", "a, updates, indices, axes, join=replace",
-     "Joins updates to what `gather` reads, by `sum`, `prod`, `min`, `max` or "
+     "Combines updates with what `gather` reads, by `sum`, `prod`, `min`, "
+     "`max` or "
      "`replace`. Replacements that collide must be equal",
      rule<scatterPrimitive>}};
 

@@ -27,7 +27,7 @@ Shape trace::stridesInOrder(Composer &C, ArrayRef<Expr> Extents,
                             ArrayRef<int64_t> Order) {
   AxisList Axes = C.axes(Order, Extents.size());
   if (Order.size() != Extents.size())
-    C.fail("the order must list each of the " + llvm::Twine(Extents.size()) +
+    C.fail("the order must list each of the " + Twine(Extents.size()) +
            " axes");
   return denseStrides(Extents, C.failed() ? AxisList() : Axes);
 }

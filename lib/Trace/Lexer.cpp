@@ -1,6 +1,5 @@
 //===- Lexer.cpp - The tokens of a .weft file -----------------------------===//
 #include "Lexer.h"
-#include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace weft;

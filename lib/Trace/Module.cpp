@@ -5,7 +5,6 @@
 #include "weft/Support/Limits.h"
 
 using namespace weft;
-using llvm::Twine;
 
 Error weft::checkName(StringRef Name) {
   if (Name.size() > limits::NameBytes)

@@ -59,8 +59,7 @@ void read(Composer &C, const Argument &A, StringRef Name,
 /// One item may stand for a list.
 template <typename List, typename = decltype(List().emplace_back())>
 void read(Composer &C, const Argument &A, StringRef Name, List &Into) {
-  for (const Argument &Item :
-       A.Kind == Argument::List ? ArrayRef(A.Items) : ArrayRef(A))
+  for (const Argument &Item : A.asList())
     read(C, Item, Name, Into.emplace_back());
 }
 

@@ -5,7 +5,6 @@
 #include "OpTable.h"
 #include "Syntax.h"
 #include "weft/Support/Limits.h"
-#include "weft/Trace/Scalar.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/SaveAndRestore.h"
 #include <charconv>
@@ -13,7 +12,6 @@
 
 using namespace weft;
 using namespace weft::trace;
-using llvm::Twine;
 
 namespace {
 class Parser {
@@ -26,7 +24,6 @@ public:
     advance();
   }
   Expected<Module> parseFile();
-  Expected<Expr> parseLoneSize();
 
 private:
   void fail(Location Where, const Twine &Message,
@@ -261,11 +258,12 @@ std::vector<Argument> Parser::parseArguments() {
   return Arguments;
 }
 
-/// The items in \p A, nested ones included; too many if it is too deep.
-static size_t weigh(const Argument &A, unsigned Depth = 0) {
+/// Counts the items in \p A, nested ones included. A list that is too deep
+/// counts as too long.
+static size_t countItems(const Argument &A, unsigned Depth = 0) {
   size_t Weight = Depth > limits::Nesting ? limits::ListItems : A.Items.size();
   for (const Argument &Item : A.Items)
-    Weight += weigh(Item, Depth + 1);
+    Weight += countItems(Item, Depth + 1);
   return Weight;
 }
 
@@ -282,7 +280,7 @@ Argument Parser::parsePrimary() {
       List.Items.push_back(parseExpression());
       Grouping &= !at(",");
       // Names can put more into a list than the text shows.
-      if ((Weight += weigh(List.Items.back(), 1)) > limits::ListItems)
+      if ((Weight += countItems(List.Items.back(), 1)) > limits::ListItems)
         fail(First.Where, "the list is too long or too deep",
              ErrorCode::LimitExceeded);
     });
@@ -328,7 +326,8 @@ Argument Parser::parseUnary() {
          ErrorCode::LimitExceeded);
   if (at("-") || at("~") || at("+")) {
     Token Sign = advance();
-    // The least integer is no other's negative.
+    // The sign is parsed with the number, because the least i64 has no positive
+    // counterpart.
     if (Sign.Text == "-" && Current.Kind == Token::Number && peek() != "**")
       return parseNumber(/*Negative=*/true);
     Argument X = parseUnary();
@@ -471,9 +470,7 @@ void Parser::parseStatement() {
     do {
       Where = Current.Where;
       Argument Value = parseExpression();
-      for (const Argument &Item : Value.Kind == Argument::List
-                                      ? ArrayRef(Value.Items)
-                                      : ArrayRef(Value))
+      for (const Argument &Item : Value.asList())
         if (!Failure)
           check(Build.addOutput(Item), Where);
     } while (accept(",") && (skipNewlines(), !at("}")));
@@ -557,18 +554,6 @@ Expected<Module> Parser::parseFile() {
   return M;
 }
 
-Expected<Expr> Parser::parseLoneSize() {
-  Expr Size = parseSize();
-  if (Current.Kind != Token::End)
-    expected("the end of the size");
-  if (Failure)
-    return makeError(Failure->Code, Failure->Message, Failure->Where);
-  return Size;
-}
-
 Expected<Module> weft::parseModule(StringRef Text) {
   return Parser(Text).parseFile();
-}
-Expected<Expr> weft::parseSize(StringRef Text) {
-  return Parser(Text).parseLoneSize();
 }

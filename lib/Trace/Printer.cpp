@@ -3,7 +3,6 @@
 #include "Composer.h"
 #include "Syntax.h"
 #include "weft/Trace/Scalar.h"
-#include "llvm/ADT/Sequence.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 #include <charconv>
@@ -20,7 +19,7 @@ static std::string listText(const Range &Items, Function Text) {
 }
 
 static std::string axesText(ArrayRef<int64_t> Axes) {
-  return listText(Axes, [](int64_t Axis) { return std::to_string(Axis); });
+  return shapeText(Shape(Axes));
 }
 
 /// The fewest digits that give the same value of \p Type.
@@ -105,31 +104,25 @@ static std::optional<std::string> subscriptText(const Node &N,
 }
 
 namespace {
-class Printer {
-public:
-  Printer(const Module &M, llvm::raw_ostream &OS)
-      : M(M), G(M.Function), Names(G.valueNames()), OS(OS) {}
-  void printFunction();
-
-private:
+struct Printer {
+  const Module &M;
+  llvm::raw_ostream &OS;
+  const Graph &G = M.Function;
+  std::vector<std::string> Names = G.valueNames();
   std::string operands(const Node &N, size_t First = 0) const {
     return listText(ArrayRef(N.Operands).drop_front(First),
                     [&](ValueId V) { return Names[V]; });
   }
-  std::string joinText(const Node &N) const;
+  std::string reductionText(const Node &N) const;
   std::string nodeText(const Node &N) const;
   std::string outputText(const Output &O) const;
   void printSignature();
-
-  const Module &M;
-  const Graph &G;
-  std::vector<std::string> Names;
-  llvm::raw_ostream &OS;
+  void printFunction();
 };
 } // namespace
 
 /// A reduction or a scan.
-std::string Printer::joinText(const Node &N) const {
+std::string Printer::reductionText(const Node &N) const {
   const Node &Source = G[N.Operands[0]];
   bool Scan = N.Opcode == Op::Scan;
   std::string Rest = "axis=" + (N.Axes.size() == 1 ? std::to_string(N.Axes[0])
@@ -137,16 +130,16 @@ std::string Printer::joinText(const Node &N) const {
   if (!Scan && !N.Axes.empty() && N.rank() == Source.rank())
     Rest += ", keepdims=true";
   bool Widens =
-      N.Join <= Combiner::Prod && !isFloat(N.Type) && sizeOf(N.Type) < 8;
+      N.Combine <= Combiner::Prod && !isFloat(N.Type) && sizeOf(N.Type) < 8;
   if (N.Operands.size() == 1 && N.Type == Source.Type && !N.Axes.empty() &&
       !Widens)
-    return formatv("{}{}({}, {})", Scan ? "cum" : "", nameOf(N.Join),
+    return formatv("{}{}({}, {})", Scan ? "cum" : "", nameOf(N.Combine),
                    Names[N.Operands[0]], Rest);
   if (N.Operands.size() > 1)
     Rest += ", component=" + std::to_string(N.Bits);
   if (N.Type != G[N.Operands[N.Bits]].Type)
     Rest += ", dtype=" + nameOf(N.Type).str();
-  return formatv("{}({}, {}, {})", nameOf(N.Opcode), nameOf(N.Join),
+  return formatv("{}({}, {}, {})", nameOf(N.Opcode), nameOf(N.Combine),
                  operands(N), Rest);
 }
 
@@ -201,13 +194,13 @@ std::string Printer::nodeText(const Node &N) const {
     return Call(operands(N), "axis=" + std::to_string(N.Axes[0]));
   case Op::Reduce:
   case Op::Scan:
-    return joinText(N);
+    return reductionText(N);
   case Op::Gather:
     return Call(X, operands(N, 1),
                 "axes=" + axesText(N.Axes) + (N.Bits ? ", nan=true" : ""));
   case Op::Scatter:
     return Call(X, Names[N.Operands[1]], operands(N, 2),
-                "axes=" + axesText(N.Axes), "join=" + nameOf(N.Join));
+                "axes=" + axesText(N.Axes), "join=" + nameOf(N.Combine));
   default:
     // With the product on the right, the rewrites pair the same two ops again.
     if (N.Opcode == Op::Fma && N.Bits)
@@ -248,12 +241,11 @@ static std::set<StringRef> looseSymbols(const Module &M) {
   std::set<StringRef> Loose;
   auto Visit = [&](ArrayRef<Expr> Sizes, bool Keep) {
     for (const Expr &E : Sizes)
-      E.mentions([&](const Atom &A) {
+      E.forEachSymbol([&](const Atom &A) {
         if (Keep)
           Loose.insert(A.Name);
         else
           Loose.erase(A.Name);
-        return false;
       });
   };
   for (ValueId V = 0; V < G.size(); ++V) {
@@ -359,7 +351,7 @@ static std::string argumentText(const Argument &A) {
 std::string weft::printModule(const Module &M) {
   std::string Text;
   llvm::raw_string_ostream OS(Text);
-  Printer(M, OS).printFunction();
+  Printer{M, OS}.printFunction();
   if (!M.Schedule)
     return Text;
   OS << "schedule {\n";

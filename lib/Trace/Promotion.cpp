@@ -2,7 +2,6 @@
 // PyTorch's type promotion, and arithmetic on literals and sizes.
 #include "Composer.h"
 #include "weft/Trace/Scalar.h"
-#include "llvm/ADT/STLExtras.h"
 #include <cmath>
 
 using namespace weft;
@@ -21,7 +20,7 @@ std::optional<double> Operand::constant() const {
 static unsigned kindOf(DType T) { return isFloat(T) ? 2 : isInteger(T); }
 
 /// The narrowest type that holds both.
-static std::optional<DType> join(DType A, DType B) {
+static std::optional<DType> commonType(DType A, DType B) {
   if (A > B)
     std::swap(A, B);
   if (A == B || kindOf(A) != kindOf(B))
@@ -41,7 +40,8 @@ static bool isLiteral(const Operand &X) {
 }
 
 DType Composer::promote(ArrayRef<Operand> Operands) {
-  // Of tensors with axes, of those without, and of literals.
+  // The common types of the tensors with axes, of those without, and of the
+  // literals.
   DType Types[3] = {DType::Bool, DType::Bool, DType::Bool};
   for (const Operand &X : Operands) {
     DType T = X.Kind == Argument::Tensor              ? (*this)[X.Value].Type
@@ -51,7 +51,7 @@ DType Composer::promote(ArrayRef<Operand> Operands) {
     if (X.Weak && isFloat(T))
       T = DType::F32;
     DType &Into = Types[isLiteral(X) ? 2 : !(*this)[X.Value].rank()];
-    std::optional<DType> Both = join(Into, T);
+    std::optional<DType> Both = commonType(Into, T);
     if (!Both)
       fail("no type holds both " + nameOf(Into) + " and " + nameOf(T) +
            "; use astype");

@@ -1,11 +1,9 @@
 //===- ReductionOps.cpp - Reductions, scans and matmul --------------------===//
 #include "OpTable.h"
-#include "weft/Trace/Scalar.h"
 #include <cmath>
 
 using namespace weft;
 using namespace weft::trace;
-using llvm::Twine;
 using Axes = std::optional<AxisList>;
 
 static Expr countOf(const Tensor &X, ArrayRef<int64_t> Over) {
@@ -26,38 +24,38 @@ static DType totalType(const Tensor &X, std::optional<DType> Wanted) {
 }
 
 /// Bools have no arithmetic: they add as `any` and multiply as `all`.
-static Combiner forType(Combiner Join, DType Type) {
-  if (Type != DType::Bool || Join > Combiner::Prod)
-    return Join;
-  return Join == Combiner::Sum ? Combiner::Max : Combiner::Min;
+static Combiner forType(Combiner Combine, DType Type) {
+  if (Type != DType::Bool || Combine > Combiner::Prod)
+    return Combine;
+  return Combine == Combiner::Sum ? Combiner::Max : Combiner::Min;
 }
 
-static Tensor reduce(Composer &C, Combiner Join, const Tensor &X,
+static Tensor reduce(Composer &C, Combiner Combine, const Tensor &X,
                      const AxisList &Over, bool KeepDims, DType Type) {
   if (Over.empty())
     return C.cast(X, Type);
-  return C.reduce(forType(Join, X.Type), X, Over, KeepDims, Type);
+  return C.reduce(forType(Combine, X.Type), X, Over, KeepDims, Type);
 }
 
-template <Combiner Join>
+template <Combiner Combine>
 static Tensor total(Composer &C, Tensor X, Axes Axis, bool KeepDims,
                     std::optional<DType> Wanted) {
   DType Type = totalType(X, Wanted);
-  return reduce(C, Join, C.cast(X, Type), C.axisSet(Axis, X.rank()), KeepDims,
-                Type);
+  return reduce(C, Combine, C.cast(X, Type), C.axisSet(Axis, X.rank()),
+                KeepDims, Type);
 }
 
-template <Combiner Join>
+template <Combiner Combine>
 static Tensor extreme(Composer &C, Tensor X, Axes Axis, bool KeepDims) {
-  return reduce(C, Join, X, C.axisSet(Axis, X.rank()), KeepDims, X.Type);
+  return reduce(C, Combine, X, C.axisSet(Axis, X.rank()), KeepDims, X.Type);
 }
 
-template <Combiner Join>
+template <Combiner Combine>
 static Tensor logical(Composer &C, Tensor X, Axes Axis, bool KeepDims) {
-  return extreme<Join>(C, C.cast(X, DType::Bool), Axis, KeepDims);
+  return extreme<Combine>(C, C.cast(X, DType::Bool), Axis, KeepDims);
 }
 
-template <Combiner Join>
+template <Combiner Combine>
 static Tensor position(Composer &C, Tensor X, Axes Axis, bool KeepDims) {
   AxisList Over = C.axisSet(Axis, X.rank());
   if (Over.empty())
@@ -70,7 +68,7 @@ static Tensor position(Composer &C, Tensor X, Axes Axis, bool KeepDims) {
   }
   Expr Count = countOf(X, Over);
   Tensor Index = C.reshape(C.iota(Count, C.indexType(Count)), Aligned);
-  return C.reduce(Join, {X, C.expand(Index, X.Extents)}, Over, KeepDims,
+  return C.reduce(Combine, {X, C.expand(Index, X.Extents)}, Over, KeepDims,
                   DType::I64, 1);
 }
 
@@ -134,8 +132,8 @@ template <bool Log> static Tensor softmax(Composer &C, Tensor X, Axes Axis) {
   Y = C.apply(Op::Sub, {Y, reduce(C, Combiner::Max, Y, Over, true, Y.Type)});
   Tensor Exp = C.apply(Op::Exp, {Y});
   Tensor Sum = reduce(C, Combiner::Sum, Exp, Over, true, Y.Type);
-  // No term is above 1 and no sum below, so even an approximate quotient stays
-  // in range.
+  // No term is above 1 and no sum is below 1, so even an approximate quotient
+  // stays in range.
   Y = Log ? C.apply(Op::Sub, {Y, C.apply(Op::Log, {Sum})})
           : approximateDivide(C, Exp, Sum);
   return C.cast(Y, floatType(X));
@@ -158,17 +156,17 @@ static Tensor logSumExp(Composer &C, Tensor X, Axes Axis, bool KeepDims) {
   return C.reshape(C.cast(Y, floatType(X)), Extents);
 }
 
-/// Checks that \p State is what \p Join takes, and returns the component.
-static Tensor checkState(Composer &C, Combiner Join, std::vector<Tensor> &State,
-                         int64_t Component) {
-  unsigned Count = componentsOf(Join);
-  if (Join == Combiner::Replace)
+/// Checks that \p State is what \p Combine takes, and returns the component.
+static Tensor checkState(Composer &C, Combiner Combine,
+                         std::vector<Tensor> &State, int64_t Component) {
+  unsigned Count = componentsOf(Combine);
+  if (Combine == Combiner::Replace)
     C.fail("only a scatter can replace");
   if (State.size() != Count)
-    C.fail(nameOf(Join) + " joins " + Twine(Count) + " operands, not " +
+    C.fail(nameOf(Combine) + " combines " + Twine(Count) + " operands, not " +
            Twine(State.size()));
   if (Component < 0 || Component >= Count)
-    C.fail(nameOf(Join) + " has no component " + Twine(Component));
+    C.fail(nameOf(Combine) + " has no component " + Twine(Component));
   if (C.failed())
     return {};
   Shape Extents;
@@ -176,50 +174,50 @@ static Tensor checkState(Composer &C, Combiner Join, std::vector<Tensor> &State,
     Extents = C.broadcastShapes(Extents, X.Extents);
   for (Tensor &X : State) {
     X = C.expand(X, Extents);
-    if (Join >= Combiner::Moments &&
+    if (Combine >= Combiner::Moments &&
         (!isFloat(X.Type) || X.Type != State[0].Type))
-      C.fail(nameOf(Join) + " joins floats of one type");
+      C.fail(nameOf(Combine) + " combines floats of one type");
   }
-  if (Join <= Combiner::Prod && State[0].Type == DType::Bool)
-    C.fail(nameOf(Join) + " is not defined on bool");
-  if ((Join == Combiner::ArgMin || Join == Combiner::ArgMax) &&
+  if (Combine <= Combiner::Prod && State[0].Type == DType::Bool)
+    C.fail(nameOf(Combine) + " is not defined on bool");
+  if ((Combine == Combiner::ArgMin || Combine == Combiner::ArgMax) &&
       !isInteger(State[1].Type))
-    C.fail(nameOf(Join) + " joins a value and an integer");
+    C.fail(nameOf(Combine) + " combines a value and an integer");
   return State[Component];
 }
 
-static Tensor reduceState(Composer &C, Combiner Join, std::vector<Tensor> State,
-                          Axes Axis, bool KeepDims, int64_t Component,
-                          std::optional<DType> Type) {
-  Tensor X = checkState(C, Join, State, Component);
+static Tensor reduceState(Composer &C, Combiner Combine,
+                          std::vector<Tensor> State, Axes Axis, bool KeepDims,
+                          int64_t Component, std::optional<DType> Type) {
+  Tensor X = checkState(C, Combine, State, Component);
   AxisList Over = C.axisSet(Axis, X.rank());
   return C.failed() ? X
-                    : C.reduce(Join, State, Over, KeepDims,
+                    : C.reduce(Combine, State, Over, KeepDims,
                                Type.value_or(X.Type), Component);
 }
 
-static Tensor scanState(Composer &C, Combiner Join, std::vector<Tensor> State,
-                        int64_t Axis, int64_t Component,
-                        std::optional<DType> Type) {
-  Tensor X = checkState(C, Join, State, Component);
+static Tensor scanState(Composer &C, Combiner Combine,
+                        std::vector<Tensor> State, int64_t Axis,
+                        int64_t Component, std::optional<DType> Type) {
+  Tensor X = checkState(C, Combine, State, Component);
   Node N{
       Op::Scan, Type.value_or(X.Type), X.Extents, {}, {C.axis(Axis, X.rank())},
-      {},       uint64_t(Component),   Join};
+      {},       uint64_t(Component),   Combine};
   for (const Tensor &Operand : State)
     N.Operands.push_back(Operand.Id);
   return C.add(std::move(N));
 }
 
-template <Combiner Join>
+template <Combiner Combine>
 static Tensor running(Composer &C, Tensor X, std::optional<int64_t> Axis) {
-  return scanState(C, forType(Join, X.Type), {Axis ? X : C.ravel(X)},
+  return scanState(C, forType(Combine, X.Type), {Axis ? X : C.ravel(X)},
                    Axis.value_or(0), 0, X.Type);
 }
 
-template <Combiner Join>
+template <Combiner Combine>
 static Tensor runningTotal(Composer &C, Tensor X, std::optional<int64_t> Axis,
                            std::optional<DType> Wanted) {
-  return running<Join>(C, C.cast(X, totalType(X, Wanted)), Axis);
+  return running<Combine>(C, C.cast(X, totalType(X, Wanted)), Axis);
 }
 
 static Tensor matmul(Composer &C, Tensor A, Tensor B) {
@@ -316,7 +314,7 @@ static constexpr OpInfo Ops[] = {
      rule<matmul>},
     {"reduce",
      "join, operands, axis=none, keepdims=false, component=0, dtype=none",
-     "One component of a [joined tuple](#tuples)", rule<reduceState>},
+     "One component of a [combined tuple](#tuples)", rule<reduceState>},
     {"scan", "join, operands, axis, component=0, dtype=none",
      "The same up to each position", rule<scanState>}};
 

@@ -1,11 +1,9 @@
 //===- ShapeOps.cpp - Ops that move elements ------------------------------===//
 #include "OpTable.h"
 #include "weft/Support/Limits.h"
-#include "llvm/ADT/Sequence.h"
 
 using namespace weft;
 using namespace weft::trace;
-using llvm::Twine;
 
 // An op that is a primitive adds its node even where that changes nothing, so
 // that every printed graph reads back.
@@ -374,7 +372,7 @@ static Tensor sliceScatter(Composer &C, Tensor X, Operand Values, int64_t Axis,
 Tensor trace::concatenate(Composer &C, std::vector<Tensor> Arrays,
                           int64_t Axis) {
   if (Arrays.empty()) {
-    C.fail("there must be a tensor to join");
+    C.fail("there must be a tensor to concatenate");
     return {};
   }
   const Tensor &First = Arrays[0];
@@ -504,8 +502,9 @@ static constexpr OpInfo Ops[] = {
     {"slice_scatter", "a, values, axis=0, start=none, stop=none, step=1",
      "`a`, with `values` in place of that slice of the axis",
      rule<sliceScatter>},
-    {"concatenate", "arrays, axis=0", "Joins along an axis", rule<concatenate>},
-    {"stack", "arrays, axis=0", "Joins along a new axis", rule<stack>},
+    {"concatenate", "arrays, axis=0", "Concatenates along an axis",
+     rule<concatenate>},
+    {"stack", "arrays, axis=0", "Concatenates along a new axis", rule<stack>},
     {"roll", "a, shift, axis=none",
      "Shifts cyclically; without an axis, in row-major order", rule<roll>},
     {"tile", "a, reps", "Repeats the last axes as a whole", rule<tile>},

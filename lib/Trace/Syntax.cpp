@@ -1,7 +1,6 @@
 //===- Syntax.cpp - Names and near misses ---------------------------------===//
 #include "Syntax.h"
 #include "weft/Trace/DType.h"
-#include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace weft;

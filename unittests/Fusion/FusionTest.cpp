@@ -89,7 +89,7 @@ TEST(SimplifyTest, LongSoftmaxNeedsOneReduction) {
   Graph G = simplified("x: f32[2, 20000]", "return softmax(x)");
   ASSERT_EQ(count(G, Op::Reduce), 2u);
   for (const Node &N : G.nodes())
-    EXPECT_TRUE(N.Opcode != Op::Reduce || N.Join == Combiner::MaxSumExp);
+    EXPECT_TRUE(N.Opcode != Op::Reduce || N.Combine == Combiner::MaxSumExp);
 }
 
 TEST(SimplifyTest, LongScanIsCutIntoChunks) {

@@ -52,7 +52,7 @@ struct TestKernel {
   /// The finished IR or the PTX, or else the error's message.
   std::string ir() {
     B.CreateRetVoid();
-    if (Error Err = finishModule(*M, T))
+    if (Error Err = finishModule(*M))
       return toString(std::move(Err));
     std::string Text;
     raw_string_ostream(Text) << *M;
@@ -60,7 +60,7 @@ struct TestKernel {
   }
   std::string ptx() {
     B.CreateRetVoid();
-    if (Error Err = finishModule(*M, T))
+    if (Error Err = finishModule(*M))
       return toString(std::move(Err));
     Expected<std::string> Text = emitPTX(*M, T);
     return Text ? *Text : toString(Text.takeError());

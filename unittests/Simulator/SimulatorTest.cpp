@@ -68,7 +68,7 @@ protected:
     Shared = sharedMemory(B);
     Emit();
     B.CreateRetVoid();
-    EXPECT_TRUE(succeeds(finishModule(*M, Target())));
+    EXPECT_TRUE(succeeds(finishModule(*M)));
     return M;
   }
 

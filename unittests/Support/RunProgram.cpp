@@ -72,7 +72,8 @@ DeviceTensor::DeviceTensor(Device &On, const OutputLayout &Layout)
     : On(&On), Type(Layout.Type), Extents(Layout.Extents),
       Strides(Layout.Strides) {
   allocate(0);
-  EXPECT_TRUE(succeeds(On.fill(Memory.get(), 0xff, Bytes, nullptr)));
+  std::vector<uint8_t> NaNs(Bytes, 0xff);
+  EXPECT_TRUE(succeeds(On.copy(Memory.get(), NaNs.data(), Bytes, nullptr)));
   EXPECT_TRUE(succeeds(On.wait(nullptr)));
 }
 

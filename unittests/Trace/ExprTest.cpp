@@ -242,7 +242,10 @@ TEST(ExprTest, TextReadsBackToTheSameValues) {
   for (uint64_t Seed = 0; Seed < 2000; ++Seed) {
     Sampler S(Seed, false);
     Sampled X = S.draw(1 + Seed % 4);
-    Expr Read = cantFail(parseSize(X.E.str()));
+    // A stride may be any size expression.
+    Module M = cantFail(parseModule("func f(x: f32[1] strides [" + X.E.str() +
+                                    "]) { return x }"));
+    Expr Read = M.Function.Inputs[0].Strides->front();
     for (size_t At = 0; At < Sampler::Points; ++At)
       ASSERT_EQ(S.evaluate(Read, At), X.Values[At]) << X.E.str();
   }

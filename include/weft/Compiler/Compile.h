@@ -7,11 +7,6 @@
 #include "weft/Target/Target.h"
 #include "weft/Trace/Module.h"
 
-namespace llvm {
-class LLVMContext;
-class Module;
-} // namespace llvm
-
 namespace weft {
 struct CompileOptions {
   /// Library accuracy for every function, and no fma in sums of products.

@@ -5,10 +5,6 @@
 #include "weft/KernelIR/LaunchPlan.h"
 #include "weft/Target/Target.h"
 
-namespace llvm {
-class Module;
-} // namespace llvm
-
 namespace weft {
 /// A CUstream. Null is the default stream, and the simulator ignores streams.
 using Stream = void *;
@@ -89,7 +85,6 @@ public:
   /// is done with on return.
   virtual Error copy(void *To, const void *From, size_t Bytes,
                      Stream Queue) = 0;
-  virtual Error fill(void *To, uint8_t Byte, size_t Bytes, Stream Queue) = 0;
 
   virtual Expected<Stream> createStream() = 0;
   virtual void destroyStream(Stream Queue) = 0;
@@ -119,9 +114,9 @@ public:
   virtual Error enter(bool NeedsFlag,
                       llvm::function_ref<Error(void *Flag)> Launches) = 0;
 
-  /// Whether cuBLASLt is there. The first question opens it.
+  /// Whether cuBLASLt is available. The first call opens it.
   virtual bool hasMatmul() = 0;
-  /// The device must be entered.
+  /// The device must be entered, and \p Problem must not be empty.
   virtual Error matmul(const Matmul &Problem, void *Scratch, Stream Queue) = 0;
 
 protected:

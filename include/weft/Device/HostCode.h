@@ -4,12 +4,7 @@
 #define WEFT_DEVICE_HOSTCODE_H
 
 #include "weft/Support/Error.h"
-#include "llvm/ADT/ArrayRef.h"
 #include <memory>
-
-namespace llvm {
-class Module;
-} // namespace llvm
 
 namespace weft {
 struct HostObject {

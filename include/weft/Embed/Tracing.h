@@ -71,7 +71,7 @@ public:
     return Result;
   }
   /// Any op of the text format. One whose arguments belong to no graph, such as
-  /// arange(8), joins the graph that uses it.
+  /// arange(8), is added to the graph that uses it.
   static Value op(const char *Name, const std::vector<Value> &Arguments) {
     Value Applied(Arguments);
     Applied.Raw.Kind = Deferred;

@@ -15,9 +15,10 @@ bool regroups(ArrayRef<Node> Nodes, ValueId V);
 /// The outer factors are those that no reduction or scan runs over. Each tensor
 /// is constant along the rest, or has the inner factors of one reference.
 struct Frame {
-  /// A reshape without common factors uses its index twice, so a nest of them
-  /// is exponential. This many may follow one another.
-  static constexpr unsigned MaxTangles = 6;
+  /// A reshape without common factors uses its index twice, so a chain of them
+  /// makes the index grow exponentially. At most this many may follow one
+  /// another.
+  static constexpr unsigned MaxNestedReshapes = 6;
 
   struct Reference {
     ValueId Tensor;
@@ -36,10 +37,11 @@ struct Frame {
   };
   struct Access {
     ValueId Tensor;
-    /// The first tensor on its way that has loops of its own.
+    /// The nearest reader that has loops of its own, or the stored tensor
+    /// itself.
     ValueId Holder;
-    /// Elements from one step of a factor to the next, where that is not 0, in
-    /// the order of memory.
+    /// Each factor's stride in elements, unless it is 0, from the largest to
+    /// the smallest.
     SmallVector<std::pair<Factor, int64_t>, 4> Strides;
     Expr Address; ///< Over the factors' variables.
     double Bytes;
@@ -81,10 +83,8 @@ struct Frame {
   /// innermost.
   bool conflicts(const Access &A) const;
 
-  /// The error says why \p F needs more than one kernel. \p StridesOf takes a
-  /// value of the whole graph.
-  static Expected<Frame> analyse(const Fragment &F,
-                                 llvm::function_ref<Shape(ValueId)> StridesOf,
+  /// The error says why \p F needs more than one kernel.
+  static Expected<Frame> analyse(const Fragment &F, StrideLookup StridesOf,
                                  const Guards &Sizes);
 };
 } // namespace weft

@@ -7,10 +7,8 @@
 #include "llvm/ADT/DenseSet.h"
 
 namespace weft {
-/// Gives the strides of a value of the whole graph.
-using StrideLookup = llvm::function_ref<Shape(ValueId)>;
 
-/// Estimates, from above, the parameters of a kernel.
+/// Gives an upper bound on the number of a kernel's parameters.
 class ParameterCount {
 public:
   /// Counts one tensor in memory.
@@ -29,12 +27,12 @@ private:
 class Refusals {
 public:
   struct Limit {
-    size_t Nodes; ///< Of a fragment that computes the value.
+    size_t Nodes; ///< The most nodes of a fragment that computes the value.
     std::string Reason;
   };
 
-  /// Limits the values of \p F to \p Nodes, and passes on \p Why as the
-  /// internal error that it is.
+  /// Limits each fragment that computes a value of \p F to \p Nodes nodes, and
+  /// returns \p Why as an internal error.
   Error add(const Fragment &F, size_t Nodes, Error Why);
   const Limit *find(ValueId V) const {
     auto Found = Limits.find(V);

@@ -27,15 +27,15 @@ struct Segmentation {
   std::vector<bool> IsRead;
 };
 
-/// Refuses, with a reason, a frame that has no good schedule on the target. The
-/// last argument gives the two fragments that it would replace.
+/// Returns an error if a frame has no good schedule on the target. The last
+/// argument gives the two fragments that the frame would replace.
 using FrameCheck =
     llvm::function_ref<Error(const Fragment &, const Frame &,
                              llvm::function_ref<std::array<Fragment, 2>()>)>;
 
-/// Gives each reduction, output and dear value a segment, with the cheap values
-/// that it needs, and merges segments greedily by the bytes that this saves.
-/// \p IsWindow marks the outputs that need no kernel.
+/// Gives each reduction, output and expensive value a segment, with the cheap
+/// values that it needs, and merges segments greedily by the bytes that this
+/// saves. \p IsWindow marks the outputs that need no kernel.
 Segmentation segment(const Graph &G, StrideLookup StridesOf,
                      llvm::function_ref<bool(ValueId)> IsWindow,
                      const Guards &Sizes, const Refusals &Refused,

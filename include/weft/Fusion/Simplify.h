@@ -29,9 +29,9 @@ Graph simplify(Graph G, const SimplifyOptions &Options, const Guards &Sizes);
 ///   laid out as one.
 Graph separateBuffers(const Graph &G);
 
-/// A loop nest does not run where one of its extents is 0. But a reduction or a
-/// matmul over no elements still has a result. This gives each that may be such
-/// a form that yields it anyway.
+/// A loop nest does not run if one of its extents is 0, but a reduction or a
+/// matmul over no elements still has a result. This rewrites each one that may
+/// be empty so that it yields that result anyway.
 Graph guardEmptyReductions(const Graph &G, const Guards &Sizes);
 
 /// How often each value is used by an output, or by a node that one needs.

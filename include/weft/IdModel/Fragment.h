@@ -3,7 +3,6 @@
 #define WEFT_IDMODEL_FRAGMENT_H
 
 #include "weft/Trace/Graph.h"
-#include "llvm/ADT/Sequence.h"
 
 namespace weft {
 /// A piece of a graph in topological order, with operands renumbered. What it
@@ -18,6 +17,9 @@ struct Fragment {
   /// The first component of \p V's tuple, or \p V.
   ValueId leader(ValueId V) const;
 };
+
+/// Gives the strides of a value of the whole graph.
+using StrideLookup = llvm::function_ref<Shape(ValueId)>;
 
 /// \p Results and all they need, back to the inputs and the values for which
 /// \p InMemory holds.
@@ -44,8 +46,8 @@ inline bool isCollective(const Node &N) {
 /// Whether \p A and \p B are components of one tuple.
 inline bool areSiblings(const Node &A, const Node &B) {
   return (A.Opcode == Op::Reduce || A.Opcode == Op::Scan) &&
-         A.Opcode == B.Opcode && A.Join == B.Join && A.Operands == B.Operands &&
-         A.Axes == B.Axes && A.Offsets == B.Offsets;
+         A.Opcode == B.Opcode && A.Combine == B.Combine &&
+         A.Operands == B.Operands && A.Axes == B.Axes && A.Offsets == B.Offsets;
 }
 
 /// The axes that a tensor's loops run over: a reduction's operand's, a

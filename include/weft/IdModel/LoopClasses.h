@@ -6,15 +6,15 @@
 #include "llvm/ADT/IntEqClasses.h"
 
 namespace weft {
-/// The half of IdModel that answers for loops. It groups the loop axes of a
-/// fragment's tensors in three ways, which it finds by comparing indices:
+/// The part of IdModel that relates loops. It compares indices to group the
+/// loop axes of a fragment's tensors in three ways:
 ///
 /// - Exact: the loops step through corresponding elements.
 /// - Broadcast: the same, or the producer is constant along its loop.
 /// - Loop: inlining has made them one loop.
 ///
-/// A read that is shifted, reversed or gathered along a loop wants an axis of
-/// its own there, which is in no class.
+/// A read that is shifted, reversed or gathered along a loop is "displaced"
+/// there: it maps to no axis of the reader.
 class LoopClasses {
 public:
   enum Mode { Exact, Broadcast, Loop };
@@ -58,8 +58,8 @@ public:
     return A != Displaced && B != Displaced && classOf(M, A) == classOf(M, B);
   }
 
-  /// Whether \p R wants only what the same iteration of loop \p Position makes,
-  /// so that its two tensors can share that loop.
+  /// Whether each iteration of loop \p Position reads only what the same
+  /// iteration of the producer computes, so that the two can share the loop.
   bool mayInline(const Read &R, unsigned Position) const;
   void inlineLoop(const Read &R, unsigned Position) {
     Classes[Loop].join(axis(R.Producer, Position), axis(R.Reader, Position));

@@ -26,15 +26,17 @@ struct Nest {
     unsigned Id;
     Expr Extent;
     Expr Value; ///< In terms of the loops' variables.
-    /// If it repeats a loop that rfactor left over, and so adds no points: that
-    /// loop's coordinate in the other bases.
+    /// Set if the base stands for a reduced loop that rfactor left unreduced.
+    /// It then adds no points, and this is that loop's coordinate in the other
+    /// bases.
     std::optional<Expr> Repeats;
 
     Expr variable() const { return Expr::variable(Id, Extent); }
   };
   SmallVector<Loop, 6> Loops;
   SmallVector<Base, 4> Bases;
-  /// The loop points that meet these stand one to one for the bases' points.
+  /// The loop points that meet these conditions correspond one to one to the
+  /// points of the bases. All other points are idle.
   SmallVector<Condition, 2> Limits;
 
   const Base *findBase(unsigned Id) const;
@@ -85,7 +87,8 @@ public:
   void split(unsigned Axis, const Expr &Outer, const Expr &Inner,
              unsigned &NextId);
   void merge(unsigned Axis, unsigned &NextId);
-  /// Gives the loops that rfactor left over their first meaning again.
+  /// Removes the bases that rfactor added, and restores their loops'
+  /// coordinates.
   void removeRepeats();
   void reorder(ArrayRef<int64_t> Order);
   void reverse(unsigned Axis);
@@ -121,7 +124,8 @@ private:
 /// their real iterations from idle ones.
 struct ReducedLoops {
   SmallVector<bool, 8> IsReduced;
-  SmallVector<Condition> Mask, Rest; ///< uniqueness(), divided.
+  SmallVector<Condition> Mask, Rest; ///< The conditions of uniqueness(): Mask
+                                     ///< has those on the reduced loops.
 };
 ReducedLoops findReducedLoops(const LoopDomain &Domain,
                               ArrayRef<int64_t> Reduced);

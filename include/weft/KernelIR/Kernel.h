@@ -15,7 +15,7 @@ struct Part {
   Block Body;
   /// The mbarriers to initialise, in bytes from the start of shared memory.
   SmallVector<unsigned> MBarriers;
-  /// Whether a thread combines so many states that they must not all be live.
+  /// Whether a thread combines more states than its registers can hold at once.
   bool HasLongCombines = false;
 
   StepId add(Step S) {
@@ -40,8 +40,9 @@ struct Part {
   bool operator==(const Part &) const = default;
 };
 
-/// Which steps have an effect, or are needed by one. Each step must have been
-/// made after those that it uses, as is so before a pass has added any.
+/// Finds the steps that have an effect, or that one of those needs. Each step
+/// must have a higher id than the steps it uses, which holds until a pass adds
+/// steps.
 std::vector<bool> findLiveSteps(const Part &P);
 
 /// Where each step stands in the order of walk(), and where its last user does.
@@ -64,7 +65,11 @@ enum class Pass : uint8_t {
 #define PASS(Id, Name) Id,
 #include "weft/KernelIR/Passes.def"
 };
-StringRef nameOf(Pass P);
+constexpr StringRef PassNames[] = {
+#define PASS(Id, Name) Name,
+#include "weft/KernelIR/Passes.def"
+};
+inline StringRef nameOf(Pass P) { return PassNames[unsigned(P)]; }
 
 /// What a pass has changed, for the report.
 struct Remark {

@@ -36,7 +36,7 @@ std::string packRegisters(Part &P, const Kernel &K);
 bool shiftsVector(unsigned ElementBytes, unsigned AlignedBytes,
                   int64_t Elements, int64_t MostElements);
 
-/// Whether so many single \p Loads of one tensor are packed in pairs.
+/// Whether this number of scalar \p Loads from one tensor are packed in pairs.
 bool packsInPairs(unsigned ElementBytes, size_t Loads);
 } // namespace weft::ir
 

@@ -1,13 +1,12 @@
 //===- weft/KernelIR/Steps.h - What one thread does -----------------------===//
 // A step is one operation of one thread, in SSA form. Its operands and results
-// are values. Indices and predicates are no values but expressions, over the
+// are values. Indices and predicates are not values but expressions, over the
 // sizes and over the variables of threads, blocks and loops.
 #ifndef WEFT_KERNELIR_STEPS_H
 #define WEFT_KERNELIR_STEPS_H
 
 #include "weft/Support/Expr.h"
 #include "weft/Trace/Ops.h"
-#include "llvm/ADT/STLExtras.h"
 #include <variant>
 #include <vector>
 
@@ -119,7 +118,7 @@ struct Load {
   Access From;
   /// The kernel writes this memory too, so equal loads may differ.
   bool Mutable = false;
-  /// The vector is off its alignment, and is cut out of two that are on it.
+  /// The vector is misaligned, so it is extracted from two aligned vectors.
   bool Shifted = false;
   bool operator==(const Load &) const = default;
 };
@@ -145,7 +144,7 @@ struct Combine {
   bool operator==(const Combine &) const = default;
 };
 
-/// The operand of the thread that is so far below in the warp.
+/// Gives the operand of the thread that is Distance lanes lower in the warp.
 struct ShuffleUp {
   unsigned Distance;
   bool operator==(const ShuffleUp &) const = default;
@@ -190,14 +189,15 @@ struct Send {
   bool operator==(const Send &) const = default;
 };
 
-/// Ends a group of copies, and waits until at most so many groups are under
-/// way.
+/// Commits a group of copies, and waits until at most Pending groups are in
+/// flight.
 struct AwaitCopies {
   unsigned Pending;
   bool operator==(const AwaitCopies &) const = default;
 };
 
-/// Waits until the round of this parity has brought so many bytes.
+/// Waits until the mbarrier has received Bytes bytes in the round that has this
+/// parity.
 struct Receive {
   Expr MBarrier;
   unsigned Bytes;
@@ -215,7 +215,7 @@ struct Fence {
   bool operator==(const Fence &) const = default;
 };
 
-/// Runs its body at least once, so the body's values are there afterwards.
+/// Runs its body at least once, so later steps may use the body's values.
 struct Loop {
   Expr Variable, Count;
   Block Body;
@@ -237,12 +237,13 @@ struct Versions {
   bool operator==(const Versions &) const = default;
 };
 
+/// A stretch is a straight-line run of steps between two boundaries.
 enum Trait : unsigned {
   None = 0,
   Pure = 1,      ///< Equal steps give equal values, unless a Load is Mutable.
   Hoistable = 2, ///< It involves no other thread, so it may run earlier.
   Effect = 4,    ///< It stays even if nothing uses its results.
-  Boundary = 8,  ///< It ends a stretch: steps are regrouped only between two.
+  Boundary = 8,  ///< It ends a stretch, and passes regroup no steps across it.
   Wait = 16,     ///< It is a boundary without a body.
 };
 
@@ -254,7 +255,7 @@ struct Step {
       Fields;
   SmallVector<Type, 1> Results;
   SmallVector<Value, 3> Operands;
-  /// The BindIndex steps whose variables its expressions have.
+  /// The BindIndex steps that define the variables in its expressions.
   SmallVector<Value, 0> Bindings;
 
   template <typename T> T *as() { return std::get_if<T>(&Fields); }

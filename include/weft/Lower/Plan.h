@@ -31,7 +31,8 @@ struct Plan {
   std::vector<LaunchNotes> Notes; ///< One for each of Calls.Launches.
 };
 
-/// Is told why a kernel cannot be lowered, and gives the error to report.
+/// Receives the reason why a kernel cannot be lowered, and returns the error to
+/// report.
 using RefusalHandler = llvm::function_ref<Error(const Kernel &, Error)>;
 
 /// Completes \p S with its defaults and lowers it, or says why it is illegal.

@@ -3,13 +3,7 @@
 #define WEFT_NVPTXGEN_BACKEND_H
 
 #include "weft/Target/Target.h"
-#include "llvm/ADT/ArrayRef.h"
 #include <memory>
-
-namespace llvm {
-class LLVMContext;
-class Module;
-} // namespace llvm
 
 namespace weft {
 /// An empty module with NVPTX's triple and data layout.
@@ -17,13 +11,13 @@ std::unique_ptr<llvm::Module> createModule(llvm::StringRef Name,
                                            llvm::LLVMContext &Context);
 
 /// Links the math functions that \p M calls, verifies it and cleans it up.
-Error finishModule(llvm::Module &M, const Target &T);
+Error finishModule(llvm::Module &M);
 
 /// Runs the NVPTX backend, which changes \p M.
 Expected<std::string> emitPTX(llvm::Module &M, const Target &T);
 
 /// Makes one module of what emitPTX() gave for kernels of different names.
-std::string joinPTX(llvm::ArrayRef<std::string> Modules);
+std::string concatenatePTX(llvm::ArrayRef<std::string> Modules);
 } // namespace weft
 
 #endif // WEFT_NVPTXGEN_BACKEND_H

@@ -5,10 +5,6 @@
 #include "weft/KernelIR/Kernel.h"
 #include "weft/Target/Target.h"
 
-namespace llvm {
-class Module;
-} // namespace llvm
-
 namespace weft {
 /// Adds to \p M the kernel that takes \p Code's steps, on which the passes have
 /// run.

@@ -39,8 +39,8 @@ void copyAsync(Builder &B, Value *Shared, Value *Global, unsigned Bytes,
 void commitCopies(Builder &B);
 void awaitCopies(Builder &B, unsigned Pending);
 
-/// The halves of a barrier over all threads of the cluster. A relaxed arrival
-/// orders no memory but initMBarrier().
+/// The two halves of a barrier over all threads of the cluster. A relaxed
+/// arrival orders no memory access except initMBarrier().
 void clusterArrive(Builder &B, bool Relaxed);
 void clusterWait(Builder &B);
 

@@ -50,17 +50,18 @@ struct CallOptions {
   /// returns its memory, which is ignored for one with OutputLayout::Input.
   llvm::function_ref<Expected<void *>(unsigned Index, const OutputLayout &)>
       AllocateOutput;
-  /// The workspace, aligned to 256 bytes, is the first there is of: this one,
-  /// one from Allocate, and one from Device::allocateAsync().
+  /// The workspace, aligned to 256 bytes. If it is null, the call gets one from
+  /// Allocate, or else from Device::allocateAsync().
   void *Workspace = nullptr;
   size_t WorkspaceBytes = 0;
   /// Null means out of memory. Free, if any, is called once all is enqueued.
   llvm::function_ref<void *(size_t Bytes)> Allocate;
   llvm::function_ref<void(void *Memory)> Free;
-  /// Gets each launch, and nothing runs. Needs a given Workspace, if any is
-  /// used. A library matmul is ErrorCode::Unsupported.
+  /// If set, it receives each launch instead of the device. A call that uses a
+  /// workspace must then be given one, and a library matmul is
+  /// ErrorCode::Unsupported.
   llvm::function_ref<Error(const LoadedKernel &, const Dispatch &)> Intercept;
-  /// Is added to.
+  /// The call adds its counts to this.
   Counters *Count = nullptr;
 };
 

@@ -11,15 +11,14 @@ struct LaidOut {
   Shape Strides;
 };
 
-/// For each destination, its axes from outermost to innermost in memory.
+/// For each value of \p G, its axes from outermost to innermost in memory.
 ///
-/// A destination's reference is the source it depends on that has the most
+/// A value's reference is the source it depends on that has the most
 /// non-broadcast axes, then the most bytes, then comes first. The factors that
 /// map to it go inside, in its order, and the others outside. Where strides
 /// cannot express that, the order is row-major.
 std::vector<AxisList> inferAllocationOrder(const Graph &G,
                                            ArrayRef<LaidOut> Sources,
-                                           ArrayRef<ValueId> Destinations,
                                            const Guards &Sizes);
 } // namespace weft
 

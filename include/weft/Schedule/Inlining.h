@@ -28,20 +28,22 @@ struct LoopGraph {
     /// Whether it has loops of its own, which only leaders do.
     bool HasLoops = false;
     unsigned Position = 0;
-    /// Of the tensors with loops that it reads, through transparent ones.
+    /// Its reads of tensors with loops, including those through transparent
+    /// tensors.
     std::vector<LoopClasses::Read> Reads;
     SmallVector<ValueId, 2> Readers;
     SmallVector<unsigned, 8> Classes; ///< For each loop.
     /// For each loop, whether the element that it yields depends on it.
     SmallVector<bool, 8> Varies;
-    ReducedLoops Reduced; ///< Or scanned.
+    ReducedLoops Reduced; ///< Its reduced or scanned loops.
   };
   LoopClasses Ids;
   std::vector<Tensor> Tensors;
   std::vector<Class> Classes; ///< By the first axis of each Loop class.
 
-  /// Checks \p P's loops and positions. Tensors get their default domains, and
-  /// accumulators that would not fit in registers their reduced loops inside.
+  /// Checks \p P's loops and positions. It gives tensors their default domains,
+  /// and moves reduced loops inwards where accumulators would not fit
+  /// registers.
   static Expected<LoopGraph> build(Part &P);
   /// The text of `--emit=loops`.
   void print(llvm::raw_ostream &OS, Part &P) const;
@@ -51,7 +53,7 @@ struct LoopGraph {
 Shape rootIndex(ArrayRef<Node> Nodes, ValueId V, ArrayRef<Expr> Index);
 
 /// An error about \p V, at the last command that named it.
-Error refuseTensor(const Part &P, ValueId V, const llvm::Twine &Reason,
+Error refuseTensor(const Part &P, ValueId V, const Twine &Reason,
                    Location Where = {});
 } // namespace weft
 

@@ -18,9 +18,10 @@ struct ScheduledTensor {
   static constexpr int Deepest = -1;
   std::string Name;
   std::optional<LoopDomain> Domain;
-  /// None leaves it to Part::InlineMost.
+  /// The inline position. If it is not set, Part::InlineMost decides.
   std::optional<int> Position;
-  /// None is the cheapest that the readers can reach.
+  /// If it is not set, the tensor takes the fastest memory that its readers can
+  /// reach.
   std::optional<Memory> Place;
   AxisList Order; ///< Of its axes in shared memory.
   /// Readers compute it themselves, at the positions they want.
@@ -77,7 +78,7 @@ public:
 
   /// Errors carry the command's location.
   Error apply(const Command &C);
-  /// Gives the outputs that no kernel stores yet a last one.
+  /// Adds a final kernel for the outputs that no kernel stores yet.
   Error finish();
 
   /// The function with what is assumed of the sizes folded in.

@@ -2,8 +2,8 @@
 #ifndef WEFT_SUPPORT_ERROR_H
 #define WEFT_SUPPORT_ERROR_H
 
+#include "weft/Support/LLVM.h"
 #include "llvm/Support/Error.h"
-#include <string>
 
 namespace weft {
 using llvm::Error;
@@ -47,12 +47,20 @@ public:
   }
 };
 
-inline Error makeError(ErrorCode Code, const llvm::Twine &Message,
+inline Error makeError(ErrorCode Code, const Twine &Message,
                        Location Where = {}) {
   return llvm::make_error<Diagnostic>(Code, Message.str(), Where);
 }
 
-/// Gives \p Err the place \p Where, unless it has one.
+inline Error invalidArgument(const Twine &Message) {
+  return makeError(ErrorCode::InvalidArgument, Message);
+}
+
+inline Error invalidSchedule(const Twine &Message, Location Where = {}) {
+  return makeError(ErrorCode::InvalidSchedule, Message, Where);
+}
+
+/// Gives \p Err the location \p Where, unless it has one.
 inline Error locate(Error Err, Location Where) {
   return llvm::handleErrors(std::move(Err), [&](const Diagnostic &D) {
     return makeError(D.Code, D.Message, D.Where.Line ? D.Where : Where);

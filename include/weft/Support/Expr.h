@@ -6,19 +6,9 @@
 #ifndef WEFT_SUPPORT_EXPR_H
 #define WEFT_SUPPORT_EXPR_H
 
-#include "llvm/ADT/ArrayRef.h"
-#include "llvm/ADT/STLFunctionalExtras.h"
-#include "llvm/ADT/SmallVector.h"
-#include "llvm/ADT/StringRef.h"
-#include <cstdint>
-#include <memory>
-#include <optional>
-#include <string>
+#include "weft/Support/LLVM.h"
 
 namespace weft {
-using llvm::ArrayRef;
-using llvm::SmallVector;
-using llvm::StringRef;
 
 struct Atom;
 struct Term {
@@ -62,6 +52,11 @@ public:
   /// Whether \p Test holds for some symbol or variable in the expression.
   bool mentions(llvm::function_ref<bool(const Atom &)> Test) const;
   bool mentions(const Expr &Variable) const;
+  /// Takes the number of symbols and variables from \p Budget, and says whether
+  /// it sufficed. It stops there, because an expression can be exponential.
+  bool fitsBudget(int &Budget) const {
+    return !mentions([&](const Atom &) { return --Budget < 0; });
+  }
   /// Visits each occurrence of a symbol.
   void forEachSymbol(llvm::function_ref<void(const Atom &)> Visit) const;
   /// Whether it is the same for all threads and iterations.
@@ -124,7 +119,7 @@ using Shape = SmallVector<Expr, 4>;
 /// Such as "[8, N]".
 std::string shapeText(ArrayRef<Expr> Extents);
 
-/// The sum of Index[i] * Strides[i], with quotients and remainders rejoined.
+/// The sum of Index[i] * Strides[i], with quotients and remainders recombined.
 Expr dot(ArrayRef<Expr> Index, ArrayRef<Expr> Strides);
 /// The row-major position of \p Index in \p Extents, and its inverse. The
 /// outermost coordinate is never wrapped, so an overhang stays visible.

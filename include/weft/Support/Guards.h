@@ -12,8 +12,8 @@ using SymbolValues = std::map<std::string, int64_t, std::less<>>;
 /// A symbol whose values are too many to compile for each class of them.
 struct OpenSymbol {
   int64_t Typical; ///< The value to tune for.
-  /// Nothing at all is assumed. Otherwise the code may still rely on tensors
-  /// having elements, and on indices fitting 32 bits.
+  /// If set, the code assumes nothing about the symbol. Otherwise it may still
+  /// rely on tensors having elements, and on indices fitting 32 bits.
   bool Unconstrained;
   int64_t Multiple = 1; ///< The code relies on this dividing the symbol.
 };

@@ -33,7 +33,6 @@ public:
   Error setName(StringRef Name, const Argument &Value);
   Error setFunctionName(StringRef Name);
 
-  Error addOutput(Output O);
   /// Adds a tensor, with what `layout` and `update` have said about it.
   Error addOutput(const Argument &Value);
 

@@ -38,16 +38,16 @@ using AxisList = SmallVector<int64_t, 4>;
 /// Pad          (x, fill of rank 0): result[i] = x[i - Offsets] where that
 ///              exists, else fill. Offsets may be negative.
 /// Concatenate  Along Axes[0].
-/// Reduce       Joins the state (operands of one shape) over the sorted Axes,
-///              and gives component Bits cast to Type. The result drops those
-///              axes, or has the operands' rank and keeps them as 1.
+/// Reduce       Combines the state (operands of one shape) over the sorted
+///              Axes, and gives component Bits cast to Type. The result drops
+///              those axes, or has the operands' rank and keeps them as 1.
 /// Scan         Inclusive, along Axes[0]; otherwise as Reduce, in the operands'
 ///              shape.
 /// Gather       (x, i64 indices of the result's shape...). Axis d of x follows
 ///              result axis Axes[d], of the same extent, or the next index
 ///              operand where Axes[d] is -1. One outside [0, n) reads Bits.
 /// Scatter      (target, updates, i64 indices of the updates' shape...) is
-///              target, with each update joined to the element that Gather
+///              target, with each update combined into the element that Gather
 ///              would read. An index outside [0, n) writes nothing. Replace,
 ///              Sum, Prod, Min or Max; all but Replace need 4- or 8-byte types.
 /// Matmul       [batch..., m, k] by [batch..., k, n], floats of one type.
@@ -59,7 +59,7 @@ struct Node {
   AxisList Axes;
   SmallVector<Expr, 0> Offsets;
   uint64_t Bits = 0;
-  Combiner Join = Combiner::Sum;
+  Combiner Combine = Combiner::Sum;
 
   unsigned rank() const { return Extents.size(); }
   bool operator==(const Node &) const = default;

@@ -30,6 +30,11 @@ struct Argument {
   /// An integer that `/` has rounded down. Float is what true division gives,
   /// or NaN if that depends on symbols.
   bool Rounded = false;
+
+  /// The items of a list. Any other argument stands for a list of one.
+  ArrayRef<Argument> asList() const {
+    return Kind == List ? ArrayRef(Items) : ArrayRef(*this);
+  }
 };
 
 /// One line of a schedule block: `[Result =] Name(Arguments)`.
@@ -54,9 +59,6 @@ Error checkName(StringRef Name);
 
 /// Reads a .weft file. Errors carry their Location.
 Expected<Module> parseModule(StringRef Text);
-
-/// Reads a size expression, in which every name is a symbol.
-Expected<Expr> parseSize(StringRef Text);
 
 /// Prints one node a line, under Graph::valueNames(). The text reads back to
 /// the same nodes in the same order, provided that the inputs come first.

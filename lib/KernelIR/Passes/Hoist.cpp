@@ -1,6 +1,7 @@
 //===- Hoist.cpp - Steps that can run earlier -----------------------------===//
-// Inlining puts a value beside its readers. So what a whole row shares is
-// computed in each iteration, and is loaded only after the threads have met.
+// Inlining puts a value next to its readers. Without this pass, a value that
+// all iterations share is computed in each, and a load that follows a barrier
+// starts only after it.
 #include "weft/KernelIR/Passes.h"
 #include "llvm/ADT/BitVector.h"
 #include "llvm/ADT/DenseSet.h"
@@ -96,15 +97,16 @@ static unsigned loadBeforeWait(Part &P, const Kernel &K) {
   bool AwaitsCopies = P[*First].as<AwaitCopies>();
   std::stable_partition(First, P.Body.end(),
                         [&](StepId Id) { return Chosen[Id]; });
-  // The awaited copies must start first, as these loads may wait for others.
+  // The fence makes the copies start first, because the moved loads may have to
+  // wait for other loads.
   if (AwaitsCopies)
     P.Body.insert(First, P.add({Fence()}));
   return Total;
 }
 
-/// A thread's combines follow the steps that give all their operands, which
-/// stay live until then. If they are many, ptxas spills them rather than
-/// combine sooner. So each combine moves up to its last operand.
+/// Lowering emits a thread's combines after all their operands, which stay live
+/// until then. If there are many, ptxas spills them rather than combining
+/// sooner, so this moves each combine up to its last operand.
 static void combineEarly(const Part &P, Block &Stretch) {
   llvm::DenseMap<StepId, unsigned> Place, SetAt;
   for (unsigned Next = 0; StepId Id : Stretch) {

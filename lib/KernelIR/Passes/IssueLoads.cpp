@@ -17,7 +17,8 @@ static void place(const Part &P, StepId Id, llvm::DenseSet<StepId> &Pending,
   Order.push_back(Id);
 }
 
-/// Gives the most loads that \p Stretch then has in flight together.
+/// Moves the loads of \p Stretch to its front, in waves of independent loads.
+/// Returns the size of the largest wave.
 static size_t issueInWaves(const Part &P, Block &Stretch) {
   // Copies are the first wave. A load's wave follows those of the loads that
   // its address waits for.
@@ -35,7 +36,8 @@ static size_t issueInWaves(const Part &P, Block &Stretch) {
   Block Order;
   size_t Most = 0;
   for (auto &[Number, Wave] : Waves) {
-    // Vectors are made in the order of their addresses, which memory likes.
+    // Vectors are numbered in the order of their addresses, which is the
+    // fastest order to issue them in.
     llvm::sort(Wave);
     for (StepId Id : Wave)
       for (Value V : P[Id].uses())

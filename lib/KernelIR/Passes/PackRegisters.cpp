@@ -1,6 +1,6 @@
 //===- PackRegisters.cpp - Pairs of 16-bit values in one register ---------===//
-// The weights of rows of odd length are loaded one by one, and stay while the
-// rows go by. Each would take a whole register.
+// When rows have an odd length, their weights are loaded one by one and stay
+// live across the loop over rows. Unpacked, each would take a whole register.
 #include "weft/KernelIR/Passes.h"
 #include "llvm/ADT/MapVector.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -9,7 +9,8 @@ using namespace weft;
 using namespace weft::ir;
 
 bool ir::packsInPairs(unsigned ElementBytes, size_t Loads) {
-  // With fewer, ptxas has registers enough, and unpacking costs instructions.
+  // With fewer loads, ptxas has enough registers, and unpacking would only cost
+  // instructions.
   return ElementBytes == 2 && Loads >= 24;
 }
 
@@ -44,7 +45,7 @@ std::string ir::packRegisters(Part &P, const Kernel &) {
   P.rewriteStretches(P.Body, [&](Block &Stretch) {
     llvm::MapVector<unsigned, SmallVector<StepId>> OfBuffer;
     for (StepId Id : std::exchange(Stretch, {})) {
-      // The pairs follow a whole run of loads, so that none of those waits.
+      // Packing waits for its loads, so it comes after the whole run of them.
       if (!P[Id].loadsGlobal())
         for (auto &[Buffer, Loads] : OfBuffer.takeVector())
           PackPairs(Loads, Stretch);
@@ -53,9 +54,8 @@ std::string ir::packRegisters(Part &P, const Kernel &) {
       Stretch.push_back(Id);
     }
   });
-  return Pairs
-             ? llvm::formatv(
-                   "holds {} pairs of 16-bit loads in one register each", Pairs)
-                   .str()
-             : "";
+  if (!Pairs)
+    return "";
+  return llvm::formatv("holds {} pairs of 16-bit loads in one register each",
+                       Pairs);
 }

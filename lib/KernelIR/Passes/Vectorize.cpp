@@ -2,7 +2,6 @@
 #include "weft/KernelIR/Passes.h"
 #include "weft/Target/Target.h"
 #include "llvm/ADT/DenseMap.h"
-#include "llvm/ADT/Sequence.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 #include <set>
@@ -12,9 +11,9 @@ using namespace weft::ir;
 
 bool ir::shiftsVector(unsigned ElementBytes, unsigned AlignedBytes,
                       int64_t Elements, int64_t MostElements) {
-  // A shifted vector reads twice its bytes from L1 and takes some twenty
-  // instructions. That beats only narrow scalar loads, in a kernel that is
-  // long.
+  // A shifted vector reads twice its bytes from L1 and takes about twenty
+  // instructions. It is faster only than scalar loads of narrow elements, and
+  // only in a kernel that runs long enough.
   return ElementBytes <= 2 && AlignedBytes <= 4 && Elements >= 256 &&
          MostElements >= 1 << 19;
 }
@@ -34,26 +33,22 @@ static DType elementOf(const Step &S) {
 }
 
 namespace {
-class Vectorizer {
-public:
-  Vectorizer(Part &P, const Kernel &K) : P(P), K(K) {}
-  void rewrite(Block &Stretch);
-  /// The kinds of vector that were made, in words.
-  std::set<std::string> Made;
-
-private:
+struct Vectorizer {
   /// Accesses that differ only in a constant offset, by that offset.
   using Neighbours = std::multimap<int64_t, StepId>;
   Part &P;
   const Kernel &K;
   /// Where each step of the stretch stands, and the vectors to put before it.
-  llvm::DenseMap<StepId, unsigned> Place, Before;
+  llvm::DenseMap<StepId, unsigned> Place{}, Before{};
+  /// The kinds of vector that were made, in words.
+  std::set<std::string> Made;
 
   std::vector<Neighbours> findNeighbours(const Block &Stretch);
   bool mayShift(const Step &S, unsigned AlignedBytes) const;
   SmallVector<StepId, 8> takeVector(Neighbours &Left);
   void absorbCasts(Step &Wide);
   void merge(ArrayRef<StepId> Lanes);
+  void rewrite(Block &Stretch);
 };
 } // namespace
 
@@ -64,8 +59,9 @@ Vectorizer::findNeighbours(const Block &Stretch) {
   for (StepId Id : Stretch) {
     if (!accessOf(P[Id]))
       continue;
-    // What is left of the step is what all lanes of a vector share. For a load
-    // that includes its bindings, so that no lane waits for another.
+    // Without its offset and predicate, the step is equal for all lanes of a
+    // vector. Loads must also share their bindings, so that no lane waits for
+    // another.
     Step Common = P[Id];
     Access &A = *accessOf(Common);
     auto *Copied = Common.as<Copy>();
@@ -96,7 +92,8 @@ bool Vectorizer::mayShift(const Step &S, unsigned AlignedBytes) const {
   for (const Parameter &Other : K.Parameters)
     if (Other.Kind == LaunchArgument::Address)
       MostElements = std::max(MostElements, Other.Size.max());
-  // Where only the offset is odd, aligned vectors start a few lanes further on.
+  // If only the constant offset is misaligned, aligned vectors can start a few
+  // lanes further on, so nothing needs shifting.
   return !From.Written && From.Alignment >= sizeOf(Element) &&
          shiftsVector(sizeOf(Element), AlignedBytes, From.Size.max(),
                       MostElements) &&
@@ -191,7 +188,7 @@ void Vectorizer::rewrite(Block &Stretch) {
 }
 
 std::string ir::vectorize(Part &P, const Kernel &K) {
-  Vectorizer Pass(P, K);
+  Vectorizer Pass{P, K};
   P.rewriteStretches(P.Body, [&](Block &Stretch) { Pass.rewrite(Stretch); });
   return llvm::join(Pass.Made, "; ");
 }

@@ -2,7 +2,6 @@
 #include "weft/KernelIR/Passes.h"
 #include "llvm/ADT/DenseMap.h"
 #include "llvm/Support/FormatVariadic.h"
-#include <unordered_map>
 
 using namespace weft;
 using namespace weft::ir;
@@ -21,7 +20,8 @@ static bool holdsInside(const Condition &C) {
   Expr Middle = C.Value.substitute([&](const Atom &A) -> std::optional<Expr> {
     Symbolic |= A.Kind == Atom::Symbol ||
                 (A.Kind == Atom::Variable && !A.Operands[0].isConstant());
-    // Three sevenths of the way avoids the seams of halves and quarters.
+    // The sample is at 3/7 of the range, because halves and quarters are often
+    // the seams of a concatenation.
     return isOuter(A)
                ? std::optional(Expr(A.Highest / 7 * 3 + A.Highest % 7 / 2))
                : std::nullopt;
@@ -38,28 +38,25 @@ static bool holdsInside(const Condition &C) {
 }
 
 namespace {
-class Versioner {
-public:
-  explicit Versioner(Part &P) : P(P), Ranges(P), Exempt(P.Steps.size()) {}
-  size_t run();
-
-private:
+struct Versioner {
   Part &P;
-  LiveRanges Ranges;
-  std::vector<bool> Exempt;
-  /// For a step whose results leave its versions, the first that stands for
-  /// them.
-  llvm::DenseMap<StepId, Value> Replacements;
+  LiveRanges Ranges{P};
+  std::vector<bool> Exempt = std::vector<bool>(P.Steps.size());
+  /// Maps a step that is used after its versions to the first result of the
+  /// Versions step that replaces it.
+  llvm::DenseMap<StepId, Value> Replacements{};
 
   bool escapes(StepId Id, const Block &Stretch) const {
     return Ranges.LastUse[Id] > Ranges.Position[Stretch.back()];
   }
   Predicate findInterior(const Block &Stretch) const;
   void duplicate(Block &Stretch, Predicate Interior);
+  size_t run();
 };
 } // namespace
 
-/// The bounds that interior tiles pass, if enough checks go with them.
+/// The bounds that interior tiles meet, or none if a second version would save
+/// too few checks.
 Predicate Versioner::findInterior(const Block &Stretch) const {
   constexpr size_t MinSaved = 16, MaxSteps = 2000;
   if (Stretch.size() > MaxSteps || Exempt[Stretch[0]])
@@ -70,7 +67,8 @@ Predicate Versioner::findInterior(const Block &Stretch) const {
   for (StepId Id : Stretch) {
     const Step &S = P[Id];
     // The threads of a warp may take different versions, so they cannot
-    // exchange there. And a phi would make a load wait for its data.
+    // exchange values inside one. A load that is used later would need a phi,
+    // which waits for the data.
     if (S.as<ShuffleUp>() || S.as<Send>() ||
         (S.as<Combine>() && S.as<Combine>()->LaneMask) ||
         (escapes(Id, Stretch) && (S.as<BindIndex>() || S.as<Load>())))
@@ -117,8 +115,8 @@ void Versioner::duplicate(Block &Stretch, Predicate Interior) {
 }
 
 size_t Versioner::run() {
-  // A warp at an edge runs both versions. In a loop that sends, each round of
-  // the whole cluster would wait for it.
+  // A warp at an edge runs both versions. In a loop that sends to other blocks,
+  // the whole cluster would wait for that warp in every iteration.
   for (StepId Id : P.Body)
     if (P[Id].as<Loop>() && P.contains<Send>(Id))
       P.walk(Id, [&](StepId Inner) { Exempt[Inner] = true; });
@@ -137,9 +135,8 @@ size_t Versioner::run() {
 }
 
 std::string ir::versionInteriors(Part &P, const Kernel &) {
-  size_t Count = Versioner(P).run();
-  return Count ? llvm::formatv(
-                     "stretches with a version for interior tiles: {}", Count)
-                     .str()
-               : "";
+  if (size_t Count = Versioner{P}.run())
+    return llvm::formatv("stretches with a version for interior tiles: {}",
+                         Count);
+  return "";
 }
