@@ -34,8 +34,13 @@ run_piece() {
   if [[ $suite == pytorch ]]; then
     command=(python3 -m pytest python/tests -q -rsfE -k cuda --shard "$shard/$shards")
     [[ $way == plain ]] || command+=(--sanitized)
-    # What crashes the tools is in docs/runtime.md.
+    # When racecheck is limited to Weft's kernels, it crashes in cuBLAS's 16-bit
+    # matmuls. It does so with eager PyTorch alone too.
     [[ $way != racecheck ]] || command+=(-m 'not half_matmul')
+    # synccheck can cause an illegal access in a cluster of more than 8 blocks that
+    # uses an mbarrier: at once in a large grid, and in a small one when it is
+    # launched again. CUDA 13.0's tool does so for a kernel in CUDA C++ too, and
+    # 13.2's still does for Weft's.
     [[ $way != synccheck ]] || command+=(-m 'not cluster_of_16')
     sanitizer+=(--kernel-name kns=weft_) # Not PyTorch's own kernels.
   fi
