@@ -82,8 +82,10 @@ IdModel::IdModel(ArrayRef<Node> Nodes, bool MaySelfMap) {
   // Readers go first, so a conflict lands on the value that is read two ways.
   for (ValueId V = Nodes.size(); V--;)
     for (Link &L : Links[V])
-      if (L.Kind == Link::Exact && !unify(V, L))
+      if (L.Kind == Link::Exact &&
+          !unify(V, L.Axes, Operands[V][L.Operand], L.OperandAxes))
         L.Kind = Link::Unrelated;
+  composeResizes();
 
   for (ValueId V = 0; V < Nodes.size(); ++V)
     for (const Link &L : Links[V]) {
@@ -146,10 +148,43 @@ void IdModel::refine(Factor F, const Expr &Inner) {
   }
 }
 
-bool IdModel::unify(ValueId V, const Link &L) {
+/// Follows each axis back through chains of resizes. Where their offsets cancel
+/// and the extents agree, as in a slice and the pad that restores it, the two
+/// ends are one axis.
+void IdModel::composeResizes() {
+  constexpr size_t MaxSources = 4;
+  struct Source {
+    ValueId V;
+    int64_t Axis;
+    Expr Offset;
+    bool operator==(const Source &) const = default;
+  };
+  std::vector<SmallVector<Source, 0>> Sources(FirstAxis.back());
+  for (ValueId V = 0; V < Links.size(); ++V)
+    for (const Link &L : Links[V]) {
+      if (L.Kind == Link::Unrelated || L.Step != 1 || L.Axes.size() != 1 ||
+          L.OperandAxes.size() != 1)
+        continue;
+      ValueId Operand = Operands[V][L.Operand];
+      Factor Own = FirstAxis[V] + L.Axes[0];
+      auto Found = Sources[FirstAxis[Operand] + L.OperandAxes[0]];
+      if (L.Kind == Link::Resize)
+        Found.push_back({Operand, L.OperandAxes[0], 0});
+      for (Source &S : Found) {
+        S.Offset = S.Offset + (L.Kind == Link::Resize ? L.Offset : 0);
+        if (S.Offset == 0 && extent(Own) == extent(FirstAxis[S.V] + S.Axis))
+          unify(V, L.Axes, S.V, S.Axis);
+        else if (Sources[Own].size() < MaxSources &&
+                 !llvm::is_contained(Sources[Own], S))
+          Sources[Own].push_back(S);
+      }
+    }
+}
+
+bool IdModel::unify(ValueId V, ArrayRef<int64_t> Axes, ValueId With,
+                    ArrayRef<int64_t> WithAxes) {
   for (;;) {
-    FactorList Own = factors(V, L.Axes),
-               Other = factors(Operands[V][L.Operand], L.OperandAxes);
+    FactorList Own = factors(V, Axes), Other = factors(With, WithAxes);
     auto [A, B] =
         std::mismatch(Own.rbegin(), Own.rend(), Other.rbegin(), Other.rend());
     if (A == Own.rend() || B == Other.rend())

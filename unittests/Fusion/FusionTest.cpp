@@ -179,6 +179,17 @@ TEST(IdModelTest, SliceIsAResizeWithOffsetAndStep) {
   EXPECT_EQ(L.Step, 3);
 }
 
+TEST(IdModelTest, ResizesThatCancelGiveTheOriginalAxis) {
+  Model M("x: f32[50]", "t = exp(x[5:40]); back = pad(t, [[5, 10]]); "
+                        "moved = pad(t, [[6, 9]]); longer = pad(t, [[5, 11]]); "
+                        "both = concatenate([-x[:20], x[20:] * 2]); "
+                        "return back, moved, longer, both");
+  EXPECT_EQ(M("back"), M("x"));
+  EXPECT_EQ(M("both"), M("x"));
+  EXPECT_NE(M("moved"), M("x"));
+  EXPECT_NE(M("longer"), M("x"));
+}
+
 TEST(IdModelTest, EqualPiecesBecomeAFactor) {
   Model Halves("x: f32[128]", "return x[:64] * x[64:]");
   ASSERT_THAT(Halves.extents(Halves("x")), ElementsAre("2", "64"));

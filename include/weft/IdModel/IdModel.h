@@ -66,7 +66,9 @@ private:
 
   void addLeaves(Factor F, FactorList &List) const;
   void refine(Factor F, const Expr &Inner);
-  bool unify(ValueId V, const Link &L);
+  bool unify(ValueId V, ArrayRef<int64_t> Axes, ValueId With,
+             ArrayRef<int64_t> WithAxes);
+  void composeResizes();
   void refineRegularSlice(ValueId V, int64_t Axis, const Expr &Piece,
                           bool Interleaved);
 };
