@@ -49,7 +49,9 @@ def test_an_error_shows_its_line_and_a_caret(tool: Path) -> None:
     assert (line, caret) == ("\treturn x + y // é", "\t           ^")
 
 
-@pytest.mark.parametrize("stage", ["graph", "idmodel", "segments", "schedule", "loops", "plan", "llvm", "ptx", "dot", "report"])
+@pytest.mark.parametrize(
+    "stage", ["graph", "idmodel", "segments", "schedule", "loops", "plan", "llvm", "ptx", "dot", "report"]
+)
 def test_every_stage_prints_without_a_size(stage: str) -> None:
     assert len(run(OPT, "-", f"--emit={stage}", "--arch", "sm_80", input=SCALE).stdout.splitlines()) > 1
 
