@@ -5,8 +5,8 @@ add_subdirectory(Differential)
 
 # Each folder tests the library of its name. Tests run from the project's root,
 # so they find bench/ and examples/ by relative paths.
-foreach(library Trace Interpreter Fusion Schedule AutoSchedule NVPTXGen CUDA
-                Simulator Runtime Plugin Tools)
+foreach(library Trace Interpreter Fusion Schedule KernelIR AutoSchedule NVPTXGen
+                CUDA Simulator Runtime Plugin Tools)
   file(GLOB sources CONFIGURE_DEPENDS ${library}/*.cpp)
   if(NOT sources)
     continue()
@@ -14,7 +14,7 @@ foreach(library Trace Interpreter Fusion Schedule AutoSchedule NVPTXGen CUDA
   add_library(${library}TestObjects OBJECT ${sources})
   target_compile_options(${library}TestObjects PRIVATE -Wall -O1)
   target_link_libraries(${library}TestObjects PUBLIC WeftTesting Weft${library})
-  if(NOT library MATCHES "Trace|Interpreter|Plugin|Tools")
+  if(NOT library MATCHES "Trace|Interpreter|KernelIR|Plugin|Tools")
     target_link_libraries(${library}TestObjects PUBLIC WeftRunProgram)
   endif()
   add_executable(${library}Tests)
