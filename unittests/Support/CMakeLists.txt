@@ -21,4 +21,5 @@ target_link_libraries(WeftRunProgram PUBLIC WeftTesting WeftInterpreter WeftRunt
 
 add_library(WeftRandomProgram STATIC RandomProgram.cpp RandomSchedule.cpp)
 target_compile_options(WeftRandomProgram PRIVATE -Wall -O1)
-target_link_libraries(WeftRandomProgram PUBLIC WeftTesting WeftInterpreter)
+target_link_libraries(WeftRandomProgram PUBLIC WeftTesting WeftInterpreter
+                      PRIVATE WeftKernelIR)

@@ -90,6 +90,7 @@ private:
   void addCommand();
   void addFetch();
   void addPartialReduction();
+  void addDisable();
   void addSchedule();
 
   uint64_t State;

@@ -1,6 +1,7 @@
 //===- RandomSchedule.cpp - Seeded schedule commands ----------------------===//
 // Nothing is checked here: the tests want refusals too.
 #include "Support/Generator.h"
+#include "llvm/ADT/StringExtras.h"
 
 using namespace weft;
 using namespace weft::generator;
@@ -151,6 +152,17 @@ void Generator::addPartialReduction() {
     P.Schedule->push_back("defer(total)");
 }
 
+/// A kernel must be right with any subset of the passes.
+void Generator::addDisable() {
+  SmallVector<StringRef> Passes;
+#define PASS(Id, Name)                                                         \
+  if (chance(35))                                                              \
+    Passes.push_back(Name);
+#include "weft/KernelIR/Passes.def"
+  P.Schedule->insert(P.Schedule->begin() + below(P.Schedule->size() + 1),
+                     fill("disable([{}])", {llvm::join(Passes, ", ")}));
+}
+
 /// Like a person, mostly shape one tensor's loops and let the others follow.
 void Generator::addSchedule() {
   P.Schedule.emplace();
@@ -171,4 +183,6 @@ void Generator::addSchedule() {
     chance(12) ? addFetch() : addCommand();
   if (chance(60))
     P.Schedule->push_back("inline_most()");
+  if (chance(30))
+    addDisable();
 }
