@@ -41,12 +41,12 @@ install_conda() {
 }
 
 install_build_tools() {
-  [[ -e $prefixes/llvm/bin/clang++-22 ]] ||
-    install_apt cmake ninja-build pkg-config clang-22 lld-22 llvm-22-dev libclc-22 zlib1g-dev \
-      libzstd-dev libboost-context-dev libdlpack-dev libclang-rt-22-dev \
+  [[ -e $prefixes/llvm/bin/lit ]] ||
+    install_apt cmake ninja-build pkg-config clang-22 lld-22 llvm-22-dev llvm-22-tools libclc-22 \
+      zlib1g-dev libzstd-dev libboost-context-dev libdlpack-dev libclang-rt-22-dev \
       libgtest-dev libgmock-dev libbenchmark-dev ||
-    install_conda llvm bin/clang++-22 cmake ninja pkg-config {clangxx,clang-tools,compiler-rt,lld,llvmdev}=22 \
-      zlib zstd libboost-devel dlpack gtest gmock benchmark || exit 1
+    install_conda llvm bin/lit cmake ninja pkg-config {clangxx,clang-tools,compiler-rt,lld,llvmdev}=22 \
+      lit zlib zstd libboost-devel dlpack gtest gmock benchmark || exit 1
   if [[ -e $prefixes/llvm/bin/clang++-22 ]]; then
     export CMAKE_PREFIX_PATH=$prefixes/llvm PATH=$prefixes/llvm/bin:$PATH
     # conda-forge has Boost only as shared libraries, and no libclc.

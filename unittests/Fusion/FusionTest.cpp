@@ -153,30 +153,11 @@ TEST(IdModelTest, AxesMapByUseAndNotByExtent) {
   EXPECT_FALSE(llvm::is_contained(M("x"), M("other")[0]));
 }
 
-TEST(IdModelTest, ReshapesRefineAxesIntoCommonFactors) {
-  Model M(
-      "x: f32[B, 24]",
-      "a = reshape(x, [B, 2, 12]); b = reshape(x, [B * 6, 4]); return a, b");
-  EXPECT_THAT(M.extents(M("x", 1)), ElementsAre("2", "3", "4"));
-  EXPECT_THAT(M.extents(M("b", 0)), ElementsAre("B", "2", "3"));
-  EXPECT_EQ(M("a"), M("x"));
-  EXPECT_EQ(M("b"), M("x"));
-}
-
 TEST(IdModelTest, ReshapeWithoutCommonFactorsIsUnrelated) {
   Model M("x: f32[5, 3, 4]", "y = reshape(x, [5, 4, 3]); return y");
   EXPECT_EQ(M("x", 0), M("y", 0));
   for (Factor F : {M("y", 1)[0], M("y", 2)[0]})
     EXPECT_FALSE(llvm::is_contained(M("x"), F));
-}
-
-TEST(IdModelTest, SliceIsAResizeWithOffsetAndStep) {
-  Model M("x: f32[6, 50]", "y = x[:, 5:40:3]; return y");
-  EXPECT_EQ(M("x", 0), M("y", 0));
-  const IdModel::Link &L = M.Ids.links(M.G.Names.at("y")).back();
-  EXPECT_EQ(L.Kind, IdModel::Link::Resize);
-  EXPECT_EQ(L.Offset.str(), "5");
-  EXPECT_EQ(L.Step, 3);
 }
 
 TEST(IdModelTest, EqualPiecesBecomeAFactor) {

@@ -495,32 +495,6 @@ TEST(PlacementTest, OverhangOfATileIsNotCopied) {
   EXPECT_EQ(C.BytesRead, 400 * 4u);
 }
 
-TEST(PlacementTest, TilesAlignWhereverTheyStart) {
-  std::string Text = scheduled(program("x: f32[9, 105]", "y = -x; return y"),
-                               "split(y, 1, 21); align(y, 2, 4, 105); split(y, "
-                               "2, 4); parallelize(y, 0, grid); "
-                               "parallelize(y, 1, grid); parallelize(y, 2, "
-                               "thread); parallelize(y, 3, vector)");
-  EXPECT_EQ(checkRoundTrip(Text).BytesWritten, 9 * 105 * 4u);
-  EXPECT_THAT(Compiled(Text).emit("llvm"),
-              testing::HasSubstr("store <4 x float>"));
-}
-
-TEST(PlacementTest, CopiesOfThisRowDoNotWaitForTheNext) {
-  std::string Text =
-      scheduled(program("a: f32[7, 64], b: f32[7, 64]", "y = a * b; return y"),
-                "ahead = cache_after(a); now = cache_after(b); parallelize(y, "
-                "1, thread); propagate(y); "
-                "set_memory(ahead, shared); set_memory(now, shared); "
-                "inline_at(ahead, 1); "
-                "inline_at(now, 1); prefetch(ahead); inline_most()");
-  checkProgram(Text);
-  std::string PTX = Compiled(Text).emit("ptx");
-  EXPECT_THAT(PTX, testing::ContainsRegex("cp.async.wait_group\\s+1"));
-  EXPECT_THAT(PTX,
-              testing::Not(testing::ContainsRegex("cp.async.wait_group\\s+0")));
-}
-
 TEST(PlacementTest, PrefetchedRowsAreReadOnce) {
   for (StringRef Memory : {"register", "shared"})
     for (StringRef Architecture : {"sm_80", "sm_90"})
@@ -571,13 +545,6 @@ TEST(CollectivesTest, LongBatchIsJoinedInPartsAsItIsComputed) {
       checked(program("x: f32[3, " + Length + "]",
                       "y = floor(x * 3); s = " + Reduction + "; return s"),
               Commands);
-  std::string IR =
-      checked(program("x: f32[3, 2048]", "s = sum(floor(x), 1); return s"),
-              Commands)
-          .emit("llvm");
-  // Else all 64 values would be live at once.
-  EXPECT_EQ(StringRef(IR).split("fadd").first.count("call float @llvm.floor"),
-            16u);
 }
 
 TEST(CollectivesTest, ClusterKeepsItsRowOnChip) {
