@@ -37,6 +37,23 @@ def test_commands_of_the_tools_work(page: Path, tmp_path: Path) -> None:
         run(BUILD / "bin" / tool, *arguments, *["--benchmark_list_tests"] * (tool == "weft-bench"), cwd=tmp_path)
 
 
+def test_the_lit_example_passes_and_can_fail(tmp_path: Path) -> None:
+    page = (ROOT / "docs/tools.md").read_text()
+    [config], [test] = (re.findall(f"```{language}\n(.*?)```", page, re.DOTALL) for language in ("python", "weft"))
+    tools = dict(re.findall(r"^WEFT_(LIT|FILECHECK):\w+=(.*)", (BUILD / "CMakeCache.txt").read_text(), re.MULTILINE))
+    (tmp_path / "lit.cfg.py").write_text(config)
+    for text, status in ((test, 0), (test.replace("inline_most()", "disable(vectorize)"), 1)):
+        (tmp_path / "scale.weft").write_text(text)
+        run(tools["LIT"], "--path", BUILD / "bin", "--path", Path(tools["FILECHECK"]).parent, tmp_path, status=status)
+
+
+def test_the_listings_are_what_weft_opt_prints() -> None:
+    page = re.sub(r"weft_map_\w+", "weft_map", (ROOT / "docs/tools.md").read_text())
+    [program] = re.findall("```weft\n(.*?)```", page, re.DOTALL)
+    for stage in ("loops", "plan"):
+        assert re.sub(r"weft_map_\w+", "weft_map", run(OPT, "-", f"--emit={stage}", input=program).stdout) in page
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page: Path) -> None:
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
