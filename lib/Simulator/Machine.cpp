@@ -197,7 +197,7 @@ void Machine::State::runCluster(uint32_t FirstBlock) {
         ArrayRef(Threads).slice(Rank * Info->Block, Info->Block);
     if (B.Barrier.Ended < B.Barrier.Size) {
       const Thread &T = *llvm::find_if(Own, std::mem_fn(&Thread::Awaiting));
-      setFault(T, Twine("deadlock: it waits for ever at a ") + T.Awaiting);
+      setFault(T, Twine("deadlock: it waits for ever at the ") + T.Awaiting);
     } else if (llvm::any_of(B.MBarriers, [](const MBarrier &Box) {
                  return !Box.Awaited || !Box.Arriving.empty();
                })) {

@@ -405,7 +405,7 @@ TEST_F(SimulatorTest, ReportsBrokenExchanges) {
   Grid = Info.Cluster = 4;
   EXPECT_TRUE(faults("no barrier", [&] { exchange({.Barrier = false}); }));
   EXPECT_TRUE(faults("a shared access", [&] { exchange({.Await = false}); }));
-  EXPECT_TRUE(faults("deadlock: it waits for ever at an mbarrier",
+  EXPECT_TRUE(faults("deadlock: it waits for ever at the mbarrier",
                      [&] { exchange({.ExtraBytes = 8}); }));
   EXPECT_TRUE(faults("nobody has awaited",
                      [&] { exchange({.Rounds = 3, .Alternate = false}); }));
