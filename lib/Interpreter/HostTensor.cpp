@@ -73,17 +73,6 @@ weft::evaluateSizes(ArrayRef<Expr> Sizes, const SymbolValues &Symbols) {
   return Values;
 }
 
-static Error checkRequirements(const Graph &G, const SymbolValues &Symbols) {
-  for (const Condition &C : G.Requirements) {
-    Expected<Integers> Value = evaluateSizes(C.Value, Symbols);
-    if (!Value)
-      return Value.takeError();
-    if (!*Condition{C.Kind, Value->front()}.decide())
-      return invalidArgument("the sizes break the requirement " + C.str());
-  }
-  return Error::success();
-}
-
 Expected<SymbolValues> weft::solveSymbols(const Graph &G,
                                           ArrayRef<HostTensor> Inputs,
                                           SymbolValues Known) {
@@ -110,8 +99,13 @@ Expected<SymbolValues> weft::solveSymbols(const Graph &G,
                              nameOf(N.Type) + shapeText(Wanted) + ", not " +
                              nameOf(Given.Type) + shapeText(Found));
   }
-  if (Error Err = checkRequirements(G, Known))
-    return Err;
+  for (const Condition &C : G.Requirements) {
+    Expected<Integers> Value = evaluateSizes(C.Value, Known);
+    if (!Value)
+      return Value.takeError();
+    if (!*Condition{C.Kind, Value->front()}.decide())
+      return invalidArgument("the sizes break the requirement " + C.str());
+  }
   return Known;
 }
 

@@ -18,8 +18,6 @@ struct WeftOpaqueGraph {
 
   Error read(const WeftArgument *From, int64_t Count, std::vector<Argument> &To,
              int64_t &Budget, unsigned Depth) const;
-  Expected<std::vector<Argument>> read(const WeftArgument *From,
-                                       size_t Count) const;
   WeftArgument publish(Argument A);
 };
 
@@ -79,15 +77,6 @@ Error WeftOpaqueGraph::read(const WeftArgument *From, int64_t Count,
   return Error::success();
 }
 
-Expected<std::vector<Argument>> WeftOpaqueGraph::read(const WeftArgument *From,
-                                                      size_t Count) const {
-  std::vector<Argument> Result;
-  int64_t Budget = limits::ListItems + 16; // An op has few parameters.
-  if (Error Err = read(From, Count, Result, Budget, 0))
-    return Err;
-  return Result;
-}
-
 WeftArgument WeftOpaqueGraph::publish(Argument A) {
   switch (A.Kind) {
   case Argument::None:
@@ -131,7 +120,11 @@ static Expected<std::vector<Argument>>
 readArguments(WeftGraphRef Graph, const WeftArgument *Arguments, size_t Count) {
   if (Error Err = checkOpen(Graph))
     return Err;
-  return Graph->read(Arguments, Count);
+  std::vector<Argument> Result;
+  int64_t Budget = limits::ListItems + 16; // An op has few parameters.
+  if (Error Err = Graph->read(Arguments, Count, Result, Budget, /*Depth=*/0))
+    return Err;
+  return Result;
 }
 
 Module plugin::moduleOf(WeftGraphRef Graph) {

@@ -343,10 +343,9 @@ Expected<Binding> Binder::run() {
                     : D.Kind == Definition::Extent
                         ? Args.Inputs[D.Index].Extents[D.Axis]
                         : strideOf(Args.Inputs[D.Index], D.Axis);
-    B.Sizes[D.Symbol] = valueOf(D.Value.substitute([&](const Atom &A) {
-      return A.Kind == Atom::Variable ? std::optional<Expr>(Found)
-                                      : std::nullopt;
-    }));
+    // A definition's one variable has the definition's position as its id.
+    Expr Variable = Expr::unknown(&D - S.Definitions.data());
+    B.Sizes[D.Symbol] = valueOf(D.Value.substitute(Variable, Found));
   }
 
   for (auto [Index, T] : llvm::enumerate(Args.Inputs)) {
