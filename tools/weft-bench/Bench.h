@@ -3,6 +3,7 @@
 #define WEFT_TOOLS_WEFT_BENCH_BENCH_H
 
 #include "Support/Tool.h"
+#include "llvm/Support/JSON.h"
 #include <benchmark/benchmark.h>
 
 namespace weft::tool {
@@ -32,6 +33,31 @@ struct Workload {
 
 /// The files that are built in: those of bench/, or of a folder in it.
 std::vector<Workload> builtIn(StringRef Folder = "");
+
+/// Sleeps briefly. Sustained load lowers the clock, which would penalise what
+/// is timed later.
+void rest();
+/// Runs \p Tasks on this thread and on as many others as will start, up to one
+/// for every \p CoresEach cores.
+void runAll(llvm::ArrayRef<std::function<void()>> Tasks,
+            unsigned CoresEach = 1);
+
+/// What a report says of the scheduler's choice.
+struct Choices {
+  std::string Text; ///< The tilings of all kernels.
+  unsigned Candidates;
+};
+Choices readChoices(StringRef Report);
+
+/// Bytes a second, read plus written: the best of the driver's copy and of two
+/// kernels.
+double copyBandwidth(const Settings &S);
+/// Measures the device, and returns the contents of a calibration file.
+llvm::json::Object calibrate(const Settings &S);
+/// Times every candidate of the \p Workloads that the file at \p Path lacks,
+/// and appends them to it. \p Command is noted there.
+void recordSweeps(const Settings &S, llvm::ArrayRef<Workload> Workloads,
+                  StringRef Path, StringRef Command);
 
 /// Each runs its benchmarks, and says whether all went well.
 bool timeKernels(const Settings &S, const std::vector<Workload> &Workloads);

@@ -3,13 +3,9 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FormatVariadic.h"
-#include "llvm/Support/JSON.h"
 #include "llvm/Support/Regex.h"
-#include "llvm/Support/Threading.h"
 #include <atomic>
 #include <cmath>
-#include <pthread.h>
-#include <thread>
 
 using namespace weft;
 using namespace weft::tool;
@@ -51,7 +47,6 @@ private:
   Error compile(const Workload &W, const Candidate &C) const;
   void compileAll();
   Error measure(const Workload &W, Candidate &C);
-  double copyBandwidth();
   void runBenchmark(benchmark::State &State, Entry &E, Candidate &C);
   double shareOf(const Candidate &C) const {
     return C.Bytes / C.Seconds / Bandwidth;
@@ -77,11 +72,6 @@ private:
 };
 } // namespace
 
-/// Sustained load lowers the clock, which would penalise what is timed later.
-static void rest() {
-  std::this_thread::sleep_for(std::chrono::milliseconds(30));
-}
-
 /// Makes candidate \p Index, and gives the number that the scheduler has.
 Expected<unsigned> KernelSuite::plan(const Workload &W, unsigned Index,
                                      Candidate &C) const {
@@ -95,12 +85,9 @@ Expected<unsigned> KernelSuite::plan(const Workload &W, unsigned Index,
   Expected<std::string> Text = F->emit("report", callOf(W));
   if (!Text)
     return Text.error();
-  llvm::json::Value Report = llvm::cantFail(llvm::json::parse(*Text));
-  for (const llvm::json::Value &Kernel :
-       *Report.getAsObject()->getArray("kernels"))
-    C.Choice += (C.Choice.empty() ? "" : " | ") +
-                Kernel.getAsObject()->getString("choice").value_or("").str();
-  return unsigned(Report.getAsObject()->getInteger("candidates").value_or(1));
+  Choices Report = readChoices(*Text);
+  C.Choice = Report.Text;
+  return Report.Candidates;
 }
 
 Error KernelSuite::compile(const Workload &W, const Candidate &C) const {
@@ -109,30 +96,6 @@ Error KernelSuite::compile(const Workload &W, const Candidate &C) const {
   Expected<std::vector<Array>> Random = C.Callee->createInputs(callOf(W));
   return Random ? C.Callee->check(callOf(W, views(*Random))).error()
                 : Random.error();
-}
-
-/// Runs \p Tasks on this thread and on as many others as will start, up to one
-/// for every \p CoresEach cores. LLVM's pool aborts if a thread cannot start.
-static void runAll(llvm::ArrayRef<std::function<void()>> Tasks,
-                   unsigned CoresEach) {
-  std::atomic<size_t> Next = 0;
-  auto Work = [&] {
-    for (size_t Index = Next++; Index < Tasks.size(); Index = Next++)
-      Tasks[Index]();
-  };
-  auto Start = [](void *Shared) -> void * {
-    (*static_cast<decltype(Work) *>(Shared))();
-    return nullptr;
-  };
-  size_t Wanted =
-      llvm::hardware_concurrency().compute_thread_count() / CoresEach;
-  std::vector<pthread_t> Threads;
-  for (pthread_t Thread; Threads.size() + 1 < Wanted &&
-                         !pthread_create(&Thread, nullptr, Start, &Work);)
-    Threads.push_back(Thread);
-  Work();
-  for (pthread_t Thread : Threads)
-    pthread_join(Thread, nullptr);
 }
 
 /// Compiles and checks in parallel, while nothing is being timed.
@@ -198,65 +161,11 @@ Error KernelSuite::measure(const Workload &W, Candidate &C) {
   return Seconds.error();
 }
 
-/// A copy whose schedule is fixed, so that the scheduler cannot lower the bar.
-static std::string copyKernel(int64_t Elements, int VectorsPerThread) {
-  return formatv(R"(func copy(x: f32[{0}]) {{
-  y = -x
-  return y
-}
-schedule {{
-  split(y, 0, 4)
-  split(y, 0, 128)
-  split(y, 0, {1})
-  parallelize(y, 0, grid)
-  parallelize(y, 1, unroll)
-  parallelize(y, 2, thread)
-  parallelize(y, 3, vector)
-})",
-                 Elements, VectorsPerThread);
-}
-
-/// Bytes a second, read plus written: the best of the driver's copy and of two
-/// kernels.
-double KernelSuite::copyBandwidth() {
-  int64_t Elements = S.onGPU() ? 1 << 28 : 1 << 16;
-  std::vector<Array> Random;
-  double ByKernel = INFINITY;
-  for (int Vectors : {1, 2}) {
-    Function Negate = exitOnError(
-        Function::parse(S.Owner, copyKernel(Elements, Vectors), S.Compile(0)));
-    Random = exitOnError(Negate.createInputs(Call().on(S.Device)));
-    rest();
-    ByKernel =
-        std::min(ByKernel, exitOnError(Negate.time(Call(views(Random)))));
-  }
-  const Array &From = Random[0];
-  if (!S.onGPU())
-    return 2 * From.bytes() / ByKernel;
-
-  constexpr int Copies = 10;
-  struct Job {
-    WeftContextRef Owner;
-    Array To, From;
-  } Copy = {S.Owner.get(), exitOnError(S.Owner.allocate(From)), From};
-  auto Enqueue = [](void *User, void *Stream) {
-    Job &J = *static_cast<Job *>(User);
-    WeftError *Err = nullptr;
-    for (int I = 0; I < Copies && !Err; ++I)
-      Err = api().CopyTensor(J.Owner, &J.To, &J.From, Stream);
-    return Err;
-  };
-  double ByDriver;
-  rest();
-  exitOnError(api().Time(S.Owner.get(), S.Device, Enqueue, &Copy, &ByDriver));
-  return 2 * From.bytes() / std::min(ByKernel, ByDriver / Copies);
-}
-
 void KernelSuite::runBenchmark(benchmark::State &State, Entry &E,
                                Candidate &C) {
   if (!std::exchange(Compiled, true)) {
     compileAll();
-    Bandwidth = copyBandwidth();
+    Bandwidth = copyBandwidth(S);
   }
   LastEntry = &E;
   Last = &C;
@@ -372,7 +281,7 @@ bool KernelSuite::run(const std::vector<Workload> &Workloads) {
         First.Failure = Count.error();
         E.Candidates.resize(Count ? std::max(*Count, 1u) : 1);
       });
-  runAll(Tasks, /*CoresEach=*/1);
+  runAll(Tasks);
   if (Entries.empty())
     failUsage("no workload matches '" + Filter + "'");
 

@@ -2,6 +2,7 @@
 #include "Bench.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
+#include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/Path.h"
 
 using namespace weft;
@@ -42,6 +43,24 @@ static std::vector<Workload> cliffs() {
   return Points;
 }
 
+/// The programs of bench/models. A line `// SHAPE name: A=1 bf16=f32` makes one
+/// workload, in whose text each word is replaced by its value.
+static std::vector<Workload> models() {
+  std::vector<Workload> Points;
+  for (const Workload &Kind : builtIn("models"))
+    for (StringRef Line : llvm::split(Kind.Program.Text, '\n')) {
+      if (!Line.consume_front("// SHAPE "))
+        continue;
+      auto [Name, Values] = Line.split(": ");
+      Workload &W = Points.emplace_back(Kind);
+      W.Name += "/" + Name.str();
+      for (StringRef Value : llvm::split(Values, ' '))
+        replaceAll(W.Program.Text, Value.split('=').first,
+                   Value.split('=').second);
+    }
+  return Points;
+}
+
 static Workload load(StringRef File) {
   if (!llvm::sys::fs::exists(File)) {
     for (Workload &W : builtIn())
@@ -55,7 +74,7 @@ static Workload load(StringRef File) {
 }
 
 int main(int Argc, char **Argv) {
-  enum Suite { Kernels, Cliffs, Calls, Compiles, Leaks };
+  enum Suite { Kernels, Models, Cliffs, Calls, Compiles, Leaks };
   CommandLine Line;
   cl::cat Own(Line.Category);
   cl::list<std::string> Files(cl::Positional,
@@ -65,6 +84,8 @@ int main(int Argc, char **Argv) {
       "suite", cl::desc("What to time where no file is given"), Own,
       cl::values(
           clEnumValN(Kernels, "kernels", "The built-in workloads (default)"),
+          clEnumValN(Models, "models",
+                     "More programs, at the shapes of real models"),
           clEnumValN(Cliffs, "cliffs",
                      "Five programs over row lengths from 3 to 262,144"),
           clEnumValN(Calls, "calls",
@@ -85,6 +106,12 @@ int main(int Argc, char **Argv) {
   cl::opt<std::string> Save(
       "save", cl::value_desc("DIRECTORY"), Own,
       cl::desc("Write each sweep's winner there, with its schedule block"));
+  cl::opt<std::string> Record(
+      "record", cl::value_desc("FILE"), Own,
+      cl::desc("Append the times of all candidates to a file for weft-fit"));
+  cl::opt<std::string> Calibrate(
+      "calibrate", cl::value_desc("FILE"), cl::ValueOptional, Own,
+      cl::desc("Measure the device's rates, and print them or write a file"));
   cl::opt<bool> FirstCalls("first-calls", cl::ReallyHidden, Own);
 
   std::vector<char *> Theirs = {Argv[0]};
@@ -112,11 +139,17 @@ EXAMPLE: weft-bench softmax my_kernel.weft --sweep --save tuned
     failUsage("--save needs --sweep");
   if (Chosen != Kernels && !Files.empty())
     failUsage("--suite takes no files");
+  if (Calibrate.getNumOccurrences() && !Files.empty())
+    failUsage("--calibrate takes no programs; write --calibrate=FILE");
+  if (!Record.empty() && (Chosen > Cliffs || !Line.Dims.empty()))
+    failUsage("--record takes programs with constant sizes");
 
   std::vector<Workload> Programs, Workloads;
   llvm::transform(Files, std::back_inserter(Programs), load);
   if (Files.empty())
-    Programs = Chosen == Cliffs ? cliffs() : builtIn();
+    Programs = Chosen == Cliffs   ? cliffs()
+               : Chosen == Models ? models()
+                                  : builtIn();
   std::vector<std::vector<WeftSize>> Points = Line.sweeps();
   for (const Workload &Program : Programs)
     for (const std::vector<WeftSize> &Point : Points) {
@@ -137,6 +170,20 @@ EXAMPLE: weft-bench softmax my_kernel.weft --sweep --save tuned
       Argv[0], reinterpret_cast<void *>(&load));
   if (FirstCalls) {
     printFirstCalls(S);
+    return 0;
+  }
+  if (Calibrate.getNumOccurrences()) {
+    llvm::json::Value Rates = calibrate(S);
+    writeFile(
+        Calibrate.empty() ? "-" : StringRef(Calibrate),
+        [&](llvm::raw_ostream &OS) { OS << llvm::formatv("{0:2}\n", Rates); });
+    return 0;
+  }
+  if (!Record.empty()) {
+    Ours[0] = "weft-bench";
+    recordSweeps(
+        S, Workloads, Record,
+        llvm::join(std::vector<StringRef>(Ours.begin(), Ours.end()), " "));
     return 0;
   }
   benchmark::AddCustomContext("device",
