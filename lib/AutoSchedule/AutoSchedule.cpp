@@ -1,5 +1,6 @@
 //===- AutoSchedule.cpp - The automatic scheduler -------------------------===//
 #include "weft/AutoSchedule/AutoSchedule.h"
+#include "CostModel.h"
 #include "WriteTiling.h"
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/SmallVectorExtras.h"
@@ -62,6 +63,25 @@ struct Job {
   const Tiling *Chosen = nullptr;
 };
 
+/// What distinguishes two tiling problems with the same target and sizes.
+struct TilingKey {
+  std::vector<Node> Nodes;
+  std::vector<bool> IsResult;
+  std::vector<TilingProblem::Buffer> Buffers;
+  Shape Addresses;
+  bool MaySplit;
+
+  bool operator==(const TilingKey &) const = default;
+  struct Hash {
+    size_t operator()(const TilingKey &Key) const {
+      uint64_t Sum = 0;
+      for (const Node &N : Key.Nodes)
+        Sum = mixHash(Sum, N.hash());
+      return Sum;
+    }
+  };
+};
+
 class AutoScheduler {
 public:
   AutoScheduler(AutoSchedule &Done, Guards &Sizes, const Target &T,
@@ -74,7 +94,7 @@ private:
   AutoSchedule &Done;
   Schedule &S;
   CommandWriter Out;
-  /// Gains what the tilings rely on, which S does not know of yet.
+  /// The tilings' assumptions are added here. S does not know of them yet.
   Guards &Sizes;
   const Target &T;
   unsigned Candidate;
@@ -83,8 +103,8 @@ private:
   llvm::DenseSet<ValueId> InPlace, StillInCache;
   llvm::DenseMap<ValueId, unsigned> Alignments;
 
-  /// Layers repeat, so tilings are kept by all that they depend on.
-  std::unordered_map<uint64_t, std::vector<Tiling>> Tiled;
+  /// A model's layers repeat, so each problem is solved only once.
+  std::unordered_map<TilingKey, std::vector<Tiling>, TilingKey::Hash> Tiled;
 
   const std::vector<Tiling> &tile(const Fragment &F, const Frame &Loops,
                                   bool MaySplit);
@@ -108,28 +128,22 @@ private:
 
 const std::vector<Tiling> &
 AutoScheduler::tile(const Fragment &F, const Frame &Loops, bool MaySplit) {
-  auto IsInPlace = [&](ValueId V) { return InPlace.contains(V); };
-  auto AlignmentOf = [&](ValueId V) {
-    return Alignments.lookup_or(V, Target::VectorBytes);
-  };
-  uint64_t Key = MaySplit;
-  for (auto [V, Origin] : llvm::enumerate(F.Origin)) {
-    Node N = F[V];
+  TilingKey Key{F.Nodes, F.IsResult, {}, {}, MaySplit};
+  for (auto [N, Origin] : llvm::zip_equal(Key.Nodes, F.Origin)) {
     N.Bits = N.Opcode == Op::Constant ? 0 : N.Bits;
-    Key = mixHash(mixHash(Key, N.hash()), AlignmentOf(Origin) << 2 |
-                                              IsInPlace(Origin) << 1 |
-                                              F.IsResult[V]);
+    Key.Buffers.push_back({Alignments.lookup_or(Origin, Target::VectorBytes),
+                           InPlace.contains(Origin)});
   }
   for (const Frame::Access &A : Loops.Accesses)
-    Key = mixHash(Key, A.Address.hash());
-  auto [Entry, New] = Tiled.try_emplace(Key);
+    Key.Addresses.push_back(A.Address);
+  auto [Entry, New] = Tiled.try_emplace(std::move(Key));
   if (New)
-    Entry->second = enumerateTilings(F, Loops, T, S.sizes(),
-                                     {MaySplit, IsInPlace, AlignmentOf});
+    Entry->second = enumerateTilings(
+        {F, Loops, T, S.sizes(), Entry->first.Buffers, MaySplit});
   return Entry->second;
 }
 
-/// A merge stands unless the \p Pieces take less time one after the other.
+/// Refuses a merge whose \p Pieces take less time one after the other.
 Error AutoScheduler::checkMerge(
     const Fragment &F, const Frame &Loops,
     llvm::function_ref<std::array<Fragment, 2>()> Pieces) {
@@ -191,7 +205,8 @@ void AutoScheduler::assumeFor(const Job &J) {
 }
 
 Error AutoScheduler::write(ArrayRef<Job *> Parts) {
-  // About what stays in L2 of the kernel before, whose end a reader starts at.
+  // About this much of what a kernel streams last stays in L2. So the next
+  // kernel walks such a tensor backwards.
   constexpr double CachedBytes = 16e6;
   llvm::DenseSet<ValueId> Streamed;
   for (Job *J : Parts) {
@@ -247,9 +262,9 @@ void AutoScheduler::limitRegisters(ArrayRef<Job *> Parts) {
   }
   // A symbolic grid may grow far beyond its hint.
   int64_t Needed = std::ceil(Blocks / multiprocessorsFor(First, T));
-  if (First.Resident || S.sizes().conditions().empty())
+  if (First.Persistent || S.sizes().conditions().empty())
     Count = std::min(Count, Needed);
-  if ((Helps && Needed > 1) || First.Resident)
+  if ((Helps && Needed > 1) || First.Persistent)
     Out.run("min_blocks", Expr(Count));
 }
 
@@ -271,7 +286,8 @@ bool AutoScheduler::mayShareLaunch(ArrayRef<Job *> Parts, const Job &J) const {
          Parameters.fit();
 }
 
-/// Independent jobs share a launch if a tiling with its block suits them.
+/// Writes independent jobs. A job shares a launch if it has a good tiling with
+/// the same number of threads.
 Error AutoScheduler::writeLevel(std::deque<Job> &Jobs) {
   constexpr size_t OpenLaunches = 4;
   constexpr double LaunchMicros = 1.5, ShortMicros = 12;
@@ -281,14 +297,14 @@ Error AutoScheduler::writeLevel(std::deque<Job> &Jobs) {
   });
   std::vector<SmallVector<Job *>> Launches;
   for (Job *J : Order) {
-    auto Joins = [&](ArrayRef<Job *> Parts) {
+    auto Shares = [&](ArrayRef<Job *> Parts) {
       const Tiling &First = *Parts[0]->Chosen;
-      if (First.Cluster > 1 || First.Resident || !mayShareLaunch(Parts, *J))
+      if (First.Cluster > 1 || First.Persistent || !mayShareLaunch(Parts, *J))
         return false;
       // All parts get the registers and shared memory of the greediest.
       for (const Tiling &C :
            llvm::drop_begin(J->Tilings, J->Chosen - J->Tilings.data()))
-        if (C.block() == First.block() && C.Cluster == 1 && !C.Resident &&
+        if (C.block() == First.block() && C.Cluster == 1 && !C.Persistent &&
             C.Micros <= J->Chosen->Micros + LaunchMicros &&
             (First.Micros < ShortMicros ||
              (C.BlocksPerSM * 4 >= First.BlocksPerSM * 3 &&
@@ -298,7 +314,7 @@ Error AutoScheduler::writeLevel(std::deque<Job> &Jobs) {
       return false;
     };
     auto Open = llvm::MutableArrayRef(Launches).take_back(OpenLaunches);
-    auto *Found = llvm::find_if(Open, Joins);
+    auto *Found = llvm::find_if(Open, Shares);
     (Found == Open.end() ? Launches.emplace_back() : *Found).push_back(J);
     assumeFor(*J);
   }
@@ -340,15 +356,15 @@ Error AutoScheduler::run() {
     if (Error Err = writeLevel(Jobs))
       return Err;
 
-    // What was reduced across the grid is finished together, or else one by
-    // one.
+    // One fragment finishes a job's reductions across the grid if it can.
+    // Otherwise each gets its own.
     for (Job &J : Jobs) {
       llvm::erase_if(J.Results, [&](ValueId V) { return S.isStored(V); });
       if (J.Results.empty())
         continue;
       Done.Cuts.push_back({J.Results[0],
                            "it is reduced across the grid, and a second kernel "
-                           "joins the blocks' results"});
+                           "combines the blocks' results"});
       if (!llvm::errorToBool(
               prepare(Finishes.emplace_back(), J.Results, false)))
         continue;

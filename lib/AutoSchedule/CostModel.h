@@ -3,34 +3,29 @@
 #define WEFT_LIB_AUTOSCHEDULE_COSTMODEL_H
 
 #include "weft/AutoSchedule/Tiling.h"
-#include <map>
 
 namespace weft {
 /// Estimates a kernel's time as the smooth maximum of what DRAM, the caches,
-/// the instruction issue and the latency of its waves each allow. The constants
-/// are fitted to sweeps on an H200.
-class CostModel {
+/// the instruction issue and the latency of its waves each allow.
+class CostModel : public TilingProblem {
 public:
-  CostModel(const Fragment &F, const Frame &Loops, const Target &T,
-            const Guards &Sizes, const TilingOptions &Options);
+  /// \p K must outlive the model.
+  CostModel(const TilingProblem &P, const Coefficients &K);
 
-  /// Fills in \p C's estimates. False if it does not fit the target.
+  /// Fills in \p C's estimates. Returns false if it does not fit the target.
   bool estimate(Tiling &C);
-  /// The widest vector, up to \p Most elements, with which \p A can walk the
-  /// merged \p Factors; 0 if so many neighbours have one address.
+  /// Returns the widest vector, of up to \p Most elements, with which \p A can
+  /// walk the merged \p Factors, or 0 if that many neighbours have one address.
   int64_t width(const Frame::Access &A, const FactorList &Factors,
                 int64_t Most);
+  /// The product of the extents, at the sizes that are tuned for.
   int64_t extent(ArrayRef<Factor> Factors) const;
-  /// For a warp whose lanes have \p Vector neighbours each along the merged
-  /// \p Factors: the lines that a request for one element of \p A touches, and
-  /// the sectors that all of them do.
-  std::pair<double, double>
-  footprint(const Frame::Access &A, const FactorList &Factors, int64_t Vector);
-  /// The passes that a warp takes to read one element of each of its staged
-  /// rows' lanes.
+  /// The passes through shared memory in which a warp reads one element for
+  /// each lane from its staged rows.
   double bankPasses(const Tiling &C, int64_t ElementBytes) const;
 
-  double Bytes = 0;   ///< That must pass through DRAM.
+  const Coefficients &K;
+  double Bytes = 0;   ///< The bytes that must pass through DRAM.
   int64_t Widest = 1; ///< The most elements in a large access's vector.
 
 private:
@@ -44,65 +39,73 @@ private:
     /// What a thread has in one iteration: elements, the rows that they are in,
     /// and words of column totals.
     double Elements, Rows, Columns;
-    /// Iterations along the inner axis, and along the outer one.
+    /// A step is an iteration along the inner axis, and a round is one along
+    /// the outer axis.
     double Steps, Rounds;
     double Blocks;
   };
-  /// For one thread and one iteration of its serial loops.
+  /// What one thread's accesses take in one iteration.
   struct Traffic {
     double Instructions = 0;
-    double Wavefronts = 0;  ///< Passes of a warp through L1 or shared memory.
-    double CacheBytes = 0;  ///< To and from L2.
-    double WastedBytes = 0; ///< Of DRAM, for strips that are narrow.
-    double SplitBytes = 0;  ///< Of sectors that two stores fill.
+    double Wavefronts = 0;  ///< A warp's passes through L1 or shared memory.
+    double CacheBytes = 0;  ///< The bytes to and from L2.
+    double WastedBytes = 0; ///< The DRAM bytes that narrow strips waste.
+    double SplitBytes = 0;  ///< The bytes of sectors that two stores fill.
     double LoadedBytes = 0;
     /// What the loads occupy in registers, and in shared memory.
     double HeldBytes = 0, SharedBytes = 0;
-    double PackedBytes = 0; ///< Of those held, freed by packing pairs.
-    /// Whether shared memory is filled by copies that no thread waits for.
+    double PackedBytes = 0; ///< The held bytes that packing pairs frees.
+    /// Whether asynchronous copies fill shared memory.
     bool CopiesAhead = false;
-    bool Stores = false; ///< Whether each iteration does.
-  };
-  /// For one thread.
-  struct Effort {
-    double Passes; ///< Over a row, after the first.
-    double InStep, Instructions;
-    double Latency; ///< Of its block alone, in microseconds.
+    bool Stores = false; ///< Whether each iteration stores.
   };
   struct Trial;
   class TrafficCounter;
 
-  const Fragment &F;
-  const Frame &Loops;
-  const Target &T;
-  const Guards &Sizes;
-  const TilingOptions &Options;
-  /// Instructions: for one element, those of them that a second pass repeats,
-  /// and for one row.
+  /// The instructions for one element, those of them that a second pass
+  /// repeats, and the instructions for one row.
   double Work = 0, Rework = 0, RowWork = 0;
-  /// Of one element, that wait for a reduction.
+  /// The bytes of each element that wait for a reduction.
   unsigned LiveBytes = 0;
-  /// Of the reductions along each axis: 32-bit words of state, and how many
-  /// must follow one another.
+  /// The 32-bit words of state of the reductions along rows and along columns,
+  /// and how many of the former must follow one another.
   unsigned States = 0, LateStates = 0, Exchanges = 0;
-  /// The scans and combiners that go twice over what they join at once.
+  /// The scans and tuple combiners, which pass twice over a thread's elements.
   unsigned Batches = 0;
   /// Whether the elements' loads wait for their indices.
   bool Gathers = false;
   /// Whether each element takes a correctly rounded division by a variable.
   bool Divides = false;
-  std::map<std::tuple<const Frame::Access *, FactorList, int64_t>, int64_t>
-      Widths;
-  std::map<std::tuple<const Frame::Access *, FactorList, int64_t>,
-           std::pair<double, double>>
-      Footprints;
+  using Walk = std::tuple<const Frame::Access *, FactorList, int64_t>;
+  std::map<Walk, int64_t> Widths;
+  std::map<Walk, std::pair<double, double>> Footprints;
   mutable std::map<Factor, int64_t> Extents;
 
-  void countBytes();
+  /// Takes a warp whose lanes each have \p Vector neighbours along the merged
+  /// \p Factors. Returns the cache lines that its request for one element of
+  /// \p A touches, and the sectors that all its requests touch.
+  std::pair<double, double>
+  footprint(const Frame::Access &A, const FactorList &Factors, int64_t Vector);
   void countWork();
   Geometry geometryOf(const Tiling &C) const;
   Traffic trafficOf(const Tiling &C, const Geometry &G);
 };
+
+/// How many multiprocessors \p C's clusters can occupy.
+double multiprocessorsFor(const Tiling &C, const Target &T,
+                          const Coefficients &K = {});
+
+/// Whether a frame could be faster if it were cut at its reductions.
+bool mayBeBetterCut(const Frame &Loops);
+/// Whether a frame's \p Best tiling is slower than two passes over memory.
+bool isSlowerThanTwoPasses(const Tiling &Best, const Frame &Loops,
+                           const Target &T, const Coefficients &K = {});
+
+/// Marks the tensors with inner factors that are needed again after a
+/// reduction, and those that they are computed from. Adds the bytes that they
+/// take for each element to \p LiveBytes.
+std::vector<bool> findKeptTensors(const Fragment &F, const Frame &Loops,
+                                  unsigned *LiveBytes = nullptr);
 } // namespace weft
 
 #endif // WEFT_LIB_AUTOSCHEDULE_COSTMODEL_H

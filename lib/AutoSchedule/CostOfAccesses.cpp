@@ -1,7 +1,6 @@
 //===- CostOfAccesses.cpp - What a tiling's loads and stores take ---------===//
 #include "CostModel.h"
 #include "llvm/ADT/DenseSet.h"
-#include "llvm/ADT/SmallSet.h"
 #include <cmath>
 
 using namespace weft;
@@ -18,7 +17,7 @@ int64_t CostModel::width(const Access &A, const FactorList &Factors,
   Shape Digits;
   for (Factor X : Factors)
     Digits.push_back(Loops.Ids.extent(X));
-  // The same question that the lowering will ask of the same address.
+  // The lowering will ask the same question of the same address.
   auto At = [&](int64_t Width, int64_t Lane) {
     Shape Index = unflatten(
         Expr::variable(~0u, ceilDiv(product(Digits), Width) + 1) * Width + Lane,
@@ -30,8 +29,8 @@ int64_t CostModel::width(const Access &A, const FactorList &Factors,
                  : std::nullopt;
     });
   };
-  int64_t Limit = std::max<int64_t>(
-      Options.AlignmentOf(F.Origin[A.Tensor]) / A.ElementBytes, 1);
+  int64_t Limit =
+      std::max<int64_t>(Buffers[A.Tensor].Alignment / A.ElementBytes, 1);
   for (int64_t Width = Most; Width > 1; Width /= 2) {
     Expr First = At(Width, 0), Span = At(Width, Width - 1) - First;
     if (Span == 0 && Width == Most)
@@ -94,17 +93,22 @@ public:
 
 private:
   CostModel &Model;
+  const Coefficients &K;
   const Frame &Loops;
   const Tiling &C;
   const Geometry &G;
   /// The factors that a vector runs along.
   FactorList Along;
-  /// The block's threads along them, and the neighbouring elements that it has.
+  /// The block's threads along those factors. Its strip is the run of
+  /// neighbouring elements that it covers in one iteration.
   int64_t Lanes;
   double Strip;
-  /// Whether such a strip continues into the block's next.
+  /// Whether the strip spans the axis, so that it continues into the block's
+  /// next strip.
   bool Whole;
-  llvm::SmallSet<std::tuple<ValueId, uint64_t, int64_t>, 16> Seen;
+  /// The vectors that are counted already: the first access with the same
+  /// tensor, direction and variable part of the address, and a position.
+  llvm::SmallDenseSet<std::pair<const Access *, int64_t>, 16> Seen;
 
   bool isCached(const Access &A) const {
     return !A.IsStore && llvm::is_contained(C.Cached, A.Tensor);
@@ -126,10 +130,10 @@ private:
 
 CostModel::TrafficCounter::TrafficCounter(CostModel &Model, const Tiling &C,
                                           const Geometry &G)
-    : Model(Model), Loops(Model.Loops), C(C), G(G) {
+    : Model(Model), K(Model.K), Loops(Model.Loops), C(C), G(G) {
   const FactorList &Axis = C.AlongInner ? C.Inner : C.Outer;
   Along = C.Head.empty() ? Axis : C.Head;
-  // What lies beyond the shared factor does not follow on in memory.
+  // The factors outside the reused one are not contiguous with those inside it.
   if (C.Reuse && !C.AlongInner)
     Along.erase(Along.begin(), llvm::find(Along, *C.Reuse) + 1);
   Lanes = C.HeadThreads * (C.AlongInner ? C.InnerThreads : C.OuterThreads);
@@ -141,10 +145,10 @@ CostModel::TrafficCounter::TrafficCounter(CostModel &Model, const Tiling &C,
 
 void CostModel::TrafficCounter::add(const Access &A) {
   const Frame::Role &Role = Loops.Roles[A.Tensor];
-  for (const Tiling::Stage &S : C.Staged)
+  for (const Tiling::StagedAccess &S : C.Staged)
     if (&Loops.Accesses[S.Access] == &A)
       return addStaged(A, S.Width);
-  // What is stored once for a row or a column hardly counts.
+  // A store that happens once for each row or column is negligible.
   if (A.IsStore && (Model.F[A.Tensor].Opcode == Op::Reduce || Role.Late ||
                     (!Role.HasInner && !Loops.References[0].Inner.empty())))
     return;
@@ -156,9 +160,10 @@ void CostModel::TrafficCounter::add(const Access &A) {
 
 void CostModel::TrafficCounter::addStaged(const Access &A, int64_t Width) {
   double Size = A.ElementBytes, Moved = G.Elements * Size;
-  Sum.Instructions += G.Elements * (2.0 + 3.0 / Width);
-  double Passes =
-      C.Turns ? 1 + Size / 2 : Model.bankPasses(C, A.ElementBytes) + Size / 4;
+  Sum.Instructions += G.Elements * (K.StagedElementInstructions +
+                                    K.StagedVectorInstructions / Width);
+  double Passes = C.Crosswise ? 1 + Size / 2
+                              : Model.bankPasses(C, A.ElementBytes) + Size / 4;
   Sum.Wavefronts += G.Elements * (Passes + 1.0 / Width);
   Sum.SharedBytes += Moved;
   Sum.LoadedBytes += A.IsStore ? 0 : Moved;
@@ -168,16 +173,17 @@ void CostModel::TrafficCounter::addStaged(const Access &A, int64_t Width) {
   auto [Side, All] = C.AlongInner ? std::pair(C.outerStep(), G.Outer)
                                   : std::pair(C.innerStep(), G.Inner);
   bool Continues = !C.Transposes && A.stride(Along.back()) <= Side;
-  if (C.Turns && Side < All && !Continues)
-    Sum.WastedBytes += Moved * std::pow(24 / (Side * Size), 2);
+  if (C.Crosswise && Side < All && !Continues)
+    Sum.WastedBytes += Moved * std::pow(K.StagedStripBytes / (Side * Size), 2);
 }
 
-/// Another reference has vectors and lanes like the first's.
+/// Adds an access of another reference tensor than the first. Its vectors and
+/// lanes are assumed to be like the first's.
 void CostModel::TrafficCounter::addForeign(const Access &A) {
   double Size = A.ElementBytes;
   double Requests =
       G.Elements / std::min<double>(C.Vector, Target::VectorBytes / Size);
-  Sum.Instructions += 1.5 * Requests;
+  Sum.Instructions += K.AddressInstructions * Requests;
   if (!A.IsStore)
     return;
   Sum.Wavefronts += Requests * std::max(1.0, double(Target::WarpSize) / Lanes);
@@ -185,17 +191,20 @@ void CostModel::TrafficCounter::addForeign(const Access &A) {
                     std::max(1.0, SectorBytes / (Lanes * C.Vector * Size));
 }
 
-/// The vectors of one thread, less those that it shares with earlier accesses.
+/// Counts the vectors of one thread, less those that it shares with earlier
+/// accesses.
 double CostModel::TrafficCounter::countVectors(const Access &A) {
   int64_t Constant = A.Address.constant();
+  const Access *First = &*llvm::find_if(Loops.Accesses, [&](const Access &B) {
+    return &B == &A || (B.Tensor == A.Tensor && B.IsStore == A.IsStore &&
+                        (B.Address - A.Address).isConstant());
+  });
   double Vectors = 0;
   for (int64_t I = 0; I < C.OuterUnroll; ++I) {
     int64_t Position =
         C.Reuse ? Constant + I * A.stride(*C.Reuse)
                 : Constant * C.OuterUnroll + (A.movesAlong(C.Outer) ? I : 0);
-    Vectors += Seen.insert({A.Tensor * 2 + A.IsStore,
-                            (A.Address - Constant).hash(), Position})
-                   .second;
+    Vectors += Seen.insert({First, Position}).second;
   }
   if (A.movesAlong(C.Inner))
     Vectors *= C.InnerUnroll;
@@ -216,8 +225,8 @@ bool CostModel::TrafficCounter::isCutOut(const Access &A, int64_t Width) const {
          (Along.size() == 1 || Model.extent(Along.back()) % C.Vector == 0);
 }
 
-/// A vector that spans the innermost factor loads a shorter one for each of its
-/// values. False if those are not contiguous either.
+/// If a vector spans the innermost factor, each value of that factor can have a
+/// shorter vector of its own. Returns false if those are not contiguous either.
 bool CostModel::TrafficCounter::addInterleaved(const Access &A, double Vectors,
                                                int64_t Most) {
   int64_t Ways = Along.size() > 1 ? Model.extent(Along.back()) : 0;
@@ -230,7 +239,8 @@ bool CostModel::TrafficCounter::addInterleaved(const Access &A, double Vectors,
     return false;
   double Elements = Vectors * Each * (A.stride(Along.back()) ? Ways : 1),
          Moved = Elements * A.ElementBytes;
-  Sum.Instructions += 2.5 * Elements / Width + Elements / 2;
+  Sum.Instructions +=
+      K.InterleavedInstructions * Elements / Width + Elements / 2;
   Sum.Wavefronts += Moved * Target::WarpSize / LineBytes;
   Sum.LoadedBytes += Moved;
   Sum.HeldBytes += Moved;
@@ -250,12 +260,14 @@ void CostModel::TrafficCounter::addDirect(const Access &A) {
   int64_t Most =
       std::min<int64_t>(C.Vector, Target::VectorBytes / A.ElementBytes);
   int64_t Width = Model.width(A, Along, Most);
-  // Aligning the rows of the large tensors shifts what all rows share.
+  // Shifting aligns the large tensors, but misaligns operands that all rows
+  // share.
   if (C.Pitch && A.movesAlong(Along)) {
     bool InEachRow = A.movesAlong(C.AlongInner ? C.Outer : C.Inner);
     Width = InEachRow ? Most : std::min<int64_t>(Width, 1);
-    // With one shift for all rows, it is loaded once.
-    if (!InEachRow && C.Phases > 1)
+    // If all of a block's rows have the same shift, it loads such an operand
+    // once.
+    if (!InEachRow && C.AlignmentClasses > 1)
       return holdInLoop(Vectors * C.Vector, A.ElementBytes);
   }
   if (C.CopyWidth && isCached(A))
@@ -264,30 +276,29 @@ void CostModel::TrafficCounter::addDirect(const Access &A) {
     return;
   if (isCutOut(A, Width)) {
     Width = Most;
-    Sum.Instructions += 22 * Vectors;
-    // Two warps of each row have one of its ends, and go lane by lane there. A
-    // loop along the row dilutes that.
+    Sum.Instructions += K.CutOutInstructions * Vectors;
+    // Two warps have the ends of each row, which they load one element at a
+    // time. That is negligible if they loop along the row.
     if (C.Pitch && C.AlongInner && G.Steps == 1)
       Sum.Instructions +=
-          90 * C.OuterUnroll *
+          K.CutOutEndInstructions * C.OuterUnroll *
           std::min(1.0, 2.0 * Target::WarpSize / C.InnerThreads);
-    Sum.Wavefronts += 6 * Vectors;
-    Sum.HeldBytes += 3.5 * Target::VectorBytes * Vectors;
+    Sum.Wavefronts += K.CutOutWavefronts * Vectors;
+    Sum.HeldBytes += K.CutOutVectors * Target::VectorBytes * Vectors;
   }
   if (C.Transposes && C.OuterTile % Most)
     Width = Loops.isLarge(A) ? Most : 1;
   if (Width && A.movesAlong(Along))
     return addVectors(A, Vectors, Width);
   // One element serves a whole vector.
-  Sum.Instructions += 2 * Vectors;
+  Sum.Instructions += K.ScalarInstructions * Vectors;
   Sum.Wavefronts += Vectors;
   Sum.HeldBytes += A.IsStore ? 0 : 4 * Vectors;
 }
 
-/// The share of a tile's stored sectors that several requests fill. In rows
-/// that start off a sector, each request of a warp has one, and vectors hardly
-/// help. Aligned rows have them only at their ends, where a vector that is cut
-/// goes lane by lane.
+/// The share of a tile's stored sectors that several requests fill. If rows
+/// start within a sector, each request of a warp has one such sector. Shifted
+/// rows have them only at their ends, which are stored one element at a time.
 double CostModel::TrafficCounter::splitShare(const Access &A,
                                              int64_t Width) const {
   int64_t Step = hasWholeSide(A) ? Width : A.stride(C.Inner.back());
@@ -296,25 +307,25 @@ double CostModel::TrafficCounter::splitShare(const Access &A,
       C.Pitch ? Strip / std::max(C.Vector * A.ElementBytes / Even, 1.0)
               : std::min<double>(Strip, Target::WarpSize *
                                             (hasWholeSide(A) ? C.Vector : 1));
-  // Where the rows lie end to end, the block soon fills the rest.
-  return (hasWholeSide(A) ? 0.5 : 1) * (SectorBytes - Even) /
+  return (hasWholeSide(A) ? K.SameBlockSplitShare : 1) * (SectorBytes - Even) /
          (Run * A.ElementBytes);
 }
 
-/// So many of the tiling's \p Vectors, each in requests of \p Width elements.
+/// Adds \p Vectors of the tiling's vectors, each of which is accessed in
+/// requests of \p Width elements.
 void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
                                            int64_t Width) {
   constexpr double Warp = Target::WarpSize, BytesInL1 = 64 * 1024;
   double Size = A.ElementBytes, Requests = Vectors * C.Vector / Width,
          Moved = Vectors * C.Vector * Size;
   double Held = Requests * std::max(Width * Size, 4.0);
-  // A resident thread loads what all rows share once. That saves little where
-  // L1 would hold it.
-  if (C.Resident && !A.IsStore && !A.movesAlong(C.Outer) &&
+  // A persistent thread loads an operand that all rows share only once. That
+  // saves little if L1 would hold the operand.
+  if (C.Persistent && !A.IsStore && !A.movesAlong(C.Outer) &&
       A.Bytes >= BytesInL1)
     return holdInLoop(Requests, Width * Size);
   double Gap = std::max<int64_t>(A.stride(Along.back()), 1);
-  // From one lane's request to the next's, and from one strip to the next.
+  // These are the bytes between two lanes' requests, and between two strips.
   double Apart = std::min(Gap * C.Vector * Size, LineBytes);
   double Pitch = LineBytes;
   if (Whole)
@@ -333,23 +344,26 @@ void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
     Fetched =
         std::min(Fetched, Sectors * SectorBytes / (Warp * C.Vector * Size));
   }
-  Sum.Instructions +=
-      Requests + Vectors * (Width * Size < 4 && C.Vector > 1 ? 4 : 1.5);
+  Sum.Instructions += Requests + Vectors * (Width * Size < 4 && C.Vector > 1
+                                                ? K.PackInstructions
+                                                : K.AddressInstructions);
   Sum.Wavefronts += Requests * Lines;
   if (double Length = Strip * Size;
       Loops.isLarge(A) && !Whole && !hasWholeSide(A))
     Sum.WastedBytes +=
-        Moved * (std::pow((C.Transposes ? 40 : 20) / Length, 2) +
-                 (std::fmod(Length, SectorBytes) ? 16 / Length : 0));
+        Moved *
+        (std::pow((C.Transposes ? K.TransposeStripBytes : K.StripBytes) /
+                      Length,
+                  2) +
+         (std::fmod(Length, SectorBytes) ? K.RaggedStripBytes / Length : 0));
 
   if (A.IsStore && C.Transposes && Strip < Model.extent(Along))
     Sum.SplitBytes += Moved * splitShare(A, Width);
   if (A.IsStore) {
     Sum.Stores = true;
-    // A lane's next request fills the other half of its sectors.
     if (Loops.isLarge(A) && C.Vector * Size > Target::VectorBytes)
-      Sum.SplitBytes += 0.04 * Moved;
-    // A store reaches L2 as it is, in whole sectors.
+      Sum.SplitBytes += K.WideStoreSplitShare * Moved;
+    // L1 does not merge stores, so each request sends whole sectors to L2.
     double InLine = std::min<double>(Lanes, Warp) * C.Vector * Size;
     Sum.CacheBytes +=
         Moved / std::min({1.0, Width * Size / std::min(Apart, SectorBytes),
@@ -361,7 +375,8 @@ void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
     Sum.CopiesAhead |= Width * Size >= MinCopyBytes;
   else
     Sum.HeldBytes += Held;
-  Sum.CacheBytes += A.Bytes < BytesInL1 ? Moved / 8 : Moved * Fetched;
+  Sum.CacheBytes +=
+      A.Bytes < BytesInL1 ? Moved * K.SmallTensorMissShare : Moved * Fetched;
 }
 
 CostModel::Traffic CostModel::trafficOf(const Tiling &C, const Geometry &G) {
@@ -377,7 +392,8 @@ CostModel::Traffic CostModel::trafficOf(const Tiling &C, const Geometry &G) {
                              (llvm::divideCeil(C.innerStep(), C.CopyWidth) + 2),
                          C.block());
   for (ValueId V : C.Cached)
-    if (!C.Turns || llvm::none_of(C.Staged, [&](const Tiling::Stage &S) {
+    if (!C.Crosswise ||
+        llvm::none_of(C.Staged, [&](const Tiling::StagedAccess &S) {
           return Loops.Accesses[S.Access].Tensor == V;
         }))
       Counter.Sum.SharedBytes += Slots * sizeOf(F[V].Type);

@@ -1,5 +1,6 @@
 //===- WriteTiling.cpp - A tiling as schedule commands --------------------===//
 #include "WriteTiling.h"
+#include "CostModel.h"
 #include "llvm/ADT/DenseSet.h"
 
 using namespace weft;
@@ -7,7 +8,9 @@ using namespace weft;
 namespace {
 /// The template's loops, in the order in which they end up.
 enum Slot : unsigned {
-  PhaseGrid, ///< Outermost, so that its index stays apart in a row's.
+  /// The alignment class comes first, so that a row's shift depends on no other
+  /// loop.
+  ClassGrid,
   OuterGrid,
   OuterSerial,
   InnerGrid,
@@ -24,7 +27,7 @@ enum Slot : unsigned {
   HeadThreads,
   ScanUnroll,
   Vector,
-  // Not yet divided.
+  // The remaining slots are axes and factors that are not yet divided.
   Outer,
   Inner,
   Head,
@@ -35,7 +38,7 @@ enum Slot : unsigned {
 } // namespace
 
 static LoopKind kindOf(unsigned L) {
-  if (L == OuterGrid || L == PhaseGrid || L == InnerGrid)
+  if (L == OuterGrid || L == ClassGrid || L == InnerGrid)
     return LoopKind::Grid;
   if (L == InnerCluster)
     return LoopKind::Cluster;
@@ -66,8 +69,8 @@ public:
       Loops[find(From)].first = To;
   }
 
-  /// Takes a loop \p Low of \p Size out of \p From, unless one part would be
-  /// all.
+  /// Splits an inner loop \p Low of \p Size off \p From. If that would leave
+  /// nothing, it renames \p From instead, unless \p KeepOuter is set.
   void split(unsigned From, const Expr &Size, unsigned Low,
              bool KeepOuter = false) {
     if (!has(From) || Size == 1)
@@ -99,7 +102,7 @@ public:
         Loops, [&](auto &A, auto &B) { return Rank(A.first) < Rank(B.first); });
   }
 
-  /// Merges neighbours that go by the same name.
+  /// Merges neighbouring loops that have the same slot.
   void mergeEquals() {
     for (int64_t At = 0; At + 1 < int64_t(Loops.size());) {
       if (Loops[At].first != Loops[At + 1].first) {
@@ -151,11 +154,12 @@ struct TilingWriter {
   SmallVector<std::string> Recomputed;
   /// Tensors with loops of their own, and the width of their vectors.
   SmallVector<std::pair<std::string, int64_t>> Staged;
-  /// Values that are staged loads themselves, or are read through one.
+  /// The values that are staged loads, or are read through one.
   llvm::SmallDenseSet<ValueId> IsStaged;
-  /// Copies of inputs: in shared memory, and loaded once before a serial loop.
+  /// The copies of inputs that are in shared memory, and those that are loaded
+  /// once before a serial loop.
   SmallVector<std::string> InShared, Hoisted;
-  /// Those for each iteration of the rows' loop, and whether to prefetch them.
+  /// The copies that are made in each round, and whether to prefetch each.
   SmallVector<std::pair<std::string, bool>> EachRound;
 
   const std::string &name(ValueId V) const { return Out.S.name(F.Origin[V]); }
@@ -167,9 +171,9 @@ struct TilingWriter {
   void divideAmongBlocks(LoopWriter &W);
   void spreadRows(LoopWriter &W);
   void divideAmongThreads(LoopWriter &W);
-  void divideStage(LoopWriter &W, int64_t Width);
+  void divideStaged(LoopWriter &W, int64_t Width);
   void defer(const LoopWriter &W);
-  void addStages();
+  void addStagedAccesses();
   void addCache(ValueId Input);
   void assignTensor(ValueId V, bool Kept);
   void placeCaches(const LoopWriter &W);
@@ -203,8 +207,8 @@ void TilingWriter::groupFactors(LoopWriter &W, const Frame::Reference &Ref,
     for (Factor X : C.Pieces)
       if (Loops.isOuter(X) == IsOuter && (IsOuter || IsFirst))
         Add(X, IsOuter ? OuterPieces : InnerPieces);
-  // Another reference unrolls a like factor, so that its threads want the
-  // elements that they have loaded for the first.
+  // Another reference unrolls a matching factor, so that each thread needs the
+  // elements that it has loaded for the first reference.
   FactorList Own = IsFirst ? C.Inner : Ref.Inner;
   for (Factor X : IsFirst ? FactorList() : C.Pieces)
     if (auto *Like = llvm::find_if(Own,
@@ -237,7 +241,7 @@ void TilingWriter::alignRows(LoopWriter &W) {
   if (!C.AlongInner)
     W.arrange([&](unsigned L) { return L == Along ? Unit : L; });
   W.align(Along, C.Alignment, *C.Pitch);
-  W.split(Across, C.Phases, PhaseGrid);
+  W.split(Across, C.AlignmentClasses, ClassGrid);
 }
 
 /// Leaves Outer and Inner as what one block has in one iteration.
@@ -259,24 +263,24 @@ void TilingWriter::divideAmongBlocks(LoopWriter &W) {
     W.split(Rest, Size, Axis, /*KeepOuter=*/Ways > 1);
     W.split(Rest, Ways, Among);
   };
-  Divide(Outer, C.outerStep(), C.Resident ? OuterSerial : OuterGrid,
-         std::max<int64_t>(C.Resident / C.Phases, 1), OuterGrid);
+  Divide(Outer, C.outerStep(), C.Persistent ? OuterSerial : OuterGrid,
+         std::max<int64_t>(C.Persistent / C.AlignmentClasses, 1), OuterGrid);
   Divide(Inner, C.innerStep(), C.Transposes ? InnerGrid : InnerSerial,
-         C.Splits > 1 ? C.Splits / C.Phases : C.Cluster,
+         C.Splits > 1 ? C.Splits / C.AlignmentClasses : C.Cluster,
          C.Splits > 1 ? InnerGrid : InnerCluster);
-  // With the side that has fewer tiles fastest, neighbours along both sides run
-  // close in time, and L2 joins the sectors that they share.
+  // If the side with fewer tiles varies fastest, neighbours along both sides
+  // run close in time, and L2 merges the sectors that they share.
   if (C.Transposes && W.has(OuterGrid) && W.has(InnerGrid) &&
       Out.S.sizes().hint(W.Loops[W.find(OuterGrid)].second -
                          W.Loops[W.find(InnerGrid)].second) < 0)
     std::swap(W.Loops[W.find(OuterGrid)].first,
               W.Loops[W.find(InnerGrid)].first);
-  if (Backwards && W.has(OuterGrid) && !C.Resident)
+  if (Backwards && W.has(OuterGrid) && !C.Persistent)
     Out.run("reverse", W.Name, W.find(OuterGrid));
 }
 
-/// Between two rows of a warp lie those of other warps, and then its later
-/// ones.
+/// Puts RowGap rows between those of one warp. The gap holds the rows of other
+/// warps, and then the warp's own later rows.
 void TilingWriter::spreadRows(LoopWriter &W) {
   int64_t Warps = C.block() / Target::WarpSize,
           Between = std::min(C.RowGap, Warps);
@@ -301,7 +305,8 @@ void TilingWriter::divideAmongThreads(LoopWriter &W) {
   W.rename(Head, HeadThreads);
   for (bool OnInner : {false, true}) {
     Slot Axis = OnInner ? Inner : Outer;
-    // Where the lanes run across the lines, a thread scans neighbours alone.
+    // Where the lanes run across the rows, each thread scans a run of
+    // neighbours by itself.
     if (OnInner && Loops.Scans && !C.AlongInner)
       W.split(Axis, C.InnerUnroll, ScanUnroll,
               /*KeepOuter=*/C.InnerThreads > 1);
@@ -314,13 +319,13 @@ void TilingWriter::divideAmongThreads(LoopWriter &W) {
 }
 
 /// Deals a staged tensor's tile to the threads in the order of its own memory.
-void TilingWriter::divideStage(LoopWriter &W, int64_t Width) {
+void TilingWriter::divideStaged(LoopWriter &W, int64_t Width) {
   if (C.CopyPitch) {
     constexpr int64_t InSector = Target::SectorBytes / Target::VectorBytes;
     W.align(Inner, InSector * Width, *C.CopyPitch);
     W.split(Inner, std::exchange(Width, 1), Vector);
   }
-  W.flattenTile(Width, C.block(), C.Turns == C.AlongInner ? Inner : Outer);
+  W.flattenTile(Width, C.block(), C.Crosswise == C.AlongInner ? Inner : Outer);
   W.parallelize();
 }
 
@@ -352,13 +357,13 @@ void TilingWriter::defer(const LoopWriter &W) {
     Out.run("defer", Deferred);
 }
 
-void TilingWriter::addStages() {
+void TilingWriter::addStagedAccesses() {
   for (auto [Which, Width] : C.Staged) {
     const Frame::Access &A = Loops.Accesses[Which];
     if (A.IsStore) {
       Staged.push_back(
           {Out.make("cache_fork", name(A.Holder), "_tile"), Width});
-      if (C.Turns)
+      if (C.Crosswise)
         continue;
       // The rows lie end to end in shared memory, as they do in the result.
       AxisList Order = axisRange(0, F[A.Tensor].rank());
@@ -376,19 +381,19 @@ void TilingWriter::addStages() {
     IsStaged.insert(A.Holder);
     Staged.push_back({Name, Width});
     InShared.push_back(Name);
-    if (IsInput && C.Resident)
+    if (IsInput && C.Persistent)
       EachRound.push_back({Name, true});
   }
 }
 
-/// Whether the next row's scalars come through shared memory. In registers they
-/// keep the blocks in step, but in a long loop body ptxas tends to make each
-/// round wait for their loads.
+/// Whether the next row's scalars come through shared memory. Registers need no
+/// barrier, but in a long loop body ptxas tends to make each round wait for the
+/// loads into them.
 static bool sharesScalars(const Tiling &C) {
   bool WideEnds = C.Pitch && C.Vector > 2;
   bool TwoRows =
       C.OuterUnroll > 1 && C.OuterThreads == 1 && C.Keep != Tiling::Shared;
-  // It takes two barriers, which shifted copies have anyway.
+  // Shared memory takes two barriers, which shifted copies have anyway.
   return C.CopyPitch || (C.Cluster == 1 && (WideEnds || TwoRows));
 }
 
@@ -397,14 +402,16 @@ void TilingWriter::addCache(ValueId Input) {
   FactorList Own = Loops.Ids.factors(Input);
   bool Plain = !Role.Recomputed && Role.Follows == 0 && !Own.empty();
   bool Shared = llvm::is_contained(C.Cached, Input);
-  // A row's scalars would be all that its iteration waits for.
-  bool Ahead = Plain && !Role.HasInner && C.Resident &&
+  // Unless they are prefetched too, a row's scalars make each round wait for
+  // memory.
+  bool Ahead = Plain && !Role.HasInner && C.Persistent &&
                !(C.Cached.empty() && C.Staged.empty());
-  // What all rows share is off its alignment, and so is dear to load.
-  bool Once =
-      Plain && (C.Phases > 1 || C.Resident) && llvm::all_of(Own, [&](Factor X) {
-        return Loops.isOuter(X) != C.AlongInner;
-      });
+  // An operand that all rows share is loaded once, since it may be misaligned
+  // and expensive.
+  bool Once = Plain && (C.AlignmentClasses > 1 || C.Persistent) &&
+              llvm::all_of(Own, [&](Factor X) {
+                return Loops.isOuter(X) != C.AlongInner;
+              });
   if (!Shared && !Ahead && !Once)
     return;
   std::string Name = Out.make("cache_after", name(Input), "_row");
@@ -421,7 +428,7 @@ void TilingWriter::addCache(ValueId Input) {
   EachRound.push_back({Name, !Waits});
 }
 
-/// Says whether \p V follows a reference, or is recomputed.
+/// Records whether \p V follows a reference or is recomputed.
 void TilingWriter::assignTensor(ValueId V, bool Kept) {
   const Frame::Role &Role = Loops.Roles[V];
   bool Again = Role.Recomputed ||
@@ -452,7 +459,7 @@ void TilingWriter::placeCaches(const LoopWriter &W) {
 
 void TilingWriter::run() {
   Followers.resize(Loops.References.size());
-  addStages();
+  addStagedAccesses();
   std::vector<bool> Kept = findKeptTensors(F, Loops);
   for (ValueId V = 0; V < F.size(); ++V)
     if (!IsStaged.contains(V))
@@ -469,7 +476,7 @@ void TilingWriter::run() {
       LoopWriter Own = W;
       Own.Name = Name;
       Out.run("set_loop_domain", Name, Out.named("like", W.Name));
-      divideStage(Own, Width);
+      divideStaged(Own, Width);
     }
     divideAmongThreads(W);
     W.parallelize();

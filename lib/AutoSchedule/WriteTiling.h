@@ -36,7 +36,7 @@ public:
   template <typename... Ts> void run(StringRef Name, const Ts &...Values) {
     apply({Name.str(), {argument(Values)...}});
   }
-  /// For a command that makes a tensor; gives its name.
+  /// Runs a command that makes a tensor, and returns its name.
   template <typename... Ts>
   std::string make(StringRef Name, const std::string &From, StringRef Suffix,
                    const Ts &...Values) {

@@ -190,7 +190,7 @@ Error Analysis::findReferences() {
     if (Role.Late && F[V].Opcode != Op::Reduce)
       continue;
     // What is only picked from, as by a gather, is not needed along the row.
-    R.Persistent |=
+    R.KeepsRows |=
         Role.HasInner && Role.AfterReduction && (isAnchor(V) || !Loose[V]);
     if (isAnchor(V))
       Anchors.push_back(V);

@@ -13,7 +13,7 @@ struct AutoSchedule {
   unsigned Candidates = 1;
 };
 
-/// Cuts \p G into kernels and writes the commands that a person could have,
+/// Cuts \p G into kernels and writes the commands that a person could write,
 /// starting with what they assume of the sizes. Each kernel takes its
 /// \p Candidate-th best tiling, or its last. Kernels stay within the limits
 /// of \p Refused, and one that cannot be scheduled is added to it.

@@ -1,81 +1,99 @@
 //===- weft/AutoSchedule/Tiling.h - Points in the schedule template -------===//
-// The automatic scheduler has one template. A frame's factors are merged into
-// an outer and an inner axis, and each is split over the six kinds of loop.
+// The automatic scheduler has one template. It merges a frame's factors into an
+// outer and an inner axis, and splits each over the six kinds of loop. A *row*
+// is the inner axis at one position of the outer one, and a *column* is the
+// converse. docs/cost-model.md describes the kinds of tiling.
 #ifndef WEFT_AUTOSCHEDULE_TILING_H
 #define WEFT_AUTOSCHEDULE_TILING_H
 
 #include "weft/Fusion/Frame.h"
 #include "weft/Target/Target.h"
+#include <map>
 
 namespace weft {
+/// The weights of the cost model.
+struct Coefficients {
+#define FITTED(Name, Value) double Name = Value;
+#include "weft/AutoSchedule/Coefficients.def"
+};
+
 struct Tiling {
-  /// Where a row waits for its reduction.
+  /// Where a row waits until its reduction is known.
   enum KeepTy : uint8_t {
     Computed, ///< In registers, as the values that were computed from it.
     Loaded,   ///< In registers, as it was loaded.
     Shared,   ///< In shared memory.
     Nowhere   ///< It is read again.
   };
-  /// An access that passes through shared memory, in its own order.
-  struct Stage {
-    size_t Access; ///< Which of the frame's.
-    int64_t Width; ///< Of its vectors.
+  /// An access that passes through shared memory, so that it can move through
+  /// global memory in another order than the computation does.
+  struct StagedAccess {
+    size_t Access; ///< An index into the frame's accesses.
+    int64_t Width; ///< The elements in each of its vectors.
   };
 
-  /// The factors of the two axes; for a transpose, Inner is the run that is
-  /// contiguous in the staged tensors.
+  /// The factors of the two axes. In a transpose, the inner ones are those that
+  /// are contiguous in the staged tensors.
   FactorList Outer, Inner;
-  /// Inner factors that lie inside outer ones in memory. A block has all.
+  /// Reduced factors that lie inside the outer ones in memory, such as the
+  /// channels of a group. One block covers them whole.
   FactorList Head;
-  FactorList Pieces; ///< Unrolled whole.
-  /// The outer factor that OuterUnroll comes from, so that a thread's elements
-  /// share operands. None takes it from the merged axis.
+  /// Factors that select among a few slices. They are unrolled whole.
+  FactorList Pieces;
+  /// The outer factor that OuterUnroll is taken from, so that a thread's
+  /// elements share operands. By default it is taken from the merged axis.
   std::optional<Factor> Reuse;
-  bool AlongInner = false; ///< Which axis has the vector and the lanes.
-  /// Whether a tile's elements are dealt to the threads as one axis.
+  /// Whether vectors and a warp's lanes run along the inner axis.
+  bool AlongInner = false;
+  /// Whether a block's tile is dealt to its threads as one flat axis.
   bool Transposes = false;
-  /// Whether the staged accesses are contiguous along the other axis.
-  bool Turns = false;
+  /// Whether the staged accesses are contiguous along the axis that the lanes
+  /// do not run along. The report calls this "turned".
+  bool Crosswise = false;
 
   int64_t Vector = 1, HeadThreads = 1;
   int64_t OuterThreads = 1, OuterUnroll = 1;
   int64_t InnerThreads = 1, InnerUnroll = 1;
   int64_t Cluster = 1;
-  /// Blocks on the inner axis, for a second kernel to join.
+  /// The blocks that share a row, whose results a second kernel combines.
   int64_t Splits = 1;
-  /// If not 0, so many clusters loop over the outer axis. It is 1 until that
-  /// number is chosen.
-  int64_t Resident = 0;
+  /// If not 0, the kernel is persistent: this many clusters loop over the rows.
+  /// It is 1 until the search chooses the number. The report says "resident".
+  int64_t Persistent = 0;
   /// If not 0, the inner extent is symbolic and assumed to be at most this.
   int64_t Bound = 0;
-  /// What a block has of each axis in one iteration, where that is not all that
-  /// its threads could take.
+  /// If not 0, a block covers this much of the axis in one iteration, which may
+  /// be less than its threads could.
   int64_t OuterTile = 0, InnerTile = 0;
-  /// The lanes of a warp cover this much of the tile's outer side, then move on
-  /// along the inner one.
+  /// In a transpose, a warp's lanes cover this much of the tile's outer side,
+  /// and then move on along the inner one.
   int64_t Line = 1;
-  /// Vectors start at aligned addresses in rows that are so far apart.
+  /// If set, each row's loop is shifted so that its vectors start at aligned
+  /// addresses. This is the distance between rows.
   std::optional<Expr> Pitch;
-  /// They start at multiples of this: a vector, or in a transpose a sector.
+  /// The shifted loops start at multiples of this many elements: a vector, or
+  /// in a transpose a sector.
   int64_t Alignment = 1;
-  /// Totals along the aligned axis need the same shift in all rows of a block.
-  /// So a block takes rows that are this many apart, which divides Splits or
-  /// Resident.
-  int64_t Phases = 1;
+  /// Rows that need the same shift form an alignment class. A block that sums
+  /// along the other axis takes rows of one class only, so this number divides
+  /// Splits or Persistent. The report says "phases".
+  int64_t AlignmentClasses = 1;
   KeepTy Keep = Computed;
-  /// Inputs whose part of the row is held in shared memory.
+  /// The inputs whose part of the row is held in shared memory.
   SmallVector<ValueId> Cached;
-  /// If not 0, their copies have loops of their own, with vectors this wide.
+  /// If not 0, the cached inputs are copied by loops of their own, in vectors
+  /// of this width.
   int64_t CopyWidth = 0;
-  /// Those loops start at sectors, in rows that are so far apart.
+  /// If set, those loops start at sectors. This is the distance between rows.
   std::optional<Expr> CopyPitch;
-  /// So many of the cached inputs of a resident block have no second buffer.
+  /// This many cached inputs of a persistent block have no second buffer.
   size_t Unprefetched = 0;
-  SmallVector<Stage> Staged;
-  /// The staged rows that a warp reads at once are so many apart, which spreads
-  /// them over the banks.
+  SmallVector<StagedAccess> Staged;
+  /// The staged rows that a warp reads at once are this many apart, which
+  /// spreads them over the banks of shared memory.
   int64_t RowGap = 1;
 
+  /// The cost model fills in these estimates.
   unsigned Registers = 0, SharedBytes = 0, BlocksPerSM = 1;
   double Blocks = 1, Micros = 0;
 
@@ -85,7 +103,7 @@ struct Tiling {
   int64_t outerVector() const {
     return AlongInner || !Head.empty() ? 1 : Vector;
   }
-  /// What a block has of each axis in one iteration.
+  /// How much of each axis a block covers in one iteration.
   int64_t innerStep() const {
     return InnerTile ? InnerTile : innerVector() * InnerThreads * InnerUnroll;
   }
@@ -93,40 +111,35 @@ struct Tiling {
     return OuterTile ? OuterTile
                      : outerVector() * OuterThreads * (Reuse ? 1 : OuterUnroll);
   }
-  /// The iterations that aligning adds to each axis.
+  /// How much longer shifting makes each axis.
   int64_t innerSlack() const { return AlongInner ? Alignment - 1 : 0; }
   int64_t outerSlack() const { return AlongInner ? 0 : Alignment - 1; }
+  /// The report's "choice".
   std::string str() const;
 };
 
-struct TilingOptions {
-  bool MaySplit = true;
-  /// Whether a value of the whole graph is, or overwrites, an updated input.
-  llvm::function_ref<bool(ValueId)> IsInPlace;
-  /// The alignment of a value's memory, in bytes.
-  llvm::function_ref<unsigned(ValueId)> AlignmentOf;
+/// Everything that the tilings of one fragment depend on.
+struct TilingProblem {
+  struct Buffer {
+    unsigned Alignment; ///< In bytes.
+    bool InPlace;       ///< Whether it is, or overwrites, an updated input.
+    bool operator==(const Buffer &) const = default;
+  };
+  const Fragment &F;
+  const Frame &Loops;
+  const Target &T;
+  const Guards &Sizes;
+  /// The memory of each of the fragment's values.
+  std::vector<Buffer> Buffers;
+  /// Whether a reduction may be left for a second kernel to finish.
+  bool MaySplit;
 };
 
-/// Up to a few dozen tilings of \p F, fastest first by the cost model. There is
-/// one at least, unless \p F has reductions in two directions or updates a row
-/// in place.
-std::vector<Tiling> enumerateTilings(const Fragment &F, const Frame &Loops,
-                                     const Target &T, const Guards &Sizes,
-                                     const TilingOptions &Options);
-
-/// How many multiprocessors \p C's clusters can occupy.
-double multiprocessorsFor(const Tiling &C, const Target &T);
-
-/// Whether a frame could be faster if it were cut at its reductions.
-bool mayBeBetterCut(const Frame &Loops);
-/// Whether its \p Best tiling is slower than two passes over memory.
-bool isSlowerThanTwoPasses(const Tiling &Best, const Frame &Loops,
-                           const Target &T);
-
-/// The tensors with inner factors that are needed again after a reduction, and
-/// those that they are computed from.
-std::vector<bool> findKeptTensors(const Fragment &F, const Frame &Loops,
-                                  unsigned *LiveBytes = nullptr);
+/// Returns up to 32 tilings, fastest first by the cost model. There is at least
+/// one, unless the fragment reduces in two directions or updates a row in
+/// place.
+std::vector<Tiling> enumerateTilings(const TilingProblem &P,
+                                     const Coefficients &K = {});
 } // namespace weft
 
 #endif // WEFT_AUTOSCHEDULE_TILING_H

@@ -67,12 +67,12 @@ struct Frame {
   unsigned Reductions = 0, LateReductions = 0, Scans = 0;
   /// A reduction's result is used along inner factors, so its blocks must hold
   /// their part of the operands until it is known.
-  bool Persistent = false;
+  bool KeepsRows = false;
 
   bool isOuter(Factor F) const { return llvm::is_contained(Outer, F); }
   /// Whether the inner factors may be spread over the grid.
   bool canSplit() const {
-    return !Persistent && !Scans && References.size() == 1;
+    return !KeepsRows && !Scans && References.size() == 1;
   }
   Expr extent(ArrayRef<Factor> Factors) const;
   /// Whether \p A is among the accesses that decide the time.

@@ -1,5 +1,5 @@
-//===- Tiling.cpp - Points in the schedule template -----------------------===//
-#include "Enumerator.h"
+//===- Search.cpp - Collects and ranks tilings ----------------------------===//
+#include "Search.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace weft;
@@ -18,24 +18,19 @@ std::string Tiling::str() const {
   Add(Unprefetched, "unprefetched", Unprefetched);
   Add(Cluster > 1, "cluster", Cluster);
   Add(Splits > 1, "splits", Splits);
-  Add(Resident, "resident", Resident);
+  Add(Persistent, "resident", Persistent);
   Add(Transposes, "tile" + std::to_string(OuterTile) + "x", InnerTile);
   Add(Reuse.has_value(), "reuse", Reuse.value_or(0));
   Add(Pitch.has_value(), "aligned");
-  Add(Phases > 1, "phases", Phases);
-  Add(!Staged.empty() && !Transposes, Turns ? "turned" : "staged");
+  Add(AlignmentClasses > 1, "phases", AlignmentClasses);
+  Add(!Staged.empty() && !Transposes, Crosswise ? "turned" : "staged");
   Add(RowGap > 1, "gap", RowGap);
   return Text +
          llvm::formatv(" (r{0} b{1} {2:f1}us)", Registers, BlocksPerSM, Micros)
              .str();
 }
 
-Enumerator::Enumerator(const Fragment &F, const Frame &Loops, const Target &T,
-                       const Guards &Sizes, const TilingOptions &Options)
-    : F(F), Loops(Loops), T(T), Sizes(Sizes), Options(Options),
-      Model(F, Loops, T, Sizes, Options) {}
-
-bool Enumerator::add(Tiling &C) {
+bool Candidates::add(Tiling &C) {
   // An axis that does not exist has no threads.
   if ((C.Outer.empty() && C.OuterThreads * C.OuterUnroll > 1) ||
       (C.Inner.empty() && C.InnerThreads > 1))
@@ -43,32 +38,37 @@ bool Enumerator::add(Tiling &C) {
   int64_t Pieces = Model.extent(C.Pieces);
   int64_t Elements = C.Vector * C.OuterUnroll * C.InnerUnroll * Pieces;
   auto Exceeds = [&](int64_t Instructions) {
-    return Elements >
-           std::clamp<int64_t>(Instructions / (Loops.Work + 1), Pieces, 128);
+    return Elements > std::clamp<int64_t>(Instructions / (Model.Loops.Work + 1),
+                                          Pieces, 128);
   };
-  // The code stays small. It may be longer for a row that one wave of blocks
-  // holds, if their threads are so few that each has all the registers it can.
+  // These limits on a thread's unrolled instructions keep the code small. A
+  // persistent kernel may be longer if it has so few threads that each gets the
+  // most registers.
   constexpr int64_t Short = 2560, Long = 3200, FewThreads = 256;
-  if (C.block() > Target::MaxBlock || Exceeds(C.Resident ? Long : Short) ||
+  if (C.block() > Target::MaxBlock || Exceeds(C.Persistent ? Long : Short) ||
       !Model.estimate(C) ||
       (Exceeds(Short) && C.block() * C.BlocksPerSM > FewThreads))
     return false;
-  // What is far behind the best so far is of no interest, even to a sweep.
+  // A tiling that is this many times slower is of no interest, even to a sweep.
+  // Transposes get more room, because rank() favours them.
+  constexpr double MaxRatio = 1.5, MaxTransposeRatio = 3;
   Best = std::min(Best, C.Micros);
-  if (C.Micros <= (C.Transposes ? 3 : 1.5) * Best)
+  if (C.Micros <= (C.Transposes ? MaxTransposeRatio : MaxRatio) * Best)
     Found.push_back(C);
   return true;
 }
 
-/// A tiling that says only which factors make up its axes.
-Tiling Enumerator::groupFactors() const {
+/// Returns a tiling that says only which factors make up its axes.
+static Tiling groupFactors(const CostModel &Model) {
+  const Fragment &F = Model.F;
+  const Frame &Loops = Model.Loops;
   constexpr int64_t MaxPieces = 4, MaxWorkOfPieces = 160, MaxHeadVectors = 8;
-  Tiling C{.Resident = Loops.LateReductions > 0};
+  Tiling C{.Persistent = Loops.LateReductions > 0};
   bool Plain = !Loops.Scans && !Loops.LateReductions;
   FactorList Order;
   int64_t Inside = 1;
   for (Factor X : llvm::reverse(Loops.Order)) {
-    // Pieces that one vector spans are in one thread as it is.
+    // Pieces that one vector spans are in one thread without unrolling.
     bool Unrolls = Plain && Loops.Ids.selectsPiece(X) &&
                    Inside >= Model.Widest && Loops.Work <= MaxWorkOfPieces &&
                    Model.extent(C.Pieces) * Model.extent(X) <= MaxPieces;
@@ -85,7 +85,8 @@ Tiling Enumerator::groupFactors() const {
   FactorList Run;
   while (!Order.empty() && !Loops.isOuter(Order.back()))
     Run.insert(Run.begin(), Order.pop_back_val());
-  // A short inner run, with more inner factors beyond the outer ones.
+  // A short innermost run of reduced factors becomes the head, if there are
+  // more reduced factors beyond the outer ones.
   if (Plain && Run.size() < C.Inner.size() && Loops.References.size() == 1 &&
       Loops.extent(Run).isConstant() &&
       Model.extent(Run) < MaxHeadVectors * Model.Widest) {
@@ -96,9 +97,7 @@ Tiling Enumerator::groupFactors() const {
   return C;
 }
 
-/// The outer factors along which a thread could use an operand again: those
-/// that it lacks, and those along which it is read at shifted positions.
-SmallVector<Factor> Enumerator::sharingFactors(const Tiling &C) const {
+FactorList weft::reusableFactors(const Frame &Loops, const Tiling &C) {
   auto IsShared = [&](const Access &A, Factor X) {
     if (A.IsStore || !A.stride(X))
       return !A.IsStore && A.stride(Loops.Order.back());
@@ -106,78 +105,75 @@ SmallVector<Factor> Enumerator::sharingFactors(const Tiling &C) const {
       return B.Tensor == A.Tensor && B.Address - A.Address == A.stride(X);
     });
   };
-  SmallVector<Factor> Result;
+  FactorList Result;
   for (Factor X :
        ArrayRef(C.Outer).drop_back(!C.AlongInner && !C.Outer.empty()))
     if (llvm::any_of(Loops.Accesses,
                      [&](const Access &A) { return IsShared(A, X); }))
       Result.push_back(X);
-  return SmallVector<Factor>(ArrayRef(Result).take_back(3));
+  return FactorList(ArrayRef(Result).take_back(3));
 }
 
-SmallVector<int64_t> Enumerator::vectors() const {
-  return llvm::to_vector(llvm::reverse(powersOfTwo(1, Model.Widest)));
-}
-
-/// Whether \p Factors merge into one axis with a fixed stride in \p A.
-bool Enumerator::isDense(const Access &A, ArrayRef<Factor> Factors) const {
+bool weft::isDense(const CostModel &Model, const Access &A,
+                   ArrayRef<Factor> Factors) {
   for (auto [High, Low] : llvm::zip(Factors, Factors.drop_front()))
     if (A.stride(High) != A.stride(Low) * Model.extent(Low))
       return false;
   return true;
 }
 
-/// How far \p A moves in one step of \p X, for any sizes.
-Expr Enumerator::pitchOf(const Access &A, Factor X) const {
+Expr weft::pitchOf(const Frame &Loops, const Access &A, Factor X) {
   Expr Step = Loops.Ids.variable(X);
   return A.Address.substitute(Step, 1) - A.Address.substitute(Step, 0);
 }
 
-bool Enumerator::canStage(const Access &A) const {
-  const Frame::Role &Role = Loops.Roles[A.Holder];
-  return Loops.isLarge(A) && !Options.IsInPlace(F.Origin[A.Tensor]) &&
-         !Role.Recomputed && Role.Follows == 0 && !isCollective(F[A.Holder]) &&
-         (A.IsStore || !F.IsResult[A.Holder]);
+bool weft::canStage(const TilingProblem &P, const Access &A) {
+  const Frame::Role &Role = P.Loops.Roles[A.Holder];
+  return P.Loops.isLarge(A) && !P.Buffers[A.Tensor].InPlace &&
+         !Role.Recomputed && Role.Follows == 0 &&
+         !isCollective(P.F[A.Holder]) && (A.IsStore || !P.F.IsResult[A.Holder]);
 }
 
-void Enumerator::stage(Tiling &C, const Access &A, int64_t Width) const {
-  if (llvm::none_of(C.Staged, [&](const Tiling::Stage &Other) {
+void weft::stage(const Frame &Loops, Tiling &C, const Access &A,
+                 int64_t Width) {
+  if (llvm::none_of(C.Staged, [&](const Tiling::StagedAccess &Other) {
         return Loops.Accesses[Other.Access].Holder == A.Holder;
       }))
     C.Staged.push_back({size_t(&A - Loops.Accesses.data()), Width});
 }
 
-void Enumerator::pointwise(Tiling C) {
-  SmallVector<Factor> Sharing = sharingFactors(C);
-  // Taking a factor out must not leave rows that start off a vector.
-  llvm::erase_if(Sharing, [&](Factor X) {
+static void searchPointwise(Candidates &Found, Tiling C) {
+  const CostModel &Model = Found.Model;
+  const Frame &Loops = Model.Loops;
+  FactorList Reusable = reusableFactors(Loops, C);
+  // The factors inside a reused one must still divide into whole vectors.
+  llvm::erase_if(Reusable, [&](Factor X) {
     ArrayRef<Factor> Inside(llvm::find(C.Outer, X) + 1, C.Outer.end());
     return Loops.extent(Inside).divisor() % Model.Widest;
   });
-  for (int64_t Vector : vectors())
+  for (int64_t Vector = Model.Widest; Vector; Vector /= 2)
     for (int64_t Threads : {128, 256, 64})
       for (int64_t Unroll : powersOfTwo(1, 16)) {
         C.Vector = Vector;
         C.OuterThreads = C.Outer.empty() ? 1 : Threads;
         C.OuterUnroll = Unroll;
         C.Reuse.reset();
-        add(C);
-        for (Factor X : Sharing)
+        Found.add(C);
+        for (Factor X : Reusable)
           if (Unroll > 1 && Unroll <= Model.extent(X) && Threads != 64) {
             C.Reuse = X;
-            add(C);
+            Found.add(C);
           }
       }
 }
 
-/// The best of what was found, fastest first.
-std::vector<Tiling> Enumerator::rank() {
+std::vector<Tiling> Candidates::rank() {
   constexpr size_t MaxCandidates = 32, MaxOfFamily = 8;
-  // A short kernel hardly shows a conflict of layouts in the model, but wastes
-  // most of each sector all the same.
+  // The model underrates a conflict of layouts in a short kernel, which still
+  // wastes most of each sector. So tilings that do not transpose pay a penalty.
   constexpr int64_t OneTile = 4096;
   constexpr double ShortMicros = 20;
-  if (Model.extent(Loops.Order) >= OneTile &&
+  if (Model.extent(Model.Loops.Order) >= OneTile &&
       llvm::any_of(Found, std::mem_fn(&Tiling::Transposes)))
     for (Tiling &C : Found)
       C.Micros += C.Transposes ? 0 : std::min(C.Micros, ShortMicros);
@@ -201,25 +197,13 @@ std::vector<Tiling> Enumerator::rank() {
   return Result;
 }
 
-std::vector<Tiling> Enumerator::run() {
-  Tiling Plain = groupFactors();
-  if (Loops.Reductions || Loops.Scans) {
-    shortRows(Plain);
-    reductions(Plain);
-    turnedRows(Plain);
-    holdOperands(Plain);
-    if (Loops.Outer.empty() && Loops.canSplit() && Options.MaySplit)
-      transposes();
-  } else {
-    pointwise(Plain);
-    transposes();
-  }
-  return rank();
-}
-
-std::vector<Tiling> weft::enumerateTilings(const Fragment &F,
-                                           const Frame &Loops, const Target &T,
-                                           const Guards &Sizes,
-                                           const TilingOptions &Options) {
-  return Enumerator(F, Loops, T, Sizes, Options).run();
+std::vector<Tiling> weft::enumerateTilings(const TilingProblem &P,
+                                           const Coefficients &K) {
+  Candidates Found(P, K);
+  bool HasRows = P.Loops.Reductions || P.Loops.Scans;
+  (HasRows ? searchRows : searchPointwise)(Found, groupFactors(Found.Model));
+  // A reduction over all axes can take any tile.
+  if (!HasRows || (P.Loops.Outer.empty() && P.Loops.canSplit() && P.MaySplit))
+    searchTransposes(Found);
+  return Found.rank();
 }

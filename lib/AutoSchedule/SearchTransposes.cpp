@@ -1,25 +1,47 @@
-//===- TileTransposes.cpp - Tilings for layouts that conflict -------------===//
-// The outer side of a tile is contiguous in most of the bytes. The accesses
-// that are contiguous along its inner side pass through shared memory.
-#include "Enumerator.h"
-#include "llvm/Support/MathExtras.h"
+//===- SearchTransposes.cpp - Tilings for layouts that conflict -----------===//
+// Most of the bytes are contiguous along a tile's outer side. The accesses that
+// are contiguous along its inner side are staged through shared memory.
+#include "Search.h"
 
 using namespace weft;
 
-/// A side that is taken whole continues into the other side in memory. A short
-/// one always is, and a middling one may be if tiles would not divide it.
+/// If a tile spans a whole side, its rows lie end to end in memory. A short
+/// side is always taken whole, and a middling one may be if tiles would not
+/// divide it.
 constexpr int64_t ShortSide = 48, MiddlingSide = 288;
 constexpr int64_t LineBytes = 128;
 
-/// The innermost factors of \p A, enough of them for the side of a tile.
-FactorList Enumerator::contiguousFactors(const Access &A) const {
+namespace {
+struct TransposeSearch {
+  Candidates &Found;
+  CostModel &Model = Found.Model;
+  const Frame &Loops = Model.Loops;
+
+  bool mustTranspose(const Access &A) const {
+    return canStage(Model, A) && Loops.conflicts(A);
+  }
+  FactorList contiguousFactors(const Access &A) const;
+  SmallVector<int64_t> tileSides(const FactorList &Side) const;
+  void stageAlong(Tiling &C, const FactorList &Along, Factor X);
+  int64_t widestDirect(const FactorList &Along, Factor X);
+  void chooseTileVectors(Tiling &C, const FactorList &Run);
+  void fitPadding(Tiling &C, int64_t Lanes, int64_t Side) const;
+  void chooseLine(Tiling &C, const Access &Lead) const;
+  void alignTile(Tiling C, const Access &Lead);
+  void flatTiles();
+  void crosswiseRows(Tiling C);
+};
+} // namespace
+
+/// Returns enough of the innermost factors of \p A for the side of a tile.
+FactorList TransposeSearch::contiguousFactors(const Access &A) const {
   constexpr int64_t Side = 64;
   FactorList Run;
   for (auto [X, Stride] : llvm::reverse(A.Strides)) {
     int64_t Length = Model.extent(Run);
     if (X == Loops.Order.back() || Stride != Length)
       break;
-    // Whatever continues the run in both layouts saves a ragged tile.
+    // A factor that continues the run in both layouts can save a partial tile.
     if (Length >= Side &&
         (Length % Side == 0 ||
          llvm::find(Loops.Order, Run[0]) - llvm::find(Loops.Order, X) != 1))
@@ -29,7 +51,7 @@ FactorList Enumerator::contiguousFactors(const Access &A) const {
   return Run;
 }
 
-SmallVector<int64_t> Enumerator::tileSides(const FactorList &Side) const {
+SmallVector<int64_t> TransposeSearch::tileSides(const FactorList &Side) const {
   int64_t Length = Model.extent(Side);
   if (Loops.extent(Side).isConstant() && Length <= ShortSide)
     return {Length};
@@ -42,21 +64,22 @@ SmallVector<int64_t> Enumerator::tileSides(const FactorList &Side) const {
 
 /// Stages the accesses that are contiguous along \p X, in vectors that walk
 /// \p Along.
-void Enumerator::stageAlong(Tiling &C, const FactorList &Along, Factor X) {
+void TransposeSearch::stageAlong(Tiling &C, const FactorList &Along, Factor X) {
   C.Staged.clear();
   for (const Access &A : Loops.Accesses)
-    if (mustTurn(A) && A.Strides.back().first == X)
+    if (mustTranspose(A) && A.Strides.back().first == X)
       stage(
-          C, A,
+          Loops, C, A,
           std::max<int64_t>(
               Model.width(A, Along, Target::VectorBytes / A.ElementBytes), 1));
 }
 
-/// The vector with which the other large accesses can walk \p Along.
-int64_t Enumerator::widestDirect(const FactorList &Along, Factor X) {
+/// Returns the vector with which the large accesses that are not staged can
+/// walk \p Along.
+int64_t TransposeSearch::widestDirect(const FactorList &Along, Factor X) {
   int64_t Vector = Model.Widest;
   for (const Access &A : Loops.Accesses) {
-    if (!Loops.isLarge(A) || (mustTurn(A) && A.Strides.back().first == X))
+    if (!Loops.isLarge(A) || (mustTranspose(A) && A.Strides.back().first == X))
       continue;
     int64_t Most = Target::VectorBytes / A.ElementBytes,
             Width = Model.width(A, Along, Most);
@@ -67,8 +90,8 @@ int64_t Enumerator::widestDirect(const FactorList &Along, Factor X) {
 }
 
 /// Stages the accesses that conflict, and finds the width of all vectors.
-/// \p Run is what is contiguous of the outer side.
-void Enumerator::chooseTileVectors(Tiling &C, const FactorList &Run) {
+/// \p Run is the contiguous part of the outer side.
+void TransposeSearch::chooseTileVectors(Tiling &C, const FactorList &Run) {
   auto Both = [](FactorList First, const FactorList &Second) {
     First.append(Second);
     return First;
@@ -83,8 +106,8 @@ void Enumerator::chooseTileVectors(Tiling &C, const FactorList &Run) {
 
 /// Padding puts the \p Lanes that read across a tile's \p Side in different
 /// banks. The copies must not be wider than that padding.
-void Enumerator::fitPadding(Tiling &C, int64_t Lanes, int64_t Side) const {
-  for (Tiling::Stage &S : C.Staged) {
+void TransposeSearch::fitPadding(Tiling &C, int64_t Lanes, int64_t Side) const {
+  for (Tiling::StagedAccess &S : C.Staged) {
     const Access &A = Loops.Accesses[S.Access];
     if (!A.IsStore && Side * A.ElementBytes * C.Vector % 64 == 0)
       S.Width =
@@ -92,8 +115,9 @@ void Enumerator::fitPadding(Tiling &C, int64_t Lanes, int64_t Side) const {
   }
 }
 
-/// A line of 128 bytes needs padding of just one vector.
-void Enumerator::chooseLine(Tiling &C, const Access &Lead) const {
+/// Lets a warp cover one cache line of the outer side, which needs padding of
+/// just one vector.
+void TransposeSearch::chooseLine(Tiling &C, const Access &Lead) const {
   int64_t Lanes = std::clamp<int64_t>(
       LineBytes / (C.Vector * Lead.ElementBytes), 8, Target::WarpSize);
   C.Line = Lanes * C.Vector;
@@ -103,9 +127,10 @@ void Enumerator::chooseLine(Tiling &C, const Access &Lead) const {
     fitPadding(C, Lanes, C.InnerTile);
 }
 
-/// Stores that fill part of a sector are slow. Where the rows of a tile start
-/// off one, each is shifted among the lanes, which leaves only its two ends.
-void Enumerator::alignTile(Tiling C, const Access &Lead) {
+/// Stores that fill part of a sector are slow. If a tile's rows start within a
+/// sector, this shifts each among the lanes, so that only its two ends are such
+/// stores.
+void TransposeSearch::alignTile(Tiling C, const Access &Lead) {
   constexpr int64_t MinSlots = 64, MaxEach = 36;
   auto Store = llvm::find_if(Loops.Accesses, [&](const Access &A) {
     return A.IsStore && Loops.isLarge(A) && A.stride(C.Outer.back()) == 1;
@@ -113,19 +138,19 @@ void Enumerator::alignTile(Tiling C, const Access &Lead) {
   if (Store == Loops.Accesses.end())
     return;
   // In a batch of matrices, the stored rows of one follow those of another.
-  while (!isDense(*Store, C.Outer)) {
+  while (!isDense(Model, *Store, C.Outer)) {
     auto Lower = [&](Factor X) {
       return Store->stride(X) < Store->stride(C.Outer[0]);
     };
     C.Inner.insert(llvm::find_if(C.Inner, Lower), C.Outer[0]);
     C.Outer.erase(C.Outer.begin());
   }
-  if (!isDense(*Store, C.Inner) || Model.Bytes < ManyBytes ||
+  if (!isDense(Model, *Store, C.Inner) || Model.Bytes < ManyBytes ||
       C.OuterTile < MinSlots || C.OuterTile >= Model.extent(C.Outer) ||
       !llvm::isPowerOf2_64(C.OuterTile) ||
       C.OuterTile * C.InnerTile > MaxEach * C.block())
     return;
-  C.Pitch = pitchOf(*Store, C.Inner.back());
+  C.Pitch = pitchOf(Loops, *Store, C.Inner.back());
   C.Alignment = Target::SectorBytes / Store->ElementBytes;
   if (!C.Pitch->isUniform() || C.Pitch->divisor() % C.Alignment == 0)
     return;
@@ -137,17 +162,17 @@ void Enumerator::alignTile(Tiling C, const Access &Lead) {
     chooseLine(C, Lead);
     C.OuterUnroll = llvm::divideCeil(Slots * C.InnerTile, C.block() * Vector);
     C.OuterTile -= C.Alignment;
-    add(C);
+    Found.add(C);
   }
 }
 
-void Enumerator::transposes() {
+void TransposeSearch::flatTiles() {
   auto Lead = llvm::find_if(Loops.Accesses,
-                            [&](const Access &A) { return mustTurn(A); });
+                            [&](const Access &A) { return mustTranspose(A); });
   if (Lead == Loops.Accesses.end())
     return;
   Tiling C{
-      .Inner = contiguousFactors(*Lead), .Transposes = true, .Turns = true};
+      .Inner = contiguousFactors(*Lead), .Transposes = true, .Crosswise = true};
   FactorList Run;
   for (Factor X : Loops.Order) {
     if (llvm::is_contained(C.Inner, X)) {
@@ -181,7 +206,7 @@ void Enumerator::transposes() {
           With.Vector = Vector;
           chooseLine(With, *Lead);
           With.OuterUnroll = llvm::divideCeil(Elements, Threads * Vector);
-          add(With);
+          Found.add(With);
           if (Vector == C.Vector) {
             alignTile(With, *Lead);
             break;
@@ -190,22 +215,24 @@ void Enumerator::transposes() {
       }
 }
 
-/// A reduction whose layouts conflict has the tile of a transpose: a few lanes
-/// along one axis, and enough of the other for the staged accesses.
-void Enumerator::turnedRows(Tiling C) {
-  auto Turns = [&](const Access &A) {
-    return mustTurn(A) && Loops.isOuter(A.Strides.back().first) == C.AlongInner;
+/// A reduction whose layouts conflict gets a tile like that of a transpose,
+/// with a few lanes along one axis and enough of the other axis for the staged
+/// accesses.
+void TransposeSearch::crosswiseRows(Tiling C) {
+  auto IsCrosswise = [&](const Access &A) {
+    return mustTranspose(A) &&
+           Loops.isOuter(A.Strides.back().first) == C.AlongInner;
   };
-  auto Turned = llvm::find_if(Loops.Accesses, Turns);
-  if (Turned == Loops.Accesses.end() || Loops.Scans ||
+  auto Lead = llvm::find_if(Loops.Accesses, IsCrosswise);
+  if (Lead == Loops.Accesses.end() || Loops.Scans ||
       Loops.References.size() > 1 || !C.Head.empty() || !C.Pieces.empty())
     return;
   // No other access depends on the order within this axis.
   FactorList &Across = C.AlongInner ? C.Outer : C.Inner;
   llvm::stable_sort(Across, [&](Factor X, Factor Y) {
-    return uint64_t(Turned->stride(X) - 1) > uint64_t(Turned->stride(Y) - 1);
+    return uint64_t(Lead->stride(X) - 1) > uint64_t(Lead->stride(Y) - 1);
   });
-  C.Turns = true;
+  C.Crosswise = true;
   int64_t Widest =
       widestDirect(C.AlongInner ? C.Inner : C.Outer, Across.back());
   for (int64_t Vector : powersOfTwo(std::max<int64_t>(Widest / 2, 1), Widest))
@@ -221,9 +248,17 @@ void Enumerator::turnedRows(Tiling C) {
           C.OuterThreads = Block / C.InnerThreads;
           C.OuterUnroll = Unroll;
           stageAlong(C, Across, Across.back());
-          for (Tiling::Stage &S : C.Staged)
+          for (Tiling::StagedAccess &S : C.Staged)
             S.Width = std::min(S.Width, Side);
           fitPadding(C, std::min<int64_t>(Lanes, Target::WarpSize), Side);
-          placeRows(C);
+          searchRowStorage(Found, C);
         }
+}
+
+void weft::searchTransposes(Candidates &Found) {
+  TransposeSearch{Found}.flatTiles();
+}
+
+void weft::searchCrosswiseRows(Candidates &Found, Tiling C) {
+  TransposeSearch{Found}.crosswiseRows(std::move(C));
 }

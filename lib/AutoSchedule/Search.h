@@ -1,0 +1,83 @@
+//===- Search.h - The search for tilings ----------------------------------===//
+// Each search takes a tiling that is decided in part, tries the values of a few
+// more fields, and hands each result to the next function or to add().
+#ifndef WEFT_LIB_AUTOSCHEDULE_SEARCH_H
+#define WEFT_LIB_AUTOSCHEDULE_SEARCH_H
+
+#include "CostModel.h"
+#include "llvm/ADT/bit.h"
+#include "llvm/Support/MathExtras.h"
+#include <cmath>
+
+namespace weft {
+using Access = Frame::Access;
+using llvm::divideCeil;
+
+/// The tilings of one frame that the searches have proposed.
+class Candidates {
+public:
+  Candidates(const TilingProblem &P, const Coefficients &K) : Model(P, K) {}
+  /// Estimates \p C, and keeps a copy unless it is far behind the best so far.
+  /// Returns false if it does not fit the target.
+  bool add(Tiling &C);
+  bool empty() const { return Found.empty(); }
+  /// Returns the best of each kind of tiling, fastest first.
+  std::vector<Tiling> rank();
+
+  CostModel Model;
+
+private:
+  std::vector<Tiling> Found;
+  double Best = INFINITY;
+};
+
+/// Below this traffic a kernel is bound by latency, and wider accesses do not
+/// repay their arithmetic.
+constexpr double ManyBytes = 1 << 20;
+
+/// Searches the tilings of a frame with reductions or scans. \p C says which
+/// factors make up the axes.
+void searchRows(Candidates &Found, Tiling C);
+/// Chooses where the rows wait and how blocks divide them, once \p C has its
+/// vector and its threads.
+void searchRowStorage(Candidates &Found, Tiling C);
+/// Chooses how many persistent blocks loop over the rows of \p C.
+void searchPersistent(Candidates &Found, Tiling C);
+/// The same for a block or cluster that divides rows of \p Length by columns.
+void searchPersistentColumns(Candidates &Found, Tiling C, int64_t Length);
+/// Searches flat tiles, if the layouts of large accesses conflict.
+void searchTransposes(Candidates &Found);
+/// The same for a reduction, whose tile keeps its two axes apart.
+void searchCrosswiseRows(Candidates &Found, Tiling C);
+
+/// Shifts the vector's axis at each step of the other axis, so that the vectors
+/// of \p Lead are aligned. Returns false if that cannot work or pay.
+bool alignRows(const CostModel &Model, Tiling &C, const Access &Lead);
+/// The outer factors along which a thread could use an operand again: those
+/// that the operand lacks, and those along which it is read at shifted
+/// positions.
+FactorList reusableFactors(const Frame &Loops, const Tiling &C);
+/// Whether \p Factors merge into one axis with a fixed stride in \p A.
+bool isDense(const CostModel &Model, const Access &A, ArrayRef<Factor> Factors);
+/// How far \p A moves in one step of \p X, for any sizes.
+Expr pitchOf(const Frame &Loops, const Access &A, Factor X);
+bool canStage(const TilingProblem &P, const Access &A);
+/// Stages \p A, unless \p C stages its tensor already.
+void stage(const Frame &Loops, Tiling &C, const Access &A, int64_t Width);
+
+/// Whether a row must stay on chip, or else be read again.
+inline bool holdsRows(const Frame &Loops) {
+  return Loops.KeepsRows || Loops.LateReductions;
+}
+
+inline SmallVector<int64_t> powersOfTwo(int64_t Least, int64_t Most) {
+  SmallVector<int64_t> List;
+  for (int64_t N = Least; N <= Most; N *= 2)
+    List.push_back(N);
+  return List;
+}
+
+inline int64_t nextPowerOfTwo(int64_t N) { return llvm::bit_ceil(uint64_t(N)); }
+} // namespace weft
+
+#endif // WEFT_LIB_AUTOSCHEDULE_SEARCH_H

@@ -1,0 +1,173 @@
+//===- SearchRowStorage.cpp - Where rows wait, and their blocks -----------===//
+#include "Search.h"
+
+using namespace weft;
+
+namespace {
+/// Chooses where a row waits for its reduction, and how blocks divide it.
+struct StorageSearch {
+  Candidates &Found;
+  CostModel &Model = Found.Model;
+  const Fragment &F = Model.F;
+  const Frame &Loops = Model.Loops;
+  const Target &T = Model.T;
+
+  void stream(Tiling C);
+  void spreadOverBlocks(Tiling C, int64_t Tiles, int64_t Steps);
+  SmallVector<ValueId> cacheableInputs(const std::vector<bool> &Kept) const;
+  int64_t copyWidth(const Tiling &C);
+  void keep(Tiling C);
+};
+} // namespace
+
+/// Tries tilings that walk the inner axis in a serial loop, and keep none of
+/// it.
+void StorageSearch::stream(Tiling C) {
+  int64_t Vectors =
+      divideCeil(Model.extent(C.Inner), C.innerVector()) + (C.innerSlack() > 0);
+  int64_t Each = divideCeil(Vectors, C.InnerThreads);
+  int64_t Tiles = divideCeil(Model.extent(C.Outer) + C.outerSlack(),
+                             C.OuterThreads * C.OuterUnroll * C.outerVector());
+  C.Splits = C.AlignmentClasses;
+  for (int64_t Unroll : powersOfTwo(
+           1, std::min<int64_t>(nextPowerOfTwo(Each), C.Vector > 2 ? 8 : 16))) {
+    C.InnerUnroll = std::min(Unroll, Each);
+    if (Found.add(C) && !Loops.Scans && (Unroll > 1 || Each <= 8))
+      spreadOverBlocks(C, Tiles, divideCeil(Each, C.InnerUnroll));
+  }
+}
+
+/// Where \p Tiles of the outer axis do not fill the GPU, several blocks divide
+/// the \p Steps of the serial loop among them.
+void StorageSearch::spreadOverBlocks(Tiling C, int64_t Tiles, int64_t Steps) {
+  int64_t Slots = C.BlocksPerSM * T.Multiprocessors;
+  if (Tiles >= 4 * Slots)
+    return;
+  // One wave must fit even if ptxas takes half as many registers again.
+  int64_t Registers =
+      C.Registers * 3 / 2 * llvm::alignTo(C.block(), Target::WarpSize);
+  int64_t Wave = std::clamp<int64_t>(Target::RegistersPerSM / Registers, 1,
+                                     C.BlocksPerSM) *
+                 T.Multiprocessors;
+  // The blocks of a cluster need no second kernel.
+  if (Tiles * 2 <= Slots && C.Splits == 1)
+    for (int64_t Cluster :
+         powersOfTwo(2, std::min<int64_t>(T.MaxCluster, Steps))) {
+      C.Cluster = Cluster;
+      Found.add(C);
+    }
+  C.Cluster = 1;
+  if (!Model.MaySplit || !Loops.canSplit())
+    return;
+  for (int64_t Blocks : {Wave / 2, Wave, 4 * Slots})
+    if (int64_t Splits = llvm::alignDown(std::min(Blocks / Tiles, Steps),
+                                         C.AlignmentClasses);
+        Splits > C.Splits) {
+      C.Splits = Splits;
+      Found.add(C);
+    }
+}
+
+/// Returns the inputs that have all factors and are worth a copy in shared
+/// memory, because they are \p Kept or can be prefetched.
+SmallVector<ValueId>
+StorageSearch::cacheableInputs(const std::vector<bool> &Kept) const {
+  SmallVector<ValueId> Inputs;
+  for (const Access &A : Loops.Accesses) {
+    FactorList Own = Loops.Ids.factors(A.Tensor);
+    bool Wanted = Loops.LateReductions ? !Loops.Roles[A.Tensor].Recomputed
+                                       : Kept[A.Tensor];
+    if (!A.IsStore && Wanted && !llvm::is_contained(Inputs, A.Tensor) &&
+        std::ranges::is_permutation(Own, Loops.Order))
+      Inputs.push_back(A.Tensor);
+  }
+  return Inputs;
+}
+
+/// Where the lanes run across the rows, a vector is narrow to stay within a
+/// head or to have few states. Returns the wider vector in which the block can
+/// copy its strip to shared memory, or 0 if there is none.
+int64_t StorageSearch::copyWidth(const Tiling &C) {
+  if (C.AlongInner || C.Crosswise || C.Pitch || C.Vector == Model.Widest ||
+      C.outerStep() * Model.extent(C.Head) % Model.Widest)
+    return 0;
+  FactorList Strip = C.Outer;
+  Strip.append(C.Head);
+  for (const Access &A : Loops.Accesses)
+    if (!A.IsStore && llvm::is_contained(C.Cached, A.Tensor) &&
+        Model.width(A, Strip, Model.Widest) < Model.Widest)
+      return 0;
+  return Model.Widest;
+}
+
+/// Tries tilings in which a block or a cluster keeps whole rows on chip.
+void StorageSearch::keep(Tiling C) {
+  constexpr int64_t MinShare = 24 * 1024, MinPacked = 24, MaxPerStep = 32;
+  // Holding a row takes a bound on its length, which an open symbol lacks.
+  if (Model.Sizes.isOpen(Loops.extent(C.Inner)))
+    return;
+  int64_t Length = Model.extent(C.Inner) + C.innerSlack();
+  if (!Loops.extent(C.Inner).isConstant())
+    Length = C.Bound = std::max<int64_t>(nextPowerOfTwo(Length), 8);
+  int64_t Vectors = divideCeil(Length, C.innerVector());
+  int64_t Rows = C.AlongInner ? 1 : C.OuterThreads * C.outerVector();
+
+  std::vector<bool> Kept = findKeptTensors(F, Loops);
+  SmallVector<ValueId> Cached = cacheableInputs(Kept);
+  int64_t TileBytes = 0;
+  for (ValueId V : Cached)
+    TileBytes += sizeOf(F[V].Type) * Length * Model.extent(C.Head) * Rows;
+  bool Narrow = llvm::any_of(Loops.Accesses, [&](const Access &A) {
+    return !A.IsStore && Kept[A.Tensor] && F[A.Tensor].Type == DType::BF16;
+  });
+  // If there are rows for every multiprocessor, only rows that are too large
+  // for one block need a cluster.
+  bool FillsGPU = !C.Persistent && TileBytes &&
+                  Model.extent(C.Outer) >= Rows * T.Multiprocessors;
+
+  for (int64_t Cluster : powersOfTwo(1, C.block() >= 128 ? T.MaxCluster : 1)) {
+    int64_t Each = divideCeil(Vectors, C.InnerThreads * Cluster);
+    bool LeavesBlockIdle = divideCeil(Vectors, C.InnerThreads * Each) < Cluster;
+    if (LeavesBlockIdle ||
+        (Cluster > 1 && FillsGPU && TileBytes < MinShare * Cluster))
+      continue;
+    Tiling Held = C;
+    Held.Cluster = Cluster;
+    Held.InnerUnroll = Each;
+    if (C.Persistent) {
+      Held.Cached = Cached;
+      searchPersistentColumns(Found, Held, Length);
+      continue;
+    }
+    Found.add(Held);
+    Held.Keep = Tiling::Loaded;
+    if (Narrow && Each * C.Vector >= MinPacked)
+      Found.add(Held);
+    Held.Keep = Tiling::Shared;
+    Held.Cached = Cached;
+    Held.CopyWidth = copyWidth(Held);
+    for (int64_t Unroll : {2, 4, 8}) {
+      Held.InnerUnroll = Unroll * (C.Vector > 2 ? 1 : 4);
+      if (!Cached.empty() && Each >= 2 * Held.InnerUnroll &&
+          Held.InnerUnroll * C.Vector <= MaxPerStep && C.OuterUnroll == 1)
+        Found.add(Held);
+    }
+  }
+}
+
+void weft::searchRowStorage(Candidates &Found, Tiling C) {
+  StorageSearch Search{Found};
+  const Frame &Loops = Search.Loops;
+  if (!holdsRows(Loops))
+    return Search.stream(C);
+  Search.keep(C);
+  // Reading a row twice would see what an update in place has written.
+  bool InPlace = llvm::any_of(Loops.Accesses, [&](const Access &A) {
+    return Found.Model.Buffers[A.Tensor].InPlace &&
+           Loops.Roles[A.Tensor].HasInner;
+  });
+  C.Keep = Tiling::Nowhere;
+  if (!C.Persistent && !InPlace && C.OuterUnroll == 1 &&
+      (C.block() == 512 || Found.empty()))
+    Search.stream(C);
+}

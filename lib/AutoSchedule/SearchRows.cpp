@@ -1,0 +1,263 @@
+//===- SearchRows.cpp - Tilings for reductions and scans ------------------===//
+// The choices come in this order: the vector, the threads, where the row waits,
+// and the blocks.
+#include "Search.h"
+#include <numeric>
+
+using namespace weft;
+
+/// The length to tile for. A symbolic row that stays on chip gets a bound.
+static int64_t rowLength(const TilingProblem &P, const Tiling &C) {
+  Expr Length = P.Loops.extent(C.Inner);
+  return Length.isConstant() || !holdsRows(P.Loops)
+             ? P.Sizes.extentHint(Length)
+             : nextPowerOfTwo(P.Sizes.extentHint(Length));
+}
+
+/// The largest access that moves along the innermost factor.
+static const Access &leadingAccess(const Frame &Loops) {
+  auto Weight = [&](const Access &A) {
+    return std::pair(!Loops.Order.empty() && A.stride(Loops.Order.back()),
+                     A.Bytes);
+  };
+  return *llvm::max_element(
+      Loops.Accesses, [&](auto &A, auto &B) { return Weight(A) < Weight(B); });
+}
+
+namespace {
+/// Chooses the vector and the threads.
+struct ThreadSearch {
+  Candidates &Found;
+  CostModel &Model = Found.Model;
+  const Frame &Loops = Model.Loops;
+  const Access &Lead = leadingAccess(Loops);
+
+  bool canCutOut(const Tiling &C) const;
+  void chooseVector(Tiling C);
+  void lanesAcrossRows(Tiling C);
+  void lanesAlongRows(Tiling C);
+  void chooseRowGap(Tiling &C) const;
+  void stageShortRows(Tiling C);
+  void holdOperands(Tiling C);
+};
+} // namespace
+
+/// Misaligned loads of narrow elements can be cut out of aligned vectors, but
+/// stores cannot.
+bool ThreadSearch::canCutOut(const Tiling &C) const {
+  return !C.AlongInner && C.Vector == Model.Widest && Lead.ElementBytes <= 2 &&
+         llvm::none_of(Loops.Accesses, [&](const Access &A) {
+           return A.IsStore && Loops.isLarge(A);
+         });
+}
+
+bool weft::alignRows(const CostModel &Model, Tiling &C, const Access &Lead) {
+  const Frame &Loops = Model.Loops;
+  constexpr int64_t MinVectors = 32;
+  const FactorList &Along = C.AlongInner ? C.Inner : C.Outer,
+                   &Across = C.AlongInner ? C.Outer : C.Inner;
+  int64_t Length = C.AlongInner ? rowLength(Model, C) : Model.extent(C.Outer);
+  if (Along.empty() || Across.empty() || !C.Pieces.empty() || Loops.Scans ||
+      Length < MinVectors * Model.Widest || Model.Bytes < ManyBytes ||
+      Lead.stride(Along.back()) != 1 || !isDense(Model, Lead, Along) ||
+      Model.Buffers[Lead.Tensor].Alignment < Target::VectorBytes)
+    return false;
+  C.Pitch = pitchOf(Loops, Lead, Across.back());
+  C.Alignment = C.Vector;
+  if (!C.Pitch->isUniform())
+    return false;
+  if (C.AlongInner && !C.Persistent)
+    return C.Vector == Model.Widest;
+  // Narrower vectors have fewer alignment classes, which suits a few large
+  // clusters.
+  C.AlignmentClasses = C.Vector / std::gcd(C.Vector, C.Pitch->divisor());
+  bool Combines = C.AlongInner || (Model.MaySplit && Loops.canSplit() &&
+                                   C.Vector == Model.Widest);
+  return Combines && C.AlignmentClasses > 1 &&
+         Loops.extent(Along).isConstant() && isDense(Model, Lead, Across);
+}
+
+void ThreadSearch::chooseVector(Tiling C) {
+  auto Continue = [&](const Tiling &With) {
+    With.AlongInner ? lanesAlongRows(With) : lanesAcrossRows(With);
+  };
+  for (int64_t Vector = Model.Widest; Vector; Vector /= 2) {
+    C.Vector = Vector;
+    if (!C.Head.empty()) {
+      C.HeadThreads = Model.extent(C.Head) / Vector;
+      if (Model.extent(C.Head) % Vector == 0)
+        Continue(C);
+      continue;
+    }
+    int64_t Most =
+        std::min<int64_t>(Vector, Target::VectorBytes / Lead.ElementBytes);
+    bool Aligned =
+        Vector == 1 ||
+        Model.width(Lead, C.AlongInner ? C.Inner : C.Outer, Most) >= Most;
+    if (Aligned || canCutOut(C))
+      Continue(C);
+    if (Tiling Shifted = C; !Aligned && alignRows(Model, Shifted, Lead))
+      Continue(Shifted);
+  }
+}
+
+void ThreadSearch::lanesAcrossRows(Tiling C) {
+  constexpr int64_t MaxLanes = 256, MaxTiny = 4;
+  int64_t Across =
+      divideCeil(Model.extent(C.Outer) + C.outerSlack(), C.outerVector());
+  SmallVector<int64_t> Lanes =
+      powersOfTwo(1, std::min(nextPowerOfTwo(Across), MaxLanes));
+  // If the lanes cover exactly the innermost outer factor, a warp reads on
+  // contiguously into the next element of the rows.
+  int64_t Run =
+      divideCeil(Model.extent(ArrayRef(C.Outer).take_back(1)) + C.outerSlack(),
+                 C.outerVector());
+  if (Run < MaxLanes && !llvm::is_contained(Lanes, Run))
+    Lanes.push_back(Run);
+  for (int64_t Threads : Lanes)
+    for (int64_t Block : {128, 256, 512}) {
+      int64_t Wide = Threads * C.HeadThreads;
+      // This is the power of two that comes nearest to filling the block.
+      int64_t Deep = nextPowerOfTwo(divideCeil(Block, Wide) * 3 / 4 + 1);
+      C.OuterThreads = Threads;
+      C.InnerThreads = std::min<int64_t>(
+          {Deep, nextPowerOfTwo(rowLength(Model, C)),
+           Loops.Scans ? Target::WarpSize : Target::MaxBlock});
+      // A thread with tiny rows to itself takes several.
+      bool Tiny = C.InnerThreads == 1 && rowLength(Model, C) <= MaxTiny;
+      for (int64_t Unroll : powersOfTwo(1, Tiny ? 8 : 1)) {
+        C.OuterUnroll = Unroll;
+        if (C.block() * 3 > Block || Block == 128)
+          searchRowStorage(Found, C);
+      }
+    }
+}
+
+void ThreadSearch::lanesAlongRows(Tiling C) {
+  int64_t Rows = Model.extent(C.Outer);
+  int64_t Along =
+      divideCeil(rowLength(Model, C) +
+                     (Loops.extent(C.Inner).isConstant() ? C.innerSlack() : 0),
+                 C.Vector);
+  SmallVector<int64_t> Lanes = powersOfTwo(
+      Along > 1024 ? 64 : std::max<int64_t>(nextPowerOfTwo(Along) / 32, 1),
+      std::min<int64_t>(nextPowerOfTwo(Along), C.Persistent ? 1024 : 512));
+  // Other numbers of whole warps may leave fewer lanes idle, in one block or in
+  // a cluster of eight.
+  for (int64_t Each : {2, 3, 4, 6, 8, 12, 16})
+    for (int64_t Blocks : {1, 8}) {
+      int64_t Threads =
+          llvm::alignTo(divideCeil(Along, Each * Blocks), Target::WarpSize);
+      if (holdsRows(Loops) && Threads <= 640 &&
+          Threads > (Blocks > 1 ? 128 : 32) &&
+          !llvm::is_contained(Lanes, Threads))
+        Lanes.push_back(Threads);
+    }
+  FactorList Reusable;
+  if (Loops.KeepsRows && !C.Persistent && !C.Pitch)
+    Reusable = reusableFactors(Loops, C);
+
+  for (int64_t Threads : Lanes)
+    for (int64_t Block : {128, 256}) {
+      int64_t MostRows = C.Outer.empty() ? 1
+                                         : std::max(nextPowerOfTwo(Rows),
+                                                    Target::WarpSize / Threads);
+      C.InnerThreads = Threads;
+      C.OuterThreads = std::clamp<int64_t>(Block / Threads, 1, MostRows);
+      if (Block > 128 && C.OuterThreads == std::max<int64_t>(128 / Threads, 1))
+        continue;
+      // Persistent blocks halve their exchanges by taking two rows at a time.
+      int64_t Most = Along <= 2 * Threads ? 8 : C.Persistent ? 2 : 1;
+      for (int64_t Unroll : powersOfTwo(1, Rows > 1 ? Most : 1)) {
+        C.OuterUnroll = Unroll;
+        C.Reuse.reset();
+        searchRowStorage(Found, C);
+        for (Factor X : Reusable)
+          if (Unroll > 1 && Unroll <= Model.extent(X) && X != C.Outer.front()) {
+            C.Reuse = X;
+            searchRowStorage(Found, C);
+          }
+      }
+    }
+}
+
+void ThreadSearch::chooseRowGap(Tiling &C) const {
+  auto Passes = [&](int64_t Gap) {
+    C.RowGap = Gap;
+    double Sum = 0;
+    for (const Tiling::StagedAccess &S : C.Staged)
+      Sum += Model.bankPasses(C, Loops.Accesses[S.Access].ElementBytes);
+    return Sum;
+  };
+  SmallVector<int64_t> Gaps =
+      powersOfTwo(1, C.block() / Target::WarpSize * C.OuterUnroll);
+  C.RowGap = *std::ranges::min_element(Gaps, {}, Passes);
+}
+
+/// Short rows that do not divide into vectors are staged. A block copies
+/// several, end to end, in vectors that ignore where each row ends.
+void ThreadSearch::stageShortRows(Tiling C) {
+  // Longer rows gain only if their elements are narrow, they stay on chip, and
+  // no column totals take the registers.
+  int64_t MaxLength =
+      Model.Widest > 4 && Loops.KeepsRows && !C.Persistent ? 1280 : 512;
+  Expr Length = Loops.extent(C.Inner);
+  if (!C.AlongInner || !C.Pieces.empty() || !Length.isConstant() ||
+      Length.constant() > MaxLength || Length.constant() % Model.Widest == 0 ||
+      C.Outer.empty() || Loops.References.size() > 1 || Loops.Scans ||
+      Model.Bytes < ManyBytes)
+    return;
+  FactorList All = C.Outer;
+  All.append(C.Inner);
+  for (const Access &A : Loops.Accesses) {
+    int64_t Most = Target::VectorBytes / A.ElementBytes;
+    if (canStage(Model, A) && A.Strides.size() == All.size() &&
+        Model.width(A, All, Most) == Most)
+      stage(Loops, C, A, Most);
+  }
+  if (C.Staged.empty())
+    return;
+  int64_t MaxThreads =
+      std::max<int64_t>(nextPowerOfTwo(Length.constant()) / 32, 16);
+  for (int64_t Threads : powersOfTwo(1, MaxThreads))
+    for (int64_t Block : {128, 256})
+      for (int64_t Unroll : powersOfTwo(1, 8)) {
+        C.InnerThreads = Threads;
+        C.InnerUnroll = divideCeil(Length.constant(), Threads);
+        C.OuterThreads = Block / Threads;
+        C.OuterUnroll = Unroll;
+        if (C.OuterThreads * Unroll % Model.Widest)
+          continue;
+        chooseRowGap(C);
+        if (C.Persistent)
+          searchPersistent(Found, C);
+        else
+          Found.add(C);
+      }
+}
+
+/// Operands that all rows share, such as a bias, may be as large as a row, and
+/// are expensive to load if misaligned. A persistent block loads them once.
+void ThreadSearch::holdOperands(Tiling C) {
+  constexpr double OddBytes = 24 * 1024, AlignedBytes = 1 << 20;
+  if (C.Persistent || !C.AlongInner || !Loops.KeepsRows || Loops.Scans ||
+      Loops.References.size() > 1 || !C.Pieces.empty())
+    return;
+  double Shared = 0, Length = Model.extent(C.Inner);
+  for (const Access &A : Loops.Accesses)
+    if (!A.movesAlong(C.Outer))
+      Shared += A.Bytes;
+  bool Odd = Model.extent(C.Inner) % Model.Widest;
+  C.Persistent = 1;
+  if (Shared > (Odd ? OddBytes : AlignedBytes) &&
+      Shared >= Length * Lead.ElementBytes)
+    chooseVector(C);
+}
+
+void weft::searchRows(Candidates &Found, Tiling C) {
+  ThreadSearch Search{Found};
+  Search.stageShortRows(C);
+  Search.chooseVector(C);
+  searchCrosswiseRows(Found, C);
+  Search.holdOperands(C);
+}
