@@ -6,6 +6,11 @@
 using namespace weft;
 using llvm::divideCeil;
 
+/// The bytes that DRAM moves in a microsecond.
+static double dramRate(const Target &T) {
+  return T.share(T.Card.DRAMBytes) * T.Multiprocessors;
+}
+
 static double smoothMax(double Power, std::initializer_list<double> Times) {
   double Sum = 0;
   for (double Time : Times)
@@ -77,9 +82,8 @@ bool weft::isSlowerThanTwoPasses(const Tiling &Best, const Frame &Loops,
   double Total = 0;
   for (auto [Key, Moved] : Bytes)
     Total += Moved;
-  return Best.Micros >
-         K.TwoPassCost * Total / (K.DRAMBytes * T.Multiprocessors) +
-             3 * (K.LaunchTime + K.SecondKernelTime);
+  return Best.Micros > K.TwoPassCost * Total / dramRate(T) +
+                           3 * (K.LaunchTime + K.SecondKernelTime);
 }
 
 CostModel::CostModel(const TilingProblem &P, const Coefficients &K)
@@ -208,6 +212,11 @@ struct CostModel::Trial {
   Tiling &C;
   Geometry G;
   Traffic Moves;
+  /// These are for one multiprocessor, in a microsecond.
+  double CacheRate = K.CacheRate * Model.T.share(Model.T.Card.CacheBytes),
+         PeakIssueRate = Model.T.share(Model.T.Card.WarpInstructions),
+         WavefrontRate = K.WavefrontRate * PeakIssueRate,
+         IssueRate = K.IssueRate * PeakIssueRate;
 
   double registers() const;
   /// The share of the inputs in shared memory that have a second buffer.
@@ -506,11 +515,11 @@ double CostModel::Trial::microsInLockstep(double Memory,
                                           double Instructions) const {
   double Blocks = std::ceil(G.Blocks / multiprocessors());
   double Issue = K.LockstepIssueCost * Instructions *
-                 llvm::alignTo(Blocks * G.Warps, 4) / K.WarpInstructions;
+                 llvm::alignTo(Blocks * G.Warps, 4) / IssueRate;
   double Exposed = Moves.LoadedBytes * C.block() * (1 - prefetchedShare());
   double Rounds =
       G.Rounds * (K.LockstepRoundTime + K.LockstepWarpTime * G.Warps +
-                  K.LockstepLoadCost * Exposed / K.CacheBytes) +
+                  K.LockstepLoadCost * Exposed / CacheRate) +
       K.LockstepWorkShare *
           (Instructions * K.InstructionLatency + Issue / Blocks);
   constexpr unsigned SpillingRegisters = 216;
@@ -531,7 +540,7 @@ double CostModel::Trial::micros() const {
                    (K.WastedByteCost * Moves.WastedBytes +
                     K.SplitByteCost * Moves.SplitBytes + Reread) *
                        G.Blocks * iterations()) /
-                  (K.DRAMBytes * Model.T.Multiprocessors);
+                  dramRate(Model.T);
   double Waiting =
       (waves() + K.LastWaveShare * (std::ceil(waves()) - waves())) * E.Latency;
   // The multiprocessor with the most blocks decides the time.
@@ -539,10 +548,10 @@ double CostModel::Trial::micros() const {
   double Micros = smoothMax(
       K.LimitPower,
       {smoothMax(K.LatencyPower, {Memory, Waiting}), G.Blocks * K.BlockTime,
-       Busiest * iterations() * Moves.CacheBytes / K.CacheBytes,
+       Busiest * iterations() * Moves.CacheBytes / CacheRate,
        Busiest * iterations() / Target::WarpSize * Moves.Wavefronts /
-           K.Wavefronts,
-       Busiest * G.Warps * E.Instructions / K.WarpInstructions});
+           WavefrontRate,
+       Busiest * G.Warps * E.Instructions / IssueRate});
   Micros = (C.CopyPitch ? microsInLockstep(Memory, E.Instructions)
                         : Micros * (1 + overhead())) +
            K.LaunchTime;

@@ -21,6 +21,10 @@ constexpr int Version = 12000;
   X(UnsupportedPTX, CUDA_ERROR_UNSUPPORTED_PTX_VERSION, 222)                   \
   X(NotReady, CUDA_ERROR_NOT_READY, 600)                                       \
   X(Multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)             \
+  X(ClockKHz, CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 13)                              \
+  X(Integrated, CU_DEVICE_ATTRIBUTE_INTEGRATED, 18)                            \
+  X(MemoryKHz, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, 36)                      \
+  X(BusBits, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, 37)                  \
   X(L2Bytes, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, 38)                            \
   X(ThreadsPerSM, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, 39)      \
   X(Major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                   \

@@ -229,6 +229,16 @@ Error GPU::open(unsigned Ordinal, Stream Queue) {
                  .BlocksPerSM = Attribute(cuda::BlocksPerSM),
                  .SharedPerSM = Attribute(cuda::SharedPerSM),
                  .EarlyLaunch = SM >= 90};
+  // DRAM transfers twice in each cycle. An integrated GPU has the host's
+  // memory, which these attributes need not describe.
+  double Peak =
+      2e-6 * Attribute(cuda::MemoryKHz) * Attribute(cuda::BusBits) / 8;
+  if (unsigned MHz = Attribute(cuda::ClockKHz) / 1000;
+      MHz && Peak && !Attribute(cuda::Integrated))
+    Description.Card = Rates::estimate(Description.Multiprocessors, MHz, Peak);
+  else if (auto Usual = llvm::expectedToOptional(
+               Target::get("sm_" + std::to_string(SM))))
+    Description.Card = Usual->Card;
 
   if (Error Err = findContext(Queue))
     return Err;

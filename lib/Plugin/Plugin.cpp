@@ -103,6 +103,7 @@ static Error createContext(const WeftOption *Options, size_t NumOptions,
           readOptions(Options, NumOptions,
                       {{"cache_dir", &Chosen.CacheDirectory},
                        {"cache_bytes", &Chosen.CacheBytes},
+                       {"calibration", &Chosen.Calibration},
                        {"debug", &Chosen.DebugLevel},
                        {"max_specializations", &Chosen.MaxSpecializations}}))
     return Err;

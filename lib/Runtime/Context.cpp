@@ -3,6 +3,8 @@
 #include "weft/CUDA/GPU.h"
 #include "weft/Simulator/Simulator.h"
 #include "llvm/ADT/SmallString.h"
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/Process.h"
 
@@ -17,6 +19,7 @@ ContextOptions ContextOptions::fromEnvironment() {
     Options.CacheDirectory = (Path + "/weft/kernels").str();
   StringRef(Process::GetEnv("WEFT_DEBUG").value_or(""))
       .getAsInteger(10, Options.DebugLevel);
+  Options.Calibration = Process::GetEnv("WEFT_CALIBRATION").value_or("");
   return Options;
 }
 
@@ -40,6 +43,19 @@ Context::Context(ContextOptions Options)
     : Self(new ContextState{std::move(Options)}) {}
 Context::~Context() = default;
 
+static Expected<Rates> readRates(const std::string &Path) {
+  // The limit also bounds the recursion of the JSON parser.
+  constexpr uint64_t MaxBytes = 1024;
+  llvm::sys::fs::file_status Status;
+  if (!llvm::sys::fs::status(Path, Status) &&
+      (!is_regular_file(Status) || Status.getSize() > MaxBytes))
+    return makeError(ErrorCode::InvalidArgument,
+                     "it is not a file of at most 1 KB");
+  auto File = llvm::MemoryBuffer::getFile(Path);
+  return File ? Rates::parse((*File)->getBuffer())
+              : llvm::errorCodeToError(File.getError());
+}
+
 static Expected<Device &>
 findOrOpen(ContextState &State, const OpenDevice::Identity &Asked, Stream Queue,
            llvm::function_ref<Expected<std::unique_ptr<Device>>()> Open) {
@@ -55,6 +71,14 @@ findOrOpen(ContextState &State, const OpenDevice::Identity &Asked, Stream Queue,
   New->Asked = Asked;
   if (Error Err = Open().moveInto(New->Self))
     return Err;
+  if (const std::string &Path = State.Options.Calibration; !Path.empty()) {
+    Expected<Rates> Measured = readRates(Path);
+    if (!Measured)
+      return makeError(ErrorCode::InvalidArgument,
+                       "cannot use the calibration '" + Path +
+                           "': " + llvm::toString(Measured.takeError()));
+    New->Self->calibrate(*Measured);
+  }
   return *State.Devices.append(std::move(New))->Self;
 }
 

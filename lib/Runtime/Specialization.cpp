@@ -169,14 +169,15 @@ static Error compile(ContextState &State, OpenDevice &On, const Request &R,
 
 /// Everything but the sizes that decides what is compiled.
 static std::string familyKey(const Device &On, const Request &R) {
-  auto [SM, Multiprocessors, MaxCluster, Threads, Blocks, Shared, EarlyLaunch] =
-      On.target();
+  auto [SM, Multiprocessors, MaxCluster, Threads, Blocks, Shared, EarlyLaunch,
+        Card, CardMultiprocessors] = On.target();
+  auto [DRAM, Cache, Issue] = Card;
   auto [Strict, LibraryMatmul, AliasViews, Candidate, CutRefused] = R.Options;
   std::string Text = (R.SourceDigest + R.Bound.describeLayouts()).str();
   for (unsigned Number : std::initializer_list<unsigned>{
            On.driverVersion(), SM, Multiprocessors, MaxCluster, Threads, Blocks,
-           Shared, EarlyLaunch, Strict, LibraryMatmul, AliasViews, Candidate,
-           CutRefused})
+           Shared, EarlyLaunch, DRAM, Cache, Issue, CardMultiprocessors, Strict,
+           LibraryMatmul, AliasViews, Candidate, CutRefused})
     Text += " " + std::to_string(Number);
   return digest(Text);
 }

@@ -107,6 +107,16 @@ void CommandLine::parse(llvm::ArrayRef<const char *> Arguments,
     std::exit(2);
 }
 
+Context CommandLine::createContext() const {
+  Context Owner = Calibration.empty()
+                      ? Context()
+                      : *Context::create({{"calibration", Calibration}});
+  // Opening a device reads the calibration.
+  if (Expected<WeftDeviceInfo> Info = Owner.describe(Host); !Info)
+    fail("", Info.error().message());
+  return Owner;
+}
+
 Options CommandLine::compileOptions(unsigned Candidate) const {
   return {{"arch", Arch},
           {"strict", Strict ? "1" : "0"},

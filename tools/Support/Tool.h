@@ -49,8 +49,14 @@ struct CommandLine {
       "strict", cl::cat(Category),
       cl::desc("IEEE division and roots, library accuracy, no contraction")};
 
+  cl::opt<std::string> Calibration{
+      "calibration", cl::value_desc("FILE"), cl::cat(Category),
+      cl::desc("Schedule for the rates from weft-bench --calibrate")};
+
   /// Exits on --help, --version and bad usage.
   void parse(llvm::ArrayRef<const char *> Arguments, StringRef Overview);
+  /// Exits if the calibration is bad.
+  Context createContext() const;
   Options compileOptions(unsigned Candidate = 0) const;
   /// Every combination of the sizes that `--dim NAME=1,2,3` lists.
   std::vector<std::vector<WeftSize>> sweeps();

@@ -117,7 +117,9 @@ int main(int Argc, char **Argv) {
   std::vector<char *> Theirs = {Argv[0]};
   std::vector<const char *> Ours;
   Settings S;
+  bool OnlyLists = false;
   for (char *Argument : llvm::ArrayRef(Argv, Argc)) {
+    OnlyLists |= StringRef(Argument).starts_with("--benchmark_list_tests");
     S.OwnFormat |= StringRef(Argument).starts_with("--benchmark_format");
     if (StringRef(Argument).starts_with("--benchmark_"))
       Theirs.push_back(Argument);
@@ -158,6 +160,7 @@ EXAMPLE: weft-bench softmax my_kernel.weft --sweep --save tuned
         W.Name += (Twine('/') + Dim.Name + "=" + Twine(Dim.Value)).str();
     }
 
+  S.Owner = Line.createContext();
   S.Device = DeviceChoice.choose(S.Owner);
   S.Compile = [&](unsigned Candidate) {
     return Line.compileOptions(Candidate);
@@ -179,7 +182,7 @@ EXAMPLE: weft-bench softmax my_kernel.weft --sweep --save tuned
         [&](llvm::raw_ostream &OS) { OS << llvm::formatv("{0:2}\n", Rates); });
     return 0;
   }
-  if (!Record.empty()) {
+  if (!Record.empty() && !OnlyLists) {
     Ours[0] = "weft-bench";
     recordSweeps(
         S, Workloads, Record,

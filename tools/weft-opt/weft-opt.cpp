@@ -38,8 +38,8 @@ EXAMPLE: weft-opt examples/rmsnorm.weft --emit=schedule --arch sm_80
   std::vector<WeftSize> Sizes = Line.sizes();
 
   Source Program = Source::read(File);
-  Function F = Program.take(
-      Function::parse(Context(), Program.Text, Line.compileOptions(Candidate)));
+  Function F = Program.take(Function::parse(Line.createContext(), Program.Text,
+                                            Line.compileOptions(Candidate)));
   std::string Text = Program.take(F.emit(Stage.c_str(), Call().with(Sizes)));
   writeFile(Output, [&](llvm::raw_ostream &OS) { OS << Text; });
 }

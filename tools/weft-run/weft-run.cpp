@@ -61,7 +61,7 @@ EXAMPLE: weft-run examples/rmsnorm.weft --check --outputs out.safetensors
   std::vector<WeftSize> Sizes = Line.sizes();
 
   Source Program = Source::read(File);
-  Context Owner;
+  Context Owner = Line.createContext();
   Function F =
       Program.take(Function::parse(Owner, Program.Text, Line.compileOptions()));
   DLDevice Device = DeviceChoice.choose(Owner);

@@ -108,6 +108,7 @@ protected:
   struct Record {
     int Major = 9, Minor = 0, Version = 13000, LoadResult = 0, Capturing = 0;
     bool HasPools = true;
+    std::map<int, int> DeviceAttributes;
     FakeContext Primary = {1};
     std::string Calls; ///< Of the functions that manage memory.
     std::vector<cuda::Handle> Contexts = {nullptr};
@@ -133,7 +134,9 @@ protected:
     Seen = &Storage;
     Driver = cantFail(cuda::Driver::open(find));
     Driver.cuDeviceGetAttribute = [](int *Value, int Which, int) {
-      *Value = Which == cuda::Major         ? Seen->Major
+      *Value = Seen->DeviceAttributes.contains(Which)
+                   ? Seen->DeviceAttributes[Which]
+               : Which == cuda::Major       ? Seen->Major
                : Which == cuda::Minor       ? Seen->Minor
                : Which == cuda::HasPools    ? Seen->HasPools
                : Which == cuda::SharedPerSM ? 228 * 1024
@@ -245,6 +248,27 @@ TEST_F(FakeDriverTest, TheContextSaysWhatFits) {
   Target T = cantFail(Driver.openDevice(0, &Green))->target();
   EXPECT_EQ(T.MaxCluster, 4U);
   EXPECT_EQ(T.Multiprocessors, 16U);
+}
+
+TEST_F(FakeDriverTest, RatesFollowTheDevicesAttributes) {
+  // These describe an H100, which has the architecture of the faster H200.
+  Seen->DeviceAttributes = {{cuda::Multiprocessors, 132},
+                            {cuda::ClockKHz, 1'980'000},
+                            {cuda::MemoryKHz, 2'619'000},
+                            {cuda::BusBits, 5120},
+                            {cuda::Integrated, 0}};
+  Target Whole = cantFail(Driver.openDevice(0))->target();
+  EXPECT_NEAR(Whole.Card.DRAMBytes, 2970, 5);
+  EXPECT_EQ(Whole.Card.WarpInstructions, Target().Card.WarpInstructions);
+  FakeContext Green = {2, /*Share=*/16};
+  Target Part = cantFail(Driver.openDevice(0, &Green))->target();
+  EXPECT_EQ(Part.share(Part.Card.DRAMBytes), Whole.share(Whole.Card.DRAMBytes));
+  // A driver that does not tell leaves the rates of the usual card.
+  Seen->DeviceAttributes[cuda::MemoryKHz] = 0;
+  Seen->Major = 8;
+  Seen->Minor = 9;
+  EXPECT_EQ(cantFail(Driver.openDevice(0))->target().Card.DRAMBytes,
+            cantFail(Target::get("sm_89")).Card.DRAMBytes);
 }
 
 TEST_F(FakeDriverTest, TheOldestDriverGetsNothingThatNeedsPTX81) {

@@ -72,6 +72,8 @@ public:
   virtual ~Device() = default;
 
   const Target &target() const { return Description; }
+  /// Replaces the estimated rates. Only whoever opens the device may call this.
+  void calibrate(const Rates &Measured) { Description.Card = Measured; }
   /// Such as "NVIDIA H200" or "simulator (sm_90)".
   StringRef name() const { return Name; }
   bool isSimulator() const { return DriverVersion == 0; }

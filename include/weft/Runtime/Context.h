@@ -19,9 +19,11 @@ struct ContextOptions {
   std::function<void(unsigned Level, StringRef Message)> Log;
   /// The count at which a function compiles code that serves every call.
   unsigned MaxSpecializations = 256;
+  /// If not empty, a file whose rates replace those of every device.
+  std::string Calibration;
 
   /// The defaults, with WEFT_CACHE_DIR (else weft/kernels in the user's cache
-  /// directory) and WEFT_DEBUG.
+  /// directory), WEFT_DEBUG and WEFT_CALIBRATION.
   static ContextOptions fromEnvironment();
 };
 

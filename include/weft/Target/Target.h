@@ -5,6 +5,25 @@
 #include "weft/Support/Error.h"
 
 namespace weft {
+/// What a whole card sustains in a nanosecond. For bytes that is GB/s.
+struct Rates {
+  unsigned DRAMBytes, CacheBytes, WarpInstructions;
+
+  /// Derives the rates from a data sheet. The shares of the peaks that kernels
+  /// reach are those of a Hopper card.
+  static constexpr Rates estimate(unsigned Multiprocessors, unsigned MHz,
+                                  double PeakDRAMBytes) {
+    constexpr double DRAMShare = 0.8857, CacheBytesPerCycle = 32,
+                     InstructionsPerCycle = 3.8;
+    double Cycles = Multiprocessors * (MHz / 1e3);
+    return {unsigned(DRAMShare * PeakDRAMBytes) + 1,
+            unsigned(CacheBytesPerCycle * Cycles) + 1,
+            unsigned(InstructionsPerCycle * Cycles) + 1};
+  }
+  /// Reads the JSON object that `weft-bench --calibrate` writes.
+  static Expected<Rates> parse(llvm::StringRef Text);
+};
+
 struct Target {
   unsigned SM = 90; ///< Compute capability, times ten.
   unsigned Multiprocessors = 132;
@@ -15,6 +34,10 @@ struct Target {
   unsigned SharedPerSM = 228 * 1024;
   /// Whether a kernel can start before the one ahead of it has ended.
   bool EarlyLaunch = true;
+  Rates Card = Rates::estimate(132, 1980, 4814);
+  /// The multiprocessors that share those rates. A green context has fewer to
+  /// itself.
+  unsigned CardMultiprocessors = Multiprocessors;
 
   static constexpr unsigned WarpSize = 32;
   static constexpr unsigned MaxBlock = 1024;
@@ -23,6 +46,8 @@ struct Target {
   /// From so many 16-bit loads of a tensor on, a loop holds them in pairs.
   static constexpr unsigned MinPackedLoads = 24;
 
+  /// One multiprocessor's share of one of the card's rates, in a microsecond.
+  double share(unsigned Rate) const { return 1e3 * Rate / CardMultiprocessors; }
   unsigned sharedPerBlock() const { return SharedPerSM - 1024; }
   /// The usual card of an architecture such as "sm_90".
   static Expected<Target> get(llvm::StringRef Architecture);
