@@ -27,3 +27,10 @@ foreach(program ${programs})
 endforeach()
 file(CONFIGURE OUTPUT Suite.inc CONTENT "@suite@" @ONLY)
 target_include_directories(weft-bench PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+
+# weft-fit evaluates the compiler's own formulas, so it links the scheduler
+# itself. It is for those who build Weft, and is not installed.
+file(GLOB sources CONFIGURE_DEPENDS weft-fit/*.cpp)
+add_executable(weft-fit ${sources})
+target_link_libraries(weft-fit PRIVATE WeftAutoSchedule)
+set_weft_options(weft-fit)

@@ -1,7 +1,7 @@
 //===- AutoSchedule.cpp - The automatic scheduler -------------------------===//
 #include "weft/AutoSchedule/AutoSchedule.h"
-#include "CostModel.h"
 #include "WriteTiling.h"
+#include "weft/AutoSchedule/CostModel.h"
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/SmallVectorExtras.h"
 #include <cmath>
@@ -85,9 +85,9 @@ struct TilingKey {
 class AutoScheduler {
 public:
   AutoScheduler(AutoSchedule &Done, Guards &Sizes, const Target &T,
-                unsigned Candidate, Refusals &Refused)
+                unsigned Candidate, Refusals &Refused, TilingObserver Observe)
       : Done(Done), S(Done.Result), Out(S), Sizes(Sizes), T(T),
-        Candidate(Candidate), Refused(Refused) {}
+        Candidate(Candidate), Refused(Refused), Observe(Observe) {}
   Error run();
 
 private:
@@ -99,6 +99,7 @@ private:
   const Target &T;
   unsigned Candidate;
   Refusals &Refused;
+  TilingObserver Observe;
   std::vector<bool> IsRead;
   llvm::DenseSet<ValueId> InPlace, StillInCache;
   llvm::DenseMap<ValueId, unsigned> Alignments;
@@ -106,6 +107,14 @@ private:
   /// A model's layers repeat, so each problem is solved only once.
   std::unordered_map<TilingKey, std::vector<Tiling>, TilingKey::Hash> Tiled;
 
+  TilingProblem problemOf(const Fragment &F, const Frame &Loops,
+                          bool MaySplit) const {
+    TilingProblem P{F, Loops, T, S.sizes(), {}, MaySplit};
+    for (ValueId V : F.Origin)
+      P.Buffers.push_back(
+          {Alignments.lookup_or(V, Target::VectorBytes), InPlace.contains(V)});
+    return P;
+  }
   const std::vector<Tiling> &tile(const Fragment &F, const Frame &Loops,
                                   bool MaySplit);
   Expected<Frame> frameOf(const Fragment &F) const {
@@ -128,18 +137,15 @@ private:
 
 const std::vector<Tiling> &
 AutoScheduler::tile(const Fragment &F, const Frame &Loops, bool MaySplit) {
-  TilingKey Key{F.Nodes, F.IsResult, {}, {}, MaySplit};
-  for (auto [N, Origin] : llvm::zip_equal(Key.Nodes, F.Origin)) {
+  TilingProblem P = problemOf(F, Loops, MaySplit);
+  TilingKey Key{F.Nodes, F.IsResult, P.Buffers, {}, MaySplit};
+  for (Node &N : Key.Nodes)
     N.Bits = N.Opcode == Op::Constant ? 0 : N.Bits;
-    Key.Buffers.push_back({Alignments.lookup_or(Origin, Target::VectorBytes),
-                           InPlace.contains(Origin)});
-  }
   for (const Frame::Access &A : Loops.Accesses)
     Key.Addresses.push_back(A.Address);
   auto [Entry, New] = Tiled.try_emplace(std::move(Key));
   if (New)
-    Entry->second = enumerateTilings(
-        {F, Loops, T, S.sizes(), Entry->first.Buffers, MaySplit});
+    Entry->second = enumerateTilings(P);
   return Entry->second;
 }
 
@@ -189,6 +195,8 @@ Error AutoScheduler::prepare(Job &J, ArrayRef<ValueId> Results, bool MaySplit) {
   J.Chosen =
       &J.Tilings[MaySplit ? std::min<size_t>(Candidate, J.Tilings.size() - 1)
                           : 0];
+  if (MaySplit && Observe)
+    Observe(problemOf(J.F, *J.Loops, MaySplit));
   if (MaySplit)
     Done.Candidates = std::max<size_t>(Done.Candidates, J.Tilings.size());
   return Error::success();
@@ -379,11 +387,10 @@ Error AutoScheduler::run() {
   return Out.takeError();
 }
 
-Expected<AutoSchedule> weft::scheduleAutomatically(const Graph &G, Guards Sizes,
-                                                   const Target &T,
-                                                   bool AliasViews,
-                                                   unsigned Candidate,
-                                                   Refusals &Refused) {
+Expected<AutoSchedule>
+weft::scheduleAutomatically(const Graph &G, Guards Sizes, const Target &T,
+                            bool AliasViews, unsigned Candidate,
+                            Refusals &Refused, TilingObserver Observe) {
   classifySizes(G, Sizes);
   // A new assumption can simplify the graph, so the schedule starts over with
   // it.
@@ -393,7 +400,8 @@ Expected<AutoSchedule> weft::scheduleAutomatically(const Graph &G, Guards Sizes,
     for (const Condition &C : Sizes.conditions())
       Done.Result.Commands.push_back(
           {"assume", {{.Kind = Argument::Test, .Holds = C}}});
-    Error Err = AutoScheduler(Done, Sizes, T, Candidate, Refused).run();
+    Error Err =
+        AutoScheduler(Done, Sizes, T, Candidate, Refused, Observe).run();
     if (Sizes.conditions().size() == Assumed)
       return Err ? Expected<AutoSchedule>(std::move(Err)) : std::move(Done);
     llvm::consumeError(std::move(Err));

@@ -1,5 +1,5 @@
 //===- CostModel.cpp - How long a tiling takes ----------------------------===//
-#include "CostModel.h"
+#include "weft/AutoSchedule/CostModel.h"
 #include "llvm/Support/MathExtras.h"
 #include <cmath>
 

@@ -1,5 +1,5 @@
 //===- CostOfAccesses.cpp - What a tiling's loads and stores take ---------===//
-#include "CostModel.h"
+#include "weft/AutoSchedule/CostModel.h"
 #include "llvm/ADT/DenseSet.h"
 #include <cmath>
 

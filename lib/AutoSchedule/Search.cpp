@@ -53,7 +53,7 @@ bool Candidates::add(Tiling &C) {
   // Transposes get more room, because rank() favours them.
   constexpr double MaxRatio = 1.5, MaxTransposeRatio = 3;
   Best = std::min(Best, C.Micros);
-  if (C.Micros <= (C.Transposes ? MaxTransposeRatio : MaxRatio) * Best)
+  if (All || C.Micros <= (C.Transposes ? MaxTransposeRatio : MaxRatio) * Best)
     Found.push_back(C);
   return true;
 }
@@ -168,6 +168,8 @@ static void searchPointwise(Candidates &Found, Tiling C) {
 }
 
 std::vector<Tiling> Candidates::rank() {
+  if (All)
+    return Found;
   constexpr size_t MaxCandidates = 32, MaxOfFamily = 8;
   // The model underrates a conflict of layouts in a short kernel, which still
   // wastes most of each sector. So tilings that do not transpose pay a penalty.
@@ -198,8 +200,8 @@ std::vector<Tiling> Candidates::rank() {
 }
 
 std::vector<Tiling> weft::enumerateTilings(const TilingProblem &P,
-                                           const Coefficients &K) {
-  Candidates Found(P, K);
+                                           const Coefficients &K, bool All) {
+  Candidates Found(P, K, All);
   bool HasRows = P.Loops.Reductions || P.Loops.Scans;
   (HasRows ? searchRows : searchPointwise)(Found, groupFactors(Found.Model));
   // A reduction over all axes can take any tile.

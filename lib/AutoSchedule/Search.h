@@ -4,7 +4,7 @@
 #ifndef WEFT_LIB_AUTOSCHEDULE_SEARCH_H
 #define WEFT_LIB_AUTOSCHEDULE_SEARCH_H
 
-#include "CostModel.h"
+#include "weft/AutoSchedule/CostModel.h"
 #include "llvm/ADT/bit.h"
 #include "llvm/Support/MathExtras.h"
 #include <cmath>
@@ -16,7 +16,9 @@ using llvm::divideCeil;
 /// The tilings of one frame that the searches have proposed.
 class Candidates {
 public:
-  Candidates(const TilingProblem &P, const Coefficients &K) : Model(P, K) {}
+  /// With \p All, no tiling that fits is dropped.
+  Candidates(const TilingProblem &P, const Coefficients &K, bool All)
+      : Model(P, K), All(All) {}
   /// Estimates \p C, and keeps a copy unless it is far behind the best so far.
   /// Returns false if it does not fit the target.
   bool add(Tiling &C);
@@ -27,6 +29,7 @@ public:
   CostModel Model;
 
 private:
+  bool All;
   std::vector<Tiling> Found;
   double Best = INFINITY;
 };

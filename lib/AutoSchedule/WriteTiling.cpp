@@ -1,6 +1,6 @@
 //===- WriteTiling.cpp - A tiling as schedule commands --------------------===//
 #include "WriteTiling.h"
-#include "CostModel.h"
+#include "weft/AutoSchedule/CostModel.h"
 #include "llvm/ADT/DenseSet.h"
 
 using namespace weft;

@@ -2,6 +2,7 @@
 #ifndef WEFT_AUTOSCHEDULE_AUTOSCHEDULE_H
 #define WEFT_AUTOSCHEDULE_AUTOSCHEDULE_H
 
+#include "weft/AutoSchedule/Tiling.h"
 #include "weft/Fusion/Segmenter.h"
 #include "weft/Schedule/Schedule.h"
 #include "weft/Target/Target.h"
@@ -13,6 +14,9 @@ struct AutoSchedule {
   unsigned Candidates = 1;
 };
 
+/// Sees the problem of each fragment that has candidates, as weft-fit must.
+using TilingObserver = llvm::function_ref<void(const TilingProblem &)>;
+
 /// Cuts \p G into kernels and writes the commands that a person could write,
 /// starting with what they assume of the sizes. Each kernel takes its
 /// \p Candidate-th best tiling, or its last. Kernels stay within the limits
@@ -20,7 +24,8 @@ struct AutoSchedule {
 Expected<AutoSchedule> scheduleAutomatically(const Graph &G, Guards Sizes,
                                              const Target &T, bool AliasViews,
                                              unsigned Candidate,
-                                             Refusals &Refused);
+                                             Refusals &Refused,
+                                             TilingObserver Observe = {});
 } // namespace weft
 
 #endif // WEFT_AUTOSCHEDULE_AUTOSCHEDULE_H

@@ -137,9 +137,10 @@ struct TilingProblem {
 
 /// Returns up to 32 tilings, fastest first by the cost model. There is at least
 /// one, unless the fragment reduces in two directions or updates a row in
-/// place.
+/// place. \p All asks for every tiling that fits, in any order.
 std::vector<Tiling> enumerateTilings(const TilingProblem &P,
-                                     const Coefficients &K = {});
+                                     const Coefficients &K = {},
+                                     bool All = false);
 } // namespace weft
 
 #endif // WEFT_AUTOSCHEDULE_TILING_H

@@ -1,6 +1,6 @@
-//===- CostModel.h - How long a tiling takes ------------------------------===//
-#ifndef WEFT_LIB_AUTOSCHEDULE_COSTMODEL_H
-#define WEFT_LIB_AUTOSCHEDULE_COSTMODEL_H
+//===- weft/AutoSchedule/CostModel.h - How long a tiling takes ------------===//
+#ifndef WEFT_AUTOSCHEDULE_COSTMODEL_H
+#define WEFT_AUTOSCHEDULE_COSTMODEL_H
 
 #include "weft/AutoSchedule/Tiling.h"
 
@@ -108,4 +108,4 @@ std::vector<bool> findKeptTensors(const Fragment &F, const Frame &Loops,
                                   unsigned *LiveBytes = nullptr);
 } // namespace weft
 
-#endif // WEFT_LIB_AUTOSCHEDULE_COSTMODEL_H
+#endif // WEFT_AUTOSCHEDULE_COSTMODEL_H
