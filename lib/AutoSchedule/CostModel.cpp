@@ -92,6 +92,7 @@ CostModel::CostModel(const TilingProblem &P, const Coefficients &K)
   std::map<std::pair<ValueId, bool>, double> Moved;
   for (const Frame::Access &A : Loops.Accesses) {
     double Whole = Sizes.extentHint(product(F[A.Tensor].Extents));
+    MostElements = std::max<int64_t>(MostElements, Whole);
     double &Sum = Moved[{A.Tensor, A.IsStore}];
     Sum = std::min(Sum + A.Bytes, Whole * A.ElementBytes);
   }

@@ -1,5 +1,6 @@
 //===- CostOfAccesses.cpp - What a tiling's loads and stores take ---------===//
 #include "weft/AutoSchedule/CostModel.h"
+#include "weft/KernelIR/Passes.h"
 #include "llvm/ADT/DenseSet.h"
 #include <cmath>
 
@@ -214,14 +215,15 @@ double CostModel::TrafficCounter::countVectors(const Access &A) {
   return Vectors;
 }
 
-/// Whether the emitter will cut \p A's vectors, which are aligned only to
+/// Whether the vectorizer will cut \p A's vectors, which are aligned only to
 /// \p Width, out of two aligned ones.
 bool CostModel::TrafficCounter::isCutOut(const Access &A, int64_t Width) const {
   int64_t Size = A.ElementBytes;
-  return !A.IsStore && !isCached(A) && !C.Transposes && Size <= 2 && Width &&
-         Width * Size <= 4 && C.Vector * Size == Target::VectorBytes &&
-         Model.Bytes > (1 << 21) && !Along.empty() &&
-         A.stride(Along.back()) == 1 &&
+  return !A.IsStore && !isCached(A) && !C.Transposes && Width &&
+         C.Vector * Size == Target::VectorBytes &&
+         ir::shiftsVector(Size, Width * Size, A.Bytes / Size,
+                          Model.MostElements) &&
+         !Along.empty() && A.stride(Along.back()) == 1 &&
          (Along.size() == 1 || Model.extent(Along.back()) % C.Vector == 0);
 }
 
@@ -251,7 +253,7 @@ bool CostModel::TrafficCounter::addInterleaved(const Access &A, double Vectors,
 /// So many \p Loads of \p Bytes each stay in registers while a loop runs.
 void CostModel::TrafficCounter::holdInLoop(double Loads, double Bytes) {
   Sum.HeldBytes += Loads * std::max(Bytes, 4.0);
-  if (Bytes == 2 && Loads >= Target::MinPackedLoads)
+  if (ir::packsInPairs(Bytes, Loads))
     Sum.PackedBytes += Loads * Bytes;
 }
 

@@ -1,5 +1,6 @@
 //===- Bench.cpp - What the suites of weft-bench share --------------------===//
 #include "Bench.h"
+#include "llvm/Support/Regex.h"
 #include "llvm/Support/Threading.h"
 #include <atomic>
 #include <pthread.h>
@@ -10,6 +11,15 @@ using namespace weft::tool;
 
 void tool::rest() {
   std::this_thread::sleep_for(std::chrono::milliseconds(30));
+}
+
+bool tool::passesFilter(StringRef Name) {
+  std::string Filter = benchmark::GetBenchmarkFilter();
+  StringRef Pattern =
+      Filter.empty() || Filter == "all" ? "." : StringRef(Filter);
+  bool Negated = Pattern.consume_front("-");
+  llvm::Regex Matcher(Pattern);
+  return Matcher.isValid() && Matcher.match(Name) != Negated;
 }
 
 // LLVM's pool is not used, because it aborts if a thread cannot start.

@@ -34,6 +34,8 @@ struct Workload {
 /// The files that are built in: those of bench/, or of a folder in it.
 std::vector<Workload> builtIn(StringRef Folder = "");
 
+/// Whether --benchmark_filter selects the workload.
+bool passesFilter(StringRef Name);
 /// Sleeps briefly. Sustained load lowers the clock, which would penalise what
 /// is timed later.
 void rest();

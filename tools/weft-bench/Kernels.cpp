@@ -3,7 +3,6 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FormatVariadic.h"
-#include "llvm/Support/Regex.h"
 #include <atomic>
 #include <cmath>
 
@@ -267,14 +266,9 @@ bool KernelSuite::run(const std::vector<Workload> &Workloads) {
       fail(S.SaveDirectory, "cannot create the directory: " + Code.message());
 
   // The filter is applied here, so that nothing is compiled in vain.
-  std::string Filter = benchmark::GetBenchmarkFilter();
-  StringRef Pattern =
-      Filter.empty() || Filter == "all" ? "." : StringRef(Filter);
-  bool Negated = Pattern.consume_front("-");
-  llvm::Regex Matcher(Pattern);
   std::vector<std::function<void()>> Tasks;
   for (const Workload &W : Workloads)
-    if (Matcher.isValid() && Matcher.match(W.Name) != Negated)
+    if (passesFilter(W.Name))
       Tasks.push_back([this, &E = Entries.emplace_back(&W)] {
         Candidate &First = E.Candidates.emplace_back();
         Expected<unsigned> Count = plan(*E.Work, 0, First);
@@ -283,7 +277,7 @@ bool KernelSuite::run(const std::vector<Workload> &Workloads) {
       });
   runAll(Tasks);
   if (Entries.empty())
-    failUsage("no workload matches '" + Filter + "'");
+    failUsage("no workload matches '" + benchmark::GetBenchmarkFilter() + "'");
 
   for (Entry &E : Entries)
     for (auto [Index, C] : llvm::enumerate(E.Candidates)) {

@@ -6,6 +6,7 @@
 #include "llvm/ADT/StringSet.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FormatVariadic.h"
+#include <thread>
 
 using namespace weft;
 using namespace weft::tool;
@@ -16,6 +17,7 @@ struct Candidate {
   std::optional<Function> Callee;
   /// The report's choice for each kernel, without the estimates.
   std::string Choice;
+  int64_t WorkspaceBytes = 0;
 };
 
 struct Sweep {
@@ -78,23 +80,100 @@ static void compile(const Settings &S, llvm::MutableArrayRef<Sweep> Batch) {
   for (Sweep &One : Batch)
     for (Candidate &C : One.Candidates)
       Tasks.push_back([&] {
-        One.Work->Program.take(C.Callee->prepare(Call().on(S.Device)));
+        C.WorkspaceBytes =
+            One.Work->Program.take(C.Callee->prepare(Call().on(S.Device)))
+                .WorkspaceBytes;
       });
   runAll(Tasks);
+}
+
+namespace {
+/// Tensors on which all candidates of a program are timed. Function::time()
+/// would allocate them for each candidate and make ten calls or more, which
+/// takes several times as long over a whole suite.
+class Timer {
+public:
+  Timer(const Settings &S, const Sweep &One);
+  double seconds(const Function &F);
+
+private:
+  const Settings &S;
+  const Source &Program;
+  /// The calls take turns on these copies, which together evict L2.
+  std::vector<std::vector<Array>> Inputs, Outputs;
+  Array Workspace;
+  WeftFunctionRef Callee = nullptr;
+  WeftError *enqueue(void *Stream);
+};
+} // namespace
+
+Timer::Timer(const Settings &S, const Sweep &One)
+    : S(S), Program(One.Work->Program) {
+  // A few calls in a row hide the gap between the replays of a graph.
+  constexpr size_t MinCopies = 3, MaxCopies = 256;
+  int64_t Bytes = 0, Needed = 1;
+  for (const Candidate &C : One.Candidates)
+    Needed = std::max(Needed, C.WorkspaceBytes);
+  Workspace = Program.take(
+      S.Owner.allocate(Array(DType::U8, {Needed}, nullptr, S.Device)));
+  const Function &First = *One.Candidates[0].Callee;
+  int64_t Evicting = 2 * exitOnError(S.Owner.describe(S.Device)).L2Bytes;
+  Inputs.push_back(Program.take(First.createInputs(Call().on(S.Device))));
+  for (;;) {
+    Outputs.push_back(
+        Program.take(First.run(Call(views(Inputs.back())).on(S.Device))));
+    for (const Array &Tensor :
+         llvm::concat<Array>(Inputs.back(), Outputs.back()))
+      Bytes += Tensor.bytes();
+    if (!S.onGPU() || Inputs.size() == MaxCopies ||
+        (Inputs.size() >= MinCopies && Bytes > Evicting))
+      break;
+    Inputs.push_back(
+        Program.take(First.createInputs(Call(views(Inputs[0])).on(S.Device))));
+  }
+  Program.take(S.Owner.wait(S.Device));
+}
+
+WeftError *Timer::enqueue(void *Stream) {
+  for (auto [Own, Results] : llvm::zip_equal(Inputs, Outputs)) {
+    std::vector<DLTensor> Views = views(Own);
+    Call C = Call(Views).on(S.Device);
+    C.Stream = Stream;
+    C.Workspace = Workspace.data;
+    C.WorkspaceBytes = Workspace.bytes();
+    C.User = &Results;
+    C.AllocateOutput = [](void *User, size_t Index, const WeftOutput *) {
+      return (*static_cast<std::vector<Array> *>(User))[Index].data;
+    };
+    if (WeftError *Err = api().Call(Callee, &C))
+      return Err;
+  }
+  return nullptr;
+}
+
+double Timer::seconds(const Function &F) {
+  Callee = F.get();
+  auto Enqueue = [](void *User, void *Stream) {
+    return static_cast<Timer *>(User)->enqueue(Stream);
+  };
+  // A first call loads the kernels, which a graph cannot capture.
+  Program.take(Error(enqueue(nullptr)));
+  Program.take(S.Owner.wait(S.Device));
+  double Seconds;
+  Program.take(
+      Error(api().Time(S.Owner.get(), S.Device, Enqueue, this, &Seconds)));
+  // Sustained load would lower the clock.
+  std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  return Seconds / Inputs.size();
 }
 
 static void timeAndWrite(const Settings &S, const Sweep &One,
                          llvm::raw_ostream &OS) {
   const Source &Program = One.Work->Program;
-  std::vector<Array> Inputs =
-      Program.take(One.Candidates[0].Callee->createInputs(Call().on(S.Device)));
+  Timer Clock(S, One);
   json::Object Times;
-  for (const Candidate &C : One.Candidates) {
-    rest();
-    double Seconds =
-        Program.take(C.Callee->time(Call(views(Inputs)).on(S.Device), S.Cache));
-    Times[C.Choice] = std::llround(Seconds * 1e9);
-  }
+  for (const Candidate &C : One.Candidates)
+    Times[C.Choice] = std::llround(Clock.seconds(*C.Callee) * 1e9);
   OS << json::Value(json::Object{{"name", One.Work->Name},
                                  {"program", withoutComments(Program.Text)},
                                  {"nanoseconds", std::move(Times)}})
@@ -108,7 +187,7 @@ void tool::recordSweeps(const Settings &S, llvm::ArrayRef<Workload> Workloads,
   llvm::StringSet<> Recorded = recordedPrograms(Path);
   std::vector<Sweep> Sweeps;
   for (const Workload &W : Workloads)
-    if (!Recorded.contains(W.Name))
+    if (passesFilter(W.Name) && !Recorded.contains(W.Name))
       Sweeps.push_back({&W, {}});
   if (Sweeps.empty())
     return;

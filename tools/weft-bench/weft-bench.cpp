@@ -143,8 +143,9 @@ EXAMPLE: weft-bench softmax my_kernel.weft --sweep --save tuned
     failUsage("--suite takes no files");
   if (Calibrate.getNumOccurrences() && !Files.empty())
     failUsage("--calibrate takes no programs; write --calibrate=FILE");
-  if (!Record.empty() && (Chosen > Cliffs || !Line.Dims.empty()))
-    failUsage("--record takes programs with constant sizes");
+  if (!Record.empty() &&
+      (Chosen > Cliffs || !Line.Dims.empty() || Cache == L2::Warm))
+    failUsage("--record takes programs with constant sizes, and a cold L2");
 
   std::vector<Workload> Programs, Workloads;
   llvm::transform(Files, std::back_inserter(Programs), load);

@@ -25,8 +25,9 @@ public:
   double bankPasses(const Tiling &C, int64_t ElementBytes) const;
 
   const Coefficients &K;
-  double Bytes = 0;   ///< The bytes that must pass through DRAM.
-  int64_t Widest = 1; ///< The most elements in a large access's vector.
+  double Bytes = 0;         ///< The bytes that must pass through DRAM.
+  int64_t Widest = 1;       ///< The most elements in a large access's vector.
+  int64_t MostElements = 0; ///< The elements of the largest tensor.
 
 private:
   /// How a tiling divides the work.

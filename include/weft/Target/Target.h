@@ -43,8 +43,6 @@ struct Target {
   static constexpr unsigned MaxBlock = 1024;
   static constexpr unsigned RegistersPerSM = 65536;
   static constexpr unsigned VectorBytes = 16, SectorBytes = 32;
-  /// From so many 16-bit loads of a tensor on, a loop holds them in pairs.
-  static constexpr unsigned MinPackedLoads = 24;
 
   /// One multiprocessor's share of one of the card's rates, in a microsecond.
   double share(unsigned Rate) const { return 1e3 * Rate / CardMultiprocessors; }
