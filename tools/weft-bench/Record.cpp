@@ -101,7 +101,7 @@ private:
   const Source &Program;
   /// The calls take turns on these copies, which together evict L2.
   std::vector<std::vector<Array>> Inputs, Outputs;
-  Array Workspace;
+  std::optional<Array> Workspace;
   WeftFunctionRef Callee = nullptr;
   WeftError *enqueue(void *Stream);
 };
@@ -139,8 +139,8 @@ WeftError *Timer::enqueue(void *Stream) {
     std::vector<DLTensor> Views = views(Own);
     Call C = Call(Views).on(S.Device);
     C.Stream = Stream;
-    C.Workspace = Workspace.data;
-    C.WorkspaceBytes = Workspace.bytes();
+    C.Workspace = Workspace->data;
+    C.WorkspaceBytes = Workspace->bytes();
     C.User = &Results;
     C.AllocateOutput = [](void *User, size_t Index, const WeftOutput *) {
       return (*static_cast<std::vector<Array> *>(User))[Index].data;
