@@ -28,7 +28,7 @@ ArrayRef<Parameter> fit::parameters() {
   return All;
 }
 
-static double dot(const Vector &A, const Vector &B) {
+static double innerProduct(const Vector &A, const Vector &B) {
   return std::inner_product(A.begin(), A.end(), B.begin(), 0.0);
 }
 
@@ -46,7 +46,7 @@ Score fit::score(const Sweep &S, const Coefficients &K) {
   CostModel Model(*S.Problem, K);
   Vector Errors = errorsOf(S, Model);
   double Mean = std::reduce(Errors.begin(), Errors.end()) / Errors.size(),
-         Squared = dot(Errors, Errors) / Errors.size();
+         Squared = innerProduct(Errors, Errors) / Errors.size();
   Score Result = {Squared, Squared - Mean * Mean, 0, false};
   llvm::StringMap<double> Measured;
   for (const Sweep::Sample &One : S.Samples)
@@ -105,7 +105,7 @@ Vector Objective::residualsAt(const Vector &Point) {
   Vector Residuals;
   for (auto [S, Model, Own] : llvm::zip_equal(Training, Models, Weights)) {
     Vector Errors = errorsOf(*S, Model);
-    double Mean = dot(Errors, Own);
+    double Mean = innerProduct(Errors, Own);
     for (auto [Off, Weight] : llvm::zip_equal(Errors, Own))
       Residuals.push_back(std::sqrt(Weight) * (Off - Mean));
     Residuals.push_back(std::sqrt(MeanWeight) * Mean);
@@ -124,8 +124,8 @@ static Vector leastSquares(const std::vector<Vector> &Columns,
   std::vector<Vector> Rows(Size);
   for (auto [Row, Own] : llvm::zip_equal(Rows, Columns)) {
     for (const Vector &Other : Columns)
-      Row.push_back(dot(Own, Other));
-    Row.push_back(dot(Own, Goal));
+      Row.push_back(innerProduct(Own, Other));
+    Row.push_back(innerProduct(Own, Goal));
   }
   for (size_t Pivot = 0; Pivot < Size; ++Pivot)
     for (size_t I = 0; I < Size; ++I) {
@@ -160,7 +160,7 @@ Coefficients fit::fitCoefficients(ArrayRef<const Sweep *> Training) {
       for (auto [Logarithm, Change] : llvm::zip_equal(Next, Step))
         Logarithm -= Change / (1 << J);
       Vector There = Loss.residualsAt(Next);
-      if (dot(There, There) < dot(Residuals, Residuals)) {
+      if (innerProduct(There, There) < innerProduct(Residuals, Residuals)) {
         Point = Next;
         Residuals = There;
         break;
