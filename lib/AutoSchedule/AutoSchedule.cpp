@@ -85,9 +85,9 @@ struct TilingKey {
 class AutoScheduler {
 public:
   AutoScheduler(AutoSchedule &Done, Guards &Sizes, const Target &T,
-                unsigned Candidate, Refusals &Refused, TilingObserver Observe)
+                unsigned Candidate, Refusals &Refused, TilingFilter Filter)
       : Done(Done), S(Done.Result), Out(S), Sizes(Sizes), T(T),
-        Candidate(Candidate), Refused(Refused), Observe(Observe) {}
+        Candidate(Candidate), Refused(Refused), Filter(Filter) {}
   Error run();
 
 private:
@@ -99,7 +99,7 @@ private:
   const Target &T;
   unsigned Candidate;
   Refusals &Refused;
-  TilingObserver Observe;
+  TilingFilter Filter;
   std::vector<bool> IsRead;
   llvm::DenseSet<ValueId> InPlace, StillInCache;
   llvm::DenseMap<ValueId, unsigned> Alignments;
@@ -189,14 +189,14 @@ Error AutoScheduler::prepare(Job &J, ArrayRef<ValueId> Results, bool MaySplit) {
   if (!Loops)
     return Loops.takeError();
   J.Tilings = tile(J.F, J.Loops.emplace(std::move(*Loops)), MaySplit);
+  if (MaySplit && Filter)
+    J.Tilings = Filter(problemOf(J.F, *J.Loops, MaySplit), J.Tilings);
   if (J.Tilings.empty())
     return makeError(ErrorCode::Internal,
                      "no tiling fits '" + S.name(Results[0]) + "'");
   J.Chosen =
       &J.Tilings[MaySplit ? std::min<size_t>(Candidate, J.Tilings.size() - 1)
                           : 0];
-  if (MaySplit && Observe)
-    Observe(problemOf(J.F, *J.Loops, MaySplit));
   if (MaySplit)
     Done.Candidates = std::max<size_t>(Done.Candidates, J.Tilings.size());
   return Error::success();
@@ -390,7 +390,7 @@ Error AutoScheduler::run() {
 Expected<AutoSchedule>
 weft::scheduleAutomatically(const Graph &G, Guards Sizes, const Target &T,
                             bool AliasViews, unsigned Candidate,
-                            Refusals &Refused, TilingObserver Observe) {
+                            Refusals &Refused, TilingFilter Filter) {
   classifySizes(G, Sizes);
   // A new assumption can simplify the graph, so the schedule starts over with
   // it.
@@ -400,8 +400,7 @@ weft::scheduleAutomatically(const Graph &G, Guards Sizes, const Target &T,
     for (const Condition &C : Sizes.conditions())
       Done.Result.Commands.push_back(
           {"assume", {{.Kind = Argument::Test, .Holds = C}}});
-    Error Err =
-        AutoScheduler(Done, Sizes, T, Candidate, Refused, Observe).run();
+    Error Err = AutoScheduler(Done, Sizes, T, Candidate, Refused, Filter).run();
     if (Sizes.conditions().size() == Assumed)
       return Err ? Expected<AutoSchedule>(std::move(Err)) : std::move(Done);
     llvm::consumeError(std::move(Err));

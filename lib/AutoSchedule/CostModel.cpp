@@ -220,11 +220,6 @@ struct CostModel::Trial {
          IssueRate = K.IssueRate * PeakIssueRate;
 
   double registers() const;
-  /// The share of the inputs in shared memory that have a second buffer.
-  double prefetchedShare() const {
-    return C.Unprefetched ? 1 - double(C.Unprefetched) / C.Cached.size()
-                          : C.Persistent > 0;
-  }
   /// Whether short rows pass through shared memory, end to end.
   bool stagesRows() const {
     return !C.Staged.empty() && !C.Transposes && !C.Crosswise;
@@ -245,7 +240,6 @@ struct CostModel::Trial {
   double overheadToStream() const;
   double overheadToPersist() const;
   double overhead() const;
-  double microsInLockstep(double Memory, double Instructions) const;
   double micros() const;
 };
 
@@ -253,8 +247,7 @@ double CostModel::Trial::registers() const {
   double Live = Model.Loops.KeepsRows && C.Keep < Tiling::Shared
                     ? Model.LiveBytes * G.Elements / 4
                     : 0;
-  // A persistent thread masks the same ends in each row, and only once.
-  bool HasEnds = C.Pitch && !C.Transposes && !C.Persistent;
+  bool HasEnds = C.Pitch && !C.Transposes;
   double Ends = HasEnds ? K.ShiftRegisters * std::min(G.Elements, 32.0) : 0;
   double Linear =
       K.BaseRegisters + K.LoadedByteRegisters * Moves.HeldBytes +
@@ -270,15 +263,7 @@ double CostModel::Trial::registers() const {
   // A row that waits in shared memory need not be in registers all at once.
   if (C.Persistent && C.Keep == Tiling::Shared && G.Elements >= 32)
     Linear = std::min(Linear, K.SharedRowRegisters + Moves.HeldBytes / 4 +
-                                  (C.CopyPitch ? K.ShiftedCopyColumnRegisters
-                                               : K.SharedRowColumnRegisters) *
-                                      G.Columns);
-  // Without column totals, the operands that all rows share take the most.
-  if (C.Persistent && !G.Columns)
-    Linear =
-        K.MinRegisters +
-        K.HeldWordRegisters * (Moves.HeldBytes / 4 +
-                               G.Elements / (C.Keep == Tiling::Shared ? 2 : 1));
+                                  K.SharedRowColumnRegisters * G.Columns);
   // A tuple's elements stay in f32 until their maximum or mean is known. A row
   // also keeps its addresses while the cluster's states come in.
   double Batch = 0;
@@ -316,8 +301,10 @@ double CostModel::Trial::sharedBytes() const {
                                                (C.Cluster + 2) *
                                                (G.InWarp > 1 ? G.Warps : 1);
   double Totals = C.OuterThreads > 1 ? 5.0 * G.Columns * C.block() : 0;
-  return Tiles * (1 + prefetchedShare()) +
-         4.0 * Model.States * G.Rows * Slots * (C.Persistent ? 2 : 1) + Totals;
+  // A persistent block has two buffers for each, so that it can prefetch.
+  return (Tiles + 4.0 * Model.States * G.Rows * Slots) *
+             (C.Persistent ? 2 : 1) +
+         Totals;
 }
 
 /// Fills in what a block takes of a multiprocessor. Returns false if that is
@@ -399,8 +386,7 @@ CostModel::Trial::Effort CostModel::Trial::effort() const {
   // This is how often a round waits for memory.
   double Loads = G.Steps * (C.Keep == Tiling::Nowhere ? 1 + E.Passes : 1);
   if (C.Persistent)
-    Loads = !Moves.CopiesAhead ? K.UnprefetchedWaits
-                               : K.PrefetchedWaits + C.Unprefetched;
+    Loads = Moves.CopiesAhead ? K.PrefetchedWaits : K.UnprefetchedWaits;
   else if (C.Keep == Tiling::Shared)
     Loads = (Moves.CopiesAhead ? K.CopyWaits : G.Steps) +
             K.OperandWaits * G.Steps * (Moves.HeldBytes > 0);
@@ -465,14 +451,8 @@ double CostModel::Trial::overheadToPersist() const {
     Share += K.StagedRoundElements / G.Elements +
              K.StagedThreadOverhead * std::log2(C.InnerThreads) -
              K.StagedNarrowSaving * std::log2(Model.Widest / 4.0);
-  if (C.Pitch)
-    Share += C.Vector == Model.Widest
-                 ? K.WholeVectorEndOverhead
-                 : K.NarrowVectorEndOverhead *
-                       std::log2(Model.Widest / 2.0 / C.Vector);
-  else
-    Share +=
-        K.PersistentNarrowOverhead * (C.Vector > 1 && C.Vector < Model.Widest);
+  Share +=
+      K.PersistentNarrowOverhead * (C.Vector > 1 && C.Vector < Model.Widest);
   return Share;
 }
 
@@ -509,27 +489,6 @@ double CostModel::Trial::overhead() const {
   return Share + K.KeepOverhead * int(C.Keep);
 }
 
-/// The time of persistent clusters whose copies are shifted. Their barriers
-/// keep a block's warps in lockstep, so a round's waits and its work add up,
-/// and only the copies overlap them.
-double CostModel::Trial::microsInLockstep(double Memory,
-                                          double Instructions) const {
-  double Blocks = std::ceil(G.Blocks / multiprocessors());
-  double Issue = K.LockstepIssueCost * Instructions *
-                 llvm::alignTo(Blocks * G.Warps, 4) / IssueRate;
-  double Exposed = Moves.LoadedBytes * C.block() * (1 - prefetchedShare());
-  double Rounds =
-      G.Rounds * (K.LockstepRoundTime + K.LockstepWarpTime * G.Warps +
-                  K.LockstepLoadCost * Exposed / CacheRate) +
-      K.LockstepWorkShare *
-          (Instructions * K.InstructionLatency + Issue / Blocks);
-  constexpr unsigned SpillingRegisters = 216;
-  return smoothMax(K.LockstepPower, {Memory, Rounds, Issue}) *
-         (K.LockstepScale + K.LockstepRoundElements / G.Elements +
-          K.LockstepRowOverhead * std::log2(C.outerStep()) +
-          K.LockstepSpillOverhead * (C.Registers > SpillingRegisters));
-}
-
 double CostModel::Trial::micros() const {
   Effort E = effort();
   double Partials = C.Transposes   ? 4.0 * Model.States * G.Blocks
@@ -553,9 +512,7 @@ double CostModel::Trial::micros() const {
        Busiest * iterations() / Target::WarpSize * Moves.Wavefronts /
            WavefrontRate,
        Busiest * G.Warps * E.Instructions / IssueRate});
-  Micros = (C.CopyPitch ? microsInLockstep(Memory, E.Instructions)
-                        : Micros * (1 + overhead())) +
-           K.LaunchTime;
+  Micros = Micros * (1 + overhead()) + K.LaunchTime;
   if (Partials)
     Micros +=
         K.SecondKernelTime + K.PartialResultTime * (C.Splits + C.Persistent);

@@ -386,18 +386,11 @@ CostModel::Traffic CostModel::trafficOf(const Tiling &C, const Geometry &G) {
   for (const Access &A : Loops.Accesses)
     Counter.add(A);
   // A copy holds the whole tile, however much of it each access reads.
-  double Slots = G.Elements;
-  if (C.CopyPitch)
-    Slots =
-        C.CopyWidth *
-        llvm::divideCeil(C.outerStep() *
-                             (llvm::divideCeil(C.innerStep(), C.CopyWidth) + 2),
-                         C.block());
   for (ValueId V : C.Cached)
     if (!C.Crosswise ||
         llvm::none_of(C.Staged, [&](const Tiling::StagedAccess &S) {
           return Loops.Accesses[S.Access].Tensor == V;
         }))
-      Counter.Sum.SharedBytes += Slots * sizeOf(F[V].Type);
+      Counter.Sum.SharedBytes += G.Elements * sizeOf(F[V].Type);
   return Counter.Sum;
 }

@@ -15,7 +15,6 @@ std::string Tiling::str() const {
   };
   Add(HeadThreads > 1, "head", HeadThreads);
   Add(CopyWidth, "copy", CopyWidth);
-  Add(Unprefetched, "unprefetched", Unprefetched);
   Add(Cluster > 1, "cluster", Cluster);
   Add(Splits > 1, "splits", Splits);
   Add(Persistent, "resident", Persistent);

@@ -46,16 +46,11 @@ void searchRows(Candidates &Found, Tiling C);
 void searchRowStorage(Candidates &Found, Tiling C);
 /// Chooses how many persistent blocks loop over the rows of \p C.
 void searchPersistent(Candidates &Found, Tiling C);
-/// The same for a block or cluster that divides rows of \p Length by columns.
-void searchPersistentColumns(Candidates &Found, Tiling C, int64_t Length);
 /// Searches flat tiles, if the layouts of large accesses conflict.
 void searchTransposes(Candidates &Found);
 /// The same for a reduction, whose tile keeps its two axes apart.
 void searchCrosswiseRows(Candidates &Found, Tiling C);
 
-/// Shifts the vector's axis at each step of the other axis, so that the vectors
-/// of \p Lead are aligned. Returns false if that cannot work or pay.
-bool alignRows(const CostModel &Model, Tiling &C, const Access &Lead);
 /// The outer factors along which a thread could use an operand again: those
 /// that the operand lacks, and those along which it is read at shifted
 /// positions.

@@ -136,7 +136,13 @@ void StorageSearch::keep(Tiling C) {
     Held.InnerUnroll = Each;
     if (C.Persistent) {
       Held.Cached = Cached;
-      searchPersistentColumns(Found, Held, Length);
+      // If a cluster's blocks have equal shares, only a thread's last vectors
+      // need a bounds check.
+      if (Cluster > 1)
+        Held.InnerTile = std::min<int64_t>(
+            Held.innerStep(),
+            llvm::alignTo(divideCeil(Length, Cluster), Target::WarpSize));
+      searchPersistent(Found, Held);
       continue;
     }
     Found.add(Held);
@@ -170,4 +176,29 @@ void weft::searchRowStorage(Candidates &Found, Tiling C) {
   if (!C.Persistent && !InPlace && C.OuterUnroll == 1 &&
       (C.block() == 512 || Found.empty()))
     Search.stream(C);
+}
+
+// Each thread keeps the same columns in all rows, so it can hold their totals
+// in registers, as the gradient of a norm needs. A second kernel combines the
+// blocks' totals.
+void weft::searchPersistent(Candidates &Found, Tiling C) {
+  const CostModel &Model = Found.Model;
+  int64_t Tiles =
+      divideCeil(Model.extent(C.Outer), C.OuterThreads * C.OuterUnroll);
+  int64_t Usable = multiprocessorsFor(C, Model.T, Model.K);
+  for (Tiling::KeepTy Keep : {Tiling::Computed, Tiling::Shared}) {
+    C.Keep = Keep;
+    // An estimate with the fewest blocks tells how many fit a multiprocessor.
+    C.Persistent = 2;
+    if ((Keep == Tiling::Shared && !Model.Loops.KeepsRows) || !Found.add(C))
+      continue;
+    int64_t Most = C.BlocksPerSM;
+    for (int64_t Blocks :
+         {Usable / 4, Usable, Usable * (Most / 2), Usable * Most})
+      if (int64_t Clusters = std::min(Blocks / C.Cluster, Tiles);
+          Clusters > C.Persistent) {
+        C.Persistent = Clusters;
+        Found.add(C);
+      }
+  }
 }

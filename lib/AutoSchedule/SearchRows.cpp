@@ -38,7 +38,6 @@ struct ThreadSearch {
   void lanesAlongRows(Tiling C);
   void chooseRowGap(Tiling &C) const;
   void stageShortRows(Tiling C);
-  void holdOperands(Tiling C);
 };
 } // namespace
 
@@ -51,13 +50,16 @@ bool ThreadSearch::canCutOut(const Tiling &C) const {
          });
 }
 
-bool weft::alignRows(const CostModel &Model, Tiling &C, const Access &Lead) {
+/// Shifts the vector's axis at each step of the other axis, so that the vectors
+/// of \p Lead are aligned. Returns false if that cannot work or pay.
+static bool alignRows(const CostModel &Model, Tiling &C, const Access &Lead) {
   const Frame &Loops = Model.Loops;
   constexpr int64_t MinVectors = 32;
   const FactorList &Along = C.AlongInner ? C.Inner : C.Outer,
                    &Across = C.AlongInner ? C.Outer : C.Inner;
   int64_t Length = C.AlongInner ? rowLength(Model, C) : Model.extent(C.Outer);
-  if (Along.empty() || Across.empty() || !C.Pieces.empty() || Loops.Scans ||
+  if (C.Persistent || C.Vector != Model.Widest || Along.empty() ||
+      Across.empty() || !C.Pieces.empty() || Loops.Scans ||
       Length < MinVectors * Model.Widest || Model.Bytes < ManyBytes ||
       Lead.stride(Along.back()) != 1 || !isDense(Model, Lead, Along) ||
       Model.Buffers[Lead.Tensor].Alignment < Target::VectorBytes)
@@ -66,14 +68,10 @@ bool weft::alignRows(const CostModel &Model, Tiling &C, const Access &Lead) {
   C.Alignment = C.Vector;
   if (!C.Pitch->isUniform())
     return false;
-  if (C.AlongInner && !C.Persistent)
-    return C.Vector == Model.Widest;
-  // Narrower vectors have fewer alignment classes, which suits a few large
-  // clusters.
+  if (C.AlongInner)
+    return true;
   C.AlignmentClasses = C.Vector / std::gcd(C.Vector, C.Pitch->divisor());
-  bool Combines = C.AlongInner || (Model.MaySplit && Loops.canSplit() &&
-                                   C.Vector == Model.Widest);
-  return Combines && C.AlignmentClasses > 1 &&
+  return Model.MaySplit && Loops.canSplit() && C.AlignmentClasses > 1 &&
          Loops.extent(Along).isConstant() && isDense(Model, Lead, Across);
 }
 
@@ -236,28 +234,9 @@ void ThreadSearch::stageShortRows(Tiling C) {
       }
 }
 
-/// Operands that all rows share, such as a bias, may be as large as a row, and
-/// are expensive to load if misaligned. A persistent block loads them once.
-void ThreadSearch::holdOperands(Tiling C) {
-  constexpr double OddBytes = 24 * 1024, AlignedBytes = 1 << 20;
-  if (C.Persistent || !C.AlongInner || !Loops.KeepsRows || Loops.Scans ||
-      Loops.References.size() > 1 || !C.Pieces.empty())
-    return;
-  double Shared = 0, Length = Model.extent(C.Inner);
-  for (const Access &A : Loops.Accesses)
-    if (!A.movesAlong(C.Outer))
-      Shared += A.Bytes;
-  bool Odd = Model.extent(C.Inner) % Model.Widest;
-  C.Persistent = 1;
-  if (Shared > (Odd ? OddBytes : AlignedBytes) &&
-      Shared >= Length * Lead.ElementBytes)
-    chooseVector(C);
-}
-
 void weft::searchRows(Candidates &Found, Tiling C) {
   ThreadSearch Search{Found};
   Search.stageShortRows(C);
   Search.chooseVector(C);
   searchCrosswiseRows(Found, C);
-  Search.holdOperands(C);
 }

@@ -156,11 +156,10 @@ struct TilingWriter {
   SmallVector<std::pair<std::string, int64_t>> Staged;
   /// The values that are staged loads, or are read through one.
   llvm::SmallDenseSet<ValueId> IsStaged;
-  /// The copies of inputs that are in shared memory, and those that are loaded
-  /// once before a serial loop.
-  SmallVector<std::string> InShared, Hoisted;
-  /// The copies that are made in each round, and whether to prefetch each.
-  SmallVector<std::pair<std::string, bool>> EachRound;
+  /// The copies of inputs that are in shared memory, that are loaded once
+  /// before
+  /// a serial loop, and that are prefetched in each round.
+  SmallVector<std::string> InShared, Hoisted, EachRound;
 
   const std::string &name(ValueId V) const { return Out.S.name(F.Origin[V]); }
   int64_t vectorOf(bool OnInner) const {
@@ -264,7 +263,7 @@ void TilingWriter::divideAmongBlocks(LoopWriter &W) {
     W.split(Rest, Ways, Among);
   };
   Divide(Outer, C.outerStep(), C.Persistent ? OuterSerial : OuterGrid,
-         std::max<int64_t>(C.Persistent / C.AlignmentClasses, 1), OuterGrid);
+         std::max<int64_t>(C.Persistent, 1), OuterGrid);
   Divide(Inner, C.innerStep(), C.Transposes ? InnerGrid : InnerSerial,
          C.Splits > 1 ? C.Splits / C.AlignmentClasses : C.Cluster,
          C.Splits > 1 ? InnerGrid : InnerCluster);
@@ -320,11 +319,6 @@ void TilingWriter::divideAmongThreads(LoopWriter &W) {
 
 /// Deals a staged tensor's tile to the threads in the order of its own memory.
 void TilingWriter::divideStaged(LoopWriter &W, int64_t Width) {
-  if (C.CopyPitch) {
-    constexpr int64_t InSector = Target::SectorBytes / Target::VectorBytes;
-    W.align(Inner, InSector * Width, *C.CopyPitch);
-    W.split(Inner, std::exchange(Width, 1), Vector);
-  }
   W.flattenTile(Width, C.block(), C.Crosswise == C.AlongInner ? Inner : Outer);
   W.parallelize();
 }
@@ -382,19 +376,8 @@ void TilingWriter::addStagedAccesses() {
     Staged.push_back({Name, Width});
     InShared.push_back(Name);
     if (IsInput && C.Persistent)
-      EachRound.push_back({Name, true});
+      EachRound.push_back(Name);
   }
-}
-
-/// Whether the next row's scalars come through shared memory. Registers need no
-/// barrier, but in a long loop body ptxas tends to make each round wait for the
-/// loads into them.
-static bool sharesScalars(const Tiling &C) {
-  bool WideEnds = C.Pitch && C.Vector > 2;
-  bool TwoRows =
-      C.OuterUnroll > 1 && C.OuterThreads == 1 && C.Keep != Tiling::Shared;
-  // Shared memory takes two barriers, which shifted copies have anyway.
-  return C.CopyPitch || (C.Cluster == 1 && (WideEnds || TwoRows));
 }
 
 void TilingWriter::addCache(ValueId Input) {
@@ -419,13 +402,14 @@ void TilingWriter::addCache(ValueId Input) {
     Staged.push_back({Name, C.CopyWidth});
   else
     Followers[0].push_back(Name);
-  if (Shared || (Ahead && sharesScalars(C)))
+  // Scalars in registers need no barrier, but in a long loop body ptxas tends
+  // to
+  // make each round wait for their loads.
+  bool TwoRows =
+      C.OuterUnroll > 1 && C.OuterThreads == 1 && C.Keep != Tiling::Shared;
+  if (Shared || (Ahead && TwoRows && C.Cluster == 1))
     InShared.push_back(Name);
-  if (Once)
-    return Hoisted.push_back(Name);
-  bool Waits =
-      llvm::is_contained(ArrayRef(C.Cached).take_front(C.Unprefetched), Input);
-  EachRound.push_back({Name, !Waits});
+  (Once ? Hoisted : EachRound).push_back(Name);
 }
 
 /// Records whether \p V follows a reference or is recomputed.
@@ -447,10 +431,10 @@ void TilingWriter::assignTensor(ValueId V, bool Kept) {
 void TilingWriter::placeCaches(const LoopWriter &W) {
   for (const std::string &Name : InShared)
     Out.run("set_memory", Name, "shared");
-  for (const auto &[Name, Ahead] : EachRound) {
+  for (const std::string &Name : EachRound) {
     Out.run("inline_at", Name,
             W.has(OuterSerial) ? W.find(OuterSerial) + 1 : 0);
-    if (W.has(OuterSerial) && Ahead)
+    if (W.has(OuterSerial))
       Out.run("prefetch", Name);
   }
   for (const std::string &Name : Hoisted)

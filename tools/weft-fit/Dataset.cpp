@@ -29,10 +29,11 @@ static Expected<unsigned> findProblem(StringRef Program, Sweep &S) {
   if (!M)
     return M.takeError();
   unsigned Count = 0;
-  auto Copy = [&](const TilingProblem &P) {
+  auto Copy = [&](const TilingProblem &P, ArrayRef<Tiling> Ranked) {
     ++Count;
     S.Problem.emplace(S.F = P.F, S.Loops.emplace(P.Loops), S.T,
                       S.Sizes = P.Sizes, P.Buffers, P.MaySplit);
+    return Ranked;
   };
   Refusals Refused;
   Graph G = simplify(M->Function, {.LibraryMatmul = true}, Guards());

@@ -14,8 +14,10 @@ struct AutoSchedule {
   unsigned Candidates = 1;
 };
 
-/// Sees the problem of each fragment that has candidates, as weft-fit must.
-using TilingObserver = llvm::function_ref<void(const TilingProblem &)>;
+/// Sees each kernel's problem and its ranked tilings, and returns the tilings
+/// to choose from. weft-fit and the tests look behind the ranking with it.
+using TilingFilter = llvm::function_ref<ArrayRef<Tiling>(const TilingProblem &,
+                                                         ArrayRef<Tiling>)>;
 
 /// Cuts \p G into kernels and writes the commands that a person could write,
 /// starting with what they assume of the sizes. Each kernel takes its
@@ -25,7 +27,7 @@ Expected<AutoSchedule> scheduleAutomatically(const Graph &G, Guards Sizes,
                                              const Target &T, bool AliasViews,
                                              unsigned Candidate,
                                              Refusals &Refused,
-                                             TilingObserver Observe = {});
+                                             TilingFilter Filter = {});
 } // namespace weft
 
 #endif // WEFT_AUTOSCHEDULE_AUTOSCHEDULE_H

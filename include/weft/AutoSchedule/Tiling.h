@@ -76,7 +76,7 @@ struct Tiling {
   int64_t Alignment = 1;
   /// Rows that need the same shift form an alignment class. A block that sums
   /// along the other axis takes rows of one class only, so this number divides
-  /// Splits or Persistent. The report says "phases".
+  /// Splits. The report says "phases".
   int64_t AlignmentClasses = 1;
   KeepTy Keep = Computed;
   /// The inputs whose part of the row is held in shared memory.
@@ -84,10 +84,6 @@ struct Tiling {
   /// If not 0, the cached inputs are copied by loops of their own, in vectors
   /// of this width.
   int64_t CopyWidth = 0;
-  /// If set, those loops start at sectors. This is the distance between rows.
-  std::optional<Expr> CopyPitch;
-  /// This many cached inputs of a persistent block have no second buffer.
-  size_t Unprefetched = 0;
   SmallVector<StagedAccess> Staged;
   /// The staged rows that a warp reads at once are this many apart, which
   /// spreads them over the banks of shared memory.
