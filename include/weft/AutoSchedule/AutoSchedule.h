@@ -2,6 +2,7 @@
 #ifndef WEFT_AUTOSCHEDULE_AUTOSCHEDULE_H
 #define WEFT_AUTOSCHEDULE_AUTOSCHEDULE_H
 
+#include "weft/AutoSchedule/Tiling.h"
 #include "weft/Fusion/Segmenter.h"
 #include "weft/Schedule/Schedule.h"
 #include "weft/Target/Target.h"
@@ -13,14 +14,20 @@ struct AutoSchedule {
   unsigned Candidates = 1;
 };
 
-/// Cuts \p G into kernels and writes the commands that a person could have,
+/// Sees each kernel's problem and its ranked tilings, and returns the tilings
+/// to choose from. weft-fit and the tests look behind the ranking with it.
+using TilingFilter = llvm::function_ref<ArrayRef<Tiling>(const TilingProblem &,
+                                                         ArrayRef<Tiling>)>;
+
+/// Cuts \p G into kernels and writes the commands that a person could write,
 /// starting with what they assume of the sizes. Each kernel takes its
 /// \p Candidate-th best tiling, or its last. Kernels stay within the limits
 /// of \p Refused, and one that cannot be scheduled is added to it.
 Expected<AutoSchedule> scheduleAutomatically(const Graph &G, Guards Sizes,
                                              const Target &T, bool AliasViews,
                                              unsigned Candidate,
-                                             Refusals &Refused);
+                                             Refusals &Refused,
+                                             TilingFilter Filter = {});
 } // namespace weft
 
 #endif // WEFT_AUTOSCHEDULE_AUTOSCHEDULE_H
