@@ -1,6 +1,6 @@
 //===- AutoSchedule.cpp - The automatic scheduler -------------------------===//
 #include "weft/AutoSchedule/AutoSchedule.h"
-#include "WriteTiling.h"
+#include "ProductTiling.h"
 #include "weft/AutoSchedule/CostModel.h"
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/SmallVectorExtras.h"
@@ -54,13 +54,43 @@ static void classifySizes(const Graph &G, Guards &Sizes) {
 }
 
 namespace {
+/// What a launch must know of a tiling of either kind.
+struct Choice {
+  int64_t Block, Cluster;
+  unsigned BlocksPerSM;
+  double Blocks, Micros;
+  /// One of these is set.
+  const Tiling *OfRows = nullptr;
+  const ProductTiling *OfProducts = nullptr;
+
+  Choice(const Tiling &C)
+      : Block(C.block()), Cluster(C.Cluster), BlocksPerSM(C.BlocksPerSM),
+        Blocks(C.Blocks), Micros(C.Micros), OfRows(&C) {}
+  Choice(const ProductTiling &C)
+      : Block(C.block()), Cluster(C.Cluster), BlocksPerSM(C.BlocksPerSM),
+        Blocks(C.Blocks), Micros(C.Micros), OfProducts(&C) {}
+  bool isPersistent() const { return OfRows && OfRows->Persistent; }
+};
+
+/// The tilings of one problem, fastest first. One of the lists is empty.
+struct Solutions {
+  std::vector<Tiling> OfRows;
+  std::vector<ProductTiling> OfProducts;
+
+  std::optional<Choice> best() const {
+    if (!OfProducts.empty())
+      return OfProducts[0];
+    return OfRows.empty() ? std::nullopt : std::optional<Choice>(OfRows[0]);
+  }
+};
+
 /// A segment that is ready to be written.
 struct Job {
   SmallVector<ValueId> Results;
   Fragment F;
   std::optional<Frame> Loops;
-  ArrayRef<Tiling> Tilings;
-  const Tiling *Chosen = nullptr;
+  std::vector<Choice> Tilings;
+  const Choice *Chosen = nullptr;
 };
 
 /// What distinguishes two tiling problems with the same target and sizes.
@@ -85,9 +115,11 @@ struct TilingKey {
 class AutoScheduler {
 public:
   AutoScheduler(AutoSchedule &Done, Guards &Sizes, const Target &T,
-                unsigned Candidate, Refusals &Refused, TilingFilter Filter)
+                unsigned Candidate, Refusals &Refused, TilingFilter Filter,
+                bool FixedOrder)
       : Done(Done), S(Done.Result), Out(S), Sizes(Sizes), T(T),
-        Candidate(Candidate), Refused(Refused), Filter(Filter) {}
+        Candidate(Candidate), Refused(Refused), Filter(Filter),
+        FixedOrder(FixedOrder) {}
   Error run();
 
 private:
@@ -100,29 +132,29 @@ private:
   unsigned Candidate;
   Refusals &Refused;
   TilingFilter Filter;
+  bool FixedOrder;
   std::vector<bool> IsRead;
   llvm::DenseSet<ValueId> InPlace, StillInCache;
   llvm::DenseMap<ValueId, unsigned> Alignments;
 
   /// A model's layers repeat, so each problem is solved only once.
-  std::unordered_map<TilingKey, std::vector<Tiling>, TilingKey::Hash> Tiled;
+  std::unordered_map<TilingKey, Solutions, TilingKey::Hash> Tiled;
 
   TilingProblem problemOf(const Fragment &F, const Frame &Loops,
                           bool MaySplit) const {
-    TilingProblem P{F, Loops, T, S.sizes(), {}, MaySplit};
+    TilingProblem P{F, Loops, T, S.sizes(), {}, MaySplit, FixedOrder};
     for (ValueId V : F.Origin)
       P.Buffers.push_back(
           {Alignments.lookup_or(V, Target::VectorBytes), InPlace.contains(V)});
     return P;
   }
-  const std::vector<Tiling> &tile(const Fragment &F, const Frame &Loops,
-                                  bool MaySplit);
+  const Solutions &tile(const Fragment &F, const Frame &Loops, bool MaySplit);
   Expected<Frame> frameOf(const Fragment &F) const {
     return Frame::analyse(
-        F, [&](ValueId V) { return S.strides(V); }, S.sizes());
+        F, [&](ValueId V) { return S.strides(V); }, S.sizes(), FixedOrder);
   }
   Error checkMerge(const Fragment &F, const Frame &Loops,
-                   llvm::function_ref<std::array<Fragment, 2>()> Pieces);
+                   llvm::function_ref<std::vector<Fragment>()> Pieces);
   Error prepare(Job &J, ArrayRef<ValueId> Results, bool MaySplit);
   void assumeFor(const Job &J);
   Error write(ArrayRef<Job *> Parts);
@@ -135,8 +167,8 @@ private:
 };
 } // namespace
 
-const std::vector<Tiling> &
-AutoScheduler::tile(const Fragment &F, const Frame &Loops, bool MaySplit) {
+const Solutions &AutoScheduler::tile(const Fragment &F, const Frame &Loops,
+                                     bool MaySplit) {
   TilingProblem P = problemOf(F, Loops, MaySplit);
   TilingKey Key{F.Nodes, F.IsResult, P.Buffers, {}, MaySplit};
   for (Node &N : Key.Nodes)
@@ -144,35 +176,40 @@ AutoScheduler::tile(const Fragment &F, const Frame &Loops, bool MaySplit) {
   for (const Frame::Access &A : Loops.Accesses)
     Key.Addresses.push_back(A.Address);
   auto [Entry, New] = Tiled.try_emplace(std::move(Key));
-  if (New)
-    Entry->second = enumerateTilings(P);
+  if (New && Loops.Products)
+    Entry->second.OfProducts = enumerateProductTilings(P);
+  else if (New)
+    Entry->second.OfRows = enumerateTilings(P);
   return Entry->second;
 }
 
 /// Refuses a merge whose \p Pieces take less time one after the other.
 Error AutoScheduler::checkMerge(
     const Fragment &F, const Frame &Loops,
-    llvm::function_ref<std::array<Fragment, 2>()> Pieces) {
+    llvm::function_ref<std::vector<Fragment>()> Pieces) {
   // Each collective has shared memory of its own, which a long chain exhausts.
   constexpr unsigned FewCollectives = 16;
   if (Loops.Reductions + Loops.Scans > FewCollectives &&
-      tile(F, Loops, true).empty())
+      !tile(F, Loops, true).best())
     return makeError(ErrorCode::InvalidSchedule,
                      "the kernel would grow too large");
-  if (!mayBeBetterCut(Loops))
+  if (FixedOrder && !tile(F, Loops, true).best())
+    return invalidSchedule("its sums would change their order");
+  if (!Loops.Products && !mayBeBetterCut(Loops))
     return Error::success();
-  ArrayRef<Tiling> Tilings = tile(F, Loops, true);
-  if (!Tilings.empty()) {
-    if (!isSlowerThanTwoPasses(Tilings[0], Loops, T))
+  if (std::optional<Choice> Best = tile(F, Loops, true).best()) {
+    if (Best->OfRows && !isSlowerThanTwoPasses(*Best->OfRows, Loops, T))
       return Error::success();
     double Apart = 0;
     for (const Fragment &Piece : Pieces())
       if (std::optional<Frame> Own = llvm::expectedToOptional(frameOf(Piece)))
-        for (const Tiling &C : ArrayRef(tile(Piece, *Own, true)).take_front())
-          Apart += C.Micros;
-    if (Tilings[0].Micros < Apart)
+        if (std::optional<Choice> C = tile(Piece, *Own, true).best())
+          Apart += C->Micros;
+    if (Best->Micros < Apart)
       return Error::success();
   }
+  if (Loops.Products)
+    return invalidSchedule("each block of the product would compute it again");
   return makeError(ErrorCode::InvalidSchedule,
                    Loops.canSplit() && !Loops.LateReductions
                        ? "a reduction has no tile that suits both layouts"
@@ -188,9 +225,13 @@ Error AutoScheduler::prepare(Job &J, ArrayRef<ValueId> Results, bool MaySplit) {
   Expected<Frame> Loops = frameOf(J.F);
   if (!Loops)
     return Loops.takeError();
-  J.Tilings = tile(J.F, J.Loops.emplace(std::move(*Loops)), MaySplit);
-  if (MaySplit && Filter)
-    J.Tilings = Filter(problemOf(J.F, *J.Loops, MaySplit), J.Tilings);
+  const Solutions &Found =
+      tile(J.F, J.Loops.emplace(std::move(*Loops)), MaySplit);
+  ArrayRef<Tiling> OfRows = Found.OfRows;
+  if (MaySplit && Filter && !J.Loops->Products)
+    OfRows = Filter(problemOf(J.F, *J.Loops, MaySplit), OfRows);
+  llvm::append_range(J.Tilings, OfRows);
+  llvm::append_range(J.Tilings, Found.OfProducts);
   if (J.Tilings.empty())
     return makeError(ErrorCode::Internal,
                      "no tiling fits '" + S.name(Results[0]) + "'");
@@ -205,7 +246,15 @@ Error AutoScheduler::prepare(Job &J, ArrayRef<ValueId> Results, bool MaySplit) {
 void AutoScheduler::assumeFor(const Job &J) {
   for (const Expr &Size : indexedSizes(S, J.F))
     Sizes.test(Condition::lessEqual(Size, limits::NarrowIndex));
-  if (const Tiling &C = *J.Chosen; C.Bound) {
+  // A few rows more or less change which tiling is best.
+  if (const std::optional<Contraction> &Roles = J.Loops->Products) {
+    constexpr int64_t FewRows = 64;
+    Expr Rows = J.Loops->extent(Roles->Factors[Contraction::Rows]);
+    int64_t Most = llvm::bit_ceil(uint64_t(Sizes.hint(Rows)));
+    if (!Sizes.isOpen(Rows) &&
+        Sizes.test(Condition::lessEqual(Rows, std::min(Most, FewRows))))
+      Sizes.test(Condition::less(Most / 2, Rows));
+  } else if (const Tiling &C = *J.Chosen->OfRows; C.Bound) {
     Expr Length = J.Loops->extent(C.Inner) + C.innerSlack();
     Sizes.assume(Condition::lessEqual(Length, C.Bound));
     Sizes.test(Condition::less(C.Bound > 8 ? C.Bound / 2 : 0, Length));
@@ -243,10 +292,16 @@ Error AutoScheduler::write(ArrayRef<Job *> Parts) {
       }
     if (Backwards)
       Streamed.clear();
-    writeTiling(Out, J->F, *J->Loops, *J->Chosen, Backwards);
+    const Choice &C = *J->Chosen;
+    if (C.OfRows)
+      writeTiling(Out, J->F, *J->Loops, *C.OfRows, Backwards);
+    else
+      writeProductTiling(Out, J->F, *J->Loops, *C.OfProducts);
     if (Error Err = blame(J->F, Out.takeError()))
       return Err;
-    S.Kernels.back().Choice += (J == Parts[0] ? "" : " | ") + J->Chosen->str();
+    S.Kernels.back().Choice +=
+        (J == Parts[0] ? "" : " | ") +
+        (C.OfRows ? C.OfRows->str() : C.OfProducts->str());
     if (!Streamed.empty() || Backwards)
       StillInCache = Streamed;
   }
@@ -259,7 +314,7 @@ Error AutoScheduler::write(ArrayRef<Job *> Parts) {
 void AutoScheduler::limitRegisters(ArrayRef<Job *> Parts) {
   // The estimate does not hold for long formulas.
   constexpr int64_t MaxWork = 128;
-  const Tiling &First = *Parts[0]->Chosen;
+  const Choice &First = *Parts[0]->Chosen;
   int64_t Count = T.BlocksPerSM;
   double Blocks = 0;
   bool Helps = true;
@@ -269,10 +324,10 @@ void AutoScheduler::limitRegisters(ArrayRef<Job *> Parts) {
     Helps &= J->Loops->Work <= MaxWork;
   }
   // A symbolic grid may grow far beyond its hint.
-  int64_t Needed = std::ceil(Blocks / multiprocessorsFor(First, T));
-  if (First.Persistent || S.sizes().conditions().empty())
+  int64_t Needed = std::ceil(Blocks / multiprocessorsFor(First.Cluster, T));
+  if (First.isPersistent() || S.sizes().conditions().empty())
     Count = std::min(Count, Needed);
-  if ((Helps && Needed > 1) || First.Persistent)
+  if ((Helps && Needed > 1) || First.isPersistent())
     Out.run("min_blocks", Expr(Count));
 }
 
@@ -306,14 +361,15 @@ Error AutoScheduler::writeLevel(std::deque<Job> &Jobs) {
   std::vector<SmallVector<Job *>> Launches;
   for (Job *J : Order) {
     auto Shares = [&](ArrayRef<Job *> Parts) {
-      const Tiling &First = *Parts[0]->Chosen;
-      if (First.Cluster > 1 || First.Persistent || !mayShareLaunch(Parts, *J))
+      const Choice &First = *Parts[0]->Chosen;
+      if ((First.OfRows && First.Cluster > 1) || First.isPersistent() ||
+          !First.OfRows != !J->Chosen->OfRows || !mayShareLaunch(Parts, *J))
         return false;
       // All parts get the registers and shared memory of the greediest.
-      for (const Tiling &C :
+      for (const Choice &C :
            llvm::drop_begin(J->Tilings, J->Chosen - J->Tilings.data()))
-        if (C.block() == First.block() && C.Cluster == 1 && !C.Persistent &&
-            C.Micros <= J->Chosen->Micros + LaunchMicros &&
+        if (C.Block == First.Block && C.Cluster == First.Cluster &&
+            !C.isPersistent() && C.Micros <= J->Chosen->Micros + LaunchMicros &&
             (First.Micros < ShortMicros ||
              (C.BlocksPerSM * 4 >= First.BlocksPerSM * 3 &&
               (C.Micros < ShortMicros ||
@@ -344,7 +400,7 @@ Error AutoScheduler::run() {
   }
   Segmentation Cut = segment(
       G, [&](ValueId V) { return S.strides(V); },
-      [&](ValueId V) { return S.isWindow(V); }, S.sizes(), Refused,
+      [&](ValueId V) { return S.isWindow(V); }, S.sizes(), Refused, FixedOrder,
       [&](const Fragment &F, const Frame &Loops, auto Pieces) {
         return checkMerge(F, Loops, Pieces);
       });
@@ -390,7 +446,8 @@ Error AutoScheduler::run() {
 Expected<AutoSchedule>
 weft::scheduleAutomatically(const Graph &G, Guards Sizes, const Target &T,
                             bool AliasViews, unsigned Candidate,
-                            Refusals &Refused, TilingFilter Filter) {
+                            Refusals &Refused, TilingFilter Filter,
+                            bool FixedOrder) {
   classifySizes(G, Sizes);
   // A new assumption can simplify the graph, so the schedule starts over with
   // it.
@@ -400,7 +457,9 @@ weft::scheduleAutomatically(const Graph &G, Guards Sizes, const Target &T,
     for (const Condition &C : Sizes.conditions())
       Done.Result.Commands.push_back(
           {"assume", {{.Kind = Argument::Test, .Holds = C}}});
-    Error Err = AutoScheduler(Done, Sizes, T, Candidate, Refused, Filter).run();
+    Error Err =
+        AutoScheduler(Done, Sizes, T, Candidate, Refused, Filter, FixedOrder)
+            .run();
     if (Sizes.conditions().size() == Assumed)
       return Err ? Expected<AutoSchedule>(std::move(Err)) : std::move(Done);
     llvm::consumeError(std::move(Err));

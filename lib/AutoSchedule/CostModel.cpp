@@ -114,7 +114,7 @@ static double instructionsOf(const Node &N, const Coefficients &K) {
   case Op::Reduce:
   case Op::Scan: {
     double Tuple = N.Combine == Combiner::Moments ? K.MomentsInstructions
-                                               : K.TupleCombineInstructions;
+                                                  : K.TupleCombineInstructions;
     return (N.Operands.size() == 1 ? 1 : Tuple) *
            (N.Opcode == Op::Scan ? 2 : 1);
   }
@@ -159,11 +159,11 @@ int64_t CostModel::extent(ArrayRef<Factor> Factors) const {
   return Total;
 }
 
-double weft::multiprocessorsFor(const Tiling &C, const Target &T,
+double weft::multiprocessorsFor(int64_t Cluster, const Target &T,
                                 const Coefficients &K) {
-  return T.Multiprocessors * (C.Cluster > 8   ? K.LargeClusterShare
-                              : C.Cluster > 2 ? K.SmallClusterShare
-                                              : 1);
+  return T.Multiprocessors * (Cluster > 8   ? K.LargeClusterShare
+                              : Cluster > 2 ? K.SmallClusterShare
+                                            : 1);
 }
 
 CostModel::Geometry CostModel::geometryOf(const Tiling &C) const {
@@ -226,7 +226,9 @@ struct CostModel::Trial {
   }
   double sharedBytes() const;
   bool occupy();
-  double multiprocessors() const { return multiprocessorsFor(C, Model.T, K); }
+  double multiprocessors() const {
+    return multiprocessorsFor(C.Cluster, Model.T, K);
+  }
   /// How many blocks run at a time.
   double slots() const {
     return std::floor(C.BlocksPerSM * multiprocessors() / C.Cluster) *

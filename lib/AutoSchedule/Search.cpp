@@ -202,6 +202,8 @@ std::vector<Tiling> weft::enumerateTilings(const TilingProblem &P,
                                            const Coefficients &K, bool All) {
   Candidates Found(P, K, All);
   bool HasRows = P.Loops.Reductions || P.Loops.Scans;
+  if (HasRows && P.FixedOrder)
+    return tileInFixedOrder(Found.Model);
   (HasRows ? searchRows : searchPointwise)(Found, groupFactors(Found.Model));
   // A reduction over all axes can take any tile.
   if (!HasRows || (P.Loops.Outer.empty() && P.Loops.canSplit() && P.MaySplit))

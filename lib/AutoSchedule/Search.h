@@ -46,6 +46,9 @@ void searchRows(Candidates &Found, Tiling C);
 void searchRowStorage(Candidates &Found, Tiling C);
 /// Chooses how many persistent blocks loop over the rows of \p C.
 void searchPersistent(Candidates &Found, Tiling C);
+/// Returns the one tiling whose sums depend only on the length of the rows, or
+/// none if the frame's reductions cannot all have it.
+std::vector<Tiling> tileInFixedOrder(CostModel &Model);
 /// Searches flat tiles, if the layouts of large accesses conflict.
 void searchTransposes(Candidates &Found);
 /// The same for a reduction, whose tile keeps its two axes apart.

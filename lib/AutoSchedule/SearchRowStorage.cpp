@@ -185,7 +185,7 @@ void weft::searchPersistent(Candidates &Found, Tiling C) {
   const CostModel &Model = Found.Model;
   int64_t Tiles =
       divideCeil(Model.extent(C.Outer), C.OuterThreads * C.OuterUnroll);
-  int64_t Usable = multiprocessorsFor(C, Model.T, Model.K);
+  int64_t Usable = multiprocessorsFor(C.Cluster, Model.T, Model.K);
   for (Tiling::KeepTy Keep : {Tiling::Computed, Tiling::Shared}) {
     C.Keep = Keep;
     // An estimate with the fewest blocks tells how many fit a multiprocessor.

@@ -240,3 +240,41 @@ void weft::searchRows(Candidates &Found, Tiling C) {
   Search.chooseVector(C);
   searchCrosswiseRows(Found, C);
 }
+
+std::vector<Tiling> weft::tileInFixedOrder(CostModel &Model) {
+  constexpr int64_t Vector = 8, MaxThreads = 256, MaxUnroll = 4, Block = 128;
+  const Frame &Loops = Model.Loops;
+  // The order is that of the reduced axes, whatever their layout.
+  SmallVector<FactorList> Orders;
+  for (auto [V, N] : llvm::enumerate(Model.F.Nodes))
+    if (N.Opcode == Op::Reduce || N.Opcode == Op::Scan)
+      Orders.push_back(Loops.Ids.factors(V, N.Axes));
+  if (!llvm::all_equal(Orders) || Loops.References.size() > 1 ||
+      Loops.References[0].Inner.size() != Orders[0].size())
+    return {};
+
+  Tiling C{.Outer = Loops.Outer, .Inner = Orders[0], .AlongInner = true};
+  Expr Length = Loops.extent(C.Inner);
+  // A symbolic length may have another hint in another compilation.
+  int64_t Vectors =
+      Length.isConstant() ? divideCeil(Length.constant(), Vector) : MaxThreads;
+  C.Vector = Vectors > 1 ? Vector : 1;
+  // Part of a warp would combine through memory where a whole one shuffles.
+  C.InnerThreads = Vectors <= 2
+                       ? 1
+                       : std::clamp<int64_t>(nextPowerOfTwo(Vectors) / 2,
+                                             Target::WarpSize, MaxThreads);
+  C.InnerUnroll =
+      Vectors > 1
+          ? std::min<int64_t>(divideCeil(Vectors, C.InnerThreads), MaxUnroll)
+          : Length.constant();
+  C.OuterThreads = C.Outer.empty() ? 1 : divideCeil(Block, C.InnerThreads);
+  if (Loops.KeepsRows && Length.max() > C.innerStep()) {
+    C.Keep = Tiling::Nowhere;
+    if (llvm::any_of(Model.Buffers, [](auto &B) { return B.InPlace; }))
+      return {};
+  }
+  Model.estimate(C);
+  C.BlocksPerSM = std::max(C.BlocksPerSM, 1u);
+  return {C};
+}

@@ -49,99 +49,21 @@ static LoopKind kindOf(unsigned L) {
   return L < Vector ? LoopKind::Thread : LoopKind::Vector;
 }
 
+/// Deals the block's tile to its threads as one axis: \p First, the other of
+/// Outer and Inner, then Head.
+static void flattenTile(LoopWriter &W, int64_t Width, int64_t Threads,
+                        Slot First = Outer) {
+  W.arrange(
+      [&](unsigned L) { return 2 * (L == First ? Outer : L) + (L != First); });
+  for (Slot Part : {Outer, Inner, Head})
+    W.rename(Part, Tile);
+  W.mergeEquals();
+  W.split(Tile, Width, Vector);
+  W.split(Tile, Threads, LowThreads);
+  W.rename(Tile, InnerUnroll);
+}
+
 namespace {
-
-/// Transforms one tensor, and remembers which loop is which.
-class LoopWriter {
-public:
-  LoopWriter(CommandWriter &Out, std::string Name)
-      : Name(std::move(Name)), Out(Out) {}
-  std::string Name;
-  SmallVector<std::pair<unsigned, Expr>, 8> Loops;
-
-  int64_t find(unsigned Which) const {
-    return llvm::find_if(Loops, [&](auto &L) { return L.first == Which; }) -
-           Loops.begin();
-  }
-  bool has(unsigned Which) const { return find(Which) < int64_t(Loops.size()); }
-  void rename(unsigned From, unsigned To) {
-    if (has(From))
-      Loops[find(From)].first = To;
-  }
-
-  /// Splits an inner loop \p Low of \p Size off \p From. If that would leave
-  /// nothing, it renames \p From instead, unless \p KeepOuter is set.
-  void split(unsigned From, const Expr &Size, unsigned Low,
-             bool KeepOuter = false) {
-    if (!has(From) || Size == 1)
-      return;
-    int64_t At = find(From);
-    Expr &Extent = Loops[At].second;
-    if (Extent == Size && !KeepOuter)
-      return rename(From, Low);
-    Out.run("split", Name, At, Size);
-    Extent = exactDiv(Extent, Size).value_or(ceilDiv(Extent, Size));
-    Loops.insert(Loops.begin() + At + 1, {Low, Size});
-  }
-
-  void align(unsigned Which, int64_t To, const Expr &Pitch) {
-    Out.run("align", Name, find(Which), To, Pitch);
-    Expr &Extent = Loops[find(Which)].second;
-    Extent = Extent + To - 1;
-  }
-
-  /// Sorts the loops by \p Rank.
-  void arrange(llvm::function_ref<size_t(unsigned)> Rank) {
-    AxisList Order = axisRange(0, Loops.size());
-    llvm::stable_sort(Order, [&](int64_t A, int64_t B) {
-      return Rank(Loops[A].first) < Rank(Loops[B].first);
-    });
-    if (!llvm::is_sorted(Order))
-      Out.run("reorder", Name, Order);
-    llvm::stable_sort(
-        Loops, [&](auto &A, auto &B) { return Rank(A.first) < Rank(B.first); });
-  }
-
-  /// Merges neighbouring loops that have the same slot.
-  void mergeEquals() {
-    for (int64_t At = 0; At + 1 < int64_t(Loops.size());) {
-      if (Loops[At].first != Loops[At + 1].first) {
-        ++At;
-        continue;
-      }
-      Out.run("merge", Name, At);
-      Loops[At].second = Loops[At].second * Loops[At + 1].second;
-      Loops.erase(Loops.begin() + At + 1);
-    }
-  }
-
-  /// Deals the block's tile to its threads as one axis: \p First, the other of
-  /// Outer and Inner, then Head.
-  void flattenTile(int64_t Width, int64_t Threads, Slot First = Outer) {
-    arrange([&](unsigned L) {
-      return 2 * (L == First ? Outer : L) + (L != First);
-    });
-    for (Slot Part : {Outer, Inner, Head})
-      rename(Part, Tile);
-    mergeEquals();
-    split(Tile, Width, Vector);
-    split(Tile, Threads, LowThreads);
-    rename(Tile, InnerUnroll);
-  }
-
-  void parallelize() {
-    arrange([](unsigned L) { return L; });
-    for (auto [At, L] : llvm::enumerate(Loops)) {
-      LoopKind Kind = kindOf(L.first);
-      if (Kind != LoopKind::Serial && L.second != 1)
-        Out.run("parallelize", Name, int64_t(At), nameOf(Kind));
-    }
-  }
-
-private:
-  CommandWriter &Out;
-};
-
 struct TilingWriter {
   CommandWriter &Out;
   const Fragment &F;
@@ -183,16 +105,7 @@ struct TilingWriter {
 /// Splits the axes into their factors, and merges those into the template's.
 void TilingWriter::groupFactors(LoopWriter &W, const Frame::Reference &Ref,
                                 bool IsFirst) {
-  Shape Root = rootShape(F.Nodes, Ref.Tensor);
-  for (auto [Axis, Extent] : llvm::enumerate(Root)) {
-    W.Loops.push_back({Unit, Extent});
-    FactorList Factors = Loops.Ids.factors(Ref.Tensor, Axis);
-    if (!Factors.empty())
-      W.Loops.back().first = FirstFactor + Factors[0];
-    for (Factor X :
-         llvm::reverse(ArrayRef(Factors).drop_front(!Factors.empty())))
-      W.split(FirstFactor + Factors[0], Loops.Ids.extent(X), FirstFactor + X);
-  }
+  W.splitIntoFactors(F, Loops.Ids, Ref.Tensor, FirstFactor, Unit);
   if (C.Reuse)
     W.split(FirstFactor + *C.Reuse, C.OuterUnroll, ReuseUnroll);
   SmallVector<std::pair<unsigned, Slot>> Order = {
@@ -296,7 +209,7 @@ void TilingWriter::divideAmongThreads(LoopWriter &W) {
       alignRows(W);
     Expr Side = W.Loops[W.find(Outer)].second;
     W.split(Outer, C.Pitch || exactDiv(Side, C.Line) ? C.Line : Side, Head);
-    return W.flattenTile(C.Vector, C.block());
+    return flattenTile(W, C.Vector, C.block());
   }
   if (C.RowGap > 1)
     spreadRows(W);
@@ -319,8 +232,8 @@ void TilingWriter::divideAmongThreads(LoopWriter &W) {
 
 /// Deals a staged tensor's tile to the threads in the order of its own memory.
 void TilingWriter::divideStaged(LoopWriter &W, int64_t Width) {
-  W.flattenTile(Width, C.block(), C.Crosswise == C.AlongInner ? Inner : Outer);
-  W.parallelize();
+  flattenTile(W, Width, C.block(), C.Crosswise == C.AlongInner ? Inner : Outer);
+  W.parallelize(kindOf);
 }
 
 /// Leaves what is reduced across the grid to a second kernel.
@@ -463,7 +376,7 @@ void TilingWriter::run() {
       divideStaged(Own, Width);
     }
     divideAmongThreads(W);
-    W.parallelize();
+    W.parallelize(kindOf);
     if (Staged.empty() && Loops.References.size() == 1)
       Out.run("propagate", W.Name);
     else if (!Followers[I].empty())

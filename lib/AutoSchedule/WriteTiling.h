@@ -60,6 +60,97 @@ private:
   }
 };
 
+/// Transforms one tensor, and remembers the slot that each loop is to fill.
+class LoopWriter {
+public:
+  LoopWriter(CommandWriter &Out, std::string Name)
+      : Name(std::move(Name)), Out(Out) {}
+  std::string Name;
+  SmallVector<std::pair<unsigned, Expr>, 8> Loops;
+
+  int64_t find(unsigned Which) const {
+    return llvm::find_if(Loops, [&](auto &L) { return L.first == Which; }) -
+           Loops.begin();
+  }
+  bool has(unsigned Which) const { return find(Which) < int64_t(Loops.size()); }
+  void rename(unsigned From, unsigned To) {
+    if (has(From))
+      Loops[find(From)].first = To;
+  }
+
+  /// Splits an inner loop \p Low of \p Size off \p From. If that would leave
+  /// nothing, it renames \p From instead, unless \p KeepOuter is set.
+  void split(unsigned From, const Expr &Size, unsigned Low,
+             bool KeepOuter = false) {
+    if (!has(From) || Size == 1)
+      return;
+    int64_t At = find(From);
+    Expr &Extent = Loops[At].second;
+    if (Extent == Size && !KeepOuter)
+      return rename(From, Low);
+    Out.run("split", Name, At, Size);
+    Extent = exactDiv(Extent, Size).value_or(ceilDiv(Extent, Size));
+    Loops.insert(Loops.begin() + At + 1, {Low, Size});
+  }
+
+  void align(unsigned Which, int64_t To, const Expr &Pitch) {
+    Out.run("align", Name, find(Which), To, Pitch);
+    Expr &Extent = Loops[find(Which)].second;
+    Extent = Extent + To - 1;
+  }
+
+  /// Starts with one loop for each factor of \p V, in the slot \p First plus
+  /// that factor. Axes of one element get the slot \p Unit.
+  void splitIntoFactors(const Fragment &F, const IdModel &Ids, ValueId V,
+                        unsigned First, unsigned Unit) {
+    for (auto [Axis, Extent] : llvm::enumerate(rootShape(F.Nodes, V))) {
+      FactorList Factors = Ids.factors(V, Axis);
+      Loops.push_back({Factors.empty() ? Unit : First + Factors[0], Extent});
+      for (Factor X :
+           llvm::reverse(ArrayRef(Factors).drop_front(!Factors.empty())))
+        split(First + Factors[0], Ids.extent(X), First + X);
+    }
+  }
+
+  /// Sorts the loops by \p Rank.
+  void arrange(llvm::function_ref<size_t(unsigned)> Rank) {
+    AxisList Order = axisRange(0, Loops.size());
+    llvm::stable_sort(Order, [&](int64_t A, int64_t B) {
+      return Rank(Loops[A].first) < Rank(Loops[B].first);
+    });
+    if (!llvm::is_sorted(Order))
+      Out.run("reorder", Name, Order);
+    llvm::stable_sort(
+        Loops, [&](auto &A, auto &B) { return Rank(A.first) < Rank(B.first); });
+  }
+
+  /// Merges neighbouring loops that have the same slot.
+  void mergeEquals() {
+    for (int64_t At = 0; At + 1 < int64_t(Loops.size());) {
+      if (Loops[At].first != Loops[At + 1].first) {
+        ++At;
+        continue;
+      }
+      Out.run("merge", Name, At);
+      Loops[At].second = Loops[At].second * Loops[At + 1].second;
+      Loops.erase(Loops.begin() + At + 1);
+    }
+  }
+
+  /// Sorts the loops by their slots, and gives each its kind.
+  void parallelize(LoopKind (*KindOf)(unsigned)) {
+    arrange([](unsigned L) { return L; });
+    for (auto [At, L] : llvm::enumerate(Loops)) {
+      LoopKind Kind = KindOf(L.first);
+      if (Kind != LoopKind::Serial && L.second != 1)
+        Out.run("parallelize", Name, int64_t(At), nameOf(Kind));
+    }
+  }
+
+private:
+  CommandWriter &Out;
+};
+
 /// Schedules the current part, whose values are \p F, as \p C says. With
 /// \p Backwards its blocks start at the end of the tensors.
 void writeTiling(CommandWriter &Out, const Fragment &F, const Frame &Loops,

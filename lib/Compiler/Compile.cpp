@@ -21,10 +21,6 @@ static Error readScheduleBlock(const Module &M, Guards &Sizes,
   if (!M.Schedule)
     return Error::success();
   Rewrites.Scheduled.emplace();
-  // A library matmul is a launch of its own, which only a `kernel` command can
-  // give it.
-  Rewrites.LibraryMatmul &= llvm::any_of(
-      *M.Schedule, [](const Command &C) { return C.Name == "kernel"; });
   for (const Command &C : *M.Schedule)
     for (const Argument &A : C.Arguments) {
       if (C.Name == "assume" && A.Kind == Argument::Test)
@@ -105,6 +101,72 @@ static Graph foldSizes(const Graph &G, const Guards &Sizes) {
   return G.mapExprs([&](const Expr &E) { return Sizes.fold(E); });
 }
 
+/// Marks the matmuls that a schedule block does not leave to the library. It
+/// does so by giving one a kernel of its own, and no loops.
+static Graph markScheduledMatmuls(const Graph &Old,
+                                  ArrayRef<Command> Commands) {
+  llvm::StringSet<> Alone, Scheduled;
+  for (const Command &C : Commands)
+    for (auto [I, A] : llvm::enumerate(C.Arguments))
+      for (const Argument &Item : A.asList())
+        (C.Name == "kernel" && !I && A.asList().size() == 1 ? Alone : Scheduled)
+            .insert(Item.Text);
+  std::vector<bool> Library(Old.size());
+  for (const auto &[Name, V] : Old.Names)
+    Library[V] =
+        Library[V] || (Alone.contains(Name) && !Scheduled.contains(Name));
+  // A temporary is named only in the simplified graph, so it may be any matmul.
+  bool Temporaries = llvm::any_of(
+      Alone.keys(), [&](StringRef Name) { return !Old.Names.contains(Name); });
+  Graph G = Old.withoutNodes();
+  std::vector<ValueId> Map;
+  for (Node N : Old.nodes()) {
+    for (ValueId &Operand : N.Operands)
+      Operand = Map[Operand];
+    if (N.Opcode == Op::Matmul)
+      N.Bits = !Library[Map.size()] && !Temporaries;
+    Map.push_back(G.add(std::move(N)));
+  }
+  G.renumber(Map);
+  return G;
+}
+
+/// Gives the outputs that follow a matmul the layouts that they have if the
+/// library computes all matmuls. Callers can then not tell who does.
+static void fixLayoutsAfterMatmuls(Graph &G, const Guards &Sizes) {
+  Schedule S(simplify(G, {.LibraryMatmul = true}, Sizes), Sizes,
+             /*AliasViews=*/false);
+  std::vector<bool> Follows;
+  for (const Node &N : G.nodes())
+    Follows.push_back(
+        N.Opcode == Op::Matmul ||
+        llvm::any_of(N.Operands, [&](ValueId V) { return Follows[V]; }));
+  for (auto [O, Kept] : llvm::zip_equal(G.Outputs, S.graph().Outputs))
+    if (Follows[O.Value] && !O.Strides && !O.Updates && !isEmpty(G[O.Value]))
+      O.Strides = denseStrides(G[O.Value].Extents, S.order(Kept.Value));
+}
+
+/// Decides who computes each matmul. \p Commands is the schedule block, if one
+/// applies.
+static Graph planMatmuls(Graph G, const std::vector<Command> *Commands,
+                         const Guards &Sizes, const Target &T,
+                         const CompileOptions &Options) {
+  if (llvm::none_of(G.nodes(),
+                    [](const Node &N) { return N.Opcode == Op::Matmul; }))
+    return G;
+  if (!Commands || llvm::none_of(*Commands, [](const Command &C) {
+        return C.Name == "set_allocation_order";
+      }))
+    fixLayoutsAfterMatmuls(G, Sizes);
+  if (Commands)
+    return markScheduledMatmuls(G, *Commands);
+  return assignMatmuls(
+      G, Sizes, Options.Strict, [&](ArrayRef<MatmulSize> Chain) {
+        return Options.LibraryMatmul && !Options.BatchInvariant &&
+               prefersLibrary(Chain, T);
+      });
+}
+
 /// Limits \p K's values, so that the next attempt makes it smaller: first by
 /// giving each part a launch of its own.
 static Error blame(Refusals &Refused, const Kernel &K, Error Why) {
@@ -122,24 +184,29 @@ static Error blame(Refusals &Refused, const Kernel &K, Error Why) {
 Expected<Compilation::Stages>
 Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
                          const CompileOptions &Options, Refusals &Refused) {
-  SimplifyOptions Rewrites{Options.Strict, Options.LibraryMatmul};
+  SimplifyOptions Rewrites{Options.Strict, Options.LibraryMatmul,
+                           Options.BatchInvariant};
   if (Error Err = readScheduleBlock(M, Sizes, Rewrites))
     return Err;
   // A schedule block relies on its extents being positive, so code for open
   // sizes keeps only its assumptions.
   bool Automatic = !M.Schedule || Sizes.hasOpenSymbols();
   if (Automatic)
-    Rewrites = {Options.Strict, Options.LibraryMatmul};
+    Rewrites.Scheduled.reset();
   if (Error Err = assumeExtents(M.Function, Sizes))
     return Err;
   // Rewrites remove the empty tensors, so they must see which are.
-  Graph G = simplify(foldSizes(M.Function, Sizes), Rewrites, Sizes);
+  Graph G = simplify(planMatmuls(foldSizes(M.Function, Sizes),
+                                 Automatic ? nullptr : &*M.Schedule, Sizes, T,
+                                 Options),
+                     Rewrites, Sizes);
   if (Error Err = assumeExtents(G, Sizes))
     return Err;
 
   Expected<AutoSchedule> Scheduled =
       Automatic ? scheduleAutomatically(G, Sizes, T, Options.AliasViews,
-                                        Options.Candidate, Refused)
+                                        Options.Candidate, Refused, {},
+                                        Options.BatchInvariant)
                 : applySchedule(G, *M.Schedule, Sizes, Options.AliasViews);
   if (!Scheduled)
     return Scheduled.takeError();
@@ -214,7 +281,8 @@ Compilation::buildKernel(unsigned Kernel, llvm::LLVMContext &Context) const {
   const KernelInfo &Info = launchPlan().Kernels[Kernel];
   std::unique_ptr<llvm::Module> M = createModule(Info.Name, Context);
   emitKernel(*M, Done->Planned.Kernels[Kernel], Info,
-             Done->Simplified.CustomOps, Done->T, Done->Options.Strict);
+             Done->Simplified.CustomOps, Done->T, Done->Options.Strict,
+             Done->Options.BatchInvariant);
   if (Error Err = finishModule(*M))
     return Err;
   return M;

@@ -153,6 +153,7 @@ void Compilation::Stages::printReport(llvm::raw_ostream &OS) const {
         });
     }
     J.attribute("name", Info.Name);
+    J.attribute("library", !L.Kernel);
     J.attribute("grid", L.Kernel ? S.sizes().hint(L.Grid) : 0);
     J.attribute("cluster", Info.Cluster);
     J.attribute("block", Info.Block);

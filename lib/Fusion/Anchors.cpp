@@ -19,6 +19,8 @@ struct Cone {
   SmallVector<ValueId, 2> Leaves;
   /// Whether it has a reduction with no broadcast after it.
   bool Reduces = false;
+  /// Whether that reduction is a matmul, and no value between the two is read.
+  bool FollowsMatmul = false;
 };
 
 struct AnchorFinder {
@@ -85,7 +87,9 @@ void AnchorFinder::noteOperands(ValueId V) {
   for (auto [I, Operand] : llvm::enumerate(N.Operands)) {
     if (needsMemory(N, I))
       store(Operand);
-    if (N.Opcode == Op::Broadcast || (N.Opcode == Op::Reshape && Expanded[V]))
+    bool Passes = N.Opcode == Op::Reshape || N.Opcode == Op::Permute ||
+                  widensFloat(G.nodes(), V);
+    if (N.Opcode == Op::Broadcast || (Passes && Expanded[V]))
       Expanded[Operand] = true;
   }
 }
@@ -160,6 +164,10 @@ void AnchorFinder::growCone(ValueId V) {
   for (ValueId Operand : N.Operands) {
     const Cone &Below = Cones[Operand];
     Own.Reduces |= Below.Reduces && N.Opcode != Op::Broadcast;
+    Own.FollowsMatmul |=
+        N.Opcode != Op::Broadcast &&
+        (Values[Operand].IsRead ? looksLikeMatmul(G.nodes(), Operand)
+                                : Below.FollowsMatmul);
     if (!Values[Operand].IsRead)
       Own.NestedReshapes = std::max(Own.NestedReshapes, Below.NestedReshapes);
   }
@@ -178,8 +186,14 @@ bool AnchorFinder::isBetterRead(ValueId V) const {
   if (Own.NestedReshapes >= Frame::MaxNestedReshapes ||
       (Uses[V] > 1 && Own.Work > 2 * MaxRecomputed))
     return true;
-  if (isView(N.Opcode))
+  // The narrow value takes less memory, and a matrix instruction can use it.
+  if (isView(N.Opcode) ||
+      ((Expanded[V] || Own.FollowsMatmul) && widensFloat(G.nodes(), V)))
     return false;
+  // A matmul's epilogue costs nothing, while each reader would load all that
+  // went into it.
+  if (Own.FollowsMatmul && Uses[V] > 1)
+    return true;
   // What follows a reduction is finished before a broadcast repeats it.
   if (Expanded[V] && (Own.Reduces || Own.Work > MaxRecomputed))
     return true;

@@ -5,17 +5,6 @@
 using namespace weft;
 using Link = IdModel::Link;
 
-static FactorList without(FactorList List, ArrayRef<Factor> Others) {
-  llvm::erase_if(List, [&](Factor F) { return llvm::is_contained(Others, F); });
-  return List;
-}
-static bool isSubset(const FactorList &A, ArrayRef<Factor> B) {
-  return without(A, B).empty();
-}
-static bool isSameSet(const FactorList &A, const FactorList &B) {
-  return A.size() == B.size() && isSubset(A, B);
-}
-
 bool weft::regroups(ArrayRef<Node> Nodes, ValueId V) {
   if (Nodes[V].Opcode != Op::Reshape)
     return false;
@@ -45,6 +34,19 @@ bool Frame::conflicts(const Access &A) const {
          A.Strides.back().first != Order.back() && A.Strides.back().second == 1;
 }
 
+const Frame::Access *Frame::largeOperand() const {
+  using enum Contraction::Role;
+  const Access *Found = nullptr;
+  for (const Access &A : Accesses)
+    if (!A.IsStore && A.movesAlong(Products->Factors[Depth]) &&
+        (A.movesAlong(Products->Factors[Columns]) ||
+         Products->Factors[Columns].empty()) &&
+        !A.movesAlong(Products->Factors[Rows]) &&
+        (!Found || A.Bytes > Found->Bytes))
+      Found = &A;
+  return Found;
+}
+
 namespace {
 struct Analysis {
   const Fragment &F;
@@ -64,6 +66,8 @@ struct Analysis {
   void assignRoles();
   void findAccesses(StrideLookup StridesOf);
   void orderFactors(const FactorList *Among = nullptr);
+  Error findRows();
+  bool prefersContraction() const;
 };
 } // namespace
 
@@ -78,9 +82,11 @@ Error Analysis::findDisplacedTensors() {
   for (ValueId V = F.size(); V--;) {
     const Node &N = F[V];
     Displaced[V] = !Shifted[V].empty();
-    if (Displaced[V] && isCollective(N))
-      return invalidSchedule(
-          "a reduction is read at positions other than its own");
+    // A collective is computed at its own positions, wherever it is read.
+    if (Displaced[V] && isCollective(N)) {
+      Shifted[V].clear();
+      Positions[V].clear();
+    }
     if (isAnchor(V) && !llvm::is_contained(Positions[V], 0))
       Positions[V].push_back(0);
     R.Work +=
@@ -284,7 +290,7 @@ void Analysis::findAccesses(StrideLookup StridesOf) {
     const Node &N = F[V];
     bool Own = isAnchor(V) && !(R.Roles[V].Late && N.Opcode != Op::Reduce);
     if (Own || (!Displaced[V] && !Reads[V].empty())) {
-      if (!Displaced[V])
+      if (!Displaced[V] || isCollective(N))
         Reads[V].clear();
       Reads[V].push_back({R.Ids.index(V), V});
     }
@@ -341,26 +347,22 @@ void Analysis::orderFactors(const FactorList *Among) {
         R.Order.insert(R.Order.begin(), X);
 }
 
-Expected<Frame> Frame::analyse(const Fragment &F, StrideLookup StridesOf,
-                               const Guards &Sizes) {
-  Analysis A{F, Sizes, Frame{IdModel(F.Nodes)}};
-  Frame &R = A.R;
-  R.Roles.resize(F.size());
+/// Divides the factors into outer and inner ones.
+Error Analysis::findRows() {
   for (ValueId V = 0; V < F.size(); ++V)
-    A.Factors.push_back(R.Ids.factors(V));
-  if (Error Err = A.findDisplacedTensors())
+    if (Displaced[V] && isCollective(F[V]))
+      return invalidSchedule(
+          "a reduction is read at positions other than its own");
+  orderFactors();
+  if (Error Err = findOuterFactors())
     return Err;
-  A.findAccesses(StridesOf);
-  A.orderFactors();
-  if (Error Err = A.findOuterFactors())
+  if (Error Err = findReferences())
     return Err;
-  if (Error Err = A.findReferences())
-    return Err;
-  A.assignRoles();
+  assignRoles();
 
   // With several references, each has inner factors of its own in memory.
   if (R.References.size() > 1)
-    A.orderFactors(&A.Factors[R.References[0].Tensor]);
+    orderFactors(&Factors[R.References[0].Tensor]);
   auto Sort = [&](FactorList &List) {
     auto Depth = [&](Factor X) {
       return llvm::find(llvm::reverse(R.Order), X) - R.Order.rbegin();
@@ -369,10 +371,62 @@ Expected<Frame> Frame::analyse(const Fragment &F, StrideLookup StridesOf,
                       [&](Factor X, Factor Y) { return Depth(X) > Depth(Y); });
   };
   Sort(R.Outer);
-  for (Reference &Ref : R.References)
+  for (Frame::Reference &Ref : R.References)
     Sort(Ref.Inner);
-  FactorList All = A.Factors[R.References[0].Tensor];
+  FactorList All = Factors[R.References[0].Tensor];
   Sort(All);
   R.Order = All;
+  return Error::success();
+}
+
+/// A matrix times a vector is also a plain reduction of rows. The tilings of a
+/// contraction are better where they can share the vector among long rows, or
+/// unpack the matrix on the tensor cores.
+bool Analysis::prefersContraction() const {
+  using enum Contraction::Role;
+  constexpr int64_t LongRow = 512, ManyRows = 64;
+  auto Length = [&](Contraction::Role Which) {
+    return Sizes.hint(R.extent(R.Products->Factors[Which]));
+  };
+  const Frame::Access *Large = R.largeOperand();
+  if (Length(Rows) > 1)
+    return Length(Depth) >= 8 && Length(Rows) * Length(Columns) >= 16;
+  return Large && Length(Depth) >= LongRow && Length(Columns) >= ManyRows &&
+         (llvm::is_contained(R.Products->Factors[Depth],
+                             Large->Strides.back().first) ||
+          Large->Bytes < 2.0 * Length(Batch) * Length(Columns) * Length(Depth));
+}
+
+Expected<Frame> Frame::analyse(const Fragment &F, StrideLookup StridesOf,
+                               const Guards &Sizes, bool FixedOrder) {
+  Analysis A{F, Sizes, Frame{IdModel(F.Nodes)}};
+  Frame &R = A.R;
+  R.Roles.resize(F.size());
+  bool HasProducts = false, HasMatmuls = false;
+  for (ValueId V = 0; V < F.size(); ++V) {
+    A.Factors.push_back(R.Ids.factors(V));
+    if (looksLikeMatmul(F.Nodes, V)) {
+      HasProducts = true;
+      HasMatmuls |= F[F[V].Operands[0]].Bits;
+    }
+  }
+  if (Error Err = A.findDisplacedTensors())
+    return Err;
+  A.findAccesses(StridesOf);
+
+  if (HasProducts)
+    R.Products = Contraction::find(F, R.Ids, VaryingFactors(F.Nodes, R.Ids),
+                                   A.Displaced, Sizes, FixedOrder);
+  if (R.Products && (FixedOrder || A.prefersContraction()))
+    return std::move(R);
+  if (FixedOrder && HasMatmuls && llvm::count_if(F.Nodes, isCollective) > 1)
+    return invalidSchedule("a matmul would change the order of its sums");
+  if (Error Err = A.findRows()) {
+    if (!R.Products)
+      return Err;
+    llvm::consumeError(std::move(Err));
+  } else {
+    R.Products.reset();
+  }
   return std::move(R);
 }

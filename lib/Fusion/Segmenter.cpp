@@ -28,6 +28,7 @@ struct Segmenter {
   StrideLookup StridesOf;
   const Guards &Sizes;
   const Refusals &Refused;
+  bool FixedOrder;
   FrameCheck Check;
   std::vector<Value> Values;
   std::vector<Group> Groups;
@@ -36,11 +37,22 @@ struct Segmenter {
   unsigned groupOf(ValueId V) const { return Values[V].Group; }
   SmallVector<ValueId> resultsOf(ArrayRef<ValueId> Members) const;
   Fragment fragmentOf(ArrayRef<ValueId> Members) const;
-  bool hasDetour(unsigned From, unsigned To) const;
+  bool hasDetour(ArrayRef<unsigned> Among) const;
   Error checkUpdates(const Fragment &F, const Frame &Loops) const;
   Error checkEmptiness(const Fragment &F, const Frame &Loops) const;
-  Error merge(unsigned A, unsigned B);
+  Error check(ArrayRef<ValueId> Members, bool AsContraction,
+              llvm::function_ref<std::vector<Fragment>()> Pieces) const;
+  Error merge(ArrayRef<unsigned> Which, bool AsContraction = false);
   void place(ValueId Anchor);
+  bool hasMatmul(unsigned Id) const {
+    return llvm::any_of(Groups[Id].Members, [&](ValueId V) {
+      return looksLikeMatmul(G.nodes(), V);
+    });
+  }
+  bool findNest(ValueId V, unsigned Depth,
+                llvm::SmallSetVector<unsigned, 8> &Nest) const;
+  void mergeNest(ValueId Outermost);
+  void recomputeInMatmuls(unsigned Id);
   Segmentation run();
 };
 } // namespace
@@ -64,18 +76,17 @@ Fragment Segmenter::fragmentOf(ArrayRef<ValueId> Members) const {
   });
 }
 
-/// Whether \p To depends on \p From through a third group.
-bool Segmenter::hasDetour(unsigned From, unsigned To) const {
+/// Whether one of the groups \p Among depends on another through a third.
+bool Segmenter::hasDetour(ArrayRef<unsigned> Among) const {
   // A longer search would cost more than the merge can give.
   constexpr size_t MaxSearch = 512;
-  llvm::SmallSetVector<unsigned, 16> Seen;
-  Seen.insert(From);
+  llvm::SmallSetVector<unsigned, 16> Seen(Among.begin(), Among.end());
   for (size_t I = 0; I < Seen.size(); ++I)
     for (ValueId Later : Groups[Seen[I]].After) {
-      if (groupOf(Later) == To ? I > 0 : Seen.size() > MaxSearch)
+      if (llvm::is_contained(Among, groupOf(Later)) ? I >= Among.size()
+                                                    : Seen.size() > MaxSearch)
         return true;
-      if (groupOf(Later) != To)
-        Seen.insert(groupOf(Later));
+      Seen.insert(groupOf(Later));
     }
   return false;
 }
@@ -88,7 +99,8 @@ Error Segmenter::checkUpdates(const Fragment &F, const Frame &Loops) const {
         llvm::find(F.Origin, Values[F.Origin[U]].Updates) - F.Origin.begin();
     if (!F.IsResult[U] || X == F.size())
       continue;
-    bool Safe = !Loops.Roles[X].Recomputed && !Loops.Roles[U].Late &&
+    bool Safe = !Loops.Products && !Loops.Roles[X].Recomputed &&
+                !Loops.Roles[U].Late &&
                 Loops.Ids.index(X) == Loops.Ids.index(U) &&
                 Loops.Roles[X].Follows == Loops.Roles[U].Follows;
     bool Repeated = Loops.References.size() > 1 ||
@@ -125,20 +137,11 @@ Error Segmenter::checkEmptiness(const Fragment &F, const Frame &Loops) const {
   return Error::success();
 }
 
-Error Segmenter::merge(unsigned A, unsigned B) {
-  SmallVector<ValueId> Members = Groups[A].Members;
-  Members.append(Groups[B].Members);
-  auto Inside = [&](ValueId V) { return groupOf(V) == A || groupOf(V) == B; };
-  for (ValueId V : Members) {
-    if (G[V].Opcode == Op::Matmul)
-      return invalidSchedule("a matmul is a library call");
-    if (G[V].Opcode == Op::Scatter &&
-        (Inside(G[V].Operands[0]) || llvm::any_of(Values[V].Readers, Inside)))
-      return invalidSchedule("any block may write any element of a scatter");
-  }
-  if (hasDetour(A, B) || hasDetour(B, A))
-    return invalidSchedule("another kernel must run in between");
-
+/// Refuses \p Members as one kernel, with the reason. They would replace the
+/// \p Pieces.
+Error Segmenter::check(
+    ArrayRef<ValueId> Members, bool AsContraction,
+    llvm::function_ref<std::vector<Fragment>()> Pieces) const {
   Fragment F = fragmentOf(Members);
   size_t Buffers = llvm::count(F.IsResult, true) +
                    llvm::count_if(F.Nodes, [](const Node &N) {
@@ -151,7 +154,7 @@ Error Segmenter::merge(unsigned A, unsigned B) {
   for (ValueId V : Members)
     if (const Refusals::Limit *L = Refused.find(V); L && F.size() > L->Nodes)
       return invalidSchedule(L->Reason);
-  Expected<Frame> Loops = Frame::analyse(F, StridesOf, Sizes);
+  Expected<Frame> Loops = Frame::analyse(F, StridesOf, Sizes, FixedOrder);
   if (!Loops)
     return Loops.takeError();
   if (Loops->Work > MaxWork)
@@ -160,18 +163,43 @@ Error Segmenter::merge(unsigned A, unsigned B) {
     return Err;
   if (Error Err = checkEmptiness(F, *Loops))
     return Err;
-  if (Error Err = Check(F, *Loops, [&] {
-        return std::array{fragmentOf(Groups[A].Members),
-                          fragmentOf(Groups[B].Members)};
+  if (AsContraction && !Loops->Products)
+    return invalidSchedule("its reductions do not nest around a product");
+  return Check(F, *Loops, Pieces);
+}
+
+/// Merges the other groups of \p Which into the first.
+Error Segmenter::merge(ArrayRef<unsigned> Which, bool AsContraction) {
+  SmallVector<ValueId> Members;
+  for (unsigned Id : Which)
+    Members.append(Groups[Id].Members);
+  auto Inside = [&](ValueId V) {
+    return llvm::is_contained(Which, groupOf(V));
+  };
+  for (ValueId V : Members) {
+    if (G[V].Opcode == Op::Matmul)
+      return invalidSchedule("a matmul is a library call");
+    if (G[V].Opcode == Op::Scatter &&
+        (Inside(G[V].Operands[0]) || llvm::any_of(Values[V].Readers, Inside)))
+      return invalidSchedule("any block may write any element of a scatter");
+  }
+  if (hasDetour(Which))
+    return invalidSchedule("another kernel must run in between");
+  if (Error Err = check(Members, AsContraction, [&] {
+        std::vector<Fragment> Pieces;
+        for (unsigned Id : Which)
+          Pieces.push_back(fragmentOf(Groups[Id].Members));
+        return Pieces;
       }))
     return Err;
 
-  for (ValueId V : Groups[B].Members)
-    Values[V].Group = A;
-  Groups[A].Members = std::move(Members);
-  Groups[A].After.insert_range(Groups[B].After);
-  Groups[A].After.remove_if([&](ValueId V) { return groupOf(V) == A; });
-  Groups[B] = {};
+  Group &Merged = Groups[Which[0]];
+  for (ValueId V : Members)
+    Values[V].Group = Which[0];
+  for (unsigned Id : Which.drop_front())
+    Merged.After.insert_range(std::exchange(Groups[Id], {}).After);
+  Merged.Members = std::move(Members);
+  Merged.After.remove_if([&](ValueId V) { return groupOf(V) == Which[0]; });
   return Error::success();
 }
 
@@ -205,12 +233,102 @@ void Segmenter::place(ValueId Anchor) {
   llvm::stable_sort(Trials,
                     [](auto &A, auto &B) { return A.second > B.second; });
   for (auto [Other, Bytes] : ArrayRef(Trials).take_front(MaxTrials))
-    if (Error Err = merge(Other, Info.Group)) {
+    if (Error Err = merge({Other, Info.Group})) {
       std::string Reason = llvm::toString(std::move(Err));
       for (ValueId Source : Info.Sources)
         if (groupOf(Source) == Other)
           Values[Source].Refusal = Reason;
     }
+}
+
+/// Adds to \p Nest the groups on the ways from \p V back to the nearest
+/// matmuls. Returns whether there is such a way.
+bool Segmenter::findNest(ValueId V, unsigned Depth,
+                         llvm::SmallSetVector<unsigned, 8> &Nest) const {
+  constexpr size_t MaxSources = 4;
+  if (!Values[V].IsAnchor || Values[V].MustStore || !Depth)
+    return false;
+  bool Found = looksLikeMatmul(G.nodes(), V);
+  if (!Found)
+    for (ValueId Source : ArrayRef(Values[V].Sources).take_front(MaxSources))
+      Found |= findNest(Source, Depth - 1, Nest);
+  if (Found)
+    Nest.insert(groupOf(V));
+  return Found;
+}
+
+/// Reductions that nest around matmuls may fit one kernel although no two of
+/// them do. This tries all that lead to \p Outermost at once.
+void Segmenter::mergeNest(ValueId Outermost) {
+  constexpr unsigned MaxDepth = 7, MaxGroups = 10;
+  llvm::SmallSetVector<unsigned, 8> Nest;
+  Nest.insert(groupOf(Outermost));
+  for (ValueId Source : Values[Outermost].Sources)
+    findNest(Source, MaxDepth, Nest);
+  // Groups that lie between two of the nest belong to it.
+  auto Inside = [&](ValueId V) { return Nest.contains(groupOf(V)); };
+  for (size_t I = 0; I < Nest.size() && Nest.size() <= MaxGroups; ++I)
+    for (ValueId Later : Groups[Nest[I]].After)
+      if (llvm::any_of(Groups[groupOf(Later)].After, Inside))
+        Nest.insert(groupOf(Later));
+  if (Nest.size() > 1 && Nest.size() <= MaxGroups)
+    llvm::consumeError(merge(Nest.getArrayRef(), /*AsContraction=*/true));
+}
+
+/// Dissolves the group \p Id, if only matmuls read it and each gains by
+/// computing it again. Such is a norm that several projections share.
+void Segmenter::recomputeInMatmuls(unsigned Id) {
+  constexpr size_t MaxReaders = 4;
+  SmallVector<ValueId> Members = Groups[Id].Members;
+  llvm::SmallSetVector<unsigned, 4> Readers;
+  for (ValueId V : Members) {
+    if (Values[V].MustStore)
+      return;
+    for (ValueId Reader : Values[V].Readers)
+      Readers.insert(groupOf(Reader));
+  }
+  Readers.remove(Id);
+  if (hasMatmul(Id) || Readers.empty() || Readers.size() > MaxReaders ||
+      !llvm::all_of(Readers, [&](unsigned R) { return hasMatmul(R); }) ||
+      !llvm::all_of(Groups[Id].After,
+                    [&](ValueId V) { return Readers.contains(groupOf(V)); }))
+    return;
+
+  Fragment Own = fragmentOf(Members);
+  auto SetRead = [&](bool IsRead) {
+    for (ValueId V : Members)
+      Values[V].IsRead = IsRead;
+  };
+  for (unsigned Reader : Readers) {
+    Fragment Before = fragmentOf(Groups[Reader].Members);
+    SetRead(false);
+    bool Fails =
+        llvm::errorToBool(check(Groups[Reader].Members, /*AsContraction=*/true,
+                                [&] { return std::vector{Own, Before}; }));
+    SetRead(true);
+    if (Fails)
+      return;
+  }
+
+  // What the group had to wait for, or keep stored, its readers now must.
+  SetRead(false);
+  auto IsMember = [&](ValueId V) { return groupOf(V) == Id; };
+  for (ValueId V : Members)
+    for (ValueId Source : Values[V].Sources) {
+      if (IsMember(Source))
+        continue;
+      llvm::erase_if(Values[Source].Readers, IsMember);
+      for (unsigned Reader : Readers) {
+        Values[Source].Readers.push_back(Groups[Reader].Members[0]);
+        if (Values[Source].IsAnchor)
+          Groups[groupOf(Source)].After.insert(Groups[Reader].Members[0]);
+      }
+      if (Values[Source].IsAnchor)
+        Groups[groupOf(Source)].After.remove_if(IsMember);
+    }
+  for (ValueId V : Members)
+    Values[V].IsAnchor = false;
+  Groups[Id] = {};
 }
 
 Segmentation Segmenter::run() {
@@ -219,6 +337,12 @@ Segmentation Segmenter::run() {
     for (ValueId V = 0; V < G.size(); ++V)
       if (Values[V].IsAnchor && (Values[V].Updates != NoValue) == Updates)
         place(V);
+  for (ValueId V = G.size(); V--;)
+    if (Values[V].IsAnchor && G[V].Opcode == Op::Reduce &&
+        !looksLikeMatmul(G.nodes(), V))
+      mergeNest(V);
+  for (unsigned Id = 0; Id < Groups.size(); ++Id)
+    recomputeInMatmuls(Id);
 
   std::vector<unsigned> Waiting(Groups.size()), Level(Groups.size()), Order;
   for (const Group &Earlier : Groups)
@@ -253,8 +377,8 @@ Segmentation Segmenter::run() {
 Segmentation weft::segment(const Graph &G, StrideLookup StridesOf,
                            llvm::function_ref<bool(ValueId)> IsWindow,
                            const Guards &Sizes, const Refusals &Refused,
-                           FrameCheck Check) {
-  Segmenter S{G, StridesOf, Sizes, Refused, Check};
+                           bool FixedOrder, FrameCheck Check) {
+  Segmenter S{G, StridesOf, Sizes, Refused, FixedOrder, Check};
   for (Anchoring &One : findAnchors(G, StridesOf, IsWindow, Sizes, Refused))
     S.Values.push_back({std::move(One)});
   return S.run();

@@ -186,6 +186,8 @@ std::optional<ValueId> Rewriter::foldReduce(Node N) {
   constexpr int64_t LongRow = 8192;
   if (Options.Scheduled || Sizes.hint(Length) <= LongRow)
     return std::nullopt;
+  if (Options.FixedOrder && (N.Opcode == Op::Scan || !Length.isConstant()))
+    return std::nullopt;
   return N.Opcode == Op::Scan ? splitScan(N) : mergeMaxAndSum(N);
 }
 
@@ -299,11 +301,9 @@ ValueId Rewriter::expandMatmul(const Node &N) {
   Right[Rank - 1] = Rank;
   ValueId A = spread(map(Op::Cast, Type, {N.Operands[0]}), Left, All);
   ValueId B = spread(map(Op::Cast, Type, {N.Operands[1]}), Right, All);
-  return make({Op::Reduce,
-               N.Type,
-               N.Extents,
-               {map(Op::Mul, Type, {A, B})},
-               {Rank - 1}});
+  ValueId Product =
+      make({Op::Mul, Type, All, {A, B}, {}, {}, Options.FixedOrder});
+  return make({Op::Reduce, N.Type, N.Extents, {Product}, {Rank - 1}});
 }
 
 ValueId Rewriter::make(Node N) {
@@ -324,7 +324,8 @@ ValueId Rewriter::make(Node N) {
   else if (N.Opcode == Op::Matmul) {
     // A library call pays only for real matrices, and has no fp8 result.
     const Expr &Inner = G[N.Operands[0]].Extents.back();
-    if (!Options.LibraryMatmul || Inner.max() <= 1 || N.Type < DType::F16)
+    if (!Options.LibraryMatmul || N.Bits || Inner.max() <= 1 ||
+        N.Type < DType::F16)
       Folded = expandMatmul(N);
   }
   return Folded ? *Folded : G.add(std::move(N));

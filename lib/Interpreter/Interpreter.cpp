@@ -253,7 +253,23 @@ void Interpreter::scatter(const Node &N, Estimates &Y) const {
     llvm::fill(Y.Slacks, Undecided);
 }
 
+/// The weights of a softmax may be rounded before they are normalised. If \p V
+/// is such weights, returns how far that can move one, relative to its size and
+/// at least.
+static std::pair<double, double> roundingOfWeights(const Graph &G, ValueId V) {
+  std::pair<double, double> Rounding;
+  for (; isView(G[V].Opcode) || G[V].Opcode == Op::Cast; V = G[V].Operands[0])
+    if (G[V].Type == DType::BF16 || G[V].Type == DType::F16)
+      Rounding = G[V].Type == DType::BF16
+                     ? std::pair(0x1p-7, Rounding.second)
+                     : std::pair(std::max(Rounding.first, 0x1p-10), 0x1p-24);
+  bool Normalised =
+      G[V].Opcode == Op::Div && G[G[V].Operands[0]].Opcode == Op::Exp;
+  return Normalised ? Rounding : std::pair(0.0, 0.0);
+}
+
 void Interpreter::matmul(const Node &N, Estimates &Y) const {
+  auto [Relative, Least] = roundingOfWeights(G, N.Operands[0]);
   const Estimates &A = operand(N, 0), &B = operand(N, 1);
   int64_t Rows = A.Extents.end()[-2], Depth = A.Extents.back(),
           Columns = B.Extents.back();
@@ -268,6 +284,8 @@ void Interpreter::matmul(const Node &N, Estimates &Y) const {
           std::vector<Sums> Dots(Columns);
           for (int64_t K = 0; K < Depth; ++K) {
             double X = A[Row * Depth + K], R = A.get(Row * Depth + K).Slack;
+            if (Relative && std::isfinite(X))
+              R += Relative * std::fabs(X) + Least;
             int64_t I = (Row / Rows * Depth + K) * Columns;
             for (Sums &S : Dots) {
               double W = Right[I], Q = B.Slacks.empty() ? 0 : B.Slacks[I];

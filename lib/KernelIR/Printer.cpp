@@ -197,8 +197,9 @@ void ir::print(llvm::raw_ostream &OS, const Kernel &K) {
   for (auto [Index, P] : llvm::enumerate(K.Parameters)) {
     OS << "  p" << Index << ": ";
     if (P.Kind == LaunchArgument::Address)
-      OS << "buffer, align " << P.Alignment
-         << (P.Written ? ", written\n" : "\n");
+      OS << "buffer, align " << P.Alignment << (P.Written ? ", written" : "")
+         << (P.Streamed ? ", streamed" : "")
+         << (P.Settled ? ", settled\n" : "\n");
     else if (P.Kind == LaunchArgument::Size)
       OS << "size " << P.Size.str() << "\n";
     else

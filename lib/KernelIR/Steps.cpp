@@ -15,6 +15,8 @@ StringRef Step::mnemonic() const { return Table[Fields.index()].first; }
 SmallVector<Block *, 2> Step::blocks() {
   if (auto *L = as<Loop>())
     return {&L->Body};
+  if (auto *Guarded = as<If>())
+    return {&Guarded->Body};
   if (auto *V = as<Versions>())
     return {&V->Inside.Body, &V->Edge.Body};
   return {};

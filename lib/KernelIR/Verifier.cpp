@@ -1,11 +1,13 @@
 //===- Verifier.cpp - The rules of well-formed kernels --------------------===//
 #include "weft/KernelIR/Kernel.h"
 #include "weft/Target/Target.h"
+#include "weft/Trace/MatrixInstructions.h"
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/StringSet.h"
 
 using namespace weft;
 using namespace weft::ir;
+using Tile = MatrixInstruction;
 
 namespace {
 struct Verifier {
@@ -73,7 +75,9 @@ void Verifier::checkCounts(const Step &S) {
           "is not one elementwise op");
   else if (S.as<Select>() || S.as<Pack>())
     checkArity(S, 2, 1);
-  else if (S.as<Set>() || S.as<Send>())
+  else if (S.as<Mma>())
+    checkArity(S, Tile::Left + Tile::Right + Tile::Sums, Tile::Sums);
+  else if (S.as<Set>() || S.as<Send>() || S.as<If>())
     checkArity(S, 1, 0);
   else if (S.as<Constant>() || S.as<Argument>() || S.as<IndexValue>() ||
            S.as<Load>() || S.as<Get>())
@@ -99,6 +103,14 @@ void Verifier::checkTypes(const Step &S) {
     else if (S.as<Pack>())
       check(sizeOf(T.Element) == 2 && S.Results[0] == Type{T.Element, 2},
             "packs no pair of 16-bit values");
+    else if (S.as<Mma>())
+      check(I < Tile::Left + Tile::Right
+                ? sizeOf(T.Element) == 2 && T == P.typeOf(S.Operands[0])
+                : T.Element == DType::F32,
+            "has operands of types that no instruction takes");
+    else if (S.as<If>())
+      check(T.Element == DType::Bool && !P.contains<Barrier>(S.as<If>()->Body),
+            "tests no bool, or keeps warps from a barrier");
     else if (S.as<BindIndex>())
       check(T.Element == DType::I64, "binds no i64");
   }
@@ -149,7 +161,7 @@ void Verifier::verify(const Block &Steps, bool Divergent) {
                                     : !Indices.contains(A.Id);
     }),
           "has an expression with an unbound size or variable");
-    check(!Divergent || !(S.has(Wait) || S.as<ShuffleUp>() ||
+    check(!Divergent || !(S.has(Wait) || S.as<ShuffleUp>() || S.as<Mma>() ||
                           (S.as<Combine>() && S.as<Combine>()->LaneMask)),
           "needs threads that may be in the other version");
     if (auto *Own = S.as<Get>())
@@ -166,6 +178,9 @@ void Verifier::verify(const Block &Steps, bool Divergent) {
     if (auto *Both = S.as<Versions>()) {
       checkVersion(Id, Both->Inside);
       checkVersion(Id, Both->Edge);
+    } else if (auto *Guarded = S.as<If>()) {
+      verify(Guarded->Body, Divergent);
+      P.walk(Guarded->Body, [&](StepId Inner) { Defined[Inner] = false; });
     } else if (L) {
       verify(L->Body, Divergent);
       Indices.erase(L->Variable.asAtom()->Id);

@@ -38,6 +38,8 @@ private:
     SmallVector<State> States;
     SmallVector<std::pair<PointId, unsigned>> Results;
     Spread Threads;
+    /// For each state that must be read again after its loop, its variables.
+    SmallVector<SmallVector<unsigned, 2>, 0> Variables;
     /// The shared array of each component, while the states pass through it.
     Shape Arrays;
     int64_t Slots = 1, Pitch = 1;
@@ -66,6 +68,7 @@ private:
                 bool Running = false);
   State combineInParts(ValueId V, ArrayRef<State> States);
   SmallVector<SmallVector<PointId>> groupPoints(ValueId V);
+  MaybePredicate whereReal(ValueId V, PointId At);
   std::optional<std::pair<State, Predicate>> contribution(ValueId V,
                                                           PointId At);
   bool carries(ValueId V, std::optional<size_t> Depth = {}) const;
@@ -73,6 +76,7 @@ private:
   void setCarried(ValueId V, unsigned Group, const State &New);
   State combinePoints(ValueId V, ArrayRef<PointId> Members,
                       std::optional<State> Carried);
+  void accumulateShared(Accumulation &A);
   Spread spreadOf(ValueId V);
   Expr round() const;
   void allocateArrays(Accumulation &A, int64_t Slots);
@@ -83,6 +87,12 @@ private:
   void gather(ArrayRef<Accumulation *> All);
   void exchangeInCluster(ArrayRef<Accumulation *> All,
                          ArrayRef<Accumulation *> Combined);
+
+  // Products.cpp
+  Value narrow(Value V, DType To);
+  Value tileElement(ValueId V, unsigned Operand, PointId At);
+  State multiplyTile(ValueId V, PointId At, const State &Sums);
+  void multiply(Accumulation &A);
 
   // Scans.cpp
   SmallVector<ScanRun> findScanRuns(const Accumulation &A);

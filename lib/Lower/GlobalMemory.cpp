@@ -14,6 +14,7 @@ ir::Access GlobalMemory::access(ValueId V, ArrayRef<Expr> Index,
 
 ir::Access GlobalMemory::source(ValueId V, const Element &E) {
   ir::Access From = access(V, E.Index, E.Exists, /*Writes=*/false);
+  K.Code.Parameters[From.Buffer].Streamed |= P.Tensors[V].Streamed;
   if (E.Exists && bufferOf(V).Place == Buffer::Input)
     Loads.push_back({From, B.stretch(), V});
   return From;

@@ -70,9 +70,13 @@ struct LaunchBuilder {
   llvm::StringMap<unsigned> KernelNamed;
   /// The inputs that the launches so far have updated.
   llvm::DenseSet<unsigned> Overwritten;
+  /// Whether a launch so far is sure to run. The first that does lets the next
+  /// start only when all work before this call has ended.
+  bool CallHasBegun = false;
 
   unsigned matrixBuffer(ValueId Operand);
   Error addMatmul(const Kernel &Scheduled, Launch &Next);
+  void markSettled(ir::Kernel &Code, const Launch &Next) const;
   void addKernel(KernelBuilder &K, const Kernel &Scheduled, Launch &Next);
   Error checkOverwrites(const Kernel &Scheduled, const Launch &Next);
   Error addLaunches(llvm::MutableArrayRef<Kernel> Kernels);
@@ -108,6 +112,17 @@ Error LaunchBuilder::addMatmul(const Kernel &Scheduled, Launch &Next) {
   return Error::success();
 }
 
+/// Marks the inputs that no launch of this call writes. Only a kernel that
+/// streams is worth starting so early.
+void LaunchBuilder::markSettled(ir::Kernel &Code, const Launch &Next) const {
+  if (llvm::none_of(Code.Parameters, std::mem_fn(&ir::Parameter::Streamed)))
+    return;
+  for (auto [P, A] : llvm::zip_equal(Code.Parameters, Next.Arguments))
+    P.Settled = A.Kind == LaunchArgument::Address &&
+                A.Index < S.graph().Inputs.size() &&
+                !llvm::is_contained(Calls.Outputs, A.Index);
+}
+
 void LaunchBuilder::addKernel(KernelBuilder &K, const Kernel &Scheduled,
                               Launch &Next) {
   Next.Arguments = std::move(K.Arguments);
@@ -121,6 +136,15 @@ void LaunchBuilder::addKernel(KernelBuilder &K, const Kernel &Scheduled,
       Sizes.assume(C);
 
   // Equal kernels are compiled once. Different kernels whose hashes collide get
+  // Clusters that start while the previous kernel is ending are placed with
+  // gaps between them. A persistent kernel needs all its clusters to run at
+  // once, and one might then not fit, so it does not launch early.
+  bool Early = T.EarlyLaunch && K.Code.runs(ir::Pass::EarlyLaunch) &&
+               !(K.Code.Cluster > 1 && K.Prefetches);
+  if (Early && CallHasBegun && !getenv("WEFT_NOEARLY"))
+    markSettled(K.Code, Next);
+  CallHasBegun |= Sizes.implies(Condition::less(0, Next.Grid));
+
   // different names.
   std::string Name = nameKernel(K.Code, Scheduled);
   while (KernelNamed.contains(Name) &&
@@ -128,11 +152,6 @@ void LaunchBuilder::addKernel(KernelBuilder &K, const Kernel &Scheduled,
     Name += '_';
   auto [Entry, New] = KernelNamed.try_emplace(Name, Result.Kernels.size());
   Next.Kernel = Entry->second;
-  // Clusters that start while the previous kernel is ending are placed with
-  // gaps between them. A persistent kernel needs all its clusters to run at
-  // once, and one might then not fit, so it does not launch early.
-  bool Early = T.EarlyLaunch && K.Code.runs(ir::Pass::EarlyLaunch) &&
-               !(K.Code.Cluster > 1 && K.Prefetches);
   if (New) {
     Calls.Kernels.push_back(
         {Name, K.Code.Threads, K.Code.Cluster, K.Code.SharedBytes, Early});

@@ -104,6 +104,8 @@ const Element &LoopPoints::element(IndexId Index, PointId At) {
       Used |= I.mentions(Variable);
       IsWholeAxis |= I == Variable && Extent == Base.Extent;
     }
+    if (Used && Value.min() >= Base.Extent.max())
+      E.Exists.reset();
     if (Used && !IsWholeAxis &&
         !(Value.min() >= 0 && (Base.Extent - Value - 1).isNonNegative()))
       Assumed.push_back({Value, Base.Extent});
@@ -172,4 +174,17 @@ llvm::iota_range<PointId> LoopPoints::of(ValueId V) {
       Next.Bases.push_back(Next.evaluate(B.Value));
   }
   return llvm::seq(Begin, End = Points.size());
+}
+
+PointId LoopPoints::moved(PointId At, ArrayRef<Expr> Last) {
+  Shape Key(Last);
+  Key.push_back(At);
+  auto [Entry, New] = Moved.try_emplace(std::move(Key), Points.size());
+  if (New) {
+    Point &Next = Points.emplace_back(Points[At].Of, Points[At].Loops);
+    llvm::copy(Last, Next.Loops.end() - Last.size());
+    for (const Nest::Base &B : Next.Of->Bases)
+      Next.Bases.push_back(Next.evaluate(B.Value));
+  }
+  return Entry->second;
 }

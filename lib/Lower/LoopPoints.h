@@ -43,6 +43,8 @@ public:
 
   llvm::iota_range<PointId> of(ValueId V);
   const Point &operator[](PointId At) const { return Points[At]; }
+  /// The point \p At, with other values for its last loops.
+  PointId moved(PointId At, ArrayRef<Expr> Last);
   const SymbolicIndex &index(IndexId Id) const { return Indices[Id]; }
   const Element &element(IndexId Index, PointId At);
   /// The element that \p V's own loops give at \p At.
@@ -72,6 +74,7 @@ private:
            std::pair<PointId, PointId>>
       Ranges;
   std::unordered_map<uint64_t, Element> Elements; ///< By index and point.
+  std::unordered_map<Shape, PointId, ShapeHash> Moved;
 
   unsigned keyOf(const Shape &List) {
     return Keys.try_emplace(List, Keys.size() + 1).first->second;

@@ -55,6 +55,11 @@ struct PartContext {
   const LoopGraph::Tensor &loopsOf(ValueId V) const {
     return Loops.Tensors[P.leader(V)];
   }
+  /// The loops along which \p V's elements differ.
+  ArrayRef<bool> distinctLoops(ValueId V) const {
+    const LoopGraph::Tensor &T = loopsOf(V);
+    return T.Distinct.empty() ? T.Varies : T.Distinct[F[V].Bits];
+  }
   bool isLooped(unsigned Class) const {
     return Loops.Classes[Class].Mode == LoopGraph::Class::Looped;
   }

@@ -72,9 +72,8 @@ SmallVector<SmallVector<PointId>> Collectives::groupPoints(ValueId V) {
   return llvm::to_vector(llvm::make_second_range(Groups));
 }
 
-/// The state that \p At adds, and where the point is not idle.
-std::optional<std::pair<State, Predicate>>
-Collectives::contribution(ValueId V, PointId At) {
+/// Where the point \p At of \p V is not idle along a reduced axis.
+MaybePredicate Collectives::whereReal(ValueId V, PointId At) {
   IndexId Root = Points.ownIndex(V, /*Kept=*/false);
   const Element &E = Points.element(Root, At);
   MaybePredicate Real = E.Exists ? std::optional(Predicate()) : std::nullopt;
@@ -82,6 +81,14 @@ Collectives::contribution(ValueId V, PointId At) {
     require(Real, Points[At].evaluate(C));
   for (int64_t Axis : F[V].Axes)
     requireBelow(Real, E.Index[Axis], Points.index(Root).Extents[Axis]);
+  return Real;
+}
+
+/// The state that \p At adds, and where the point is not idle.
+std::optional<std::pair<State, Predicate>>
+Collectives::contribution(ValueId V, PointId At) {
+  IndexId Root = Points.ownIndex(V, /*Kept=*/false);
+  MaybePredicate Real = whereReal(V, At);
   if (!Real)
     return std::nullopt;
   State S;
@@ -211,8 +218,53 @@ State Collectives::combinePoints(ValueId V, ArrayRef<PointId> Members,
   return Running ? combine(V, Batch, 0, Running) : combineInParts(V, Batch);
 }
 
+/// Accumulates a tuple whose components differ along fewer loops than it has.
+/// Points that agree in a component share its variable, and so its arithmetic.
+void Collectives::accumulateShared(Accumulation &A) {
+  ValueId V = A.V;
+  std::map<SmallVector<int64_t, 8>, std::pair<unsigned, Value>> Known;
+  std::map<SmallVector<unsigned, 2>, unsigned> StateOf;
+  for (auto [Group, Members] : llvm::enumerate(groupPoints(V))) {
+    if (!Points.ownElement(V, Members[0]).Exists)
+      continue;
+    SmallVector<unsigned, 2> Variables, Own;
+    State Carried;
+    for (auto [C, Distinct] : llvm::enumerate(Loops.Tensors[V].Distinct)) {
+      SmallVector<int64_t, 8> Key = {int64_t(C)};
+      for (auto [At, Counts] :
+           llvm::zip_equal(Points[Members[0]].Loops, Distinct))
+        Key.push_back(Counts ? At.constant() : 0);
+      auto [Entry, New] = Known.try_emplace(Key);
+      auto &[Variable, Before] = Entry->second;
+      if (New) {
+        Own.push_back(C);
+        Variable = B.variable(V, Group, C);
+        if (carries(V))
+          Before = B.add(ir::Get{Variable}, stateType(F, V, C));
+      }
+      Variables.push_back(Variable);
+      Carried.push_back(Before);
+    }
+    auto [Entry, New] = StateOf.try_emplace(Variables, A.States.size());
+    A.Results.push_back({Members[0], Entry->second});
+    if (!New)
+      continue;
+    A.States.push_back(combinePoints(
+        V, Members, carries(V) ? std::optional(Carried) : std::nullopt));
+    if (!carries(V))
+      continue;
+    A.Variables.push_back(Variables);
+    for (unsigned C : Own)
+      B.addEffect(ir::Set{Variables[C]}, A.States.back()[C]);
+  }
+}
+
 void Collectives::accumulate(ValueId V) {
   Accumulation &A = Accumulations[V] = {V};
+  if (P.Tensors[V].Instruction)
+    return multiply(A);
+  if (!Loops.Tensors[V].Distinct.empty())
+    return accumulateShared(A);
   // An idle point may have a real point's index but not its value, so the
   // assumption is part of the key.
   llvm::DenseMap<std::pair<unsigned, unsigned>, unsigned> StateOf;
@@ -381,6 +433,10 @@ void Collectives::exchange(ArrayRef<ValueId> Reductions) {
   for (ValueId V : Reductions) {
     Accumulation &A = Accumulations[B.Current = V];
     const Spread &S = A.Threads = spreadOf(V);
+    // The last iteration may have been skipped.
+    for (auto [One, Variables] : llvm::zip(A.States, A.Variables))
+      for (auto [Component, Variable] : llvm::zip_equal(One, Variables))
+        Component = B.add(ir::Get{Variable}, B.typeOf(Component));
     if (A.States.empty())
       continue;
     Communicates |= S.Lanes * S.Slots * S.Blocks > 1;

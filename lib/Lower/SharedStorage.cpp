@@ -22,7 +22,7 @@ SmallVector<unsigned> SharedStorage::storageLoops(ValueId V) const {
   SmallVector<unsigned> Stored;
   for (auto [At, Id] : llvm::enumerate(T.Classes)) {
     const Class &C = Loops.Classes[Id];
-    if (T.Varies[At] &&
+    if (distinctLoops(V)[At] &&
         (C.Loop.Kind == LoopKind::Thread || C.Mode == Class::Unrolled ||
          (C.Mode == Class::Looped && At >= T.Position)))
       Stored.push_back(At);
@@ -133,7 +133,8 @@ std::optional<ir::Access> SharedStorage::slotToWrite(ValueId V, PointId At) {
     if (const Class &C = Loops.Classes[Id];
         !llvm::is_contained(Held.Loops, I) &&
         (C.Loop.Kind == LoopKind::Thread ||
-         (C.Mode == Class::Unrolled && F[V].Opcode != Op::Reduce)))
+         (C.Mode == Class::Unrolled &&
+          (F[V].Opcode != Op::Reduce || loopsOf(V).Varies[I]))))
       require(When, Condition::equal(Points[At].Loops[I], 0));
   if (B.scopes().size() > Held.Depth)
     Held.Body = B.scopes()[Held.Depth].Steps;
@@ -245,7 +246,7 @@ void SharedStorage::finishBody(size_t Depth) {
 /// False if the block's storage does not hold it then.
 bool SharedStorage::locate(ValueId V, Shape &Wanted, PointId At,
                            bool SameThread) {
-  const LoopGraph::Tensor &T = loopsOf(V);
+  ArrayRef<bool> Distinct = distinctLoops(V);
   const Point &Own = Points[*Points.of(V).begin()], &Here = Points[At];
   SmallVector<unsigned> Stored = storageLoops(V);
   for (auto [I, L] : llvm::enumerate(P.domain(V).loops())) {
@@ -263,8 +264,8 @@ bool SharedStorage::locate(ValueId V, Shape &Wanted, PointId At,
     if (SameThread && L.Kind == LoopKind::Thread)
       Coordinate = Own.Loops[I];
     else
-      Coordinate = T.Varies[I] ? Here.evaluate(Coordinate) : 0;
-    if (!T.Varies[I] || Coordinate == Own.Loops[I])
+      Coordinate = Distinct[I] ? Here.evaluate(Coordinate) : 0;
+    if (!Distinct[I] || Coordinate == Own.Loops[I])
       continue;
     if (L.Kind == LoopKind::Thread || !IsStored)
       Obstacle = llvm::formatv(" (along its {} axis {})", nameOf(L.Kind), I);
@@ -315,7 +316,8 @@ std::optional<Value> SharedStorage::read(ValueId V, IndexId Root, PointId At) {
   // Surplus threads have no slots of their own.
   Expr Readers = extentOf(P.domain(B.Current), LoopKind::Thread);
   bool SameThread =
-      !Loops.Ids.crossesThreads(R) &&
+      !Loops.Ids.crossesThreads(R) && !P.Tensors[B.Current].Instruction &&
+      distinctLoops(V) == ArrayRef(loopsOf(V).Varies) &&
       extentOf(Domain, LoopKind::Thread) == K.Code.Threads &&
       (Readers == K.Code.Threads ||
        (Readers != 1 && !Needs.Wrapped.contains(Readers.constant())));

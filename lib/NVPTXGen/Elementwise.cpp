@@ -18,6 +18,8 @@ using namespace weft;
 /// The first architecture that converts to and from fp8.
 static constexpr unsigned FirstWithFP8 = 89;
 
+bool ElementwiseEmitter::convertsFP8() const { return T.SM >= FirstWithFP8; }
+
 Type *ElementwiseEmitter::typeOf(DType Type) const {
   switch (Type) {
   case DType::Bool:

@@ -97,6 +97,11 @@ Value *KernelEmitter::someLane(const Access &A) {
 Value *KernelEmitter::load(const Access &A, DType Type, Value *Address) {
   unsigned Bytes = std::min<unsigned>(Code.alignment(A.Buffer, A.Index, Type),
                                       A.Lanes.size() * sizeOf(Type));
+  // Narrower loads share their sectors with others, and so need L1.
+  if (Bytes == Target::VectorBytes && mayOverread(A) &&
+      !getenv("WEFT_NOHINT") && Code.Parameters[A.Buffer].Streamed)
+    return B.CreateBitCast(gpu::loadOnce(B, Address),
+                           memoryType(Type, A.Lanes.size()));
   llvm::LoadInst *Load = B.CreateAlignedLoad(memoryType(Type, A.Lanes.size()),
                                              Address, Align(Bytes));
   if (Invariant && A.Buffer != ir::SharedBuffer &&

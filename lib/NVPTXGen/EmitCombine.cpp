@@ -69,7 +69,7 @@ Value *BatchCombiner::addProducts(Value *Sum, ArrayRef<Value *> Terms) {
   for (Value *Term : Terms) {
     Value *Real = B.getTrue(), *X, *Y;
     auto Product = m_FMul(m_Value(X), m_Value(Y));
-    if (Math.isStrict() ||
+    if (!Math.contracts() ||
         !match(Term, m_CombineOr(Product, m_Select(m_Value(Real), Product,
                                                    m_AnyZeroFP()))))
       return nullptr;
@@ -88,7 +88,7 @@ BatchCombiner::chainProducts(ArrayRef<Value *> Terms,
   size_t Length = 0;
   for (auto [I, Term] : llvm::enumerate(Terms)) {
     auto *Product = llvm::dyn_cast<llvm::BinaryOperator>(Term);
-    if (Math.isStrict() || !Product ||
+    if (!Math.contracts() || !Product ||
         Product->getOpcode() != llvm::Instruction::FMul || IsShared(I))
       Length = 0;
     else if (Length++ % Longest) {

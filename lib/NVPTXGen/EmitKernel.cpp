@@ -183,6 +183,23 @@ ValueList KernelEmitter::emit(const ir::Loop &S) {
   return {};
 }
 
+void KernelEmitter::emit(const ir::If &S) {
+  std::map<unsigned, Value *> Changed = variablesSetIn(S.Body);
+  ValueList After = when(
+      In[0],
+      [&] {
+        Index.enterScope();
+        emitBlock(S.Body);
+        Index.leaveScope();
+        RandomBlocks.clear();
+        return llvm::map_to_vector<3>(
+            Changed, [&](auto &Entry) { return Variables[Entry.first]; });
+      },
+      llvm::to_vector(llvm::make_second_range(Changed)));
+  for (auto [Entry, V] : llvm::zip_equal(Changed, After))
+    Variables[Entry.first] = V;
+}
+
 void KernelEmitter::emit(const ir::Send &S) {
   awaitMBarriers();
   Value *Data = B.CreateBitCast(In[0], B.getIntNTy(sizeOf(operandType(0)) * 8));
@@ -223,7 +240,7 @@ void KernelEmitter::run() {
 
 void weft::emitKernel(llvm::Module &M, const ir::Kernel &Code,
                       const KernelInfo &Info, ArrayRef<CustomOp> CustomOps,
-                      const Target &T, bool Strict) {
+                      const Target &T, bool Strict, bool FixedOrder) {
   llvm::IRBuilder<> B(M.getContext());
   SmallVector<llvm::Type *> Types(Code.Parameters.size(), B.getInt64Ty());
   for (auto [P, Type] : llvm::zip_equal(Code.Parameters, Types))
@@ -232,11 +249,15 @@ void weft::emitKernel(llvm::Module &M, const ir::Kernel &Code,
       Type = B.getPtrTy(gpu::GlobalSpace);
   llvm::Function *Kernel = gpu::createKernel(M, Info, Types, Code.MinBlocks);
   B.SetInsertPoint(BasicBlock::Create(M.getContext(), "entry", Kernel));
-  if (Info.EarlyLaunch) {
+  auto WaitsItself = [](const ir::Part &P) {
+    return P.contains<ir::AwaitKernel>(P.Body);
+  };
+  bool WaitsLater = llvm::any_of(Code.Parts, WaitsItself);
+  if (Info.EarlyLaunch && !WaitsLater)
     gpu::awaitPreviousKernel(B);
+  if (Info.EarlyLaunch)
     gpu::releaseNextKernel(B);
-  }
-  ElementwiseEmitter Math(B, T, Strict);
+  ElementwiseEmitter Math(B, T, Strict, FixedOrder);
   IndexEmitter Index(B, B.getIntNTy(Code.WideIndices ? 64 : 32));
   for (auto [P, Argument] : llvm::zip_equal(Code.Parameters, Kernel->args()))
     if (P.Kind == LaunchArgument::Size)
@@ -259,6 +280,8 @@ void weft::emitKernel(llvm::Module &M, const ir::Kernel &Code,
       B.CreateCondBr(B.CreateICmpULT(Cluster, Share), Own, Others);
       B.SetInsertPoint(Own);
     }
+    if (WaitsLater && !WaitsItself(Part))
+      gpu::awaitPreviousKernel(B);
     // The inputs of a kernel that launches early may change until it has
     // waited, so its loads are not invariant.
     KernelEmitter{B, Index, Math, Code, Part, CustomOps, !Info.EarlyLaunch}

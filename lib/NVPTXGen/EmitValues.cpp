@@ -22,6 +22,10 @@ Value *KernelEmitter::emit(const ir::IndexValue &S) {
 /// A rematerialized widening of bf16 uses another instruction than the plain
 /// one, so that ptxas cannot merge the two.
 Value *KernelEmitter::emitCast(const ir::Compute &S) {
+  if (isInteger(operandType(0)) && isFloat(resultType()) &&
+      resultType() != DType::F64)
+    if (Value *Unpacked = unpackToFloat(Part[Current].Operands[0]))
+      return Math.cast(Unpacked, DType::F32, resultType());
   const ir::Step &From = Part[Part[Current].Operands[0].Of];
   auto *Lane = From.as<ir::Extract>();
   if (!S.Rematerialized || operandType(0) != DType::BF16 ||

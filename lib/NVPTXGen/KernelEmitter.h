@@ -58,6 +58,8 @@ struct KernelEmitter {
   std::map<unsigned, Value *> variablesSetIn(const ir::Block &Steps);
   ValueList emit(const ir::Loop &S);
   ValueList emit(const ir::Versions &S);
+  void emit(const ir::If &S);
+  void emit(const ir::AwaitKernel &) { gpu::awaitPreviousKernel(B); }
   void emit(const ir::Send &S);
   void emit(const ir::AwaitCopies &S);
   void emit(const ir::Receive &S);
@@ -87,6 +89,17 @@ struct KernelEmitter {
   Value *emit(const ir::Extract &S);
   Value *emit(const ir::Pack &S);
   ValueList emit(const ir::Combine &S);
+
+  // Operands in their packed forms: EmitPacked.cpp.
+  struct BitField;
+  std::optional<BitField> asBitField(ir::Value V, unsigned Depth = 0);
+  Value *spliceFloat(const BitField &Field);
+  Value *pairOfFields(const BitField &Low, const BitField &High, DType Type);
+  Value *pairOfFloat8(ir::Value Low, ir::Value High, DType Type);
+  bool isExact(ir::Value V, DType Type);
+  Value *pairOf(ir::Value Low, ir::Value High, DType Type, unsigned Depth = 0);
+  Value *unpackToFloat(ir::Value V);
+  ValueList emit(const ir::Mma &S);
 
   // Accesses with a predicate for each lane: EmitAccesses.cpp.
   llvm::Type *memoryType(DType Type, size_t Lanes);

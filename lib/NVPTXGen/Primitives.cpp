@@ -1,5 +1,6 @@
 //===- Primitives.cpp - The GPU's own operations --------------------------===//
 #include "weft/NVPTXGen/Primitives.h"
+#include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/IR/InlineAsm.h"
 #include "llvm/IR/IntrinsicsNVPTX.h"
 #include "llvm/IR/Module.h"
@@ -76,6 +77,52 @@ Value *weft::gpu::shuffleXor(Builder &B, Value *V, unsigned Mask) {
 
 Value *weft::gpu::shuffleUp(Builder &B, Value *V, unsigned Distance) {
   return shuffle(B, Intrinsic::nvvm_shfl_sync_up_i32, V, Distance, /*Clamp=*/0);
+}
+
+SmallVector<Value *, 3> weft::gpu::multiplyTiles(Builder &B,
+                                                 ArrayRef<Value *> Left,
+                                                 ArrayRef<Value *> Right,
+                                                 ArrayRef<Value *> Sums) {
+  bool Half = Left[0]->getType()->getScalarType()->isHalfTy();
+  // The registers go down the rows first, and then along the depth.
+  SmallVector<Value *, 10> Operands = {Left[0], Left[2],  Left[1],
+                                       Left[3], Right[0], Right[1]};
+  for (Value *&Pair : Operands)
+    Pair = Half ? Pair : B.CreateBitCast(Pair, B.getInt32Ty());
+  append_range(Operands, Sums);
+  Value *All =
+      B.CreateIntrinsic(Half ? Intrinsic::nvvm_mma_m16n8k16_row_col_f32_f32
+                             : Intrinsic::nvvm_mma_m16n8k16_row_col_bf16,
+                        Operands);
+  return map_to_vector<3>(seq<unsigned>(Sums.size()), [&](unsigned I) {
+    return B.CreateExtractValue(All, I);
+  });
+}
+
+Value *weft::gpu::loadOnce(Builder &B, Value *Global) {
+  CallInst *Policy = B.CreateCall(InlineAsm::get(
+      FunctionType::get(B.getInt64Ty(), false),
+      "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", "=l",
+      /*hasSideEffects=*/false));
+  Policy->setDoesNotAccessMemory();
+  Policy->setDoesNotThrow();
+  Policy->addFnAttr(Attribute::WillReturn);
+  Type *I32 = B.getInt32Ty();
+  auto *Signature =
+      FunctionType::get(StructType::get(I32, I32, I32, I32),
+                        {Global->getType(), B.getInt64Ty()}, false);
+  Value *Words = B.CreateCall(
+      InlineAsm::get(Signature,
+                     std::string("ld.global.L1::no_allocate.L2::cache_hint") +
+                         (getenv("WEFT_L2") ? ".L2::256B" : "") +
+                         ".v4.b32 "
+                         "{$0, $1, $2, $3}, [$4], $5;",
+                     "=r,=r,=r,=r,l,l", /*hasSideEffects=*/true),
+      {Global, Policy});
+  Value *Vector = PoisonValue::get(FixedVectorType::get(I32, 4));
+  for (unsigned I = 0; I < 4; ++I)
+    Vector = B.CreateInsertElement(Vector, B.CreateExtractValue(Words, I), I);
+  return Vector;
 }
 
 void weft::gpu::copyAsync(Builder &B, Value *Shared, Value *Global,

@@ -171,12 +171,13 @@ static std::string familyKey(const Device &On, const Request &R) {
   auto [SM, Multiprocessors, MaxCluster, Threads, Blocks, Shared, EarlyLaunch,
         Card, CardMultiprocessors] = On.target();
   auto [DRAM, Cache, Issue] = Card;
-  auto [Strict, LibraryMatmul, AliasViews, Candidate, CutRefused] = R.Options;
+  auto [Strict, LibraryMatmul, AliasViews, Candidate, CutRefused,
+        BatchInvariant] = R.Options;
   std::string Text = (R.SourceDigest + R.Bound.describeLayouts()).str();
   for (unsigned Number : std::initializer_list<unsigned>{
            On.driverVersion(), SM, Multiprocessors, MaxCluster, Threads, Blocks,
            Shared, EarlyLaunch, DRAM, Cache, Issue, CardMultiprocessors, Strict,
-           LibraryMatmul, AliasViews, Candidate, CutRefused})
+           LibraryMatmul, AliasViews, Candidate, CutRefused, BatchInvariant})
     Text += " " + std::to_string(Number);
   return digest(Text);
 }

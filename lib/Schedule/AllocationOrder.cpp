@@ -81,11 +81,11 @@ std::vector<AxisList> weft::inferAllocationOrder(const Graph &G,
     Trace &Best = Traces[V] = Blank;
     if (const LaidOut *Source = SourceAt[V]) {
       double Bytes = sizeOf(N.Type);
-      for (auto [Axis, Stride] : llvm::enumerate(Source->Strides))
-        if (double Step = std::abs(Sizes.hint(Stride));
-            Step && N.Extents[Axis] != 1) {
-          spread(Best, Ids, V, int64_t(Axis), Step, INFINITY, Sizes);
-          Bytes *= Sizes.extentHint(N.Extents[Axis]);
+      for (auto [Axis, Extent, Stride] :
+           llvm::zip_equal(rootAxes(G.nodes(), V), N.Extents, Source->Strides))
+        if (double Step = std::abs(Sizes.hint(Stride)); Step && Axis >= 0) {
+          spread(Best, Ids, V, Axis, Step, INFINITY, Sizes);
+          Bytes *= Sizes.extentHint(Extent);
         }
       Best.Reference = {Best.mapped(), Bytes, Sources.data() - Source};
       continue;

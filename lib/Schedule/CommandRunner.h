@@ -72,6 +72,8 @@ private:
   void inlineMost() { part().InlineMost = true; }
   void recompute();
   void prefetch();
+  void stream();
+  void tensorize();
   void minBlocks();
   void disable() {
     for (const Argument &A : items(0))

@@ -315,6 +315,14 @@ void CommandRunner::prefetch() {
             quoted() + " is not the cache_after of a tensor in global memory");
 }
 
+void CommandRunner::stream() {
+  for (const Argument &A : items(0))
+    if (T = local(A);
+        check(values()[T].Opcode == Op::Input,
+              quoted() + " is not in memory, so it is not loaded"))
+      tensor().Streamed = true;
+}
+
 void CommandRunner::minBlocks() {
   Expr Count = size(0);
   if (check(Count.isConstant() && Count.constant() >= 1 &&
@@ -370,6 +378,8 @@ Error CommandRunner::run() {
       {"defer", "tensors", InKernel, &CommandRunner::defer},
       {"recompute", "tensors", InKernel, &CommandRunner::recompute},
       {"prefetch", "t", Tensor, &CommandRunner::prefetch},
+      {"stream", "tensors", InKernel, &CommandRunner::stream},
+      {"tensorize", "t instruction", Tensor, &CommandRunner::tensorize},
       {"set_memory", "t memory", Tensor, &CommandRunner::setMemory},
       {"set_allocation_order", "t order", Tensor,
        &CommandRunner::setAllocationOrder},

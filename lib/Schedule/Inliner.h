@@ -35,6 +35,17 @@ struct Inliner {
   int64_t countPoints(ValueId V, ArrayRef<unsigned> Also = {});
   void unrollForRegisters(ValueId V);
   Error chooseModes();
+
+  // What need not change along a loop: Tensorize.cpp.
+  SmallVector<bool, 8> loopsMoving(ValueId V, const FactorList &Factors);
+  void findDistinctLoops(ValueId V);
+  Error checkInstruction(ValueId V);
+  /// Which loop of \p V's matrix instruction its loop \p At is, or 0.
+  unsigned tileLoop(ValueId V, unsigned At) {
+    unsigned FromEnd = loops(V).size() - At;
+    return P.Tensors[V].Instruction && FromEnd <= LoopGraph::RowLane ? FromEnd
+                                                                     : 0;
+  }
 };
 } // namespace weft
 

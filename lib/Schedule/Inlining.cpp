@@ -156,9 +156,12 @@ Error Inliner::inlineAll() {
       else if (T.Readers.empty() || (Buffered && Goal < 0 &&
                                      loops(V)[Level].Kind >= LoopKind::Unroll))
         Obstacle = T.Readers.empty() && Goal > 0 ? "" : "has no reader";
-      else if (auto *Other = llvm::find_if_not(
-                   ReadsOf[V],
-                   [&](auto *R) { return G.Ids.mayInline(*R, Level); });
+      else if (auto *Other =
+                   llvm::find_if_not(ReadsOf[V],
+                                     [&](auto *R) {
+                                       return G.Ids.mayInline(*R, Level) &&
+                                              !tileLoop(R->Reader, Level);
+                                     });
                Other != ReadsOf[V].end())
         Obstacle = "is not the same loop in its reader '" +
                    P.Tensors[(*Other)->Reader].Name + "'";
@@ -207,8 +210,11 @@ Expected<LoopGraph> LoopGraph::build(Part &P) {
     I.Order.push_back(V);
     if (Error Err = I.classifyLoops(V))
       return Err;
+    if (Error Err = I.checkInstruction(V))
+      return Err;
     if (Error Err = I.findReads(V))
       return Err;
+    I.findDistinctLoops(V);
   }
   if (I.resolveBroadcasts())
     return build(P);

@@ -126,8 +126,11 @@ Error Inliner::interchange(ValueId V) {
   return classifyLoops(V);
 }
 
-/// Whether \p V must run all iterations of its serial loop \p At.
+/// Whether \p V must run all iterations of its loop \p At.
 bool Inliner::needsLoop(ValueId V, unsigned At) {
+  // A matrix instruction gives all four sums, and runs over the depth itself.
+  if (unsigned Which = tileLoop(V, At))
+    return Which != LoopGraph::Depth;
   // A dropped loop runs iteration 0, which must be the one that stores.
   Expr First = loops(V)[At].Coordinate.substitute([&](const Atom &A) {
     bool Used = llvm::any_of(P.domain(V).axes(), [&](const AxisMap &M) {
@@ -187,15 +190,15 @@ Error Inliner::chooseModes() {
     for (auto [At, L] : llvm::enumerate(loops(V))) {
       G.Tensors[V].Classes.push_back(
           G.Ids.classOf(LoopClasses::Loop, G.Ids.axis(V, At)));
-      classOf(V, At) = {L, L.Kind == LoopKind::Serial   ? Class::Dropped
-                           : L.Kind >= LoopKind::Unroll ? Class::Unrolled
-                                                        : Class::Parallel};
+      bool InThread = L.Kind == LoopKind::Serial || L.Kind >= LoopKind::Unroll;
+      classOf(V, At) = {L, InThread ? Class::Dropped : Class::Parallel};
     }
   for (ValueId V : Order)
     for (auto [At, L] : llvm::enumerate(loops(V)))
       if (classOf(V, At).Mode == Class::Dropped && L.Extent != 1 &&
           needsLoop(V, At))
-        classOf(V, At).Mode = Class::Looped;
+        classOf(V, At).Mode =
+            L.Kind == LoopKind::Serial ? Class::Looped : Class::Unrolled;
   // A class takes its variable from one member. Where another member has that
   // same variable in an outer class, the inner loop would hide it.
   for (ValueId V : Order) {

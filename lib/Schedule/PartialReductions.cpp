@@ -105,6 +105,8 @@ void CommandRunner::rfactor() {
   }
   part().Tensors[Components[0]].Domain.emplace(Two.Partial, PartialAxes);
   part().Tensors[Components[0]].History.reset();
+  part().Tensors[Components[0]].Instruction =
+      std::exchange(tensor().Instruction, nullptr);
   tensor().History.reset();
   // Loops that `align` has shifted depend on the loops that rfactor has
   // removed, so the final reduction starts from its default domain.

@@ -1,5 +1,6 @@
 //===- Schedule.cpp - Kernels, parts and buffers --------------------------===//
 #include "weft/Schedule/Schedule.h"
+#include "weft/IdModel/Dependence.h"
 #include "weft/Schedule/AllocationOrder.h"
 
 using namespace weft;
@@ -53,7 +54,16 @@ Schedule::Schedule(const Graph &Function, const Guards &Sizes, bool AliasViews)
       Sources.push_back({V, denseStrides(G[V].Extents)});
       IsMatrix[G[V].Operands[0]] = IsMatrix[G[V].Operands[1]] = true;
     }
-  Orders = inferAllocationOrder(G, Sources, Sizes);
+  // A matmul that Weft computes is row-major too, though that is not required.
+  std::vector<LaidOut> Preferred = Sources;
+  for (ValueId V = 0; V < G.size(); ++V)
+    if (ValueId Product = summedProduct(G.nodes(), V);
+        Product != NoValue && G[V].rank() + 1 == G[Product].rank() &&
+        llvm::all_of(G[Product].Operands, [&](ValueId Operand) {
+          return G[Operand].Opcode == Op::Broadcast;
+        }))
+      Preferred.push_back({V, denseStrides(G[V].Extents)});
+  Orders = inferAllocationOrder(G, Preferred, Sizes);
   for (ValueId V = 0; V < G.size(); ++V) {
     if (IsMatrix[V] &&
         !isMatrixLayout(G[V].Extents, denseStrides(G[V].Extents, Orders[V])))

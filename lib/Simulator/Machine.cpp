@@ -2,6 +2,7 @@
 #include "Machine.h"
 #include "SharedMemory.h"
 #include "Traffic.h"
+#include "weft/Trace/MatrixInstructions.h"
 #include "llvm/Support/MathExtras.h"
 #include <boost/context/detail/fcontext.hpp>
 #include <deque>
@@ -9,6 +10,8 @@
 using namespace weft;
 using namespace weft::sim;
 namespace fiber = boost::context::detail;
+
+using Tile = MatrixInstruction;
 
 constexpr unsigned WarpSize = Target::WarpSize;
 
@@ -31,6 +34,8 @@ struct Warp {
   /// No lane gets two shuffles ahead of another, so two sets take turns.
   uint32_t Values[2][WarpSize];
   unsigned Turn = 0;
+  /// Each lane's part of the tiles that a matrix instruction multiplies.
+  float Left[2][Tile::Rows][Tile::Depth], Right[2][Tile::Columns][Tile::Depth];
   Traffic Accesses;
 };
 
@@ -306,6 +311,37 @@ static uint32_t shuffleUp(Thread &T, Site Where, uint32_t /*Members*/,
                  T.lane() - (T.lane() < Distance ? 0 : Distance));
 }
 
+/// The registers hold what the PTX manual gives for mma.m16n8k16.
+template <DType Type>
+static void multiplyTiles(Thread &T, Site Where, float *Results, uint32_t A0,
+                          uint32_t A1, uint32_t A2, uint32_t A3, uint32_t B0,
+                          uint32_t B1, float C0, float C1, float C2, float C3) {
+  Warp &W = T.warp();
+  if (W.Shuffle.Size < WarpSize)
+    fail(T, "a matrix instruction runs in part of a warp");
+  auto &Left = W.Left[W.Turn];
+  auto &Right = W.Right[W.Turn];
+  unsigned Group = T.lane() / 4, First = T.lane() % 4 * 2;
+  auto Put = [&](float *Row, uint32_t Near, uint32_t Far) {
+    for (unsigned I : {0, 1}) {
+      Row[First + I] = decodeFloat(uint16_t(Near >> 16 * I), Type);
+      Row[First + I + 8] = decodeFloat(uint16_t(Far >> 16 * I), Type);
+    }
+  };
+  Put(Left[Group], A0, A2);
+  Put(Left[Group + 8], A1, A3);
+  Put(Right[Group], B0, B1);
+  shuffle(T, Where, 0, 0);
+  std::array<float, Tile::Sums> Sums = {C0, C1, C2, C3};
+  for (auto [I, Sum] : llvm::enumerate(Sums)) {
+    double Total = Sum;
+    for (unsigned K = 0; K < Tile::Depth; ++K)
+      Total += double(Left[Group + I / 2 * 8][K]) * Right[First + I % 2][K];
+    Sum = Total;
+  }
+  std::memcpy(Results, Sums.data(), sizeof(Sums));
+}
+
 static void clusterArriveRelaxed(Thread &T) {
   Machine::State &M = *T.Owner;
   if (T.ClusterArrivals++ != T.ClusterWaits)
@@ -353,13 +389,16 @@ static void accessGlobal(Thread &T, Site Where, uint64_t Address) {
   if (Where.Argument != Site::AnyArgument)
     Regions = Regions.slice(Where.Argument, 1);
   const char *Cause = "is out of bounds";
+  bool MayChange = false;
   for (const Region &R : Regions)
     if (Cause && R.Begin <= Address && Address < R.End &&
-        Where.Bytes <= R.End - Address)
+        Where.Bytes <= R.End - Address) {
       Cause = Writes && !R.Writable ? "changes an input" : nullptr;
+      MayChange = R.Writable;
+    }
   if (!Cause && Address & (Where.Alignment - 1))
     Cause = "is misaligned";
-  if (!Cause && !T.MayTouchGlobal)
+  if (!Cause && !T.MayTouchGlobal && MayChange)
     Cause = "comes before the wait for the previous kernel";
   if (Cause)
     failGlobal(T, Where, Address, Writes, Cause);
@@ -368,6 +407,14 @@ static void accessGlobal(Thread &T, Site Where, uint64_t Address) {
                                     : Traffic::GlobalRead,
                              Where, T.lane(), Address);
 }
+
+static void loadOnce(Thread &T, Site Where, char *Result, const char *From) {
+  Where.Bytes = Where.Alignment = Target::VectorBytes;
+  accessGlobal<false>(T, Where, reinterpret_cast<uint64_t>(From));
+  std::memcpy(Result, From, Target::VectorBytes);
+}
+
+static uint64_t createPolicy() { return 0; }
 
 static void updateGlobal(Thread &T, Site Where, uint64_t Address) {
   accessGlobal<true>(T, Where, Address);
@@ -538,6 +585,10 @@ ArrayRef<Import> sim::operations() {
       {"nvvm.barrier.cta.sync.aligned.all", (void *)barrier},
       {"nvvm.shfl.sync.bfly.i32", (void *)shuffleXor},
       {"nvvm.shfl.sync.up.i32", (void *)shuffleUp},
+      {"nvvm.mma.m16n8k16.row.col.bf16", (void *)multiplyTiles<DType::BF16>},
+      {"nvvm.mma.m16n8k16.row.col.f32.f32", (void *)multiplyTiles<DType::F16>},
+      {"createpolicy.fractional", (void *)createPolicy},
+      {"ld.global.L1::no_allocate", (void *)loadOnce},
       {"nvvm.cp.async.ca.shared.global.4.s", (void *)copyAsync<4>},
       {"nvvm.cp.async.ca.shared.global.8.s", (void *)copyAsync<8>},
       {"nvvm.cp.async.cg.shared.global.16.s", (void *)copyAsync<16>},

@@ -50,7 +50,8 @@ Value *Retargeter::call(StringRef Name, Type *Result,
   SmallVector<Type *, 6> Types;
   for (Value *V : Operands) {
     Types.push_back(Carrier(V->getType()));
-    Passed.push_back(B.CreateZExtOrBitCast(V, Types.back()));
+    Passed.push_back(V->getType()->isVectorTy() ? B.CreateBitCast(V, Types.back())
+ : B.CreateZExtOrBitCast(V, Types.back()));
   }
   auto *Signature = FunctionType::get(Carrier(Result), Types, false);
   Value *V = B.CreateCall(M.getOrInsertFunction(Name, Signature), Passed);
@@ -141,7 +142,15 @@ Error Retargeter::replaceCall(CallInst &Call) {
     for (Value *V : Operands)
       if (V->getType() == B.getPtrTy(GlobalSpace))
         Where = siteOf(V).value_or(Site());
-    Result = callMachine(Operation->Name, Call.getType(), Where, Operands);
+    // Several results come back in memory.
+    Type *Returned = Call.getType();
+    if (Returned->isStructTy())
+      Operands.insert(Operands.begin(), Scratch);
+    Result = callMachine(Operation->Name,
+                         Returned->isStructTy() ? B.getVoidTy() : Returned,
+                         Where, Operands);
+    if (Returned->isStructTy())
+      Result = B.CreateAlignedLoad(Returned, Scratch, Align(1));
   } else {
     return cannotSimulate("'" + Name + "'");
   }

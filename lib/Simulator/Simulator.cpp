@@ -54,10 +54,8 @@ public:
     return errorOfTag(Flag);
   }
 
-  bool hasMatmul() override { return false; }
-  Error matmul(const Matmul &, void *, Stream) override {
-    return makeError(ErrorCode::Unsupported, "the simulator has no cuBLASLt");
-  }
+  bool hasMatmul() override { return true; }
+  Error matmul(const Matmul &Problem, void *, Stream) override;
 
   /// Runs \p Use on a machine that no other thread is using.
   Error withMachine(llvm::function_ref<Error(sim::Machine &)> Use);
@@ -92,6 +90,41 @@ Error Simulator::withMachine(llvm::function_ref<Error(sim::Machine &)> Use) {
       return Use(S.Machine);
   sim::Machine Spare;
   return Use(Spare);
+}
+
+/// Stands in for the library, and sums in f64.
+Error Simulator::matmul(const Matmul &Problem, void *, Stream) {
+  auto Type = DType(Problem.Type);
+  auto Element = [&](const Matmul::Operand &Of, int64_t Batch, int64_t Row,
+                     int64_t Column) {
+    return static_cast<char *>(Of.Data) +
+           sizeOf(Type) * (Batch * Of.BatchStride + Row * Of.RowStride +
+                           Column * Of.ColumnStride);
+  };
+  auto Read = [&](const char *At) {
+    uint64_t Bits = 0;
+    std::memcpy(&Bits, At, sizeOf(Type));
+    return decodeFloat(Bits, Type);
+  };
+  std::vector<double> Right(Problem.K * Problem.N), Sums(Problem.N);
+  for (int64_t Batch = 0; Batch < Problem.Batch; ++Batch) {
+    for (auto [I, Value] : llvm::enumerate(Right))
+      Value = Read(Element(Problem.B, Batch, I / Problem.N, I % Problem.N));
+    for (int64_t Row = 0; Row < Problem.M; ++Row) {
+      llvm::fill(Sums, 0);
+      for (int64_t K = 0; K < Problem.K; ++K) {
+        double Left = Read(Element(Problem.A, Batch, Row, K));
+        for (auto [Column, Sum] : llvm::enumerate(Sums))
+          Sum += Left * Right[K * Problem.N + Column];
+      }
+      for (auto [Column, Sum] : llvm::enumerate(Sums)) {
+        uint64_t Bits = encodeFloat(Sum, Type);
+        std::memcpy(Element(Problem.C, Batch, Row, Column), &Bits,
+                    sizeOf(Type));
+      }
+    }
+  }
+  return Error::success();
 }
 
 Expected<std::vector<double>>

@@ -3,6 +3,7 @@
 #define WEFT_AUTOSCHEDULE_AUTOSCHEDULE_H
 
 #include "weft/AutoSchedule/Tiling.h"
+#include "weft/Fusion/Matmuls.h"
 #include "weft/Fusion/Segmenter.h"
 #include "weft/Schedule/Schedule.h"
 #include "weft/Target/Target.h"
@@ -22,12 +23,15 @@ using TilingFilter = llvm::function_ref<ArrayRef<Tiling>(const TilingProblem &,
 /// Cuts \p G into kernels and writes the commands that a person could write,
 /// starting with what they assume of the sizes. Each kernel takes its
 /// \p Candidate-th best tiling, or its last. Kernels stay within the limits
-/// of \p Refused, and one that cannot be scheduled is added to it.
-Expected<AutoSchedule> scheduleAutomatically(const Graph &G, Guards Sizes,
-                                             const Target &T, bool AliasViews,
-                                             unsigned Candidate,
-                                             Refusals &Refused,
-                                             TilingFilter Filter = {});
+/// of \p Refused, and one that cannot be scheduled is added to it. With
+/// \p FixedOrder, the order of each sum depends on nothing but its length.
+Expected<AutoSchedule>
+scheduleAutomatically(const Graph &G, Guards Sizes, const Target &T,
+                      bool AliasViews, unsigned Candidate, Refusals &Refused,
+                      TilingFilter Filter = {}, bool FixedOrder = false);
+
+/// The cost model's LibraryChoice.
+bool prefersLibrary(ArrayRef<MatmulSize> Chain, const Target &T);
 } // namespace weft
 
 #endif // WEFT_AUTOSCHEDULE_AUTOSCHEDULE_H

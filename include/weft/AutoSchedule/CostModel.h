@@ -92,8 +92,8 @@ private:
   Traffic trafficOf(const Tiling &C, const Geometry &G);
 };
 
-/// How many multiprocessors \p C's clusters can occupy.
-double multiprocessorsFor(const Tiling &C, const Target &T,
+/// How many multiprocessors clusters of this size can occupy.
+double multiprocessorsFor(int64_t Cluster, const Target &T,
                           const Coefficients &K = {});
 
 /// Whether a frame could be faster if it were cut at its reductions.

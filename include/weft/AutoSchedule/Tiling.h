@@ -129,6 +129,8 @@ struct TilingProblem {
   std::vector<Buffer> Buffers;
   /// Whether a reduction may be left for a second kernel to finish.
   bool MaySplit;
+  /// Whether the order of each sum may depend on nothing but its length.
+  bool FixedOrder = false;
 };
 
 /// Returns up to 32 tilings, fastest first by the cost model. There is at least

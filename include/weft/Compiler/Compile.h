@@ -11,7 +11,7 @@ namespace weft {
 struct CompileOptions {
   /// Library accuracy for every function, and no fma in sums of products.
   bool Strict = false;
-  /// Matmuls become library calls rather than multiplies and sums.
+  /// The cost model may leave matmuls to the library.
   bool LibraryMatmul = false;
   /// An output that is a view of an input may share its memory.
   bool AliasViews = false;
@@ -20,6 +20,9 @@ struct CompileOptions {
   unsigned Candidate = 0;
   /// If not, an automatic kernel that cannot be planned is an internal error.
   bool CutRefusedKernels = true;
+  /// The order of each sum depends only on what it runs over, so a row's bits
+  /// do not depend on the rows around it.
+  bool BatchInvariant = false;
 };
 
 /// A program that is scheduled and planned. Its members are thread-safe.

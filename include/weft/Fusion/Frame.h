@@ -2,8 +2,7 @@
 #ifndef WEFT_FUSION_FRAME_H
 #define WEFT_FUSION_FRAME_H
 
-#include "weft/IdModel/IdModel.h"
-#include "weft/Support/Guards.h"
+#include "weft/Fusion/Contraction.h"
 
 namespace weft {
 /// Whether \p V is a reshape that does more than add and drop axes of extent 1.
@@ -55,6 +54,9 @@ struct Frame {
   };
 
   IdModel Ids;
+  /// If set, the fragment is tiled as a contraction. It then has only its
+  /// accesses and its work from the fields below.
+  std::optional<Contraction> Products;
   /// All lists of factors are in the order of memory, outermost first.
   FactorList Outer;
   std::vector<Reference> References;
@@ -77,6 +79,8 @@ struct Frame {
     return !KeepsRows && !Scans && References.size() == 1;
   }
   Expr extent(ArrayRef<Factor> Factors) const;
+  /// The load of the contraction's large operand that has the most bytes.
+  const Access *largeOperand() const;
   /// Whether \p A is among the accesses that decide the time.
   bool isLarge(const Access &A) const { return A.Bytes * 8 >= Largest; }
   /// Whether \p A is large, and contiguous along another factor than the loops'
@@ -84,8 +88,9 @@ struct Frame {
   bool conflicts(const Access &A) const;
 
   /// The error says why \p F needs more than one kernel.
+  /// With \p FixedOrder, the kind of frame does not depend on the sizes.
   static Expected<Frame> analyse(const Fragment &F, StrideLookup StridesOf,
-                                 const Guards &Sizes);
+                                 const Guards &Sizes, bool FixedOrder);
 };
 } // namespace weft
 

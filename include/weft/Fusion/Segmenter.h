@@ -28,10 +28,10 @@ struct Segmentation {
 };
 
 /// Returns an error if a frame has no good schedule on the target. The last
-/// argument gives the two fragments that the frame would replace.
+/// argument gives the fragments that the frame would replace.
 using FrameCheck =
     llvm::function_ref<Error(const Fragment &, const Frame &,
-                             llvm::function_ref<std::array<Fragment, 2>()>)>;
+                             llvm::function_ref<std::vector<Fragment>()>)>;
 
 /// Gives each reduction, output and expensive value a segment, with the cheap
 /// values that it needs, and merges segments greedily by the bytes that this
@@ -39,7 +39,7 @@ using FrameCheck =
 Segmentation segment(const Graph &G, StrideLookup StridesOf,
                      llvm::function_ref<bool(ValueId)> IsWindow,
                      const Guards &Sizes, const Refusals &Refused,
-                     FrameCheck Check);
+                     bool FixedOrder, FrameCheck Check);
 } // namespace weft
 
 #endif // WEFT_FUSION_SEGMENTER_H

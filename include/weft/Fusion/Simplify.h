@@ -10,6 +10,8 @@ namespace weft {
 struct SimplifyOptions {
   bool Strict = false;
   bool LibraryMatmul = false;
+  /// No rewrite may make the order of a sum depend on the other axes' sizes.
+  bool FixedOrder = false;
   /// Set if there is a schedule block: the names that it uses. Then these and
   /// all other named tensors survive, and no rewrite depends on sizes.
   std::optional<llvm::StringSet<>> Scheduled;

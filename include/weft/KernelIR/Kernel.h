@@ -57,6 +57,9 @@ struct Parameter {
   bool Written = false;
   /// A size's symbol, or how many elements from a buffer's address may be read.
   Expr Size;
+  bool Streamed = false; ///< The kernel reads each element only once.
+  /// No kernel that may still be running when this one starts writes it.
+  bool Settled = false;
   bool operator==(const Parameter &) const = default;
 };
 

@@ -13,6 +13,16 @@ Error runPasses(Kernel &K);
 /// ptxas does neither. Both cost registers, and so have a budget.
 std::string hoist(Part &P, const Kernel &K);
 
+/// Lets a warp skip the iterations in which a mask excludes all its scores from
+/// a weighted sum of exponentials. It then loads only what the mask needs.
+std::string skipMasked(Part &P, const Kernel &K);
+
+/// Moves the loads of streamed buffers to the start of their loop or kernel.
+std::string hoistStreams(Part &P, const Kernel &K);
+
+/// Starts the loads of settled buffers before the previous kernel has ended.
+std::string loadBeforeLaunch(Part &P, const Kernel &K);
+
 /// Gives a stretch with many bounds checks a second version without them, for
 /// the tiles that are away from the tensors' edges.
 std::string versionInteriors(Part &P, const Kernel &K);

@@ -150,6 +150,12 @@ struct ShuffleUp {
   bool operator==(const ShuffleUp &) const = default;
 };
 
+/// A MatrixInstruction. The operands are this lane's elements of the left tile,
+/// of the right tile and of the sums, each row by row. It gives the new sums.
+struct Mma {
+  bool operator==(const Mma &) const = default;
+};
+
 /// Reads a variable, which holds a value from one iteration to the next.
 struct Get {
   unsigned Variable;
@@ -210,6 +216,12 @@ struct Barrier {
   bool operator==(const Barrier &) const = default;
 };
 
+/// Waits until the kernel before has ended. Without this step, a kernel that is
+/// launched early does so first of all.
+struct AwaitKernel {
+  bool operator==(const AwaitKernel &) const = default;
+};
+
 /// Emits nothing, but keeps passes from moving steps across it.
 struct Fence {
   bool operator==(const Fence &) const = default;
@@ -220,6 +232,13 @@ struct Loop {
   Expr Variable, Count;
   Block Body;
   bool operator==(const Loop &) const = default;
+};
+
+/// Runs its body if the operand holds, which is the same in a whole warp. Only
+/// variables carry values out of it.
+struct If {
+  Block Body;
+  bool operator==(const If &) const = default;
 };
 
 /// A copy of some steps, and the values that later steps take from it.

@@ -13,10 +13,15 @@ namespace weft {
 /// half, bfloat, float or double.
 class ElementwiseEmitter {
 public:
-  ElementwiseEmitter(llvm::IRBuilder<> &B, const Target &T, bool Strict)
-      : B(B), T(T), Strict(Strict) {}
+  ElementwiseEmitter(llvm::IRBuilder<> &B, const Target &T, bool Strict,
+                     bool FixedOrder = false)
+      : B(B), T(T), Strict(Strict), FixedOrder(FixedOrder) {}
 
   bool isStrict() const { return Strict; }
+  /// Whether a sum may take a product in unrounded. Which ones it would take
+  /// depends on what else the kernel computes.
+  bool contracts() const { return !Strict && !FixedOrder; }
+  bool convertsFP8() const;
   llvm::Type *typeOf(DType Type) const;
   llvm::Constant *constant(DType Type, uint64_t Bits) const;
   /// Widens a bf16 in one instruction if \p V extracts a constant lane from a
@@ -44,7 +49,7 @@ private:
 
   llvm::IRBuilder<> &B;
   const Target &T;
-  bool Strict;
+  bool Strict, FixedOrder;
 };
 
 /// Refuses IR that does not parse, that is not a pure function of these types,

@@ -9,7 +9,8 @@ namespace weft {
 /// Adds to \p M the kernel that takes \p Code's steps, on which the passes have
 /// run.
 void emitKernel(llvm::Module &M, const ir::Kernel &Code, const KernelInfo &Info,
-                ArrayRef<CustomOp> CustomOps, const Target &T, bool Strict);
+                ArrayRef<CustomOp> CustomOps, const Target &T, bool Strict,
+                bool FixedOrder);
 } // namespace weft
 
 #endif // WEFT_NVPTXGEN_EMITKERNEL_H

@@ -31,6 +31,16 @@ void barrier(Builder &B);
 Value *shuffleXor(Builder &B, Value *V, unsigned Mask);
 Value *shuffleUp(Builder &B, Value *V, unsigned Distance);
 
+/// Runs the matrix instruction whose operands are pairs of half or of bfloat:
+/// four \p Left ones and two \p Right ones. Gives the four new \p Sums.
+SmallVector<Value *, 3> multiplyTiles(Builder &B, ArrayRef<Value *> Left,
+                                      ArrayRef<Value *> Right,
+                                      ArrayRef<Value *> Sums);
+
+/// Loads four aligned i32 that will not be read again, so that they displace
+/// nothing in L1 and are the first to leave L2.
+Value *loadOnce(Builder &B, Value *Global);
+
 /// Copies 4, 8 or 16 aligned bytes, which are zeros unless \p Reads. They
 /// arrive when the issuing thread has committed their group and waited until at
 /// most \p Pending groups are left.

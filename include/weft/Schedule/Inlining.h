@@ -12,6 +12,10 @@ struct LoopGraph {
   /// The most unrolled points that one tensor may have.
   static constexpr int64_t MaxPoints = 1024;
 
+  /// The last loops of a tensor with a matrix instruction, counted from the
+  /// end.
+  enum TileLoop : unsigned { Depth = 1, Pair, Half, ColumnLane, RowLane };
+
   struct Class {
     enum ModeTy : uint8_t {
       Parallel,
@@ -36,6 +40,11 @@ struct LoopGraph {
     /// For each loop, whether the element that it yields depends on it.
     SmallVector<bool, 8> Varies;
     ReducedLoops Reduced; ///< Its reduced or scanned loops.
+    /// For each component of a weighted sum of exponentials, the loops along
+    /// which it differs. Its maximum often serves many sums.
+    SmallVector<SmallVector<bool, 8>, 0> Distinct;
+    /// Which operand of the product is a matrix instruction's left tile.
+    unsigned LeftOperand = 0;
   };
   LoopClasses Ids;
   std::vector<Tensor> Tensors;

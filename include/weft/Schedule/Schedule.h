@@ -5,6 +5,7 @@
 #include "weft/IdModel/LoopDomain.h"
 #include "weft/Support/Guards.h"
 #include "weft/Support/Limits.h"
+#include "weft/Trace/MatrixInstructions.h"
 #include "weft/Trace/Module.h"
 #include "llvm/ADT/StringMap.h"
 #include <functional>
@@ -28,6 +29,10 @@ struct ScheduledTensor {
   bool Recomputed = false;
   /// It is loaded one iteration of its innermost serial loop ahead.
   bool Prefetched = false;
+  /// It is an input that the kernel reads only once.
+  bool Streamed = false;
+  /// The instruction that runs the last five loops of this sum of products.
+  const MatrixInstruction *Instruction = nullptr;
   bool Propagated = false;
   bool Interchanged = false; ///< Its reduced loops have been moved inwards.
   Location Where, InlinedAt;

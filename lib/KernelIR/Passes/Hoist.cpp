@@ -141,3 +141,50 @@ std::string ir::hoist(Part &P, const Kernel &K) {
   }
   return llvm::join(Changes, "; ");
 }
+
+/// Returns how many loads it has moved, in \p Within and in the blocks there.
+static size_t hoistStreamsIn(Part &P, const Kernel &K, Block &Within) {
+  auto First =
+      llvm::find_if(Within, [&](StepId Id) { return P[Id].has(Boundary); });
+  ArrayRef<StepId> Later = ArrayRef(Within).drop_front(First - Within.begin());
+  llvm::BitVector Movable = findMovable(P, K, Later), Chosen(P.Steps.size());
+  size_t Moved = 0;
+  for (StepId Id : llvm::reverse(Later)) {
+    if (Movable[Id] && P[Id].loadsGlobal() &&
+        K.Parameters[P[Id].as<Load>()->From.Buffer].Streamed) {
+      Chosen.set(Id);
+      ++Moved;
+    }
+    for (Value V : P[Id].uses())
+      if (Chosen[Id] && Movable[V.Of])
+        Chosen.set(V.Of);
+    for (Block *Inner : P[Id].blocks())
+      Moved += hoistStreamsIn(P, K, *Inner);
+  }
+  std::stable_partition(First, Within.end(),
+                        [&](StepId Id) { return Chosen[Id]; });
+  return Moved;
+}
+
+std::string ir::hoistStreams(Part &P, const Kernel &K) {
+  if (llvm::none_of(K.Parameters, std::mem_fn(&Parameter::Streamed)))
+    return "";
+  if (size_t Moved = hoistStreamsIn(P, K, P.Body))
+    return llvm::formatv("loads {} streamed elements ahead of a wait", Moved);
+  return "";
+}
+
+std::string ir::loadBeforeLaunch(Part &P, const Kernel &K) {
+  auto End =
+      llvm::find_if(P.Body, [&](StepId Id) { return P[Id].has(Boundary); });
+  auto IsEarly = [&](StepId Id) {
+    return P[Id].loadsGlobal() && P[Id].Bindings.empty() &&
+           K.Parameters[P[Id].as<Load>()->From.Buffer].Settled;
+  };
+  auto Rest = std::stable_partition(P.Body.begin(), End, IsEarly);
+  size_t Count = Rest - P.Body.begin();
+  if (!Count)
+    return "";
+  P.Body.insert(Rest, P.add({AwaitKernel()}));
+  return llvm::formatv("starts {} loads before that kernel has ended", Count);
+}

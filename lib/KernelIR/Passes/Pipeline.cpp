@@ -22,11 +22,14 @@ Error ir::runPasses(Kernel &K) {
     };
     Run(Pass::Hoist, hoist);
     removeDeadSteps(P);
+    Run(Pass::Skip, skipMasked);
+    Run(Pass::Hoist, hoistStreams);
     // Versioning weighs the checks of single elements, so it precedes vectors.
     Run(Pass::Version, versionInteriors);
     Run(Pass::Vectorize, vectorize);
     Run(Pass::IssueLoads, issueLoads);
     Run(Pass::Pack, packRegisters);
+    Run(Pass::EarlyLaunch, loadBeforeLaunch);
   }
   return verify(K);
 }

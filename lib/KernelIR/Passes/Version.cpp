@@ -69,7 +69,7 @@ Predicate Versioner::findInterior(const Block &Stretch) const {
     // The threads of a warp may take different versions, so they cannot
     // exchange values inside one. A load that is used later would need a phi,
     // which waits for the data.
-    if (S.as<ShuffleUp>() || S.as<Send>() ||
+    if (S.as<ShuffleUp>() || S.as<Mma>() || S.as<Send>() ||
         (S.as<Combine>() && S.as<Combine>()->LaneMask) ||
         (escapes(Id, Stretch) && (S.as<BindIndex>() || S.as<Load>())))
       return {};

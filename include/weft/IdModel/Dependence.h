@@ -1,0 +1,46 @@
+//===- weft/IdModel/Dependence.h - What a value can change with -----------===//
+#ifndef WEFT_IDMODEL_DEPENDENCE_H
+#define WEFT_IDMODEL_DEPENDENCE_H
+
+#include "weft/IdModel/Fragment.h"
+#include "weft/IdModel/IdModel.h"
+
+namespace weft {
+inline FactorList without(FactorList List, ArrayRef<Factor> Others) {
+  llvm::erase_if(List, [&](Factor F) { return llvm::is_contained(Others, F); });
+  return List;
+}
+inline FactorList common(const FactorList &A, const FactorList &B) {
+  return without(A, without(A, B));
+}
+inline bool isSubset(const FactorList &A, ArrayRef<Factor> B) {
+  return without(A, B).empty();
+}
+inline bool isSameSet(const FactorList &A, const FactorList &B) {
+  return A.size() == B.size() && isSubset(A, B);
+}
+
+/// For each tensor, the factors along which its value may change. It is a
+/// broadcast along its others, however many ops ago that was made.
+class VaryingFactors {
+public:
+  VaryingFactors(ArrayRef<Node> Nodes, const IdModel &Ids);
+  const FactorList &operator[](ValueId V) const { return Factors[V]; }
+  /// The same for one component of the reduction \p V.
+  FactorList ofComponent(ValueId V, unsigned Component) const;
+
+private:
+  ArrayRef<Node> Nodes;
+  const IdModel &Ids;
+  std::vector<FactorList> Factors;
+};
+
+/// The multiplication that \p V sums, or NoValue if it is no such sum.
+ValueId summedProduct(ArrayRef<Node> Nodes, ValueId V);
+/// Whether \p V is a cast from a narrow float to f32.
+bool widensFloat(ArrayRef<Node> Nodes, ValueId V);
+/// Whether every element of \p V is a value of the 16-bit float \p Type.
+bool isExactIn(ArrayRef<Node> Nodes, ValueId V, DType Type);
+} // namespace weft
+
+#endif // WEFT_IDMODEL_DEPENDENCE_H

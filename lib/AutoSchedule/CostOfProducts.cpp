@@ -1,0 +1,321 @@
+//===- CostOfProducts.cpp - How long a contraction takes ------------------===//
+#include "ProductTiling.h"
+#include "Search.h"
+#include "weft/AutoSchedule/AutoSchedule.h"
+
+using namespace weft;
+using Reduction = Contraction::Reduction;
+using enum Contraction::Role;
+
+/// The multiply-adds of 16-bit floats that a multiprocessor's tensor cores
+/// finish in the time in which it issues one instruction.
+static double tensorRate(const Target &T) {
+  return T.SM == 90 ? 512 : T.SM == 80 ? 256 : T.SM / 10 == 10 ? 1024 : 128;
+}
+
+/// Roughly the instructions for an element of \p V, back to loads and sums.
+static double workOf(const Fragment &F, const VaryingFactors &Varying,
+                     ValueId V) {
+  std::vector<bool> Needed(F.size());
+  Needed[V] = true;
+  double Work = 0;
+  for (++V; V--;) {
+    if (!Needed[V] || F[V].Opcode == Op::Reduce)
+      continue;
+    if (isElementwise(F[V].Opcode) && !widensFloat(F.Nodes, V))
+      Work += costOf(F[V].Opcode);
+    // What a broadcast repeats further down is shared by many elements.
+    for (ValueId Operand : F[V].Operands)
+      Needed[Operand] = Needed[Operand] || !isElementwise(F[V].Opcode) ||
+                        Varying[Operand].size() == Varying[V].size();
+  }
+  return Work;
+}
+
+static const MatrixInstruction *findInstruction(const Fragment &F,
+                                                const Frame &Loops,
+                                                const VaryingFactors &Varying) {
+  const Contraction &C = *Loops.Products;
+  auto Fits = [&](const MatrixInstruction &I, const Reduction &R) {
+    if (R.Kind != Reduction::Product && R.Kind != Reduction::Feeder)
+      return true;
+    ValueId Product = summedProduct(F.Nodes, R.V);
+    if (Product == NoValue || F[Product].Type != DType::F32)
+      return false;
+    ArrayRef<ValueId> Operands = F[Product].Operands;
+    FactorList Across =
+        R.Kind == Reduction::Feeder ? C.Factors[Depth] : C.Factors[Columns];
+    auto IsSmall = [&](unsigned Side) {
+      return common(Varying[Operands[Side]], Across).empty() &&
+             common(Varying[Operands[!Side]], C.Factors[Rows]).empty();
+    };
+    return (IsSmall(0) || IsSmall(1)) && llvm::all_of(Operands, [&](ValueId V) {
+             return isExactIn(F.Nodes, V, I.Operands) &&
+                    isSameSet(Loops.Ids.factors(V), Loops.Ids.factors(R.V));
+           });
+  };
+  for (const MatrixInstruction &I : MatrixInstructions)
+    if (llvm::all_of(C.Reductions, [&](auto &R) { return Fits(I, R); }))
+      return &I;
+  return nullptr;
+}
+
+ProductProblem::ProductProblem(const TilingProblem &P, const Coefficients &K)
+    : T(P.T), K(K) {
+  const Fragment &F = P.F;
+  const Frame &Loops = P.Loops;
+  const Contraction &C = *Loops.Products;
+  auto Extent = [&](ArrayRef<Factor> Factors) {
+    return P.Sizes.extentHint(Loops.extent(Factors));
+  };
+  for (auto [Role, Length] : llvm::enumerate(
+           std::array{&Batch, &Rows, &Columns, &Pieces, &Groups, &Depth}))
+    *Length = Extent(C.Factors[Role]);
+  Grouped = !C.Factors[Contraction::Groups].empty();
+  for (const Reduction &R : C.Reductions) {
+    Products += R.Kind == Reduction::Product;
+    LastReductions += R.Kind == C.lastKind();
+    RowStatistics += R.Kind == Reduction::OfRows;
+    if (R.Kind == Reduction::Feeder)
+      FeederDepth += Extent(Loops.Ids.factors(R.V, F[R.V].Axes));
+  }
+
+  VaryingFactors Varying(F.Nodes, Loops.Ids);
+  Instruction = findInstruction(F, Loops, Varying);
+  ArrayRef<ValueId> Operands = F[summedProduct(F.Nodes, C.Main)].Operands;
+  LargeWork = workOf(F, Varying, Operands[C.Large]);
+  SmallWork = workOf(F, Varying, Operands[!C.Large]);
+  for (const Contraction::Result &R : C.Results)
+    ResultWork += workOf(F, Varying, R.V);
+
+  // What a word packs does not move the address.
+  const FactorList &Inner = C.Factors[Contraction::Depth],
+                   &Across = C.Factors[Contraction::Columns];
+  if (const Access *Large = Loops.largeOperand()) {
+    auto Packed = [&](FactorList Factors) -> int64_t {
+      llvm::erase_if(Factors, [&](Factor X) { return Large->stride(X); });
+      return Extent(Factors) <= 16 ? llvm::bit_floor(uint64_t(Extent(Factors)))
+                                   : 1;
+    };
+    auto [Innermost, Stride] = Large->Strides.back();
+    AlongDepth = !llvm::is_contained(Across, Innermost);
+    DepthRun = Packed(Inner);
+    ColumnRun = Packed(Across);
+    if (Stride == 1 && (!AlongDepth || llvm::is_contained(Inner, Innermost)))
+      (AlongDepth ? DepthRun : ColumnRun) *=
+          Target::VectorBytes / Large->ElementBytes;
+  }
+
+  llvm::SmallDenseSet<ValueId> Counted;
+  for (const Access &A : Loops.Accesses) {
+    if (!Counted.insert(A.Tensor).second)
+      continue;
+    Bytes += A.Bytes;
+    if (A.IsStore ||
+        !A.movesAlong(C.factors({Contraction::Groups, Contraction::Depth})))
+      continue;
+    double Each = A.Bytes / (double(Batch) * Groups * Depth);
+    if (A.movesAlong(Across) ||
+        (FeederDepth && !A.movesAlong(C.Factors[Contraction::Rows])))
+      LargeBytes += Each / (Columns * Pieces);
+    else
+      SmallBytes += Each / Rows;
+  }
+  LargeBytes = std::clamp(LargeBytes, 0.25, 64.0);
+}
+
+int64_t ProductProblem::tilesToSum(const ProductTiling &C) const {
+  return Grouped ? divideCeil(Groups, C.warpGroups())
+                 : divideCeil(Depth, C.warpDepth());
+}
+
+namespace {
+/// What one warp does in one iteration, and afterwards.
+struct WarpEffort {
+  double Instructions, Multiplies = 0, Wavefronts;
+  double LargeBytes, SmallBytes;
+  double Sums, Registers, Finish;
+};
+} // namespace
+
+static WarpEffort effortOf(const ProductProblem &P, const ProductTiling &C) {
+  constexpr double Lanes = Target::WarpSize, Line = 128, Word = 4,
+                   Vector = Target::VectorBytes;
+  constexpr double FixedRegisters = 22, MaxSmallRegisters = 32,
+                   LoopInstructions = 10, PairedShare = 0.6;
+  double Deep = C.warpDepth() * C.warpGroups(),
+         Wide = C.warpColumns() * P.Pieces,
+         Tall = std::min(C.warpRows(), P.Rows);
+  WarpEffort E{.LargeBytes = Deep * Wide * P.LargeBytes,
+               .SmallBytes = Deep * Tall * P.SmallBytes};
+
+  // A lane's elements of each operand, and the loads that bring them.
+  double Large = Deep * (Wide * P.Products + P.FeederDepth) / Lanes,
+         Small = C.Instruction ? Deep * C.warpRows() / Lanes
+                               : Deep * C.warpRows() * C.ColumnLanes / Lanes;
+  double Element = P.LargeBytes * Wide / (Wide * P.Products + P.FeederDepth),
+         Run = C.AlongDepth ? C.DepthRun : C.ColumnRun,
+         Width = std::clamp(Run * Element, 1.0, Vector),
+         Adjacent = Width * (C.AlongDepth    ? C.DepthLanes * C.GroupLanes
+                             : C.Instruction ? MatrixInstruction::RowLanes
+                                             : C.ColumnLanes);
+  double SmallWidth = std::clamp(C.DepthRun * P.SmallBytes, 1.0, Vector),
+         LargeLoads = E.LargeBytes / Lanes / Width,
+         SmallLoads = Small * P.SmallBytes / SmallWidth;
+  double SmallLines =
+      std::clamp(C.DepthRun * P.SmallBytes * C.DepthLanes / Line, 1.0, Lanes);
+  E.Wavefronts =
+      LargeLoads * Lanes * Width / std::min(Adjacent, Line) +
+      SmallLoads * SmallLines * (C.Instruction ? std::min(Tall, 8.0) : 1);
+
+  E.Instructions =
+      LoopInstructions + LargeLoads + SmallLoads + Small * P.SmallWork;
+  double Shuffles = 0;
+  if (C.Instruction) {
+    E.Sums = Wide * P.Products * C.warpRows() / Lanes;
+    E.Multiplies = Large * Lanes * C.warpRows();
+    E.Instructions +=
+        Large * (P.LargeWork * PairedShare + 0.5 * !C.AlongDepth) +
+        E.Multiplies / (16 * 8 * 16);
+  } else {
+    E.Sums = Wide / C.ColumnLanes * P.Products * C.warpRows();
+    E.Instructions += Large * (P.LargeWork + (Element < Word) + C.warpRows());
+    Shuffles = 2 * std::log2(P.Grouped ? C.GroupLanes : C.DepthLanes) * E.Sums;
+    if (P.Grouped)
+      E.Instructions +=
+          E.Sums * C.GroupUnroll * (1 + 2 * std::log2(C.DepthLanes));
+  }
+  if (P.FeederDepth) {
+    // Half of an instruction's rows are often idle, and hold nothing.
+    constexpr double SoftmaxInstructions = 60;
+    E.Sums *= C.Instruction && P.Rows <= MatrixInstruction::RowLanes ? 0.5 : 1;
+    E.Instructions +=
+        SoftmaxInstructions * C.RowUnroll + 3 * E.Sums +
+        (C.Instruction ? 0 : 2 * Small * std::log2(C.ColumnLanes));
+    Small = Tall * P.FeederDepth / (C.Instruction ? Lanes : C.ColumnLanes);
+  }
+  E.Registers =
+      FixedRegisters + E.LargeBytes / Lanes / Word +
+      std::min(Small * std::max(P.SmallBytes, 2.0) / Word, MaxSmallRegisters) +
+      E.Sums * (P.Grouped ? 1.5 : 1);
+  E.Finish = Shuffles + E.Sums * 2;
+  return E;
+}
+
+static double smoothMaximum(std::initializer_list<double> Limits) {
+  double Sum = 0;
+  for (double Limit : Limits)
+    Sum += Limit * Limit * Limit * Limit;
+  return std::sqrt(std::sqrt(Sum));
+}
+
+bool ProductProblem::estimate(ProductTiling &C) const {
+  constexpr double MaxRegisters = 232, FixedInstructions = 60,
+                   StatisticInstructions = 3;
+  // One multiprocessor can draw this much more than its share of DRAM, and
+  // mma.sync reaches this share of the tensor cores' rate.
+  constexpr double PortShare = 1.8, TensorShare = 0.6;
+  // Each strip of a row that a block reads costs DRAM this many bytes more.
+  constexpr double StripBytes = 8;
+  // A kernel without a loop loads its weights while the one before it ends.
+  constexpr double EarlyMicros = 0.5, ClusterMicros = 0.6, SplitMicros = 2;
+
+  WarpEffort E = effortOf(*this, C);
+  double Results = double(std::min(C.rows(), Rows)) * C.columns() * Pieces,
+         Shared = (C.DepthWarps +
+                   (C.Cluster > 1) * C.Cluster * (FeederDepth ? 3 : 1)) *
+                  4.0 *
+                  std::min<double>(
+                      C.rows(),
+                      llvm::alignTo(Rows, std::min<int64_t>(C.RowLanes, 8))) *
+                  C.columns() * Pieces * (FeederDepth ? 1.1 : LastReductions);
+  C.Registers = llvm::alignTo(uint64_t(E.Registers), 8);
+  C.BlocksPerSM =
+      std::min<int64_t>({T.BlocksPerSM, T.ThreadsPerSM / C.block(),
+                         Target::RegistersPerSM / (C.Registers * C.block()),
+                         int64_t(T.SharedPerSM / (Shared + 2048))});
+  int64_t RowTiles = divideCeil(Rows, C.rows()),
+          Steps = divideCeil(tilesToSum(C), C.ways()) *
+                  (Grouped ? divideCeil(Depth, C.warpDepth()) : 1);
+  C.ReadsOnce = RowTiles * C.RowWarps == 1;
+  C.Blocks = double(Batch) * RowTiles * divideCeil(Columns, C.columns()) *
+             C.Cluster * C.Splits;
+  if (C.Registers > MaxRegisters || !C.BlocksPerSM ||
+      Shared > T.sharedPerBlock() * 0.7)
+    return false;
+
+  // Each block computes the statistics of its rows over their whole length.
+  double Statistic =
+             RowStatistics * double(std::min(C.rows(), Rows)) * Groups * Depth,
+         Finish =
+             FixedInstructions + E.Finish +
+             (Statistic * (StatisticInstructions + SmallBytes / 2) +
+              Results * (ResultWork +
+                         3 * LastReductions * (C.DepthWarps + 2 * C.Cluster))) /
+                 C.block();
+  double LargeBytes = E.LargeBytes * C.ColumnWarps * C.DepthWarps * Steps,
+         BlockBytes = LargeBytes + Statistic * SmallBytes +
+                      E.SmallBytes * C.RowWarps * C.DepthWarps * Steps *
+                          std::sqrt(C.ColumnWarps);
+  double Strip =
+      FeederDepth ? INFINITY
+      : C.AlongDepth
+          ? E.LargeBytes / (C.warpColumns() * Pieces * Products) * C.DepthWarps
+          : this->LargeBytes / Products * C.columns();
+  double Partials = C.Splits > 1 ? C.Blocks / C.Cluster * Results * 8 *
+                                       LastReductions * (FeederDepth ? 2 : 1)
+                                 : 0;
+
+  double SMs = multiprocessorsFor(C.Cluster, T, K),
+         Busiest = std::ceil(C.Blocks / SMs),
+         Waves = std::ceil(Busiest / C.BlocksPerSM),
+         Issue = T.share(T.Card.WarpInstructions),
+         Dram = T.share(T.Card.DRAMBytes);
+  double Warps = Busiest * C.warps();
+  double Latency =
+      Waves *
+      (Steps * (K.MemoryLatency + E.Instructions * K.InstructionLatency) +
+       Finish * K.InstructionLatency + RowStatistics * K.MemoryLatency / 2 +
+       (C.Cluster > 1) * ClusterMicros);
+  C.Micros =
+      K.LaunchTime + (C.Splits > 1) * SplitMicros +
+      (Steps > 1 && T.EarlyLaunch) * EarlyMicros +
+      smoothMaximum(
+          {(Bytes * (1 + StripBytes / Strip) + Partials) /
+               (Dram * T.Multiprocessors),
+           Busiest * BlockBytes /
+               std::min(Dram * PortShare, 1.25 * T.share(T.Card.CacheBytes)),
+           Warps * (Steps * E.Instructions + Finish) / Issue,
+           Warps * Steps * E.Multiplies / (tensorRate(T) * TensorShare * Issue),
+           Warps * Steps * E.Wavefronts * 4 / Issue, Latency});
+  return true;
+}
+
+bool weft::prefersLibrary(ArrayRef<MatmulSize> Chain, const Target &T) {
+  // The shares of the peaks that each side reaches, and what a launch costs it.
+  // The library's includes the kernel that its neighbours then need.
+  constexpr double LibraryShare = 0.7, OwnShare = 0.2, ScalarOwnShare = 0.3,
+                   LibraryDRAMShare = 0.88, LibraryMicros = 3.5, OwnMicros = 1;
+  // Without the library's tiles in shared memory, only few rows are fast.
+  constexpr double MaxRows = 64;
+  double Dram = T.share(T.Card.DRAMBytes) * T.Multiprocessors,
+         Issue = T.share(T.Card.WarpInstructions) * T.Multiprocessors;
+  double Library = 0, OwnBytes = 0, OwnCompute = 0;
+  for (const MatmulSize &M : Chain) {
+    double Work = M.Batch * M.Rows * M.Columns * M.Depth,
+           Result = M.Batch * M.Rows * M.Columns * sizeOf(M.Type),
+           Scalar = Target::WarpSize * Issue / (M.Type == DType::F64 ? 2 : 1),
+           Tensor = tensorRate(T) * Issue;
+    Library += LibraryMicros + 2 * M.CopiedBytes / Dram +
+               std::max((M.OperandBytes + Result) / (Dram * LibraryDRAMShare),
+                        Work / (LibraryShare *
+                                (sizeOf(M.Type) < 4 ? Tensor : Scalar)));
+    // A chain neither writes its scores nor reads its weights.
+    OwnBytes += M.OperandBytes + (&M == &Chain.back() ? Result : -Result);
+    OwnCompute +=
+        Work / (M.Narrow ? OwnShare * Tensor : ScalarOwnShare * Scalar);
+  }
+  bool Skinny = std::min(Chain[0].Rows, Chain[0].Columns) <= MaxRows;
+  return (!Skinny && Chain.size() == 1) ||
+         Library < OwnMicros + std::max(OwnBytes / Dram, OwnCompute);
+}

@@ -1,0 +1,84 @@
+//===- ProductTiling.h - Tilings of contractions --------------------------===//
+// A warp has a tile of rows, columns and depth, which it deals to its lanes or
+// to a matrix instruction. Warps, the blocks of a cluster and further blocks
+// may share the depth, or the groups if there are any. Their sums meet in
+// shared memory, and all threads then divide the block's results among them.
+#ifndef WEFT_LIB_AUTOSCHEDULE_PRODUCTTILING_H
+#define WEFT_LIB_AUTOSCHEDULE_PRODUCTTILING_H
+
+#include "WriteTiling.h"
+
+namespace weft {
+struct ProductTiling {
+  const MatrixInstruction *Instruction = nullptr;
+  /// A lane has a run of neighbours, lanes follow one another, and the warp
+  /// then repeats both. An instruction's whole side counts as its lanes.
+  int64_t DepthRun = 1, DepthLanes = 1, DepthUnroll = 1;
+  int64_t ColumnRun = 1, ColumnLanes = 1, ColumnUnroll = 1;
+  int64_t RowLanes = 1, RowUnroll = 1;
+  int64_t GroupLanes = 1, GroupUnroll = 1;
+  /// Whether neighbouring lanes are neighbours along the depth.
+  bool AlongDepth = true;
+  int64_t RowWarps = 1, ColumnWarps = 1, DepthWarps = 1, Cluster = 1;
+  /// The blocks that share the depth, whose sums a second kernel combines.
+  int64_t Splits = 1;
+  /// Whether no two warps read the same element of the large operand.
+  bool ReadsOnce = false;
+
+  /// The cost model fills in these estimates.
+  unsigned Registers = 0, BlocksPerSM = 1;
+  double Blocks = 1, Micros = 0;
+
+  int64_t warps() const { return RowWarps * ColumnWarps * DepthWarps; }
+  int64_t block() const { return warps() * Target::WarpSize; }
+  int64_t warpRows() const { return RowLanes * RowUnroll; }
+  int64_t warpColumns() const { return ColumnRun * ColumnLanes * ColumnUnroll; }
+  int64_t warpDepth() const { return DepthRun * DepthLanes * DepthUnroll; }
+  int64_t warpGroups() const { return GroupLanes * GroupUnroll; }
+  int64_t rows() const { return warpRows() * RowWarps; }
+  int64_t columns() const { return warpColumns() * ColumnWarps; }
+  int64_t ways() const { return DepthWarps * Cluster * Splits; }
+  /// The report's "choice".
+  std::string str() const;
+};
+
+/// What the time of a contraction depends on, at the sizes that are tuned for.
+struct ProductProblem {
+  ProductProblem(const TilingProblem &P, const Coefficients &K);
+
+  const Target &T;
+  const Coefficients &K;
+  int64_t Batch, Rows, Columns, Pieces, Groups, Depth;
+  bool Grouped;
+  /// The reductions that have the main product's factors, and those that the
+  /// warps combine in the end.
+  int64_t Products = 0, LastReductions = 0;
+  /// The depths of the feeders together, or 0 if there are none.
+  int64_t FeederDepth = 0;
+  /// The instruction that all products can use, if any.
+  const MatrixInstruction *Instruction = nullptr;
+  /// The neighbours of the large operand that one load gives.
+  int64_t DepthRun = 1, ColumnRun = 1;
+  bool AlongDepth = true;
+  /// The bytes that are loaded for one element of each operand, and all that
+  /// must pass through DRAM.
+  double LargeBytes = 0, SmallBytes = 0, Bytes = 0;
+  /// The instructions for one element of each operand, and of a result.
+  double LargeWork = 0, SmallWork = 0, ResultWork = 0;
+  int64_t RowStatistics = 0;
+
+  /// How many tiles of \p C the depth or the groups make.
+  int64_t tilesToSum(const ProductTiling &C) const;
+  /// Fills in \p C's estimates. Returns false if it does not fit the target.
+  bool estimate(ProductTiling &C) const;
+};
+
+/// Returns at least one tiling and at most 32, fastest first.
+std::vector<ProductTiling> enumerateProductTilings(const TilingProblem &P);
+
+/// Schedules the current part, whose values are \p F, as \p C says.
+void writeProductTiling(CommandWriter &Out, const Fragment &F,
+                        const Frame &Loops, const ProductTiling &C);
+} // namespace weft
+
+#endif // WEFT_LIB_AUTOSCHEDULE_PRODUCTTILING_H

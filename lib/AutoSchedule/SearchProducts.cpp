@@ -1,0 +1,212 @@
+//===- SearchProducts.cpp - Tilings for contractions ----------------------===//
+// The choices come in this order: the instruction, the lanes, the warp's tile,
+// the warps, and the blocks that share the depth.
+#include "ProductTiling.h"
+#include "Search.h"
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace weft;
+using Tile = MatrixInstruction;
+
+std::string ProductTiling::str() const {
+  std::string Text = llvm::formatv(
+      "{} tile {}x{}x{} warps {}x{}x{}",
+      Instruction ? Instruction->Name : "fma", warpRows(), warpColumns(),
+      warpDepth() * warpGroups(), RowWarps, ColumnWarps, DepthWarps);
+  if (!Instruction)
+    Text += llvm::formatv(" lanes {}x{}", ColumnLanes, DepthLanes * GroupLanes);
+  if (Cluster > 1)
+    Text += " cluster" + std::to_string(Cluster);
+  if (Splits > 1)
+    Text += " splits" + std::to_string(Splits);
+  return Text +
+         llvm::formatv(" (r{0} b{1} {2:f1}us)", Registers, BlocksPerSM, Micros)
+             .str();
+}
+
+namespace {
+struct ProductSearch {
+  const TilingProblem &Given;
+  const ProductProblem &P;
+  bool MaySplit;
+  std::vector<ProductTiling> Found;
+  double Best = INFINITY;
+
+  bool chained() const { return P.FeederDepth; }
+  void chooseLanes(ProductTiling C);
+  void chooseDepth(ProductTiling C);
+  void chooseTile(ProductTiling C);
+  void chooseWarps(ProductTiling C);
+  void chooseBlocks(ProductTiling C);
+  void add(ProductTiling C);
+};
+} // namespace
+
+/// The powers of two that are no longer than \p Length needs, from 1 on.
+static SmallVector<int64_t> upTo(int64_t Most, int64_t Length, int64_t Each) {
+  return powersOfTwo(1,
+                     std::min(Most, nextPowerOfTwo(divideCeil(Length, Each))));
+}
+
+void ProductSearch::chooseLanes(ProductTiling C) {
+  constexpr int64_t Lanes = Target::WarpSize, MaxRun = 32, MaxColumnRun = 8;
+  auto Within = [](int64_t Run, int64_t Length, int64_t Across) {
+    return std::min(Run, nextPowerOfTwo(divideCeil(Length, Across)));
+  };
+  C.AlongDepth = P.AlongDepth;
+  if (C.Instruction) {
+    // A chain's first sums are the next product's left tile as they lie.
+    C.RowLanes = chained() ? Tile::Rows : Tile::Columns;
+    C.ColumnLanes = chained() ? Tile::Columns : Tile::Rows;
+    C.DepthLanes = Tile::ColumnLanes;
+    C.DepthRun =
+        chained() ? 1
+                  : Within(std::min(P.DepthRun, MaxRun), P.Depth, C.DepthLanes);
+    C.DepthRun = std::max<int64_t>(C.DepthRun, Tile::Right);
+    C.ColumnRun =
+        Within(std::min(P.ColumnRun, MaxColumnRun), P.Columns, C.ColumnLanes);
+    return chooseDepth(C);
+  }
+  C.DepthRun = Within(std::min(P.DepthRun, MaxRun), P.Depth, 1);
+  C.ColumnRun = Within(std::min(P.ColumnRun, 2 * MaxColumnRun), P.Columns, 1);
+  int64_t Deep = nextPowerOfTwo(divideCeil(P.Depth, C.DepthRun)),
+          Wide = nextPowerOfTwo(divideCeil(P.Columns, C.ColumnRun));
+  for (int64_t Along : {32, 8}) {
+    int64_t Rest = C.AlongDepth ? Along : Lanes / std::min(Along, Wide);
+    C.DepthLanes = std::min(Rest, Deep);
+    C.GroupLanes = P.Grouped && !chained() ? Rest / C.DepthLanes : 1;
+    C.ColumnLanes = Lanes / (C.DepthLanes * C.GroupLanes);
+    chooseDepth(C);
+    if (Given.FixedOrder || (C.AlongDepth ? Deep : Wide) <= 8)
+      return;
+  }
+}
+
+void ProductSearch::chooseDepth(ProductTiling C) {
+  int64_t Each = C.DepthRun * C.DepthLanes, Needed = divideCeil(P.Depth, Each);
+  if (chained()) {
+    C.DepthUnroll = Needed;
+    return chooseTile(C);
+  }
+  SmallVector<int64_t> Unrolls =
+      upTo(8, P.Depth * P.Groups, Each * C.GroupLanes);
+  // Eight warps may then cover the depth exactly.
+  if (int64_t Exact = divideCeil(Needed, 8);
+      !P.Grouped && Exact < 8 && !llvm::is_contained(Unrolls, Exact))
+    Unrolls.push_back(Exact);
+  if (Given.FixedOrder)
+    Unrolls = {C.AlongDepth ? 2 : 1};
+  for (int64_t Unroll : Unrolls) {
+    C.DepthUnroll = P.Grouped ? std::min(Unroll, Needed) : Unroll;
+    C.GroupUnroll = Unroll / C.DepthUnroll;
+    chooseTile(C);
+  }
+}
+
+void ProductSearch::chooseTile(ProductTiling C) {
+  // These limits keep a thread's code small.
+  constexpr int64_t MaxProducts = 512, MaxInstructions = 64;
+  int64_t Each = C.ColumnRun * C.ColumnLanes;
+  SmallVector<int64_t> Columns = upTo(8, P.Columns, Each),
+                       Rows = upTo(8, P.Rows, C.RowLanes);
+  if (chained())
+    Columns = {int64_t(divideCeil(P.Columns, Each))};
+  for (int64_t Wide : Columns)
+    for (int64_t Tall : Rows) {
+      C.ColumnUnroll = Wide;
+      C.RowUnroll = Tall;
+      int64_t Products = C.warpRows() * C.warpColumns() * P.Pieces *
+                         C.warpDepth() * C.warpGroups() * P.Products;
+      if ((Wide == Columns[0] && Tall == 1 &&
+           C.DepthUnroll * C.GroupUnroll <= 2) ||
+          (chained() && Tall == 1) ||
+          Products <= (C.Instruction ? MaxInstructions * Tile::Rows *
+                                           Tile::Columns * Tile::Depth
+                                     : MaxProducts * Target::WarpSize))
+        chooseWarps(C);
+    }
+}
+
+void ProductSearch::chooseWarps(ProductTiling C) {
+  constexpr int64_t MaxWarps = 8;
+  SmallVector<int64_t> Deep = upTo(MaxWarps, P.tilesToSum(C), 1);
+  if (Given.FixedOrder)
+    Deep = {chained() ? MaxWarps : Deep.back()};
+  for (int64_t DepthWarps : Deep)
+    for (int64_t ColumnWarps :
+         upTo(MaxWarps / DepthWarps, P.Columns, C.warpColumns()))
+      for (int64_t RowWarps :
+           upTo(MaxWarps / (DepthWarps * ColumnWarps), P.Rows, C.warpRows())) {
+        C.DepthWarps = DepthWarps;
+        C.ColumnWarps = ColumnWarps;
+        C.RowWarps = RowWarps;
+        chooseBlocks(C);
+      }
+}
+
+void ProductSearch::chooseBlocks(ProductTiling C) {
+  constexpr int64_t MaxCluster = 8, MaxSplits = 128, FewWarps = 4,
+                    EnoughWaves = 16;
+  if (Given.FixedOrder) {
+    C.Splits = chained() && MaySplit ? 2 : 1;
+    return add(C);
+  }
+  double Tiles = double(P.Batch) * divideCeil(P.Rows, C.rows()) *
+                 divideCeil(P.Columns, C.columns());
+  // Only the iterations of a loop can be skipped where a mask excludes them.
+  int64_t Steps =
+      divideCeil(P.tilesToSum(C), C.DepthWarps * (chained() ? 2 : 1));
+  if (C.warps() < FewWarps && Steps > 1)
+    return;
+  if (!chained() || C.DepthWarps == 1 || C.DepthWarps < P.Groups)
+    add(C);
+  for (int64_t Ways : powersOfTwo(2, std::min(Steps, MaxSplits))) {
+    ProductTiling Shared = C;
+    if (Shared.Cluster = Ways;
+        Ways <= std::min<int64_t>(P.T.MaxCluster, MaxCluster))
+      add(Shared);
+    Shared = C;
+    if (Shared.Splits = Ways;
+        MaySplit && Tiles * Ways < EnoughWaves * P.T.Multiprocessors)
+      add(Shared);
+  }
+}
+
+void ProductSearch::add(ProductTiling C) {
+  constexpr double MaxRatio = 1.6;
+  // A tiling that the model rules out still works, if no other does.
+  if (!P.estimate(C)) {
+    C.Micros = 1e12 * C.rows() * C.columns() * C.warpDepth() * C.ways();
+    C.BlocksPerSM = 1;
+  }
+  Best = std::min(Best, C.Micros);
+  if (C.Micros <= MaxRatio * Best)
+    Found.push_back(C);
+}
+
+std::vector<ProductTiling>
+weft::enumerateProductTilings(const TilingProblem &Given) {
+  constexpr size_t MaxCandidates = 32, MaxOfFamily = 4;
+  Coefficients K;
+  ProductProblem P(Given, K);
+  // A second kernel has the sums alone, each at its own position.
+  const Contraction &Roles = *Given.Loops.Products;
+  ProductSearch Search{Given, P,
+                       Given.MaySplit && !Roles.readsAcrossPieces() &&
+                           !P.RowStatistics};
+  if (P.Instruction)
+    Search.chooseLanes({P.Instruction});
+  if (!P.Instruction || !Given.FixedOrder)
+    Search.chooseLanes({});
+
+  // A sweep learns more from different kinds of tiling than from neighbours.
+  std::ranges::stable_sort(Search.Found, {}, &ProductTiling::Micros);
+  std::map<std::tuple<bool, int64_t, int64_t, bool>, size_t> Families;
+  std::vector<ProductTiling> Result;
+  for (const ProductTiling &C : Search.Found)
+    if (Result.size() < MaxCandidates &&
+        ++Families[{C.Instruction, C.block(), C.Cluster, C.Splits > 1}] <=
+            MaxOfFamily)
+      Result.push_back(C);
+  return Result;
+}

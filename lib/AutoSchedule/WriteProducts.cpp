@@ -1,0 +1,417 @@
+//===- WriteProducts.cpp - A contraction as commands ----------------------===//
+// Only reductions and results get loops. Everything between them is computed
+// where it is read, which for an operand is in the lane that multiplies it.
+#include "ProductTiling.h"
+#include "Search.h"
+
+using namespace weft;
+using Reduction = Contraction::Reduction;
+using Tile = MatrixInstruction;
+
+namespace {
+/// The loops, in the order in which they end up.
+enum Slot : unsigned {
+  /// Blocks that read the same part of the large operand run side by side.
+  BatchGrid,
+  ColumnGrid,
+  RowGrid,
+  SplitGrid,
+  Cluster,
+  Serial,
+  DepthWarps,
+  RowWarps,
+  ColumnWarps,
+  InnerSerial,
+  GroupUnroll,
+  DepthUnroll,
+  RowUnroll,
+  PieceUnroll,
+  ColumnUnroll,
+  HighLanes,
+  GroupLanes,
+  DepthLanes,
+  LowLanes,
+  ColumnRun,
+  DepthRun,
+  // The digits of a matrix instruction's three loops.
+  TileHalf,
+  TileRowLanes,
+  TileColumnLanes,
+  TilePair,
+  TileDepthLanes,
+  TileDepthRun,
+  // The remaining slots are axes and factors that are not yet divided.
+  Rows,
+  Columns,
+  Groups,
+  Depth,
+  FeederDepth,
+  FirstFactor
+};
+} // namespace
+
+static LoopKind kindOf(unsigned L) {
+  if (L <= Cluster)
+    return L == Cluster ? LoopKind::Cluster : LoopKind::Grid;
+  if (L == Serial || L == InnerSerial || L >= Rows)
+    return LoopKind::Serial;
+  bool Threads = (L >= DepthWarps && L <= ColumnWarps) ||
+                 (L >= HighLanes && L <= LowLanes) || L == TileRowLanes ||
+                 L == TileColumnLanes;
+  return Threads ? LoopKind::Thread : LoopKind::Unroll;
+}
+
+namespace {
+struct ProductWriter {
+  CommandWriter &Out;
+  const Fragment &F;
+  const Frame &Loops;
+  const ProductTiling &C;
+  const Contraction &Roles = *Loops.Products;
+  bool Chained = Roles.has(Reduction::Feeder);
+  /// The axis that warps and blocks share.
+  Slot Long = Roles.lastKind() == Reduction::Total ? Groups : Depth;
+  SmallVector<std::string> Deferred;
+
+  const std::string &name(ValueId V) const { return Out.S.name(F.Origin[V]); }
+  void ensure(LoopWriter &W, Slot Which);
+  void deal(LoopWriter &W, Slot From, int64_t Size, Slot To);
+  void unroll(LoopWriter &W, Slot From, int64_t Most, Slot To);
+  void merge(LoopWriter &W, Slot First, Slot Second);
+  LoopWriter follow(ValueId V, const LoopWriter &Leader);
+
+  LoopWriter
+  divideAmongBlocks(ValueId V,
+                    const std::map<Factor, Factor> *StandsFor = nullptr);
+  void divideAmongWarps(LoopWriter &W);
+  void dealToLanes(LoopWriter &W, int64_t FeederRun);
+  void dealToInstruction(LoopWriter &W, int64_t FeederRun, bool Multiplies);
+  void divideTile(LoopWriter W, Reduction::KindTy Kind, int64_t FeederRun = 0);
+  void divideResults(LoopWriter &W);
+  void divideRows(LoopWriter W);
+  void divideLast(ValueId V, LoopWriter W);
+  int64_t runOfFeeder(ValueId V) const;
+  void run();
+};
+} // namespace
+
+/// Gives \p W a loop of one iteration in the slot \p Which, if it has none.
+void ProductWriter::ensure(LoopWriter &W, Slot Which) {
+  if (W.has(Which))
+    return;
+  Out.run("split", W.Name, int64_t(W.Loops.size() - 1), Expr(1));
+  W.Loops.push_back({Which, 1});
+}
+
+/// Takes exactly \p Size iterations off \p From, be they idle.
+void ProductWriter::deal(LoopWriter &W, Slot From, int64_t Size, Slot To) {
+  if (Size > 1)
+    ensure(W, From);
+  W.split(From, Size, To);
+}
+
+/// Takes as many as there are, up to \p Most.
+void ProductWriter::unroll(LoopWriter &W, Slot From, int64_t Most, Slot To) {
+  if (W.has(From))
+    W.split(From, std::min(Most, W.Loops[W.find(From)].second.max()), To);
+}
+
+void ProductWriter::merge(LoopWriter &W, Slot First, Slot Second) {
+  W.arrange([](unsigned L) { return L; });
+  int64_t At = W.find(First);
+  if (!W.has(First) || !W.has(Second))
+    return W.rename(Second, First);
+  Out.run("merge", W.Name, At);
+  W.Loops[At].second = W.Loops[At].second * W.Loops[At + 1].second;
+  W.Loops.erase(W.Loops.begin() + At + 1);
+}
+
+LoopWriter ProductWriter::follow(ValueId V, const LoopWriter &Leader) {
+  LoopWriter W = Leader;
+  W.Name = name(V);
+  if (W.Name != Leader.Name)
+    Out.run("set_loop_domain", W.Name, Out.named("like", Leader.Name));
+  return W;
+}
+
+/// Merges \p V's factors by their roles, and leaves Rows and Columns as what
+/// one block has.
+LoopWriter
+ProductWriter::divideAmongBlocks(ValueId V,
+                                 const std::map<Factor, Factor> *StandsFor) {
+  static constexpr Slot OfRole[] = {BatchGrid,   Rows,   Columns,
+                                    PieceUnroll, Groups, Depth};
+  LoopWriter W(Out, name(V));
+  W.splitIntoFactors(F, Loops.Ids, V, FirstFactor, BatchGrid);
+  bool Feeds = F[V].Opcode == Op::Reduce && V != Roles.Main;
+  auto Place = [&](unsigned L) -> std::pair<Slot, size_t> {
+    if (L < FirstFactor)
+      return {BatchGrid, 0};
+    Factor X = L - FirstFactor;
+    if (Feeds && llvm::is_contained(Loops.Ids.factors(V, F[V].Axes), X))
+      return {FeederDepth, 0};
+    if (StandsFor && !StandsFor->contains(X))
+      return {PieceUnroll, 0};
+    X = StandsFor ? StandsFor->at(X) : X;
+    for (auto [Role, List] : llvm::enumerate(Roles.Factors))
+      if (const Factor *At = llvm::find(List, X); At != List.end())
+        return {OfRole[Role], At - List.begin() + 1};
+    llvm_unreachable("every factor has a role");
+  };
+  W.arrange([&](unsigned L) { return Place(L).first << 8 | Place(L).second; });
+  for (auto &[L, Extent] : W.Loops)
+    L = Place(L).first;
+  W.mergeEquals();
+  ensure(W, BatchGrid);
+
+  bool Tiled = false;
+  for (auto [Axis, Grid, Size] : {std::tuple(Rows, RowGrid, C.rows()),
+                                  {Columns, ColumnGrid, C.columns()}}) {
+    if (!W.has(Axis) || (Axis == Columns && Chained))
+      continue;
+    // Inside a tiled axis, a tile must have its full size for threads to tell
+    // which block they are in.
+    const Expr &Extent = W.Loops[W.find(Axis)].second;
+    if (!Tiled && Extent.isConstant() && Extent.constant() <= Size)
+      continue;
+    W.rename(Axis, Grid);
+    W.split(Grid, Size, Axis, /*KeepOuter=*/true);
+    Tiled = true;
+  }
+  W.arrange([](unsigned L) { return L; });
+  return W;
+}
+
+/// Leaves the long axis as what one warp has in one iteration.
+void ProductWriter::divideAmongWarps(LoopWriter &W) {
+  SmallVector<std::pair<int64_t, Slot>> Digits = {
+      {Long == Groups ? C.warpGroups() : C.warpDepth(), Long},
+      {C.DepthWarps, DepthWarps},
+      {C.Cluster, Cluster},
+      {C.Splits, SplitGrid}};
+  // What a mask leaves of a chain should spread over all blocks.
+  if (Chained)
+    std::rotate(&Digits[1], &Digits[2], Digits.end());
+  W.rename(Long, Serial);
+  for (auto [Size, To] : Digits)
+    W.split(Serial, Size, To, /*KeepOuter=*/true);
+  W.arrange([](unsigned L) { return L; });
+}
+
+/// A feeder's own depth takes the lanes that the columns have in the product
+/// after it, so that each lane gets the elements that it needs there.
+void ProductWriter::dealToLanes(LoopWriter &W, int64_t FeederRun) {
+  Slot Across = FeederRun ? FeederDepth : Columns;
+  deal(W, Across, FeederRun ? FeederRun : C.ColumnRun, ColumnRun);
+  deal(W, Across, C.ColumnLanes, C.AlongDepth ? HighLanes : LowLanes);
+  deal(W, Depth, C.DepthRun, DepthRun);
+  deal(W, Depth, C.DepthLanes, DepthLanes);
+  deal(W, Groups, C.GroupLanes, GroupLanes);
+}
+
+/// A sum's terms may come in any order. So the instruction's depth is made of
+/// whichever digits let a lane load a run of neighbours.
+void ProductWriter::dealToInstruction(LoopWriter &W, int64_t FeederRun,
+                                      bool Multiplies) {
+  constexpr int64_t Pair = Tile::Columns / Tile::ColumnLanes,
+                    Halves = Tile::Rows / Tile::RowLanes;
+  Slot Tall = Chained ? Rows : Columns,
+       Wide = FeederRun ? Depth
+              : Chained ? Columns
+                        : Rows,
+       Deep = FeederRun ? FeederDepth : Depth;
+  deal(W, Columns, FeederRun ? 1 : C.ColumnRun, ColumnRun);
+  deal(W, Tall, Tile::RowLanes, TileRowLanes);
+  Multiplies ? deal(W, Tall, Halves, TileHalf)
+             : unroll(W, Tall, Halves, TileHalf);
+  deal(W, Wide, Pair, TilePair);
+  // A lane's sums in two of a feeder's tiles are its run in the next product.
+  if (FeederRun)
+    deal(W, Wide, Tile::Right / Pair, DepthRun);
+  deal(W, Wide, Tile::ColumnLanes, TileColumnLanes);
+  deal(W, Deep, Tile::Right, TileDepthRun);
+  deal(W, Deep, (FeederRun ? FeederRun : C.DepthRun) / Tile::Right,
+       FeederRun ? ColumnRun : DepthRun);
+  deal(W, Deep, Tile::ColumnLanes, TileDepthLanes);
+}
+
+/// Deals a warp's tile to its lanes. \p FeederRun is set for a feeder and for
+/// what follows its layout.
+void ProductWriter::divideTile(LoopWriter W, Reduction::KindTy Kind,
+                               int64_t FeederRun) {
+  constexpr int64_t MaxFeederElements = 64;
+  bool Multiplies = C.Instruction &&
+                    (Kind == Reduction::Product || Kind == Reduction::Feeder);
+  C.Instruction ? dealToInstruction(W, FeederRun, Multiplies)
+                : dealToLanes(W, FeederRun);
+  unroll(W, Rows, C.RowUnroll, RowUnroll);
+  deal(W, Rows, C.RowWarps, RowWarps);
+  unroll(W, Columns, C.ColumnUnroll, ColumnUnroll);
+  deal(W, Columns, C.ColumnWarps, ColumnWarps);
+  unroll(W, Depth, C.DepthUnroll, DepthUnroll);
+  if (FeederRun)
+    unroll(W, FeederDepth,
+           std::max<int64_t>((C.Instruction ? MaxFeederElements
+                                            : 4 * MaxFeederElements /
+                                                  (C.RowUnroll * C.DepthRun *
+                                                   C.DepthUnroll)) /
+                                 FeederRun,
+                             1),
+           ColumnUnroll);
+  // A total lacks the depth, and a serial loop there would only be in its way.
+  for (auto &[L, Extent] : W.Loops)
+    if (L >= Rows)
+      L = L >= Depth && Kind != Reduction::Total ? InnerSerial : GroupUnroll;
+
+  if (Multiplies) {
+    merge(W, TileHalf, TileRowLanes);
+    merge(W, TileColumnLanes, TilePair);
+    merge(W, TileDepthLanes, TileDepthRun);
+    W.rename(TileHalf, Rows);
+    W.rename(TileColumnLanes, Columns);
+    W.rename(TileDepthLanes, Depth);
+  }
+  W.parallelize(kindOf);
+  if (Multiplies)
+    Out.run("tensorize", W.Name, StringRef(C.Instruction->Name));
+}
+
+/// Deals the block's results to its threads as one axis.
+void ProductWriter::divideResults(LoopWriter &W) {
+  constexpr int64_t MaxRun = 8;
+  merge(W, Rows, Columns);
+  int64_t Count = W.has(Rows) ? W.Loops[W.find(Rows)].second.constant() : 1;
+  if (Count >= MaxRun * C.block())
+    W.split(Rows, MaxRun, ColumnRun);
+  W.split(Rows, std::min(Count, C.block()), LowLanes);
+  W.rename(Rows, ColumnUnroll);
+  W.parallelize(kindOf);
+}
+
+/// Has the block's warps reduce whole rows of the small operand.
+void ProductWriter::divideRows(LoopWriter W) {
+  constexpr int64_t Run = 8, RowsOfWarp = 4, MaxUnroll = 4;
+  merge(W, Groups, Depth);
+  int64_t Count = W.has(Rows) ? W.Loops[W.find(Rows)].second.constant() : 1,
+          Warps = std::min(nextPowerOfTwo(divideCeil(Count, RowsOfWarp)),
+                           C.warps());
+  unroll(W, Rows, divideCeil(Count, Warps), RowUnroll);
+  deal(W, Rows, Warps, RowWarps);
+  // With the product's own digits, the two share their loads.
+  bool Alike = !C.Instruction && C.DepthLanes == Target::WarpSize &&
+               Count <= RowsOfWarp && C.DepthRun <= Run;
+  int64_t Each = Target::WarpSize * Run * C.warps() / Warps,
+          Length = Out.S.sizes().extentHint(W.Loops[W.find(Groups)].second);
+  deal(W, Groups, Alike ? C.DepthRun : Run, DepthRun);
+  deal(W, Groups, Target::WarpSize, DepthLanes);
+  unroll(W, Groups,
+         Alike && C.DepthWarps == C.warps()
+             ? C.DepthUnroll
+             : std::min<int64_t>(divideCeil(Length, Each),
+                                 Count > 4 * C.warps() ? 1 : MaxUnroll),
+         DepthUnroll);
+  deal(W, Groups, C.warps() / Warps, DepthWarps);
+  W.rename(Groups, InnerSerial);
+  W.rename(Rows, RowUnroll);
+  W.rename(Columns, ColumnUnroll);
+  W.parallelize(kindOf);
+}
+
+/// Each warp sums its share of the long axis. Those sums are added up by the
+/// threads that have the results, and then across the cluster or the grid.
+void ProductWriter::divideLast(ValueId V, LoopWriter W) {
+  auto Factor = [&](StringRef Suffix, std::initializer_list<Slot> Slots) {
+    AxisList Chosen;
+    for (auto [At, L] : llvm::enumerate(W.Loops))
+      if (llvm::is_contained(Slots, L.first))
+        Chosen.push_back(At);
+    LoopWriter Partial = W;
+    Partial.Name = Out.make("rfactor", W.Name, Suffix, Chosen);
+    llvm::erase_if(W.Loops,
+                   [&](auto &L) { return llvm::is_contained(Slots, L.first); });
+    return Partial;
+  };
+  divideTile(Factor("_warp", {Serial, Long}), Roles.lastKind());
+  W.rename(DepthWarps, DepthUnroll);
+  W.rename(Depth, GroupUnroll);
+  divideResults(W);
+  if (C.Splits == 1)
+    return;
+  Factor("_block", {Cluster, DepthUnroll});
+  Deferred.push_back(name(V));
+}
+
+/// The neighbours along its own depth that a lane of the feeder \p V loads.
+int64_t ProductWriter::runOfFeeder(ValueId V) const {
+  FactorList Own = Loops.Ids.factors(V, F[V].Axes);
+  int64_t Run = 1, Length = Out.S.sizes().extentHint(Loops.extent(Own));
+  double Most = 0;
+  for (const Access &A : Loops.Accesses)
+    if (A.movesAlong(Own) && A.Bytes > Most) {
+      Most = A.Bytes;
+      Run = Target::VectorBytes / A.ElementBytes;
+    }
+  int64_t Lanes = C.Instruction ? Tile::ColumnLanes : C.ColumnLanes;
+  while (Run > 1 && Length % (Run * Lanes))
+    Run /= 2;
+  return std::max<int64_t>(Run, C.Instruction ? Tile::Right : 1);
+}
+
+void ProductWriter::run() {
+  LoopWriter Main = divideAmongBlocks(Roles.Main);
+  for (const Contraction::Result &R : Roles.Results)
+    if (F[R.V].Opcode != Op::Reduce && C.Splits == 1) {
+      LoopWriter W = R.StandsFor ? divideAmongBlocks(R.V, &*R.StandsFor)
+                                 : follow(R.V, Main);
+      divideResults(W);
+    }
+  for (const Reduction &R : Roles.Reductions)
+    if (R.Kind == Reduction::OfRows)
+      divideRows(follow(R.V, Main));
+  divideAmongWarps(Main);
+
+  // Each takes its leader's loops before any is divided further.
+  std::vector<std::tuple<Reduction, LoopWriter, int64_t>> Writers;
+  std::optional<size_t> Feeder;
+  for (const Reduction &R : Roles.Reductions)
+    if (R.Kind == Reduction::Feeder) {
+      Feeder = Writers.size();
+      Writers.emplace_back(R, divideAmongBlocks(R.V), runOfFeeder(R.V));
+      divideAmongWarps(std::get<1>(Writers.back()));
+    }
+  for (const Reduction &R : Roles.Reductions)
+    if (R.Kind == Reduction::OfGroup && Feeder) {
+      auto [Leader, W, Run] = Writers[*Feeder];
+      Writers.emplace_back(R, follow(R.V, W), Run);
+    } else if (R.Kind > Reduction::Feeder) {
+      Writers.emplace_back(R, follow(R.V, Main), 0);
+    }
+  for (auto &[R, W, Run] : Writers)
+    R.Kind == Roles.lastKind() ? divideLast(R.V, W)
+                               : divideTile(W, R.Kind, Run);
+
+  SmallVector<std::string> Recomputed, Streamed;
+  for (ValueId V = 0; V < F.size(); ++V)
+    if (F[V].Opcode != Op::Input && !isCollective(F[V]) &&
+        (F.IsResult[V] || !name(V).starts_with('_')))
+      Recomputed.push_back(name(V));
+  if (const Access *Large = C.ReadsOnce ? Loops.largeOperand() : nullptr)
+    for (const Access &A : Loops.Accesses)
+      if (!A.IsStore && A.Bytes * 4 >= Large->Bytes &&
+          A.movesAlong(Roles.Factors[Contraction::Depth]) &&
+          !A.movesAlong(Roles.Factors[Contraction::Rows]) &&
+          (Chained || A.movesAlong(Roles.Factors[Contraction::Columns])) &&
+          !llvm::is_contained(Streamed, name(A.Tensor)))
+        Streamed.push_back(name(A.Tensor));
+  for (auto [Command, Names] : {std::pair("recompute", &Recomputed),
+                                {"stream", &Streamed},
+                                {"defer", &Deferred}})
+    if (!Names->empty())
+      Out.run(Command, *Names);
+  Out.run("inline_most");
+}
+
+void weft::writeProductTiling(CommandWriter &Out, const Fragment &F,
+                              const Frame &Loops, const ProductTiling &C) {
+  ProductWriter{Out, F, Loops, C}.run();
+}

@@ -1,0 +1,365 @@
+//===- Matmuls.cpp - Who computes each matmul -----------------------------===//
+#include "weft/Fusion/Matmuls.h"
+#include "weft/Fusion/Simplify.h"
+#include "weft/IdModel/Dependence.h"
+#include "weft/Trace/MatrixInstructions.h"
+#include <cfloat>
+#include <cmath>
+
+using namespace weft;
+
+namespace {
+/// A range of one axis. What lies outside the tensor reads as 0.
+struct Range {
+  int64_t Axis;
+  Expr Offset, Extent;
+};
+
+/// The operand of a matmul that is a softmax along the depth.
+struct SoftmaxWeights {
+  ValueId Scores, Quotient;
+  /// The views and the casts between the quotient and the matmul, in order.
+  SmallVector<ValueId> Views, Casts;
+};
+
+/// Values of the old graph are called V, and all others are of the new one.
+struct Assigner {
+  const Graph &Old;
+  const Guards &Sizes;
+  bool Strict;
+  LibraryChoice UsesLibrary;
+  Graph G = Old.withoutNodes();
+  std::vector<unsigned> Uses = countUses(Old);
+  std::vector<ValueId> Map = std::vector<ValueId>(Old.size());
+  /// The matmuls that calls of resize() have gone through.
+  SmallVector<ValueId> Reached;
+
+  ValueId view(Op Opcode, ValueId X, Shape Extents, AxisList Axes = {}) {
+    return G.add({Opcode, G[X].Type, std::move(Extents), {X}, std::move(Axes)});
+  }
+  ValueId map(Op Opcode, DType Type, SmallVector<ValueId, 3> Operands,
+              uint64_t Bits = 0) {
+    return G.add(
+        {Opcode, Type, G[Operands[0]].Extents, Operands, {}, {}, Bits});
+  }
+  ValueId number(double Value, DType Type, Shape Extents) {
+    uint64_t Bits = encodeFloat(Value, Type);
+    return G.add({Op::Constant, Type, std::move(Extents), {}, {}, {}, Bits});
+  }
+
+  MatmulSize sizeOfMatmul(ValueId V) const;
+  ValueId cut(ValueId V, const Range &R);
+  ValueId resize(ValueId V, const Range &R, bool Below, unsigned Depth = 0);
+  std::optional<ValueId> pushSlice(ValueId V, ArrayRef<double> Sliced);
+  bool isRowStatistic(ValueId V, Combiner Combine, ValueId Of) const;
+  std::optional<SoftmaxWeights> matchSoftmax(ValueId V) const;
+  ValueId maskPadding(ValueId Scores, const Expr &Length);
+  ValueId sumChunks(const SoftmaxWeights &W, ValueId Scores, ValueId Values,
+                    int64_t Chunk);
+  std::optional<ValueId> chunkSoftmax(ValueId V);
+  Graph run();
+};
+} // namespace
+
+MatmulSize Assigner::sizeOfMatmul(ValueId V) const {
+  const Node &N = Old[V];
+  auto Count = [&](ArrayRef<Expr> Extents) -> double {
+    return Sizes.extentHint(product(Extents));
+  };
+  ArrayRef<Expr> Extents = N.Extents;
+  MatmulSize S{Count(Extents.drop_back(2)), Count(Extents.end()[-2]),
+               Count(Extents.back()), Count(Old[N.Operands[0]].Extents.back()),
+               N.Type};
+  for (const MatrixInstruction &I : MatrixInstructions)
+    S.Narrow |= llvm::all_of(N.Operands, [&](ValueId Operand) {
+      return isExactIn(Old.nodes(), Operand, I.Operands);
+    });
+  for (ValueId Operand : N.Operands) {
+    double Elements = Count(Old[Operand].Extents), Distinct = Elements;
+    ValueId Source = Operand;
+    for (; isView(Old[Source].Opcode); Source = Old[Source].Operands[0])
+      Distinct =
+          std::min(Distinct, Count(Old[Old[Source].Operands[0]].Extents));
+    S.OperandBytes += Distinct * sizeOf(N.Type);
+    // A scatter works in place, and so is in memory anyway.
+    if (!asMatrix(Old, Operand) &&
+        (Old[Source].Opcode != Op::Scatter || Distinct < Elements))
+      S.CopiedBytes += Elements * sizeOf(N.Type);
+  }
+  return S;
+}
+
+/// The range \p R of \p V, as one slice or pad.
+ValueId Assigner::cut(ValueId V, const Range &R) {
+  Node N{Op::Slice, Old[V].Type, Old[V].Extents, {Map[V]}};
+  Expr Whole = std::exchange(N.Extents[R.Axis], R.Extent);
+  N.Offsets.resize(N.rank());
+  if (R.Offset == 0 && !(Whole - R.Extent).isNonNegative()) {
+    N.Opcode = Op::Pad;
+    N.Operands.push_back(G.add({Op::Constant, N.Type}));
+  } else {
+    N.Axes.assign(N.rank(), 1);
+    N.Offsets[R.Axis] = R.Offset;
+  }
+  return G.add(std::move(N));
+}
+
+/// The range \p R of \p V. Where a matmul leads to \p V and nothing else uses
+/// the way, the range is taken of that matmul's operands, and Weft computes it.
+/// \p Below those operands, zeros must stay zeros, so only views are crossed.
+ValueId Assigner::resize(ValueId V, const Range &R, bool Below,
+                         unsigned Depth) {
+  constexpr unsigned MaxDepth = 32;
+  Node N = Old[V];
+  bool Passes = isView(N.Opcode) ? N.Opcode != Op::Slice
+                : Below ? widensFloat(Old.nodes(), V)
+                        : isElementwise(N.Opcode) || N.Opcode == Op::Matmul;
+  if (!Passes || Depth > MaxDepth || (Depth && !Below && Uses[V] > 1))
+    return cut(V, R);
+
+  Range Own = R;
+  if (N.Opcode == Op::Permute)
+    Own.Axis = N.Axes[R.Axis];
+  if (N.Opcode == Op::Reshape) {
+    // The range stays one only on the outermost of the axes that regroup.
+    ArrayRef<Expr> To = N.Extents, From = Old[N.Operands[0]].Extents;
+    Expr Before = product(To.take_front(R.Axis));
+    for (Own.Axis = From.size() - 1;
+         Own.Axis >= 0 && product(From.take_front(Own.Axis)) != Before;)
+      --Own.Axis;
+    std::optional<Expr> Scale =
+        Own.Axis < 0 ? std::nullopt
+                     : exactDiv(product(To.drop_front(R.Axis + 1)),
+                                product(From.drop_front(Own.Axis + 1)));
+    if (!Scale)
+      return cut(V, R);
+    Own = {Own.Axis, R.Offset * *Scale, R.Extent * *Scale};
+  }
+
+  size_t Known = Reached.size();
+  bool Multiplies = N.Opcode == Op::Matmul;
+  for (auto [I, Operand] : llvm::enumerate(N.Operands)) {
+    bool Lacks = Multiplies ? R.Axis == N.rank() - 1 - I
+                            : N.Opcode == Op::Broadcast &&
+                                  Old[Operand].Extents[R.Axis] == 1;
+    Operand = Lacks ? Map[Operand]
+                    : resize(Operand, Own,
+                             Below || Multiplies || N.Opcode == Op::Broadcast,
+                             Depth + 1);
+  }
+  if (Multiplies) {
+    Reached.push_back(V);
+    N.Bits = 1;
+  }
+  if (isElementwise(N.Opcode) && !Below && Reached.size() == Known)
+    return cut(V, R);
+  N.Extents[R.Axis] = R.Extent;
+  return G.add(std::move(N));
+}
+
+/// The only axis that the slice \p N cuts, if that is in steps of 1.
+static std::optional<Range> rangeOf(const Graph &G, const Node &N) {
+  std::optional<Range> Found;
+  if (N.Opcode != Op::Slice || isEmpty(N))
+    return Found;
+  for (auto [Axis, Whole] : llvm::enumerate(G[N.Operands[0]].Extents)) {
+    bool Cuts = N.Extents[Axis] != Whole;
+    if (N.Axes[Axis] != 1 || (Cuts && Found))
+      return std::nullopt;
+    if (Cuts)
+      Found = {int64_t(Axis), N.Offsets[Axis], N.Extents[Axis]};
+  }
+  return Found;
+}
+
+/// \p Sliced gives the share of each value that its uses take together.
+std::optional<ValueId> Assigner::pushSlice(ValueId V, ArrayRef<double> Sliced) {
+  std::optional<Range> R = rangeOf(Old, Old[V]);
+  if (!R || Sliced[Old[V].Operands[0]] > 1.001)
+    return std::nullopt;
+  Reached.clear();
+  ValueId Pushed = resize(Old[V].Operands[0], *R, /*Below=*/false);
+  if (Reached.empty() ||
+      !llvm::all_of(Reached, [&](ValueId M) { return G[Map[M]].Bits; }))
+    return std::nullopt;
+  return Pushed;
+}
+
+/// Whether \p V repeats, along the last axis, a reduction of \p Of over it.
+bool Assigner::isRowStatistic(ValueId V, Combiner Combine, ValueId Of) const {
+  Shape Kept = Old[Of].Extents;
+  Kept.back() = 1;
+  if (Old[V].Opcode != Op::Broadcast || Uses[V] > 1 ||
+      Old[V = Old[V].Operands[0]].Extents != Kept)
+    return false;
+  if (Old[V].Opcode == Op::Reshape && Uses[V] == 1)
+    V = Old[V].Operands[0];
+  const Node &N = Old[V];
+  return N.Opcode == Op::Reduce && N.Combine == Combine && Uses[V] == 1 &&
+         N.Operands[0] == Of && N.Axes == AxisList{Old[Of].rank() - 1};
+}
+
+std::optional<SoftmaxWeights> Assigner::matchSoftmax(ValueId V) const {
+  SoftmaxWeights W;
+  for (; Old[V].Opcode != Op::Div; V = Old[V].Operands[0]) {
+    const Node &N = Old[V];
+    bool Casts = N.Opcode == Op::Cast && N.Type >= DType::F16;
+    bool Views = N.Opcode == Op::Reshape || N.Opcode == Op::Broadcast ||
+                 (N.Opcode == Op::Permute && N.Axes.back() == N.rank() - 1);
+    if (!(Casts || Views) || Uses[V] > 1 || !Old[N.Operands[0]].rank() ||
+        Old[N.Operands[0]].Extents.back() != N.Extents.back())
+      return std::nullopt;
+    SmallVector<ValueId> &List = Casts ? W.Casts : W.Views;
+    List.insert(List.begin(), V);
+  }
+  W.Quotient = V;
+  ValueId Exp = Old[V].Operands[0];
+  if (Uses[V] > 1 || Old[V].Type < DType::F32 || Old[Exp].Opcode != Op::Exp ||
+      Uses[Exp] != 2 || !isRowStatistic(Old[V].Operands[1], Combiner::Sum, Exp))
+    return std::nullopt;
+  ValueId Shifted = Old[Exp].Operands[0];
+  if (Old[Shifted].Opcode != Op::Sub || Uses[Shifted] > 1)
+    return std::nullopt;
+  W.Scores = Old[Shifted].Operands[0];
+  if (Uses[W.Scores] != 2 ||
+      !isRowStatistic(Old[Shifted].Operands[1], Combiner::Max, W.Scores))
+    return std::nullopt;
+  return W;
+}
+
+/// Gives no weight to the scores from \p Length on.
+ValueId Assigner::maskPadding(ValueId Scores, const Expr &Length) {
+  Shape All = G[Scores].Extents, Row(All.size(), 1);
+  if (All.back() == Length)
+    return Scores;
+  Row.back() = All.back();
+  ValueId End = G.add({Op::Size, DType::I64, {}, {}, {}, {Length}});
+  End = view(Op::Broadcast, view(Op::Reshape, End, {1}), {All.back()});
+  ValueId Real = map(Op::Less, DType::Bool,
+                     {G.add({Op::Iota, DType::I64, {All.back()}}), End});
+  DType Type = G[Scores].Type;
+  return map(Op::Select, Type,
+             {view(Op::Broadcast, view(Op::Reshape, Real, Row), All), Scores,
+              number(-INFINITY, Type, All)});
+}
+
+/// The product of softmax(\p Scores) and \p Values, whose depth is a whole
+/// number of chunks.
+ValueId Assigner::sumChunks(const SoftmaxWeights &W, ValueId Scores,
+                            ValueId Values, int64_t Chunk) {
+  DType Type = G[Scores].Type;
+  Shape From = G[Scores].Extents;
+  int64_t Axis = From.size() - 2;
+  Expr Rows = From[Axis], Chunks = *exactDiv(From.back(), Chunk),
+       Columns = G[Values].Extents.back();
+  auto Batched = [&](std::initializer_list<Expr> Inner) {
+    Shape All(ArrayRef(From).drop_back(2));
+    All.append(Inner);
+    return All;
+  };
+  auto Reduce = [&](Combiner Combine, SmallVector<ValueId, 3> Operands,
+                    int64_t Over, Shape Extents) {
+    uint64_t Last = Operands.size() - 1;
+    return G.add(
+        {Op::Reduce, Type, Extents, Operands, {Over}, {}, Last, Combine});
+  };
+  AxisList Order = axisRange(0, Axis + 3);
+  std::swap(Order[Axis], Order[Axis + 1]);
+  Shape Tiles = Batched({Chunks, Rows, Chunk}),
+        Each = Batched({Chunks, Rows, 1}),
+        Sums = Batched({Chunks, Rows, Columns});
+  Scores = view(Op::Reshape, Scores, Batched({Rows, Chunks, Chunk}));
+  Scores = view(Op::Permute, Scores, Tiles, Order);
+
+  // A chunk that is masked whole must get the weights 0 rather than NaN.
+  ValueId Top = Reduce(Combiner::Max, {Scores}, Axis + 2, Each);
+  double Lowest = Type == DType::F64 ? -DBL_MAX : -FLT_MAX;
+  ValueId Shift = map(Op::Maximum, Type, {Top, number(Lowest, Type, Each)});
+  ValueId Weights =
+      map(Op::Exp, Type,
+          {map(Op::Sub, Type, {Scores, view(Op::Broadcast, Shift, Tiles)})});
+  ValueId Mass = Reduce(Combiner::Sum, {Weights}, Axis + 2, Each);
+  for (ValueId Cast : W.Casts)
+    Weights = map(Op::Cast, Old[Cast].Type, {Weights});
+  Values = view(Op::Reshape, Values, Batched({Chunks, Chunk, Columns}));
+  Node Product{Op::Matmul,
+               Type,
+               Sums,
+               {map(Op::Cast, Type, {Weights}), map(Op::Cast, Type, {Values})}};
+  Product.Bits = 1;
+
+  auto Total = [&](ValueId Terms) {
+    return Reduce(Combiner::MaxSumExp, {view(Op::Broadcast, Top, Sums), Terms},
+                  Axis, Batched({Rows, Columns}));
+  };
+  ValueId Divisor = Total(view(Op::Broadcast, Mass, Sums));
+  return map(Op::Div, Type, {Total(G.add(Product)), Divisor},
+             Old[W.Quotient].Bits);
+}
+
+std::optional<ValueId> Assigner::chunkSoftmax(ValueId V) {
+  // A warp holds the sums of all columns, and one chunk of each large operand.
+  constexpr int64_t MaxColumns = 256, ChunkElements = 2048;
+  const Node &N = Old[V];
+  const Expr &Columns = N.Extents.back(),
+             &Depth = Old[N.Operands[0]].Extents.back();
+  if (Strict || isEmpty(N) || Depth == 0 || !Columns.isConstant() ||
+      Columns.constant() > MaxColumns || Sizes.mayBeEmpty(Depth))
+    return std::nullopt;
+  int64_t Chunk = std::clamp<int64_t>(
+      llvm::bit_floor(uint64_t(ChunkElements / Columns.constant())),
+      MatrixInstruction::Depth, 2 * MatrixInstruction::Depth);
+  std::optional<SoftmaxWeights> W = matchSoftmax(N.Operands[0]);
+  if (!W || Depth.max() <= Chunk || Old[W->Scores].Type != computeType(N.Type))
+    return std::nullopt;
+
+  Expr Padded = ceilDiv(Depth, Chunk) * Chunk;
+  Reached.clear();
+  ValueId Scores = resize(W->Scores, {Old[W->Scores].rank() - 1, 0, Padded},
+                          /*Below=*/false);
+  auto Chain =
+      llvm::map_to_vector(Reached, [&](ValueId M) { return sizeOfMatmul(M); });
+  Chain.push_back(sizeOfMatmul(V));
+  if (Chain.size() == 1 || UsesLibrary(Chain))
+    return std::nullopt;
+
+  Scores = maskPadding(Scores, Depth);
+  for (ValueId View : W->Views) {
+    Shape Extents = Old[View].Extents;
+    Extents.back() = Padded;
+    Scores = view(Old[View].Opcode, Scores, Extents, Old[View].Axes);
+  }
+  ValueId Values =
+      resize(N.Operands[1], {N.rank() - 2, 0, Padded}, /*Below=*/true);
+  return map(Op::Cast, N.Type, {sumChunks(*W, Scores, Values, Chunk)});
+}
+
+Graph Assigner::run() {
+  std::vector<double> Sliced(Uses.begin(), Uses.end());
+  for (auto [V, N] : llvm::enumerate(Old.nodes()))
+    if (std::optional<Range> R = Uses[V] ? rangeOf(Old, N) : std::nullopt)
+      Sliced[N.Operands[0]] +=
+          double(Sizes.hint(R->Extent)) /
+              Sizes.extentHint(Old[N.Operands[0]].Extents[R->Axis]) -
+          1;
+  for (ValueId V = 0; V < Old.size(); ++V) {
+    Node N = Old[V];
+    for (ValueId &Operand : N.Operands)
+      Operand = Map[Operand];
+    std::optional<ValueId> Rewritten;
+    if (Uses[V] && N.Opcode == Op::Matmul) {
+      N.Bits = !UsesLibrary(sizeOfMatmul(V));
+      Rewritten = chunkSoftmax(V);
+    } else if (Uses[V]) {
+      Rewritten = pushSlice(V, Sliced);
+    }
+    Map[V] = Rewritten ? *Rewritten : G.add(std::move(N));
+  }
+  G.renumber(Map);
+  return std::move(G);
+}
+
+Graph weft::assignMatmuls(const Graph &G, const Guards &Sizes, bool Strict,
+                          LibraryChoice UsesLibrary) {
+  return Assigner{G, Sizes, Strict, UsesLibrary}.run();
+}
