@@ -11,7 +11,7 @@ import numpy as np
 
 ROOT = Path(__file__).parent.parent
 BUILD = Path(os.environ.get("WEFT_BUILD_DIR", ROOT / "build")).absolute()
-OPT, RUN, BENCH = (BUILD / "bin" / f"weft-{tool}" for tool in ("opt", "run", "bench"))
+OPT, RUN, BENCH, FIT = (BUILD / "bin" / f"weft-{tool}" for tool in ("opt", "run", "bench", "fit"))
 # NumPy has no bfloat16, so its bits stand in a uint16.
 TYPES = {"F32": np.float32, "F64": np.float64, "I64": np.int64, "BOOL": np.bool_, "BF16": np.uint16}
 

@@ -6,11 +6,13 @@ import re
 from pathlib import Path
 
 import pytest
-from support import BENCH, OPT, ROOT, RUN, run
+from support import BENCH, FIT, OPT, ROOT, RUN, run
 
 RMSNORM = ROOT / "bench" / "rmsnorm.weft"
 RMSNORM_BYTES = 2 * 32768 * 4096 * 2
 RATES = {"dram_gb_per_s": 1000, "l2_gb_per_s": 5000, "warp_instructions_per_ns": 900}
+SWEEPS = sorted((ROOT / "bench" / "sweeps").glob("*.jsonl"))
+COEFFICIENTS = ROOT / "include" / "weft" / "AutoSchedule" / "Coefficients.def"
 SMALL = "func small(x: f32[4, 64]) {\n  return x + 1\n}\n"
 
 
@@ -81,3 +83,65 @@ def test_calibrate_writes_what_the_tools_read() -> None:
     measured = json.loads(Path("measured.json").read_text())["dram_gb_per_s"]
     assert implied_bandwidth("--calibration=measured.json") < measured
     assert "--calibrate=FILE" in run(BENCH, "--calibrate", "measured.json", status=2).stderr
+
+
+def scores(*arguments: object) -> dict[str, list[float]]:
+    """The error, ranking error, regret and worst regret of each line of weft-fit, in percent."""
+    lines = re.findall(r"^(\S.*?) +((?:[-\d.]+% +){4})", run(FIT, *arguments).stdout, re.MULTILINE)
+    return {name: [float(value) for value in values.replace("%", "").split()] for name, values in lines}
+
+
+def test_record_resumes_and_weft_fit_reads_it() -> None:
+    Path("other.weft").write_text(SMALL.replace("x + 1", "sum(x, 1)"))
+    run(BENCH, "small.weft", "--record=s.jsonl", "--device=sim")
+    run(BENCH, "small.weft", "other.weft", "--record=s.jsonl", "--device=sim")
+    programs = [line for line in map(json.loads, Path("s.jsonl").read_text().splitlines()) if "name" in line]
+    assert [line["name"] for line in programs] == ["small", "other"]
+    tilings = sum(len(line["nanoseconds"]) for line in programs)
+    assert tilings > 2
+    assert f"2 programs, {tilings} tilings; skipped 0 programs and 0 stale" in run(FIT, "s.jsonl").stdout
+
+
+def test_fit_recovers_a_coefficient_on_programs_that_it_has_not_seen() -> None:
+    """The times are the model's own, but with launches that take 1.8 us and not 0.9 us."""
+    lines = [{"card": "made up", "architecture": "sm_90", **RATES}]
+    for rows in (256, 512, 1024, 2048, 4096, 8192, 16384, 32768):
+        text, times = SMALL.replace("4, 64", f"{rows}, 64"), {}
+        Path("p.weft").write_text(text)
+        for candidate in range(4):
+            report = run(OPT, "p.weft", "--emit=report", "--calibration=rates.json", f"--candidate={candidate}")
+            name, micros = re.findall(r"(.*) \(.* ([\d.]+)us", json.loads(report.stdout)["kernels"][0]["choice"])[0]
+            times[name] = round(1000 * (float(micros) + 0.9))
+        lines.append({"name": f"rows{rows}", "program": text, "nanoseconds": times})
+    Path("s.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    before = COEFFICIENTS.read_text()
+    Path("new.def").write_text(before)
+    found = scores("s.jsonl", "--write=new.def")
+    assert found["refitted, held out"][0] < found["built in"][0] / 2
+    after = Path("new.def").read_text()
+    assert float(re.findall(r"LaunchTime, ([\d.]+)", after)[0]) > 1.2
+    assert re.sub(r", [-\d.e]+\)", "", after) == re.sub(r", [-\d.e]+\)", "", before)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "no program can be used"),
+        ("{", "line 1"),
+        ('{"name": "f"}', "first one with a 'card'"),
+        (json.dumps({"card": "", "architecture": "sm_1", **RATES}), "sm_1"),
+        (json.dumps({"card": "", "architecture": "sm_90", **RATES}) + '\n{"name": "f"}', "line 2: a program needs"),
+    ],
+)
+def test_bad_sweeps_are_named(text: str, cause: str) -> None:
+    Path("s.jsonl").write_text(text)
+    assert cause in run(FIT, "s.jsonl", status=1).stderr
+
+
+def test_files_with_a_byte_order_mark_and_crlf_read_the_same() -> None:
+    run(BENCH, "small.weft", "--record=s.jsonl", "--device=sim")
+    before = run(FIT, "s.jsonl").stdout, implied_bandwidth("--calibration=rates.json")
+    for path in (Path("s.jsonl"), Path("rates.json")):
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
+    assert "small" not in run(BENCH, "small.weft", "--record=s.jsonl", "--device=sim").stdout
+    assert (run(FIT, "s.jsonl").stdout, implied_bandwidth("--calibration=rates.json")) == before

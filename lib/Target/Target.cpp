@@ -6,6 +6,7 @@ using namespace weft;
 
 Expected<Rates> Rates::parse(llvm::StringRef Text) {
   constexpr int64_t MaxRate = 1'000'000;
+  Text.consume_front("\xEF\xBB\xBF");
   Expected<llvm::json::Value> Parsed = llvm::json::parse(Text);
   if (!Parsed)
     return makeError(ErrorCode::InvalidArgument,

@@ -47,8 +47,10 @@ static llvm::StringSet<> recordedPrograms(StringRef Path) {
   if (!llvm::sys::fs::exists(Path))
     return Names;
   std::unique_ptr<llvm::MemoryBuffer> File = readFile(Path);
-  for (StringRef Line : llvm::split(File->getBuffer(), '\n')) {
-    if (Line.empty())
+  StringRef Text = File->getBuffer();
+  Text.consume_front("\xEF\xBB\xBF");
+  for (StringRef Line : llvm::split(Text, '\n')) {
+    if (Line.trim().empty())
       continue;
     llvm::Expected<json::Value> Parsed = json::parse(Line);
     if (!Parsed)

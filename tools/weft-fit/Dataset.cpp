@@ -99,8 +99,9 @@ static Error readLine(StringRef Line, std::optional<Target> &Card,
 Error Dataset::read(StringRef Text) {
   std::optional<Target> Card;
   unsigned Number = 0;
+  Text.consume_front("\xEF\xBB\xBF");
   for (StringRef Line : llvm::split(Text, '\n'))
-    if (++Number; !Line.empty())
+    if (++Number; !Line.trim().empty())
       if (Error Err = readLine(Line, Card, *this))
         return invalid("line " + llvm::Twine(Number) + ": " +
                        llvm::toString(std::move(Err)));

@@ -19,7 +19,7 @@ withTiling(StringRef Text, llvm::function_ref<bool(const Tiling &)> IsWanted) {
     EXPECT_TRUE(Wanted.empty()) << "several kernels in " << Text.str();
     llvm::copy_if(enumerateTilings(P, {}, /*All=*/true),
                   std::back_inserter(Wanted), IsWanted);
-    std::ranges::stable_sort(Wanted, {}, &Tiling::Micros);
+    std::ranges::sort(Wanted, {}, &Tiling::Micros);
     EXPECT_FALSE(Wanted.empty()) << "no such tiling for " << Text.str();
     return Wanted.empty() ? Ranked : ArrayRef(Wanted);
   };
@@ -62,7 +62,7 @@ TEST(TilingTest, RowsAreReadOnceUnlessTheyWaitNowhere) {
     for (bool InCluster : {false, true}) {
       Counters Count = checkProgram(withTiling(Text, [&](const Tiling &C) {
         return C.Keep == Keep && (C.Cluster > 1) == InCluster &&
-               (Keep != Tiling::Nowhere || C.InnerUnroll == 1);
+               (Keep != Tiling::Nowhere || C.innerStep() * C.Cluster < 16384);
       }));
       EXPECT_EQ(Count.BytesRead, Keep == Tiling::Nowhere ? 2 * Bytes : Bytes)
           << int(Keep) << InCluster;
