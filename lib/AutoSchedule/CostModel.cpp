@@ -244,7 +244,7 @@ struct CostModel::Trial {
 };
 
 double CostModel::Trial::registers() const {
-  double Live = Model.Loops.KeepsRows && C.Keep < Tiling::Shared
+  double Live = Model.Loops.KeepsRows && C.Keep == Tiling::Computed
                     ? Model.LiveBytes * G.Elements / 4
                     : 0;
   bool HasEnds = C.Pitch && !C.Transposes;
@@ -256,9 +256,7 @@ double CostModel::Trial::registers() const {
            : K.SharedByteRegisters) *
           Moves.SharedBytes * !C.Transposes +
       K.ColumnRegisters * G.Columns + K.StateRegisters * G.Rows * Model.States +
-      Live *
-          (C.Keep == Tiling::Loaded ? K.LoadedRegisters : K.ComputedRegisters) +
-      Ends +
+      K.ComputedRegisters * Live + Ends +
       K.WorkRegisters * std::min(G.Elements, 16.0) * std::min(Model.Work, 16.0);
   // A row that waits in shared memory need not be in registers all at once.
   if (C.Persistent && C.Keep == Tiling::Shared && G.Elements >= 32)
@@ -273,21 +271,14 @@ double CostModel::Trial::registers() const {
             (Live && C.Cluster > 1
                  ? K.ClusterStateRegisters * Model.States + C.InnerUnroll + Ends
                  : 0);
-  // In a loop, any vector may hold a row's end, so moments need a separate
-  // count for each element.
-  if (Batch && HasEnds && G.Steps > 1 && Model.States > 2 * Model.Batches)
-    Batch += G.Elements;
   // A row stays in f32 across the branches to a division's slow path.
   double Branches = Model.Divides && Live ? K.DivisionRegisters : 0;
   return Branches +
-         std::max(
-             {Linear, Batch,
-              K.MinRegisters + G.Columns +
-                  (C.Keep == Tiling::Computed ? Live * K.MinComputedRegisters
-                                              : 0),
-              HasEnds && Live ? K.ShiftedRowRegisters +
-                                    K.ShiftedElementRegisters * G.Elements
-                              : 0});
+         std::max({Linear, Batch,
+                   K.MinRegisters + G.Columns + K.MinComputedRegisters * Live,
+                   HasEnds && Live ? K.ShiftedRowRegisters +
+                                         K.ShiftedElementRegisters * G.Elements
+                                   : 0});
 }
 
 double CostModel::Trial::sharedBytes() const {
@@ -380,9 +371,6 @@ CostModel::Trial::Effort CostModel::Trial::effort() const {
       (Shuffles * K.ShuffleLatency +
        (CrossesWarps ? K.BarrierLatency + K.BarrierWarpLatency * G.Warps : 0) +
        (C.Cluster > 1 ? K.ClusterLatency : 0));
-  // Each warp of a cluster sends its states to each block.
-  if (C.Persistent && C.Cluster * G.Warps > 128 && States > 1)
-    Waits += K.CrowdLatency;
   // This is how often a round waits for memory.
   double Loads = G.Steps * (C.Keep == Tiling::Nowhere ? 1 + E.Passes : 1);
   if (C.Persistent)
@@ -390,7 +378,7 @@ CostModel::Trial::Effort CostModel::Trial::effort() const {
   else if (C.Keep == Tiling::Shared)
     Loads = (Moves.CopiesAhead ? K.CopyWaits : G.Steps) +
             K.OperandWaits * G.Steps * (Moves.HeldBytes > 0);
-  double InSeries = stagesRows() && !C.Persistent ? K.StagedRowsInSeries : 1;
+  double InSeries = stagesRows() ? K.StagedRowsInSeries : 1;
   E.Latency = G.Rounds * ((Loads + Model.Gathers) * K.MemoryLatency + Waits) +
               InSeries * E.Instructions * K.InstructionLatency +
               (C.Staged.empty() ? 0 : K.StagingLatency);
@@ -401,9 +389,10 @@ CostModel::Trial::Effort CostModel::Trial::effort() const {
 /// then end.
 double CostModel::Trial::overheadToKeep() const {
   bool Across = !C.AlongInner && C.Head.empty() && !C.Crosswise;
-  double Share = (Across && C.Keep < Tiling::Shared ? K.AcrossExchangeOverhead
-                                                    : K.ExchangeOverhead) /
-                 C.BlocksPerSM;
+  double Share =
+      (Across && C.Keep == Tiling::Computed ? K.AcrossExchangeOverhead
+                                            : K.ExchangeOverhead) /
+      C.BlocksPerSM;
   if (C.Keep == Tiling::Shared) {
     Share += K.SharedWorkOverhead * Model.Work / G.Elements;
     Share += K.NarrowCopyOverhead *
@@ -413,8 +402,7 @@ double CostModel::Trial::overheadToKeep() const {
                K.HeadThreadOverhead * (C.block() - 256);
   }
   if (C.Cluster > 1 && waves() > 1 && C.BlocksPerSM <= 2)
-    Share += C.BlocksPerSM == 1 ? K.OneBlockClusterOverhead
-                                : K.TwoBlockClusterOverhead;
+    Share += K.FewBlocksClusterOverhead;
   return Share;
 }
 
@@ -447,12 +435,6 @@ double CostModel::Trial::overheadToPersist() const {
                  std::ceil(Blocks * G.Warps / 4) / Target::RegistersPerSM;
   Share +=
       K.FullRegistersOverhead * std::max(Taken - K.FullRegistersShare, 0.0);
-  if (stagesRows())
-    Share += K.StagedRoundElements / G.Elements +
-             K.StagedThreadOverhead * std::log2(C.InnerThreads) -
-             K.StagedNarrowSaving * std::log2(Model.Widest / 4.0);
-  Share +=
-      K.PersistentNarrowOverhead * (C.Vector > 1 && C.Vector < Model.Widest);
   return Share;
 }
 
@@ -483,10 +465,8 @@ double CostModel::Trial::overhead() const {
     Share += K.ClusterOverhead +
              K.ClusterBytes /
                  (Moves.LoadedBytes * iterations() + K.ClusterBaseBytes);
-  if (C.Cluster > 1 && C.Vector == 1 && Model.Widest > 2 &&
-      (C.Persistent || (Model.Loops.KeepsRows && waves() > 1)))
-    Share += K.ScalarClusterOverhead;
-  return Share + K.KeepOverhead * int(C.Keep);
+  return Share + K.KeepOverhead * (C.Keep != Tiling::Computed) +
+         K.RereadOverhead * (C.Keep == Tiling::Nowhere);
 }
 
 double CostModel::Trial::micros() const {

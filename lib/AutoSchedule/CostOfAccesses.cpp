@@ -279,13 +279,6 @@ void CostModel::TrafficCounter::addDirect(const Access &A) {
   if (isCutOut(A, Width)) {
     Width = Most;
     Sum.Instructions += K.CutOutInstructions * Vectors;
-    // Two warps have the ends of each row, which they load one element at a
-    // time. That is negligible if they loop along the row.
-    if (C.Pitch && C.AlongInner && G.Steps == 1)
-      Sum.Instructions +=
-          K.CutOutEndInstructions * C.OuterUnroll *
-          std::min(1.0, 2.0 * Target::WarpSize / C.InnerThreads);
-    Sum.Wavefronts += K.CutOutWavefronts * Vectors;
     Sum.HeldBytes += K.CutOutVectors * Target::VectorBytes * Vectors;
   }
   if (C.Transposes && C.OuterTile % Most)
@@ -309,8 +302,7 @@ double CostModel::TrafficCounter::splitShare(const Access &A,
       C.Pitch ? Strip / std::max(C.Vector * A.ElementBytes / Even, 1.0)
               : std::min<double>(Strip, Target::WarpSize *
                                             (hasWholeSide(A) ? C.Vector : 1));
-  return (hasWholeSide(A) ? K.SameBlockSplitShare : 1) * (SectorBytes - Even) /
-         (Run * A.ElementBytes);
+  return (SectorBytes - Even) / (Run * A.ElementBytes);
 }
 
 /// Adds \p Vectors of the tiling's vectors, each of which is accessed in
@@ -346,9 +338,7 @@ void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
     Fetched =
         std::min(Fetched, Sectors * SectorBytes / (Warp * C.Vector * Size));
   }
-  Sum.Instructions += Requests + Vectors * (Width * Size < 4 && C.Vector > 1
-                                                ? K.PackInstructions
-                                                : K.AddressInstructions);
+  Sum.Instructions += Requests + Vectors * K.AddressInstructions;
   Sum.Wavefronts += Requests * Lines;
   if (double Length = Strip * Size;
       Loops.isLarge(A) && !Whole && !hasWholeSide(A))
@@ -363,8 +353,6 @@ void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
     Sum.SplitBytes += Moved * splitShare(A, Width);
   if (A.IsStore) {
     Sum.Stores = true;
-    if (Loops.isLarge(A) && C.Vector * Size > Target::VectorBytes)
-      Sum.SplitBytes += K.WideStoreSplitShare * Moved;
     // L1 does not merge stores, so each request sends whole sectors to L2.
     double InLine = std::min<double>(Lanes, Warp) * C.Vector * Size;
     Sum.CacheBytes +=

@@ -5,7 +5,7 @@
 using namespace weft;
 
 std::string Tiling::str() const {
-  static constexpr const char *Keeps[] = {"", " packed", " shared", " reread"};
+  static constexpr const char *Keeps[] = {"", " shared", " reread"};
   std::string Text = llvm::formatv("v{0} outer t{1}u{2} inner t{3}u{4}{5}",
                                    Vector, OuterThreads, OuterUnroll,
                                    InnerThreads, InnerUnroll, Keeps[Keep]);

@@ -44,8 +44,6 @@ void searchRows(Candidates &Found, Tiling C);
 /// Chooses where the rows wait and how blocks divide them, once \p C has its
 /// vector and its threads.
 void searchRowStorage(Candidates &Found, Tiling C);
-/// Chooses how many persistent blocks loop over the rows of \p C.
-void searchPersistent(Candidates &Found, Tiling C);
 /// Searches flat tiles, if the layouts of large accesses conflict.
 void searchTransposes(Candidates &Found);
 /// The same for a reduction, whose tile keeps its two axes apart.

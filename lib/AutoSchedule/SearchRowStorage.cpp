@@ -14,6 +14,7 @@ struct StorageSearch {
 
   void stream(Tiling C);
   void spreadOverBlocks(Tiling C, int64_t Tiles, int64_t Steps);
+  void persist(Tiling C);
   SmallVector<ValueId> cacheableInputs(const std::vector<bool> &Kept) const;
   int64_t copyWidth(const Tiling &C);
   void keep(Tiling C);
@@ -102,7 +103,7 @@ int64_t StorageSearch::copyWidth(const Tiling &C) {
 
 /// Tries tilings in which a block or a cluster keeps whole rows on chip.
 void StorageSearch::keep(Tiling C) {
-  constexpr int64_t MinShare = 24 * 1024, MinPacked = 24, MaxPerStep = 32;
+  constexpr int64_t MinShare = 24 * 1024, MaxPerStep = 32;
   // Holding a row takes a bound on its length, which an open symbol lacks.
   if (Model.Sizes.isOpen(Loops.extent(C.Inner)))
     return;
@@ -112,14 +113,10 @@ void StorageSearch::keep(Tiling C) {
   int64_t Vectors = divideCeil(Length, C.innerVector());
   int64_t Rows = C.AlongInner ? 1 : C.OuterThreads * C.outerVector();
 
-  std::vector<bool> Kept = findKeptTensors(F, Loops);
-  SmallVector<ValueId> Cached = cacheableInputs(Kept);
+  SmallVector<ValueId> Cached = cacheableInputs(findKeptTensors(F, Loops));
   int64_t TileBytes = 0;
   for (ValueId V : Cached)
     TileBytes += sizeOf(F[V].Type) * Length * Model.extent(C.Head) * Rows;
-  bool Narrow = llvm::any_of(Loops.Accesses, [&](const Access &A) {
-    return !A.IsStore && Kept[A.Tensor] && F[A.Tensor].Type == DType::BF16;
-  });
   // If there are rows for every multiprocessor, only rows that are too large
   // for one block need a cluster.
   bool FillsGPU = !C.Persistent && TileBytes &&
@@ -142,13 +139,10 @@ void StorageSearch::keep(Tiling C) {
         Held.InnerTile = std::min<int64_t>(
             Held.innerStep(),
             llvm::alignTo(divideCeil(Length, Cluster), Target::WarpSize));
-      searchPersistent(Found, Held);
+      persist(Held);
       continue;
     }
     Found.add(Held);
-    Held.Keep = Tiling::Loaded;
-    if (Narrow && Each * C.Vector >= MinPacked)
-      Found.add(Held);
     Held.Keep = Tiling::Shared;
     Held.Cached = Cached;
     Held.CopyWidth = copyWidth(Held);
@@ -178,11 +172,10 @@ void weft::searchRowStorage(Candidates &Found, Tiling C) {
     Search.stream(C);
 }
 
-// Each thread keeps the same columns in all rows, so it can hold their totals
-// in registers, as the gradient of a norm needs. A second kernel combines the
-// blocks' totals.
-void weft::searchPersistent(Candidates &Found, Tiling C) {
-  const CostModel &Model = Found.Model;
+/// Tries blocks that loop over the rows. Each thread keeps the same columns, so
+/// it can hold their totals in registers, as the gradient of a norm needs. A
+/// second kernel combines the blocks' totals.
+void StorageSearch::persist(Tiling C) {
   int64_t Tiles =
       divideCeil(Model.extent(C.Outer), C.OuterThreads * C.OuterUnroll);
   int64_t Usable = multiprocessorsFor(C, Model.T, Model.K);

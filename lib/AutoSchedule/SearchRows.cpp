@@ -195,15 +195,13 @@ void ThreadSearch::chooseRowGap(Tiling &C) const {
 /// Short rows that do not divide into vectors are staged. A block copies
 /// several, end to end, in vectors that ignore where each row ends.
 void ThreadSearch::stageShortRows(Tiling C) {
-  // Longer rows gain only if their elements are narrow, they stay on chip, and
-  // no column totals take the registers.
-  int64_t MaxLength =
-      Model.Widest > 4 && Loops.KeepsRows && !C.Persistent ? 1280 : 512;
+  // Longer rows gain only if their elements are narrow and they stay on chip.
+  int64_t MaxLength = Model.Widest > 4 && Loops.KeepsRows ? 1280 : 512;
   Expr Length = Loops.extent(C.Inner);
-  if (!C.AlongInner || !C.Pieces.empty() || !Length.isConstant() ||
-      Length.constant() > MaxLength || Length.constant() % Model.Widest == 0 ||
-      C.Outer.empty() || Loops.References.size() > 1 || Loops.Scans ||
-      Model.Bytes < ManyBytes)
+  if (!C.AlongInner || C.Persistent || !C.Pieces.empty() ||
+      !Length.isConstant() || Length.constant() > MaxLength ||
+      Length.constant() % Model.Widest == 0 || C.Outer.empty() ||
+      Loops.References.size() > 1 || Loops.Scans || Model.Bytes < ManyBytes)
     return;
   FactorList All = C.Outer;
   All.append(C.Inner);
@@ -227,10 +225,7 @@ void ThreadSearch::stageShortRows(Tiling C) {
         if (C.OuterThreads * Unroll % Model.Widest)
           continue;
         chooseRowGap(C);
-        if (C.Persistent)
-          searchPersistent(Found, C);
-        else
-          Found.add(C);
+        Found.add(C);
       }
 }
 

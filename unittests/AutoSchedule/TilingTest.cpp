@@ -58,7 +58,7 @@ TEST(TilingTest, RowsAreReadOnceUnlessTheyWaitNowhere) {
   std::string Text = program("x: bf16[5, 16384]",
                              "return astype(softmax(astype(x, f32)), bf16)");
   for (Tiling::KeepTy Keep :
-       {Tiling::Computed, Tiling::Loaded, Tiling::Shared, Tiling::Nowhere})
+       {Tiling::Computed, Tiling::Shared, Tiling::Nowhere})
     for (bool InCluster : {false, true}) {
       Counters Count = checkProgram(withTiling(Text, [&](const Tiling &C) {
         return C.Keep == Keep && (C.Cluster > 1) == InCluster &&
@@ -119,19 +119,9 @@ TEST(TilingTest, StagedRowsAreSpreadOverTheBanks) {
   }
 }
 
-TEST(TilingTest, StagedRowsOfAPersistentBlockStayOnChip) {
-  for (int64_t Length : {9, 65}) {
-    std::string Text =
-        withTiling(normBackward(600001 / Length, Length), isStaged);
-    // The workspace holds nothing but the blocks' column totals.
-    EXPECT_LT(Compiled(Text).plan().WorkspaceBytes.constant(), 1 << 18);
-    checkProgram(Text);
-  }
-}
-
 TEST(TilingTest, PersistentBlocksAreRightForOddRows) {
   // The rows do not divide among the blocks, nor the columns among the threads.
-  for (int64_t Length : {259, 2050, 16387})
+  for (int64_t Length : {9, 259, 16387})
     for (int64_t Rows : {1, 2})
       for (Tiling::KeepTy Keep : {Tiling::Computed, Tiling::Shared})
         checkProgram(withTiling(normBackward(37, Length), [&](const Tiling &C) {

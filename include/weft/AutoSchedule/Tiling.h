@@ -21,7 +21,6 @@ struct Tiling {
   /// Where a row waits until its reduction is known.
   enum KeepTy : uint8_t {
     Computed, ///< In registers, as the values that were computed from it.
-    Loaded,   ///< In registers, as it was loaded.
     Shared,   ///< In shared memory.
     Nowhere   ///< It is read again.
   };
