@@ -141,8 +141,6 @@ void CostModel::countWork() {
     }
     bool PerElement = Role.HasInner || Loops.References[0].Inner.empty();
     Gathers |= PerElement && N.Opcode == Op::Gather;
-    Divides |= PerElement && N.Opcode == Op::Div && N.Type == DType::F32 &&
-               !N.Bits && F[N.Operands[1]].Opcode != Op::Constant;
     (PerElement ? Work : RowWork) += instructionsOf(N, K);
     Rework += Kept[V] ? instructionsOf(N, K) : 0;
   }
@@ -271,10 +269,7 @@ double CostModel::Trial::registers() const {
             (Live && C.Cluster > 1
                  ? K.ClusterStateRegisters * Model.States + C.InnerUnroll + Ends
                  : 0);
-  // A row stays in f32 across the branches to a division's slow path.
-  double Branches = Model.Divides && Live ? K.DivisionRegisters : 0;
-  return Branches +
-         std::max({Linear, Batch,
+  return std::max({Linear, Batch,
                    K.MinRegisters + G.Columns + K.MinComputedRegisters * Live,
                    HasEnds && Live ? K.ShiftedRowRegisters +
                                          K.ShiftedElementRegisters * G.Elements

@@ -122,8 +122,6 @@ private:
   bool isCutOut(const Access &A, int64_t Width) const;
   double splitShare(const Access &A, int64_t Width) const;
   void addStaged(const Access &A, int64_t Width);
-  void addForeign(const Access &A);
-  bool addInterleaved(const Access &A, double Vectors, int64_t Most);
   void holdInLoop(double Loads, double Bytes);
   void addDirect(const Access &A);
   void addVectors(const Access &A, double Vectors, int64_t Width);
@@ -153,10 +151,7 @@ void CostModel::TrafficCounter::add(const Access &A) {
   if (A.IsStore && (Model.F[A.Tensor].Opcode == Op::Reduce || Role.Late ||
                     (!Role.HasInner && !Loops.References[0].Inner.empty())))
     return;
-  bool Own = llvm::all_of(A.Strides, [&](auto &Step) {
-    return llvm::is_contained(Loops.Order, Step.first);
-  });
-  Own ? addDirect(A) : addForeign(A);
+  addDirect(A);
 }
 
 void CostModel::TrafficCounter::addStaged(const Access &A, int64_t Width) {
@@ -176,20 +171,6 @@ void CostModel::TrafficCounter::addStaged(const Access &A, int64_t Width) {
   bool Continues = !C.Transposes && A.stride(Along.back()) <= Side;
   if (C.Crosswise && Side < All && !Continues)
     Sum.WastedBytes += Moved * std::pow(K.StagedStripBytes / (Side * Size), 2);
-}
-
-/// Adds an access of another reference tensor than the first. Its vectors and
-/// lanes are assumed to be like the first's.
-void CostModel::TrafficCounter::addForeign(const Access &A) {
-  double Size = A.ElementBytes;
-  double Requests =
-      G.Elements / std::min<double>(C.Vector, Target::VectorBytes / Size);
-  Sum.Instructions += K.AddressInstructions * Requests;
-  if (!A.IsStore)
-    return;
-  Sum.Wavefronts += Requests * std::max(1.0, double(Target::WarpSize) / Lanes);
-  Sum.CacheBytes += G.Elements * Size *
-                    std::max(1.0, SectorBytes / (Lanes * C.Vector * Size));
 }
 
 /// Counts the vectors of one thread, less those that it shares with earlier
@@ -227,29 +208,6 @@ bool CostModel::TrafficCounter::isCutOut(const Access &A, int64_t Width) const {
          (Along.size() == 1 || Model.extent(Along.back()) % C.Vector == 0);
 }
 
-/// If a vector spans the innermost factor, each value of that factor can have a
-/// shorter vector of its own. Returns false if those are not contiguous either.
-bool CostModel::TrafficCounter::addInterleaved(const Access &A, double Vectors,
-                                               int64_t Most) {
-  int64_t Ways = Along.size() > 1 ? Model.extent(Along.back()) : 0;
-  if (A.IsStore || C.Transposes || !Ways || Ways >= C.Vector || C.Vector % Ways)
-    return false;
-  int64_t Each = C.Vector / Ways;
-  int64_t Width = Model.width(A, FactorList(ArrayRef(Along).drop_back()),
-                              std::min(Each, Most));
-  if (Width < 2)
-    return false;
-  double Elements = Vectors * Each * (A.stride(Along.back()) ? Ways : 1),
-         Moved = Elements * A.ElementBytes;
-  Sum.Instructions +=
-      K.InterleavedInstructions * Elements / Width + Elements / 2;
-  Sum.Wavefronts += Moved * Target::WarpSize / LineBytes;
-  Sum.LoadedBytes += Moved;
-  Sum.HeldBytes += Moved;
-  Sum.CacheBytes += Moved;
-  return true;
-}
-
 /// So many \p Loads of \p Bytes each stay in registers while a loop runs.
 void CostModel::TrafficCounter::holdInLoop(double Loads, double Bytes) {
   Sum.HeldBytes += Loads * std::max(Bytes, 4.0);
@@ -274,8 +232,6 @@ void CostModel::TrafficCounter::addDirect(const Access &A) {
   }
   if (C.CopyWidth && isCached(A))
     Width = C.CopyWidth;
-  if (Width == 1 && addInterleaved(A, Vectors, Most))
-    return;
   if (isCutOut(A, Width)) {
     Width = Most;
     Sum.Instructions += K.CutOutInstructions * Vectors;

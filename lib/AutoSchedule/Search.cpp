@@ -36,17 +36,12 @@ bool Candidates::add(Tiling &C) {
     return false;
   int64_t Pieces = Model.extent(C.Pieces);
   int64_t Elements = C.Vector * C.OuterUnroll * C.InnerUnroll * Pieces;
-  auto Exceeds = [&](int64_t Instructions) {
-    return Elements > std::clamp<int64_t>(Instructions / (Model.Loops.Work + 1),
-                                          Pieces, 128);
-  };
-  // These limits on a thread's unrolled instructions keep the code small. A
-  // persistent kernel may be longer if it has so few threads that each gets the
-  // most registers.
-  constexpr int64_t Short = 2560, Long = 3200, FewThreads = 256;
-  if (C.block() > Target::MaxBlock || Exceeds(C.Persistent ? Long : Short) ||
-      !Model.estimate(C) ||
-      (Exceeds(Short) && C.block() * C.BlocksPerSM > FewThreads))
+  // This limit on a thread's unrolled instructions keeps the code small.
+  constexpr int64_t MaxInstructions = 2560;
+  if (C.block() > Target::MaxBlock ||
+      Elements > std::clamp<int64_t>(MaxInstructions / (Model.Loops.Work + 1),
+                                     Pieces, 128) ||
+      !Model.estimate(C))
     return false;
   // A tiling that is this many times slower is of no interest, even to a sweep.
   // Transposes get more room, because rank() favours them.

@@ -133,12 +133,6 @@ void StorageSearch::keep(Tiling C) {
     Held.InnerUnroll = Each;
     if (C.Persistent) {
       Held.Cached = Cached;
-      // If a cluster's blocks have equal shares, only a thread's last vectors
-      // need a bounds check.
-      if (Cluster > 1)
-        Held.InnerTile = std::min<int64_t>(
-            Held.innerStep(),
-            llvm::alignTo(divideCeil(Length, Cluster), Target::WarpSize));
       persist(Held);
       continue;
     }

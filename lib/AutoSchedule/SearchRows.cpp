@@ -100,7 +100,7 @@ void ThreadSearch::chooseVector(Tiling C) {
 }
 
 void ThreadSearch::lanesAcrossRows(Tiling C) {
-  constexpr int64_t MaxLanes = 256, MaxTiny = 4;
+  constexpr int64_t MaxLanes = 256;
   int64_t Across =
       divideCeil(Model.extent(C.Outer) + C.outerSlack(), C.outerVector());
   SmallVector<int64_t> Lanes =
@@ -121,13 +121,8 @@ void ThreadSearch::lanesAcrossRows(Tiling C) {
       C.InnerThreads = std::min<int64_t>(
           {Deep, nextPowerOfTwo(rowLength(Model, C)),
            Loops.Scans ? Target::WarpSize : Target::MaxBlock});
-      // A thread with tiny rows to itself takes several.
-      bool Tiny = C.InnerThreads == 1 && rowLength(Model, C) <= MaxTiny;
-      for (int64_t Unroll : powersOfTwo(1, Tiny ? 8 : 1)) {
-        C.OuterUnroll = Unroll;
-        if (C.block() * 3 > Block || Block == 128)
-          searchRowStorage(Found, C);
-      }
+      if (C.block() * 3 > Block || Block == 128)
+        searchRowStorage(Found, C);
     }
 }
 

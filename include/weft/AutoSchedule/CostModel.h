@@ -75,8 +75,6 @@ private:
   unsigned Batches = 0;
   /// Whether the elements' loads wait for their indices.
   bool Gathers = false;
-  /// Whether each element takes a correctly rounded division by a variable.
-  bool Divides = false;
   using Walk = std::tuple<const Frame::Access *, FactorList, int64_t>;
   std::map<Walk, int64_t> Widths;
   std::map<Walk, std::pair<double, double>> Footprints;

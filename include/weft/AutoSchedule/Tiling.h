@@ -61,8 +61,7 @@ struct Tiling {
   int64_t Persistent = 0;
   /// If not 0, the inner extent is symbolic and assumed to be at most this.
   int64_t Bound = 0;
-  /// If not 0, a block covers this much of the axis in one iteration, which may
-  /// be less than its threads could.
+  /// The sides of a transpose's tile, or else 0.
   int64_t OuterTile = 0, InnerTile = 0;
   /// In a transpose, a warp's lanes cover this much of the tile's outer side,
   /// and then move on along the inner one.
