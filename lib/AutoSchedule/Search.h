@@ -44,8 +44,6 @@ void searchRows(Candidates &Found, Tiling C);
 /// Chooses where the rows wait and how blocks divide them, once \p C has its
 /// vector and its threads.
 void searchRowStorage(Candidates &Found, Tiling C);
-/// Chooses how many persistent blocks loop over the rows of \p C.
-void searchPersistent(Candidates &Found, Tiling C);
 /// Returns the one tiling whose sums depend only on the length of the rows, or
 /// none if the frame's reductions cannot all have it.
 std::vector<Tiling> tileInFixedOrder(CostModel &Model);
