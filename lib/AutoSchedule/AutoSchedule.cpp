@@ -1,6 +1,6 @@
 //===- AutoSchedule.cpp - The automatic scheduler -------------------------===//
 #include "weft/AutoSchedule/AutoSchedule.h"
-#include "ProductTiling.h"
+#include "WriteTiling.h"
 #include "weft/AutoSchedule/CostModel.h"
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/SmallVectorExtras.h"

@@ -1,7 +1,7 @@
 //===- CostOfProducts.cpp - How long a contraction takes ------------------===//
-#include "ProductTiling.h"
 #include "Search.h"
 #include "weft/AutoSchedule/AutoSchedule.h"
+#include "weft/AutoSchedule/ProductTiling.h"
 
 using namespace weft;
 using Reduction = Contraction::Reduction;
@@ -142,7 +142,7 @@ static WarpEffort effortOf(const ProductProblem &P, const ProductTiling &C) {
   constexpr double Lanes = Target::WarpSize, Line = 128, Word = 4,
                    Vector = Target::VectorBytes;
   constexpr double FixedRegisters = 22, MaxSmallRegisters = 32,
-                   LoopInstructions = 10, PairedShare = 0.6;
+                   LoopInstructions = 10;
   double Deep = C.warpDepth() * C.warpGroups(),
          Wide = C.warpColumns() * P.Pieces,
          Tall = std::min(C.warpRows(), P.Rows);
@@ -175,7 +175,7 @@ static WarpEffort effortOf(const ProductProblem &P, const ProductTiling &C) {
     E.Sums = Wide * P.Products * C.warpRows() / Lanes;
     E.Multiplies = Large * Lanes * C.warpRows();
     E.Instructions +=
-        Large * (P.LargeWork * PairedShare + 0.5 * !C.AlongDepth) +
+        Large * (P.LargeWork * P.K.PairedInstructions + 0.5 * !C.AlongDepth) +
         E.Multiplies / (16 * 8 * 16);
   } else {
     E.Sums = Wide / C.ColumnLanes * P.Products * C.warpRows();
@@ -187,10 +187,9 @@ static WarpEffort effortOf(const ProductProblem &P, const ProductTiling &C) {
   }
   if (P.FeederDepth) {
     // Half of an instruction's rows are often idle, and hold nothing.
-    constexpr double SoftmaxInstructions = 60;
     E.Sums *= C.Instruction && P.Rows <= MatrixInstruction::RowLanes ? 0.5 : 1;
     E.Instructions +=
-        SoftmaxInstructions * C.RowUnroll + 3 * E.Sums +
+        P.K.SoftmaxInstructions * C.RowUnroll + 3 * E.Sums +
         (C.Instruction ? 0 : 2 * Small * std::log2(C.ColumnLanes));
     Small = Tall * P.FeederDepth / (C.Instruction ? Lanes : C.ColumnLanes);
   }
@@ -209,31 +208,30 @@ static double smoothMaximum(std::initializer_list<double> Limits) {
   return std::sqrt(std::sqrt(Sum));
 }
 
-bool ProductProblem::estimate(ProductTiling &C) const {
-  constexpr double MaxRegisters = 232, FixedInstructions = 60,
-                   StatisticInstructions = 3;
-  // One multiprocessor can draw this much more than its share of DRAM, and
-  // mma.sync reaches this share of the tensor cores' rate.
-  constexpr double PortShare = 1.8, TensorShare = 0.6;
-  // Each strip of a row that a block reads costs DRAM this many bytes more.
-  constexpr double StripBytes = 8;
-  // A kernel without a loop loads its weights while the one before it ends.
-  constexpr double EarlyMicros = 0.5, ClusterMicros = 0.6, SplitMicros = 2;
+/// The shared memory through which the warps and the blocks of \p C add up.
+static double sharedBytes(const ProductProblem &P, const ProductTiling &C) {
+  int64_t Rows = std::min<int64_t>(
+      C.rows(),
+      llvm::alignTo(P.Rows, C.Instruction ? MatrixInstruction::Columns : 1));
+  double Tile = 4.0 * C.columns() * P.Pieces;
+  // In a chain, the maxima and the divisors are small until they are sent.
+  double InBlock = C.DepthWarps * Rows * Tile *
+                   (P.FeederDepth ? 1.1 : P.LastReductions),
+         Sent = std::max(std::min(Rows, P.Rows) * Tile, 4.0 * C.block()) *
+                P.LastReductions * (P.FeederDepth ? 2 : 1);
+  return InBlock + (C.Cluster > 1 ? 1.25 * C.Cluster * Sent : 0);
+}
 
+bool ProductProblem::estimate(ProductTiling &C) const {
+  constexpr double MaxRegisters = 224, ReservedShared = 2048;
   WarpEffort E = effortOf(*this, C);
-  double Results = double(std::min(C.rows(), Rows)) * C.columns() * Pieces,
-         Shared = (C.DepthWarps +
-                   (C.Cluster > 1) * C.Cluster * (FeederDepth ? 3 : 1)) *
-                  4.0 *
-                  std::min<double>(
-                      C.rows(),
-                      llvm::alignTo(Rows, std::min<int64_t>(C.RowLanes, 8))) *
-                  C.columns() * Pieces * (FeederDepth ? 1.1 : LastReductions);
   C.Registers = llvm::alignTo(uint64_t(E.Registers), 8);
+  // The lowering keeps some room for the exchanges of reductions.
+  double Shared = sharedBytes(*this, C) + ReservedShared;
   C.BlocksPerSM =
       std::min<int64_t>({T.BlocksPerSM, T.ThreadsPerSM / C.block(),
                          Target::RegistersPerSM / (C.Registers * C.block()),
-                         int64_t(T.SharedPerSM / (Shared + 2048))});
+                         int64_t(T.SharedPerSM / Shared)});
   int64_t RowTiles = divideCeil(Rows, C.rows()),
           Steps = divideCeil(tilesToSum(C), C.ways()) *
                   (Grouped ? divideCeil(Depth, C.warpDepth()) : 1);
@@ -245,49 +243,47 @@ bool ProductProblem::estimate(ProductTiling &C) const {
     return false;
 
   // Each block computes the statistics of its rows over their whole length.
-  double Statistic =
-             RowStatistics * double(std::min(C.rows(), Rows)) * Groups * Depth,
-         Finish =
-             FixedInstructions + E.Finish +
-             (Statistic * (StatisticInstructions + SmallBytes / 2) +
-              Results * (ResultWork +
-                         3 * LastReductions * (C.DepthWarps + 2 * C.Cluster))) /
-                 C.block();
-  double LargeBytes = E.LargeBytes * C.ColumnWarps * C.DepthWarps * Steps,
-         BlockBytes = LargeBytes + Statistic * SmallBytes +
-                      E.SmallBytes * C.RowWarps * C.DepthWarps * Steps *
-                          std::sqrt(C.ColumnWarps);
-  double Strip =
-      FeederDepth ? INFINITY
-      : C.AlongDepth
-          ? E.LargeBytes / (C.warpColumns() * Pieces * Products) * C.DepthWarps
-          : this->LargeBytes / Products * C.columns();
-  double Partials = C.Splits > 1 ? C.Blocks / C.Cluster * Results * 8 *
-                                       LastReductions * (FeederDepth ? 2 : 1)
-                                 : 0;
+  double Tall = std::min(C.rows(), Rows), Results = Tall * C.columns() * Pieces,
+         Statistic = RowStatistics * Tall * Groups * Depth;
+  double PerResult = ResultWork + LastReductions * (FeederDepth ? 8 : 2) *
+                                      (C.DepthWarps + 3 * (C.Cluster - 1));
+  double Finish = K.ProductFixedInstructions + E.Finish +
+                  Statistic * K.StatisticInstructions / C.block() +
+                  std::ceil(Results / C.block()) * PerResult,
+         Instructions = Steps * E.Instructions + Finish;
+  double BlockBytes =
+      Steps * C.DepthWarps * E.LargeBytes * C.ColumnWarps +
+      K.SmallOperandWeight *
+          (Statistic * SmallBytes + Steps * C.DepthWarps * E.SmallBytes *
+                                        C.RowWarps * std::sqrt(C.ColumnWarps));
+  double Strip = LargeBytes / Products *
+                 (C.AlongDepth ? C.warpDepth() * C.warpGroups() * C.DepthWarps
+                               : C.columns());
+  double DRAMBytes =
+      Bytes * (1 + (FeederDepth ? 0 : K.ProductStripBytes / Strip));
+  if (C.Splits > 1)
+    DRAMBytes +=
+        C.Blocks * Results * 8 * LastReductions * (FeederDepth ? 2 : 1);
 
-  double SMs = multiprocessorsFor(C.Cluster, T, K),
-         Busiest = std::ceil(C.Blocks / SMs),
-         Waves = std::ceil(Busiest / C.BlocksPerSM),
+  double DRAM = T.share(T.Card.DRAMBytes),
          Issue = T.share(T.Card.WarpInstructions),
-         Dram = T.share(T.Card.DRAMBytes);
-  double Warps = Busiest * C.warps();
-  double Latency =
-      Waves *
-      (Steps * (K.MemoryLatency + E.Instructions * K.InstructionLatency) +
-       Finish * K.InstructionLatency + RowStatistics * K.MemoryLatency / 2 +
-       (C.Cluster > 1) * ClusterMicros);
-  C.Micros =
-      K.LaunchTime + (C.Splits > 1) * SplitMicros +
-      (Steps > 1 && T.EarlyLaunch) * EarlyMicros +
-      smoothMaximum(
-          {(Bytes * (1 + StripBytes / Strip) + Partials) /
-               (Dram * T.Multiprocessors),
-           Busiest * BlockBytes /
-               std::min(Dram * PortShare, 1.25 * T.share(T.Card.CacheBytes)),
-           Warps * (Steps * E.Instructions + Finish) / Issue,
-           Warps * Steps * E.Multiplies / (tensorRate(T) * TensorShare * Issue),
-           Warps * Steps * E.Wavefronts * 4 / Issue, Latency});
+         Transfer = BlockBytes / (DRAM * K.ProductPortRate),
+         Busiest = std::ceil(C.Blocks / multiprocessorsFor(C.Cluster, T, K)),
+         Warps = Busiest * C.warps();
+  double Life = Steps * K.ProductMemoryLatency +
+                Transfer * (Steps > 1 ? K.LoopTransferShare : 1) +
+                Instructions * K.ProductInstructionLatency +
+                RowStatistics * K.StatisticLatency +
+                (C.Cluster > 1) * K.ProductClusterLatency;
+  double Limit = smoothMaximum(
+      {DRAMBytes / (DRAM * K.ProductDRAMRate * T.Multiprocessors),
+       Busiest * Transfer, Warps * Instructions / (Issue * K.ProductIssueRate),
+       Warps * Steps * E.Multiplies / (Issue * tensorRate(T) * K.TensorRate),
+       Warps * Steps * E.Wavefronts / (Issue * K.ProductWavefrontRate),
+       std::ceil(Busiest / C.BlocksPerSM) * Life});
+  C.Micros = K.ProductLaunchTime + Limit + (C.Splits > 1) * K.ProductSplitTime +
+             (Busiest > C.BlocksPerSM ? Life : Life / Steps) * K.TailShare +
+             (Steps > 1 && T.EarlyLaunch && !FeederDepth) * K.LateLoadTime;
   return true;
 }
 

@@ -1,8 +1,8 @@
 //===- SearchProducts.cpp - Tilings for contractions ----------------------===//
 // The choices come in this order: the instruction, the lanes, the warp's tile,
 // the warps, and the blocks that share the depth.
-#include "ProductTiling.h"
 #include "Search.h"
+#include "weft/AutoSchedule/ProductTiling.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace weft;
@@ -28,7 +28,7 @@ namespace {
 struct ProductSearch {
   const TilingProblem &Given;
   const ProductProblem &P;
-  bool MaySplit;
+  bool MaySplit, All;
   std::vector<ProductTiling> Found;
   double Best = INFINITY;
 
@@ -180,33 +180,45 @@ void ProductSearch::add(ProductTiling C) {
     C.BlocksPerSM = 1;
   }
   Best = std::min(Best, C.Micros);
-  if (C.Micros <= MaxRatio * Best)
+  if (All || C.Micros <= (getenv("WEFT_SWEEP") ? 2 : MaxRatio) * Best)
     Found.push_back(C);
 }
 
 std::vector<ProductTiling>
-weft::enumerateProductTilings(const TilingProblem &Given) {
-  constexpr size_t MaxCandidates = 32, MaxOfFamily = 4;
-  Coefficients K;
+weft::enumerateProductTilings(const TilingProblem &Given,
+                              const Coefficients &K0, bool All) {
+  bool Sweep = getenv("WEFT_SWEEP"); // EXPERIMENT
+  size_t MaxCandidates = Sweep ? atoi(getenv("WEFT_SWEEP")) : 32,
+         MaxOfFamily = Sweep ? 1 : 2;
+  Coefficients K = K0;
+#define FITTED(Name, Value)                                                    \
+  if (const char *E = getenv("K_" #Name))                                      \
+    K.Name = atof(E);
+#include "weft/AutoSchedule/Coefficients.def"
   ProductProblem P(Given, K);
   // A second kernel has the sums alone, each at its own position.
   const Contraction &Roles = *Given.Loops.Products;
-  ProductSearch Search{Given, P,
-                       Given.MaySplit && !Roles.readsAcrossPieces() &&
-                           !P.RowStatistics};
-  if (P.Instruction)
+  ProductSearch Search{
+      Given, P,
+      Given.MaySplit && !Roles.readsAcrossPieces() && !P.RowStatistics, All};
+  if (P.Instruction && !(getenv("WEFT_FMA") && P.Rows == 1 && P.LargeWork == 0))
     Search.chooseLanes({P.Instruction});
   if (!P.Instruction || !Given.FixedOrder)
     Search.chooseLanes({});
 
+  if (All)
+    return Search.Found;
+
   // A sweep learns more from different kinds of tiling than from neighbours.
   std::ranges::stable_sort(Search.Found, {}, &ProductTiling::Micros);
-  std::map<std::tuple<bool, int64_t, int64_t, bool>, size_t> Families;
+  std::map<std::array<int64_t, 6>, size_t> Families;
   std::vector<ProductTiling> Result;
   for (const ProductTiling &C : Search.Found)
     if (Result.size() < MaxCandidates &&
-        ++Families[{C.Instruction, C.block(), C.Cluster, C.Splits > 1}] <=
-            MaxOfFamily)
+        ++Families[{C.Instruction != nullptr, C.block() >= 256,
+                    std::min<int64_t>(C.Cluster, 4) - C.Splits,
+                    C.Registers / 48, C.columns(),
+                    P.tilesToSum(C) > C.ways()}] <= MaxOfFamily)
       Result.push_back(C);
   return Result;
 }

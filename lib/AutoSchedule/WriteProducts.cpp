@@ -1,8 +1,8 @@
 //===- WriteProducts.cpp - A contraction as commands ----------------------===//
 // Only reductions and results get loops. Everything between them is computed
 // where it is read, which for an operand is in the lane that multiplies it.
-#include "ProductTiling.h"
 #include "Search.h"
+#include "WriteTiling.h"
 
 using namespace weft;
 using Reduction = Contraction::Reduction;

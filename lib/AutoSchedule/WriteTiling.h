@@ -2,7 +2,7 @@
 #ifndef WEFT_LIB_AUTOSCHEDULE_WRITETILING_H
 #define WEFT_LIB_AUTOSCHEDULE_WRITETILING_H
 
-#include "weft/AutoSchedule/Tiling.h"
+#include "weft/AutoSchedule/ProductTiling.h"
 #include "weft/Schedule/Schedule.h"
 
 namespace weft {
@@ -155,6 +155,9 @@ private:
 /// \p Backwards its blocks start at the end of the tensors.
 void writeTiling(CommandWriter &Out, const Fragment &F, const Frame &Loops,
                  const Tiling &C, bool Backwards);
+/// Schedules the current part, whose values are \p F, as \p C says.
+void writeProductTiling(CommandWriter &Out, const Fragment &F,
+                        const Frame &Loops, const ProductTiling &C);
 } // namespace weft
 
 #endif // WEFT_LIB_AUTOSCHEDULE_WRITETILING_H

@@ -5,7 +5,7 @@
 #include "weft/NVPTXGen/Elementwise.h"
 #include "Library.h"
 #include "Math.h"
-#include "llvm/IR/InlineAsm.h"
+#include "weft/NVPTXGen/Primitives.h"
 #include "llvm/IR/IntrinsicsNVPTX.h"
 #include "llvm/IR/PatternMatch.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -127,14 +127,8 @@ static Value *floatToInteger(IRBuilder<> &B, Value *V, Type *To, bool Signed) {
       V = B.CreateBinaryIntrinsic(Kind, V, Bound);
   std::string Text = formatv("cvt.{}.{}{}.f32 $0, $1;", Rounds ? "rni" : "rzi",
                              Signed ? 's' : 'u', To->getIntegerBitWidth());
-  CallInst *Call = B.CreateCall(
-      InlineAsm::get(FunctionType::get(B.getInt32Ty(), B.getFloatTy(), false),
-                     Text, "=r,f", /*hasSideEffects=*/false),
-      V);
-  Call->setDoesNotAccessMemory();
-  Call->setDoesNotThrow();
-  Call->addFnAttr(Attribute::WillReturn);
-  return B.CreateTrunc(Call, To);
+  return B.CreateTrunc(
+      weft::gpu::computeInAssembly(B, B.getInt32Ty(), Text, "=r,f", V), To);
 }
 
 Value *ElementwiseEmitter::decodeE4M3(Value *V) {

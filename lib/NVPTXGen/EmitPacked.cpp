@@ -43,6 +43,15 @@ static Value *permute(llvm::IRBuilder<> &B, Value *Low, Value *High,
                            {Low, High, B.getInt32(Selector)});
 }
 
+/// `(Word & Mask) ^ Flip`, which ptxas would not make one instruction because
+/// it has two constants.
+static Value *maskAndFlip(llvm::IRBuilder<> &B, Value *Word, uint32_t Mask,
+                          uint32_t Flip) {
+  return gpu::computeInAssembly(B, B.getInt32Ty(),
+                                "lop3.b32 $0, $1, $2, $3, 0x6a;", "=r,r,r,r",
+                                {Word, B.getInt32(Mask), B.getInt32(Flip)});
+}
+
 /// The word that holds what the Extract step \p S gives, and at which bit.
 static std::optional<std::pair<Value *, unsigned>> findWord(KernelEmitter &E,
                                                             const ir::Step &S) {
@@ -115,7 +124,7 @@ Value *KernelEmitter::spliceFloat(const BitField &F) {
     Bits = permute(B, B.CreateXor(F.Word, F.Signed ? 0x80808080 : 0),
                    B.getInt32(TwoTo23), 0x7540 + F.Shift / 8);
   else
-    Bits = B.CreateXor(B.CreateAnd(B.CreateLShr(F.Word, F.Shift), F.mask()),
+    Bits = maskAndFlip(B, B.CreateLShr(F.Word, F.Shift), F.mask(),
                        TwoTo23 | F.flip());
   return B.CreateFSub(
       B.CreateBitCast(Bits, B.getFloatTy()),
@@ -152,7 +161,7 @@ Value *KernelEmitter::pairOfFields(const BitField &Low, const BitField &High,
   Value *Word = permute(B, First, B.CreateLShr(High.Word, High.Shift % 8),
                         Low.Shift / 8 | (4 + High.Shift / 8) << 8);
   uint32_t One = encodeFloat(Unit, Type);
-  Word = B.CreateXor(B.CreateAnd(Word, Low.mask() | High.mask() << 16),
+  Word = maskAndFlip(B, Word, Low.mask() | High.mask() << 16,
                      (One | Low.flip()) | (One | High.flip()) << 16);
   auto Rest = [&](const BitField &F) {
     return Math.constant(Type, encodeFloat(Unit - F.least(), Type));

@@ -64,6 +64,7 @@ struct KernelEmitter {
   void emit(const ir::AwaitCopies &S);
   void emit(const ir::Receive &S);
   void emit(const ir::Barrier &) { gpu::barrier(B); }
+  void emit(const ir::SyncWarp &) { gpu::syncWarp(B); }
   void emit(const ir::Fence &) {}
   void emit(const ir::Set &S) { Variables[S.Variable] = In[0]; }
 

@@ -48,6 +48,10 @@ Value *weft::gpu::sharedMemory(Builder &B) {
   return Memory;
 }
 
+void weft::gpu::syncWarp(Builder &B) {
+  B.CreateIntrinsic(Intrinsic::nvvm_bar_warp_sync, {B.getInt32(~0U)});
+}
+
 void weft::gpu::barrier(Builder &B) {
   B.CreateIntrinsic(Intrinsic::nvvm_barrier_cta_sync_aligned_all,
                     {B.getInt32(0)});
@@ -79,6 +83,20 @@ Value *weft::gpu::shuffleUp(Builder &B, Value *V, unsigned Distance) {
   return shuffle(B, Intrinsic::nvvm_shfl_sync_up_i32, V, Distance, /*Clamp=*/0);
 }
 
+Value *weft::gpu::computeInAssembly(Builder &B, Type *Result, StringRef Text,
+                                    StringRef Constraints,
+                                    ArrayRef<Value *> Operands) {
+  auto Types = map_to_vector(Operands, [](Value *V) { return V->getType(); });
+  CallInst *Call = B.CreateCall(
+      InlineAsm::get(FunctionType::get(Result, Types, false), Text, Constraints,
+                     /*hasSideEffects=*/false),
+      Operands);
+  Call->setDoesNotAccessMemory();
+  Call->setDoesNotThrow();
+  Call->addFnAttr(Attribute::WillReturn);
+  return Call;
+}
+
 SmallVector<Value *, 3> weft::gpu::multiplyTiles(Builder &B,
                                                  ArrayRef<Value *> Left,
                                                  ArrayRef<Value *> Right,
@@ -100,13 +118,9 @@ SmallVector<Value *, 3> weft::gpu::multiplyTiles(Builder &B,
 }
 
 Value *weft::gpu::loadOnce(Builder &B, Value *Global) {
-  CallInst *Policy = B.CreateCall(InlineAsm::get(
-      FunctionType::get(B.getInt64Ty(), false),
-      "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", "=l",
-      /*hasSideEffects=*/false));
-  Policy->setDoesNotAccessMemory();
-  Policy->setDoesNotThrow();
-  Policy->addFnAttr(Attribute::WillReturn);
+  Value *Policy = computeInAssembly(
+      B, B.getInt64Ty(), "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;",
+      "=l");
   Type *I32 = B.getInt32Ty();
   auto *Signature =
       FunctionType::get(StructType::get(I32, I32, I32, I32),

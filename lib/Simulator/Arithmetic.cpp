@@ -46,6 +46,10 @@ template <typename IntTy, bool Nearest> static uint32_t toInteger(float X) {
              : IntTy(std::clamp<double>(Rounded, Limits::min(), Limits::max()));
 }
 
+static uint32_t maskAndFlip(uint32_t Word, uint32_t Mask, uint32_t Flip) {
+  return (Word & Mask) ^ Flip;
+}
+
 /// Each digit of \p Selector picks one of the eight bytes, or with its top bit
 /// that byte's sign.
 static uint32_t permuteBytes(uint32_t Low, uint32_t High, uint32_t Selector) {
@@ -104,6 +108,7 @@ ArrayRef<Import> sim::arithmetic() {
       {"cvt.rni.u8.f32", (void *)toInteger<uint8_t, true>},
       {"cvt.rni.u16.f32", (void *)toInteger<uint16_t, true>},
       {"cvt.rni.u32.f32", (void *)toInteger<uint32_t, true>},
+      {"lop3.b32 $0, $1, $2, $3, 0x6a", (void *)maskAndFlip},
       {"nvvm.prmt", (void *)permuteBytes},
       {"__truncsfbf2", (void *)floatToBFloat},
       {"__truncdfbf2", (void *)narrowDouble<DType::BF16>},

@@ -311,6 +311,8 @@ static uint32_t shuffleUp(Thread &T, Site Where, uint32_t /*Members*/,
                  T.lane() - (T.lane() < Distance ? 0 : Distance));
 }
 
+static void syncWarp(Thread &T, Site Where) { shuffle(T, Where, 0, 0); }
+
 /// The registers hold what the PTX manual gives for mma.m16n8k16.
 template <DType Type>
 static void multiplyTiles(Thread &T, Site Where, float *Results, uint32_t A0,
@@ -331,7 +333,7 @@ static void multiplyTiles(Thread &T, Site Where, float *Results, uint32_t A0,
   Put(Left[Group], A0, A2);
   Put(Left[Group + 8], A1, A3);
   Put(Right[Group], B0, B1);
-  shuffle(T, Where, 0, 0);
+  syncWarp(T, Where);
   std::array<float, Tile::Sums> Sums = {C0, C1, C2, C3};
   for (auto [I, Sum] : llvm::enumerate(Sums)) {
     double Total = Sum;
@@ -583,6 +585,7 @@ ArrayRef<Import> sim::operations() {
       {"nvvm.read.ptx.sreg.tid.x", (void *)threadId},
       {"nvvm.read.ptx.sreg.ctaid.x", (void *)blockId},
       {"nvvm.barrier.cta.sync.aligned.all", (void *)barrier},
+      {"nvvm.bar.warp.sync", (void *)syncWarp},
       {"nvvm.shfl.sync.bfly.i32", (void *)shuffleXor},
       {"nvvm.shfl.sync.up.i32", (void *)shuffleUp},
       {"nvvm.mma.m16n8k16.row.col.bf16", (void *)multiplyTiles<DType::BF16>},

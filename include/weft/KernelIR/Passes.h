@@ -20,8 +20,9 @@ std::string skipMasked(Part &P, const Kernel &K);
 /// Moves the loads of streamed buffers to the start of their loop or kernel.
 std::string hoistStreams(Part &P, const Kernel &K);
 
-/// Starts the loads of settled buffers before the previous kernel has ended.
-std::string loadBeforeLaunch(Part &P, const Kernel &K);
+/// Keeps those loads first, and starts those of settled buffers before the
+/// previous kernel has ended.
+std::string pinStreams(Part &P, const Kernel &K);
 
 /// Gives a stretch with many bounds checks a second version without them, for
 /// the tiles that are away from the tensors' edges.

@@ -222,6 +222,12 @@ struct AwaitKernel {
   bool operator==(const AwaitKernel &) const = default;
 };
 
+/// Waits for the threads of the warp. The driver's compiler moves no load
+/// across it, where it would otherwise delay some to save registers.
+struct SyncWarp {
+  bool operator==(const SyncWarp &) const = default;
+};
+
 /// Emits nothing, but keeps passes from moving steps across it.
 struct Fence {
   bool operator==(const Fence &) const = default;

@@ -25,11 +25,17 @@ Value *blockId(Builder &B);
 /// The block's dynamic shared memory, aligned to 128 bytes.
 Value *sharedMemory(Builder &B);
 void barrier(Builder &B);
+void syncWarp(Builder &B);
 
 /// Exchanges among all 32 lanes of a warp, of a scalar of up to 64 bits. Below
 /// \p Distance, shuffleUp gives a lane its own value.
 Value *shuffleXor(Builder &B, Value *V, unsigned Mask);
 Value *shuffleUp(Builder &B, Value *V, unsigned Distance);
+
+/// The result of PTX that has no effect, and that the simulator knows.
+Value *computeInAssembly(Builder &B, llvm::Type *Result, StringRef Text,
+                         StringRef Constraints,
+                         ArrayRef<Value *> Operands = {});
 
 /// Runs the matrix instruction whose operands are pairs of half or of bfloat:
 /// four \p Left ones and two \p Right ones. Gives the four new \p Sums.

@@ -3,6 +3,7 @@
 // all iterations share is computed in each, and a load that follows a barrier
 // starts only after it.
 #include "weft/KernelIR/Passes.h"
+#include "weft/Target/Target.h"
 #include "llvm/ADT/BitVector.h"
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/MapVector.h"
@@ -174,17 +175,57 @@ std::string ir::hoistStreams(Part &P, const Kernel &K) {
   return "";
 }
 
-std::string ir::loadBeforeLaunch(Part &P, const Kernel &K) {
+/// Puts the loads of \p Within's first stretch for which \p IsFirst holds
+/// before the other steps, and \p Wait between the two. Returns how many there
+/// are.
+static size_t loadAhead(Part &P, Block &Within, Step Wait,
+                        llvm::function_ref<bool(const Step &)> IsFirst) {
   auto End =
-      llvm::find_if(P.Body, [&](StepId Id) { return P[Id].has(Boundary); });
-  auto IsEarly = [&](StepId Id) {
-    return P[Id].loadsGlobal() && P[Id].Bindings.empty() &&
-           K.Parameters[P[Id].as<Load>()->From.Buffer].Settled;
+      llvm::find_if(Within, [&](StepId Id) { return P[Id].has(Boundary); });
+  llvm::BitVector Chosen(P.Steps.size());
+  size_t Count = 0;
+  for (StepId Id : llvm::reverse(llvm::make_range(Within.begin(), End))) {
+    if (P[Id].loadsGlobal() && IsFirst(P[Id])) {
+      Chosen.set(Id);
+      ++Count;
+    }
+    for (Value V : P[Id].uses())
+      if (Chosen[Id])
+        Chosen.set(V.Of);
+  }
+  // An address may depend on what the steps before it write.
+  if (!Count || std::any_of(Within.begin(), End, [&](StepId Id) {
+        auto *Read = P[Id].as<Load>();
+        return Chosen[Id] && (!P[Id].has(Pure) || (Read && Read->Mutable));
+      }))
+    return 0;
+  Within.insert(std::stable_partition(Within.begin(), End,
+                                      [&](StepId Id) { return Chosen[Id]; }),
+                P.add(std::move(Wait)));
+  return Count;
+}
+
+std::string ir::pinStreams(Part &P, const Kernel &K) {
+  auto BufferOf = [&](const Step &S) -> const Parameter & {
+    return K.Parameters[S.as<Load>()->From.Buffer];
   };
-  auto Rest = std::stable_partition(P.Body.begin(), End, IsEarly);
-  size_t Count = Rest - P.Body.begin();
-  if (!Count)
+  size_t Early = loadAhead(P, P.Body, {AwaitKernel()}, [&](const Step &S) {
+    return BufferOf(S).Settled && S.Bindings.empty();
+  });
+  SmallVector<Block *> Blocks;
+  if (!Early)
+    Blocks.push_back(&P.Body);
+  P.walk(P.Body, [&](StepId Id) {
+    if (!P[Id].as<Versions>())
+      Blocks.append(P[Id].blocks());
+  });
+  if (K.Threads % Target::WarpSize == 0 && !getenv("WEFT_NOPIN"))
+    for (Block *Within : Blocks)
+      loadAhead(P, *Within, {SyncWarp()}, [&](const Step &S) {
+        return BufferOf(S).Streamed && !BufferOf(S).Written;
+      });
+  if (!Early)
     return "";
-  P.Body.insert(Rest, P.add({AwaitKernel()}));
-  return llvm::formatv("starts {} loads before that kernel has ended", Count);
+  return llvm::formatv("starts {} loads before the previous kernel has ended",
+                       Early);
 }

@@ -23,13 +23,13 @@ Error ir::runPasses(Kernel &K) {
     Run(Pass::Hoist, hoist);
     removeDeadSteps(P);
     Run(Pass::Skip, skipMasked);
-    Run(Pass::Hoist, hoistStreams);
+    Run(Pass::Stream, hoistStreams);
     // Versioning weighs the checks of single elements, so it precedes vectors.
     Run(Pass::Version, versionInteriors);
     Run(Pass::Vectorize, vectorize);
     Run(Pass::IssueLoads, issueLoads);
     Run(Pass::Pack, packRegisters);
-    Run(Pass::EarlyLaunch, loadBeforeLaunch);
+    Run(Pass::Stream, pinStreams);
   }
   return verify(K);
 }

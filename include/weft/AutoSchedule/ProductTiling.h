@@ -1,12 +1,13 @@
-//===- ProductTiling.h - Tilings of contractions --------------------------===//
+//===- weft/AutoSchedule/ProductTiling.h - Tilings of contractions --------===//
 // A warp has a tile of rows, columns and depth, which it deals to its lanes or
 // to a matrix instruction. Warps, the blocks of a cluster and further blocks
 // may share the depth, or the groups if there are any. Their sums meet in
 // shared memory, and all threads then divide the block's results among them.
-#ifndef WEFT_LIB_AUTOSCHEDULE_PRODUCTTILING_H
-#define WEFT_LIB_AUTOSCHEDULE_PRODUCTTILING_H
+#ifndef WEFT_AUTOSCHEDULE_PRODUCTTILING_H
+#define WEFT_AUTOSCHEDULE_PRODUCTTILING_H
 
-#include "WriteTiling.h"
+#include "weft/AutoSchedule/Tiling.h"
+#include "weft/Trace/MatrixInstructions.h"
 
 namespace weft {
 struct ProductTiling {
@@ -73,12 +74,11 @@ struct ProductProblem {
   bool estimate(ProductTiling &C) const;
 };
 
-/// Returns at least one tiling and at most 32, fastest first.
-std::vector<ProductTiling> enumerateProductTilings(const TilingProblem &P);
-
-/// Schedules the current part, whose values are \p F, as \p C says.
-void writeProductTiling(CommandWriter &Out, const Fragment &F,
-                        const Frame &Loops, const ProductTiling &C);
+/// Returns at least one tiling and at most 32, fastest first. \p All asks for
+/// every tiling.
+std::vector<ProductTiling> enumerateProductTilings(const TilingProblem &P,
+                                                   const Coefficients &K = {},
+                                                   bool All = false);
 } // namespace weft
 
-#endif // WEFT_LIB_AUTOSCHEDULE_PRODUCTTILING_H
+#endif // WEFT_AUTOSCHEDULE_PRODUCTTILING_H
