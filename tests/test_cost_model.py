@@ -11,7 +11,6 @@ from support import BENCH, FIT, OPT, ROOT, RUN, run
 RMSNORM = ROOT / "bench" / "rmsnorm.weft"
 RMSNORM_BYTES = 2 * 32768 * 4096 * 2
 RATES = {"dram_gb_per_s": 1000, "l2_gb_per_s": 5000, "warp_instructions_per_ns": 900}
-SWEEPS = sorted((ROOT / "bench" / "sweeps").glob("*.jsonl"))
 COEFFICIENTS = ROOT / "include" / "weft" / "AutoSchedule" / "Coefficients.def"
 SMALL = "func small(x: f32[4, 64]) {\n  return x + 1\n}\n"
 

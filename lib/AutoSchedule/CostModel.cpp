@@ -114,7 +114,7 @@ static double instructionsOf(const Node &N, const Coefficients &K) {
   case Op::Reduce:
   case Op::Scan: {
     double Tuple = N.Combine == Combiner::Moments ? K.MomentsInstructions
-                                               : K.TupleCombineInstructions;
+                                                  : K.TupleCombineInstructions;
     return (N.Operands.size() == 1 ? 1 : Tuple) *
            (N.Opcode == Op::Scan ? 2 : 1);
   }
