@@ -2,6 +2,7 @@
 #include "CommandRunner.h"
 #include "Inliner.h"
 #include "weft/IdModel/Dependence.h"
+#include "llvm/ADT/StringExtras.h"
 
 using namespace weft;
 using Tile = MatrixInstruction;

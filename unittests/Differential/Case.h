@@ -16,7 +16,7 @@ struct Case {
   /// Unless 0, picks other sizes for a second call of the same function.
   uint64_t Resize = 0;
 
-  static Case random(uint64_t Seed, bool Scheduled);
+  static Case random(uint64_t Seed, bool Scheduled, bool Products);
   /// The program, under comments that say how it runs.
   std::string str() const;
 };
@@ -25,6 +25,12 @@ struct Case {
 struct Coverage {
   uint64_t Elements = 0, Undecided = 0;
   uint64_t Commands = 0, Refused = 0;
+  /// The programs whose plans have each of Features.
+  static constexpr llvm::StringLiteral Features[] = {
+      "mma_",          "fma tile", " cluster",
+      " splits",       "skips",    "before the previous kernel",
+      "library matmul"};
+  uint64_t Plans[std::size(Features)] = {};
 };
 
 /// The first line of a failure that is a mismatch with the interpreter.

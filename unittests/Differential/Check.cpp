@@ -6,18 +6,23 @@
 using namespace weft;
 using namespace weft::fuzz;
 
-Case Case::random(uint64_t Seed, bool Scheduled) {
+Case Case::random(uint64_t Seed, bool Scheduled, bool Products) {
   auto Draw = [&](uint64_t Which, unsigned Count) {
     return mixHash(~Seed, Which) % Count;
   };
-  Case C{randomProgram(Seed, Scheduled)};
+  Case C{(Products ? randomProducts : randomProgram)(Seed, Scheduled)};
   C.Options.Strict = !Draw(0, 8);
   C.Options.AliasViews = !Draw(1, 4);
   C.Options.Candidate = Draw(2, 3) ? 0 : Draw(3, 12);
-  C.Architecture = Draw(4, 6) ? "sm_90" : "sm_80";
+  // Small sizes favour small tilings without matrix instructions.
+  if (Products)
+    C.Options.Candidate = Draw(2, 5) ? Draw(3, 32) : 0;
+  C.Options.LibraryMatmul = Products ? !Draw(9, 3) : Draw(9, 2);
+  C.Options.BatchInvariant = !Draw(10, 10);
+  C.Architecture = Draw(4, 3) ? "sm_90" : Draw(11, 2) ? "sm_80" : "sm_120";
   C.Multiprocessors = Draw(6, 3) ? 0 : 1 + Draw(7, 4);
   C.Resize = C.Program.Sizes.empty() ? 0 : 1 + Draw(5, 1000);
-  C.General = !Scheduled && !Draw(8, C.Resize ? 2 : 8);
+  C.General = !Scheduled && !Draw(8, (C.Resize ? 2 : 8) << Products);
   return C;
 }
 
@@ -48,6 +53,10 @@ std::string Case::str() const {
     Text += ", max_specializations 0";
   if (Options.Strict)
     Text += ", strict";
+  if (!Options.LibraryMatmul)
+    Text += ", no library";
+  if (Options.BatchInvariant)
+    Text += ", batch_invariant";
   if (Options.AliasViews)
     Text += ", views may alias";
   if (Options.Candidate)
@@ -75,18 +84,23 @@ static Error checkLayouts(const Graph &G, const LaunchPlan &Plan,
 }
 
 /// The printed schedule must give the same PTX.
-static Error checkCompilation(const Module &M, const Case &C, const Target &T) {
-  CompileOptions Options = C.Options;
-  Options.LibraryMatmul = C.Program.Statements.size() % 2;
+static Error checkCompilation(const Module &M, const Case &C, const Target &T,
+                              Coverage &Covered) {
+  const CompileOptions &Options = C.Options;
   Expected<Compilation> First =
       Compilation::create(M, C.Program.Sizes, T, Options);
   if (!First)
     return First.takeError();
   std::string PTX, Printed, Again;
   for (StringRef Stage :
-       {"idmodel", "segments", "loops", "plan", "dot", "report", "schedule"})
+       {"idmodel", "segments", "loops", "plan", "dot", "report"})
     if (Error Err = First->emit(Stage).moveInto(Printed))
       return Err;
+  for (auto [Feature, Count] :
+       llvm::zip_equal(Coverage::Features, Covered.Plans))
+    Count += StringRef(Printed).contains_insensitive(Feature);
+  if (Error Err = First->emit("schedule").moveInto(Printed))
+    return Err;
   if (Error Err = First->emit("ptx").moveInto(PTX))
     return Err;
   auto ReadBack = [&]() -> Expected<std::string> {
@@ -142,7 +156,7 @@ static Error checkCase(const Case &C, bool OnGPU, Coverage &Covered) {
             : Owner->simulator(C.Architecture, C.Multiprocessors);
   if (!On)
     return On.takeError();
-  if (Error Err = checkCompilation(*M, C, On->target()))
+  if (Error Err = checkCompilation(*M, C, On->target(), Covered))
     return Err;
   Function F(Owner, *M, C.Options);
   if (Error Err = checkValues(F, *On, C.Program.Sizes, Covered))

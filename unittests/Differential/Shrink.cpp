@@ -98,6 +98,7 @@ static std::vector<Case> simplerCases(const Case &C) {
   Cases.emplace_back(C).Resize = 0;
   Cases.emplace_back(C).Options.Strict = false;
   Cases.emplace_back(C).Options.AliasViews = false;
+  Cases.emplace_back(C).Options.BatchInvariant = false;
   Cases.emplace_back(C).Options.Candidate = 0;
   Cases.emplace_back(C).Architecture = Case().Architecture;
   Cases.emplace_back(C).Multiprocessors = 0;

@@ -35,6 +35,8 @@ struct Options {
           clEnumValN(DeviceKind::GPU, "cuda", "GPU 0"))};
   cl::opt<bool> Schedules{"schedules", cl::cat(Own),
                           cl::desc("Apply random schedule commands")};
+  cl::opt<bool> Products{"products", cl::cat(Own),
+                         cl::desc("Draw matmuls and attention")};
   cl::opt<unsigned> Timeout{
       "timeout", cl::cat(Own), cl::init(120),
       cl::desc("The seconds after which a program hangs (default 120)")};
@@ -102,7 +104,7 @@ static std::string checkInTime(const Case &C, const Options &O,
 /// and have the same ops share a file.
 static void report(uint64_t Seed, std::string Failure, const Options &O,
                    std::set<std::string> &Shrunk) {
-  Case C = Case::random(Seed, O.Schedules);
+  Case C = Case::random(Seed, O.Schedules, O.Products);
   std::string Kind = kindOf(Failure);
   // One fault can fail many seeds, and shrinking is slow.
   if (!Shrunk.insert(Kind).second && Kind != WrongValue) {
@@ -142,6 +144,7 @@ static void report(uint64_t Seed, std::string Failure, const Options &O,
   llvm::raw_fd_ostream File(Path, Problem);
   if (!Problem) {
     File << "// weft-fuzz --count 1 --seed " << Seed
+         << (O.Products ? " --products" : "")
          << (O.Schedules ? " --schedules\n" : "\n");
     for (StringRef Line : llvm::split(Failure, '\n'))
       File << "// " << Line << '\n';
@@ -158,8 +161,8 @@ static void runJob(Progress &P, const Options &O) {
   // One child takes seeds until one fails, which spares opening a GPU for each.
   auto CheckRest = [&]() -> std::string {
     for (; P.Seed - O.First < O.Count; P.Seed += O.Jobs) {
-      if (std::string Failure =
-              checkInTime(Case::random(P.Seed, O.Schedules), O, P.Covered);
+      if (std::string Failure = checkInTime(
+              Case::random(P.Seed, O.Schedules, O.Products), O, P.Covered);
           !Failure.empty())
         return Failure;
       if ((P.Seed - O.First) % 500 == 499)
@@ -186,7 +189,7 @@ int main(int Count, char **Arguments) {
     return 2;
   if (O.Print) {
     for (uint64_t I = 0; I < O.Count; ++I)
-      llvm::outs() << Case::random(O.First + I, O.Schedules).str();
+      llvm::outs() << Case::random(O.First + I, O.Schedules, O.Products).str();
     return 0;
   }
 
@@ -216,6 +219,8 @@ int main(int Count, char **Arguments) {
     for (auto Field : {&Coverage::Elements, &Coverage::Undecided,
                        &Coverage::Commands, &Coverage::Refused})
       Total.*Field += P.Covered.*Field;
+    for (auto [Sum, Own] : llvm::zip_equal(Total.Plans, P.Covered.Plans))
+      Sum += Own;
   }
   llvm::outs() << O.Count << " programs, " << Failures << " failures; "
                << Total.Elements << " elements compared, " << Total.Undecided
@@ -223,6 +228,10 @@ int main(int Count, char **Arguments) {
   if (O.Schedules)
     llvm::outs() << "; " << Total.Commands << " commands accepted, "
                  << Total.Refused << " refused";
+  if (O.Products)
+    for (auto [Feature, Plans] :
+         llvm::zip_equal(Coverage::Features, Total.Plans))
+      llvm::outs() << "; " << Plans << " with '" << Feature.trim(" _") << "'";
   llvm::outs() << '\n';
   return Failures != 0;
 }

@@ -44,6 +44,7 @@ public:
   Generator(uint64_t Seed, bool Scheduled)
       : State(mixHash(Seed, Scheduled)), Scheduled(Scheduled) {}
   ProgramText run();
+  ProgramText runProducts();
 
 private:
   // Every draw is a statement of its own, or in a braced list, so that a seed
@@ -80,8 +81,29 @@ private:
   string indexing(const Value &X);
   string creation(const Value &X);
   string matmul(const Value &X);
-  void addStatement();
+  bool addStatement(const std::optional<Value> &Operand = std::nullopt);
   void addResults();
+
+  // RandomProducts.cpp
+  /// Adds a statement that must be valid.
+  Value define(StringRef Pattern, std::initializer_list<string> Parts);
+  Expr size(StringRef Symbol, std::initializer_list<int64_t> Choices);
+  Value converted(const Value &X, DType Type);
+  Value stored(DType Type, const Shape &Extents);
+  Value codes(const Shape &Extents, int64_t Axis);
+  Value blocksOfNibbles(const Expr &Columns, const Expr &Depth);
+  Value weights(DType Type, const Expr &Depth, const Expr &Columns);
+  Value activations(DType Type, const Shape &Extents);
+  Value rotated(const Value &Given);
+  Value cached(const Value &New, int64_t Axis, const Expr &Length);
+  Value cache(const Shape &Heads, const Expr &Tokens, const Expr &Width,
+              int Form, const string &Pages);
+  string mask(const Value &S);
+  void addEpilogue(Value Y, int Steps);
+  void addLinear();
+  void addGroupSums();
+  void addAttention();
+  void drawProducts();
 
   // RandomSchedule.cpp
   void addLoopCommand(Value &T);
@@ -92,18 +114,24 @@ private:
   void addPartialReduction();
   void addDisable();
   void addSchedule();
+  void addTensorized();
 
   uint64_t State;
   bool Scheduled;
   /// The most elements of a tensor, and the type that most inputs have.
   int64_t Budget = 0;
   DType Usual = DType::F32;
-  bool Symbolic = false, OddLayouts = false;
+  bool Symbolic = false, OddLayouts = false, Products = false;
   ProgramText P;
   std::vector<Value> Values;
   /// The values from here on were made by schedule commands.
   size_t FirstMade = 0;
   std::vector<string> ReadOnly;
+  /// The results that overwrite caches.
+  std::vector<string> Updates;
+  /// The leading axes of weights, and the indices that gather them, if any do.
+  Shape WeightBatch;
+  string Experts;
 };
 } // namespace weft::generator
 

@@ -455,10 +455,11 @@ string Generator::matmul(const Value &X) {
   return fill("{} @ {}", {X.Name, input(X.Type, Extents).Name});
 }
 
-void Generator::addStatement() {
+/// Returns whether the statement that it has drawn is valid.
+bool Generator::addStatement(const std::optional<Value> &Operand) {
   ProgramText Before = P;
   size_t Known = Values.size();
-  Value X = value();
+  Value X = Operand ? *Operand : value();
   int Kind = below(Scheduled ? 87 : 100);
   string Name = "t" + text(P.Statements.size());
   string Text = Kind < 35   ? elementwise(X)
@@ -486,11 +487,12 @@ void Generator::addStatement() {
                       N->Opcode == Op::Reduce
                           ? M->Function[N->Operands[0]].rank()
                           : N->rank()});
-    return;
+    return true;
   }
   consumeError(M.takeError());
   P = Before;
   Values.resize(Known);
+  return false;
 }
 
 void Generator::addResults() {
@@ -498,10 +500,14 @@ void Generator::addResults() {
   for (const Value &X : Values) {
     bool Read =
         X.Name[0] == 'x' ||
-        llvm::any_of(P.Statements, [&](const ProgramText::Definition &D) {
-          return llvm::is_contained(wordsOf(D.Text), X.Name);
+        llvm::any_of(P.Statements,
+                     [&](const ProgramText::Definition &D) {
+                       return llvm::is_contained(wordsOf(D.Text), X.Name);
+                     }) ||
+        llvm::any_of(Updates, [&](StringRef Text) {
+          return wordsOf(Text).back() == X.Name;
         });
-    if (Read && !chance(X.Name[0] == 'x' ? 1 : 10))
+    if (Read && !chance(X.Name[0] == 'x' ? !Products : Products ? 2 : 10))
       continue;
     string Text = X.Name;
     for (const Value &Target : Values)
@@ -541,4 +547,8 @@ ProgramText Generator::run() {
 
 ProgramText weft::randomProgram(uint64_t Seed, bool Scheduled) {
   return Generator(Seed, Scheduled).run();
+}
+
+ProgramText weft::randomProducts(uint64_t Seed, bool Scheduled) {
+  return Generator(Seed, Scheduled).runProducts();
 }

@@ -28,6 +28,9 @@ SmallVector<StringRef> wordsOf(StringRef Text);
 /// A valid program over all primitives, types and layouts, with awkward sizes.
 /// With \p Scheduled it is small, and has a schedule that may not be valid.
 ProgramText randomProgram(uint64_t Seed, bool Scheduled = false);
+/// The same around matmuls, sums of group sums and attention, with their usual
+/// neighbours. The schedule is one for a matrix instruction.
+ProgramText randomProducts(uint64_t Seed, bool Scheduled = false);
 } // namespace weft
 
 #endif // WEFT_UNITTESTS_SUPPORT_RANDOMPROGRAM_H

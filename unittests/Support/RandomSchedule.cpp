@@ -84,7 +84,8 @@ void Generator::addCommand() {
     Line = fill("set_allocation_order({}, {})",
                 {T.Name, list(permutation(T.rank()))});
   } else if (Kind < 17) {
-    Line = fill("{}({})", {word("propagate recompute prefetch defer"), T.Name});
+    Line = fill("{}({})",
+                {word("propagate recompute prefetch defer stream"), T.Name});
   } else if (Kind < 18) {
     Line = fill("propagate({}, to={})", {T.Name, Other.Name});
   } else if (Kind < 20) {
@@ -183,6 +184,74 @@ void Generator::addSchedule() {
     chance(12) ? addFetch() : addCommand();
   if (chance(60))
     P.Schedule->push_back("inline_most()");
+  if (chance(30))
+    addDisable();
+}
+
+/// Commands at random never add up to the loops that `tensorize` needs, so this
+/// draws a product with them. The commands around it are as random as any.
+void Generator::addTensorized() {
+  DType Type = pick({DType::BF16, DType::F16});
+  Expr Rows = size("M", {1, 5, 8, 16, 17, 32, 40}),
+       Depth = chance(50) ? size("K", {1, 2, 3}) * 32
+                          : size("K", {3, 16, 24, 48, 65}),
+       Columns = size("N", {3, 8, 16, 20, 32});
+  Value X = chance(70) ? input(Type, {Rows, Depth})
+                       : activations(Type, {Rows, Depth}),
+        W = weights(Type, Depth, Columns);
+  Value Sum =
+      define(chance(50) ? "{} @ {}"
+                        : "sum(astype({}, f32)[:, :, none] * astype({}, "
+                          "f32), 1)",
+             {X.Name, W.Name});
+  addEpilogue(Sum, chance(40));
+  addResults();
+  llvm::append_range(P.Results, Updates);
+  P.Schedule.emplace();
+  FirstMade = Values.size();
+  auto Add = [&](StringRef Pattern, std::initializer_list<string> Parts) {
+    P.Schedule->push_back(fill(Pattern, Parts));
+  };
+
+  // The loops start as rows, depth and columns. Each is split in two.
+  string Name = Sum.Name;
+  bool Tall = chance(50);
+  Add("split({}, 2, {})", {Name, Tall ? "8" : "16"});
+  Add("split({}, 1, 16)", {Name});
+  Add("split({}, 0, {})", {Name, Tall ? "16" : "8"});
+  AxisList Order = chance(75) ? AxisList{0, 2, 1} : permutation(3);
+  for (int64_t &Loop : Order)
+    Loop *= 2;
+  Order.append({Tall ? 1 : 5, Tall ? 5 : 1, 3});
+  Add("reorder({}, {})", {Name, list(Order)});
+  Sum.Loops = 3;
+  for (int Count = pick({0, 0, 1, 2}); Count--;)
+    addLoopCommand(Sum);
+  for (int64_t Loop = 0; Loop < Sum.Loops; ++Loop)
+    if (chance(60))
+      Add("parallelize({}, {}, {})",
+          {Name, text(Loop),
+           word(Loop < 2 ? "grid grid thread unroll"
+                         : "thread unroll cluster")});
+  bool Follows = chance(30);
+  if (Follows)
+    Add("propagate({})", {Name});
+  Add("tensorize({}, mma_{})",
+      {Name, nameOf(chance(97) ? Type : DType::F16).str()});
+  if (chance(20))
+    Add("partial = rfactor({}, [{}-1])", {Name, chance(50) ? "2, " : ""});
+  if (!Follows && chance(70))
+    Add("propagate({})", {Name});
+  for (const ProgramText::Definition &D : P.Statements)
+    if (chance(50))
+      Add("recompute({})", {D.Name});
+  for (const ProgramText::Definition &D : P.Parameters)
+    if (chance(40))
+      Add("stream({})", {D.Name});
+  for (int Count = pick({0, 0, 1, 3}); Count--;)
+    chance(25) ? addFetch() : addCommand();
+  if (chance(80))
+    Add("inline_most()", {});
   if (chance(30))
     addDisable();
 }
