@@ -14,6 +14,7 @@ from weft._torch.corrections import corrected_decompositions
 from weft._torch.decompositions import decompositions
 from weft._torch.guards import guarded, have_overlap
 from weft._torch.nodes import runs_on
+from weft._torch.options import Options, parse_options
 from weft._torch.partition import partition
 from weft._torch.refusals import is_refused_write
 from weft._torch.regions import Plan
@@ -28,7 +29,7 @@ Observer = Callable[[str, Plan, Wrapper], None]
 def backend(
     module: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """Compiles a graph for `torch.compile`. The one option is `strict`, and every `mode` gives the same code."""
+    """Compiles a graph for `torch.compile`. Every `mode` gives the same code."""
     list_mode_options(mode)  # raises if PyTorch has no such mode
     return compile_module(module, inputs, options)
 
@@ -36,23 +37,20 @@ def backend(
 def compile_module(
     module: GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None, observe: Observer | None = None
 ) -> Callable[..., Any]:
-    settings = dict(options or {})
-    strict = bool(settings.pop("strict", False))
-    if settings:
-        raise ValueError(f"Weft has no option {next(iter(settings))!r}; its only option is 'strict'")
+    settings = parse_options(options)
     values = tree_leaves([inputs, [node.meta.get("example_value") for node in module.graph.nodes]])
     if not observe and not any(isinstance(value, torch.Tensor) and runs_on(value.device) for value in values):
         return module.forward
     if any(map(is_refused_write, module.graph.nodes)):
         return module.forward  # which raises eager's error
-    compile_graph = functools.partial(_compile_graph, strict=strict, observe=observe)
+    compile_graph = functools.partial(_compile_graph, options=settings, observe=observe)
     if uses_streams(module):
         return compile_in_pieces(module, inputs, compile_graph)
     return compile_graph(module, inputs)
 
 
 def _compile_graph(
-    module: GraphModule, inputs: Sequence[Any], *, strict: bool, observe: Observer | None
+    module: GraphModule, inputs: Sequence[Any], *, options: Options, observe: Observer | None
 ) -> Callable[..., Any]:
     written: list[int] | None = []
 
@@ -61,11 +59,11 @@ def _compile_graph(
         if kind != "backward":
             written = _written_inputs(len(inputs))
         if kind == "inference":
-            Rewriter(graph_module.graph).run(training=False)
+            Rewriter(graph_module.graph, options).run(training=False)
         plan = Plan(graph_module.graph, inference=kind == "inference")
         donated = _donated_inputs(graph_module) if kind == "backward" else []
-        reuse_memory(plan, donated, lambda region: len(specialize(plan, region, strict)[1].report()["kernels"]))
-        wrapper = Wrapper(graph_module, plan, strict=strict, backward=kind == "backward")
+        reuse_memory(plan, donated, lambda region: len(specialize(plan, region, options)[1].report()["kernels"]))
+        wrapper = Wrapper(graph_module, plan, options=options, backward=kind == "backward")
         if observe:
             observe(kind, plan, wrapper)
         return wrapper.build()
@@ -74,12 +72,12 @@ def _compile_graph(
         inference_compiler=functools.partial(compile_pass, "inference"),
         fw_compiler=functools.partial(compile_pass, "forward"),
         bw_compiler=functools.partial(compile_pass, "backward"),
-        partition_fn=partition,
+        partition_fn=functools.partial(partition, options=options),
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
     try:
-        with corrected_decompositions():
+        with corrected_decompositions(options):
             compiled = trace(module, inputs)
     except AssertionError as error:
         if "does not yet handle" in str(error) and have_overlap(inputs):

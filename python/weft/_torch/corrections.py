@@ -11,7 +11,9 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from weft._torch.contractions import ATTENTION, attention
 from weft._torch.nodes import is_ours
+from weft._torch.options import Options
 from weft._torch.program import compute_type
 from weft._torch.refusals import is_refused
 from weft._torch.resampling import RESIZES
@@ -145,24 +147,25 @@ def _stock_key(op: Any) -> DispatchKey:
     return DispatchKey.CompositeImplicitAutograd if is_composite else DispatchKey.Autograd
 
 
-def _dispatch(op: Any, x: Tensor, *arguments: Any, **keywords: Any) -> Any:
+def _dispatch(op: Any, correct: Callable[..., Any], x: Tensor, *arguments: Any, **keywords: Any) -> Any:
     if is_ours(x) and not is_refused(op, (x, *arguments), keywords):
-        if (result := CORRECTIONS[op](x, *arguments, **keywords)) is not NotImplemented:
+        if (result := correct(x, *arguments, **keywords)) is not NotImplemented:
             return result
     elif op._overloadname == "vec":  # it only finds the size, and eager's cannot take a symbolic one
-        return CORRECTIONS[op](x, *arguments, **keywords)
+        return correct(x, *arguments, **keywords)
     return op._op_dk(_stock_key(op), x, *arguments, **keywords)
 
 
 @contextlib.contextmanager
-def corrected_decompositions() -> Iterator[None]:
+def corrected_decompositions(options: Options) -> Iterator[None]:
+    corrections = CORRECTIONS | {ATTENTION: functools.partial(attention, any_size=options.batch_invariant)}
     with contextlib.ExitStack() as stack:
-        for op in CORRECTIONS:
+        for op, correct in corrections.items():
             stack.callback(op._dispatch_cache.clear)
             stack.enter_context(mock.patch.dict(op.py_kernels))
             op._dispatch_cache.clear()
             op.py_kernels.pop(DispatchKey.CompositeImplicitAutograd, None)
             op.py_kernels.update(
-                dict.fromkeys([DispatchKey.Autograd, _stock_key(op)], functools.partial(_dispatch, op))
+                dict.fromkeys([DispatchKey.Autograd, _stock_key(op)], functools.partial(_dispatch, op, correct))
             )
         yield

@@ -13,16 +13,17 @@ from torch.fx import Graph, GraphModule
 from weft._torch.editing import insert
 from weft._torch.nodes import has_effect, storage_of, tensors_of, traced, written_by
 from weft._torch.ops.table import translation_of
+from weft._torch.options import Options
 from weft._torch.rewrites import Rewriter
 
 aten = torch.ops.aten
 
 
 def partition(
-    joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **keywords: Any
+    joint: GraphModule, inputs: Any, *, options: Options, num_fwd_outputs: int, **keywords: Any
 ) -> tuple[GraphModule, GraphModule]:
     """PyTorch's min-cut partitioner, told which further ops fuse and which are worth recomputing."""
-    Rewriter(joint.graph).run(training=True)
+    Rewriter(joint.graph, options).run(training=True)
     ours = {get_aten_target(node): found for node in joint.graph.nodes if (found := translation_of(node.target))}
     stock = partitioners.get_default_op_list()
     ours = {op: found for op, found in ours.items() if op not in stock.compute_intensive_ops}

@@ -1,5 +1,6 @@
 """Changes to the traced graph, made before it is cut into a forward and a backward pass."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -9,11 +10,13 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from weft._torch import contractions
 from weft._torch.editing import ALIASES, insert, redefine
 from weft._torch.layouts import prefer_channels_last
 from weft._torch.nodes import has_effect, hints_of, is_item, is_ours, operand, tensors_of, traced
 from weft._torch.ops import max_pooling, networks, windows
 from weft._torch.ops.table import translation_of
+from weft._torch.options import Options
 from weft._torch.sizes import dense_order, estimate, plain, shape_of, strides_of
 
 aten = torch.ops.aten
@@ -34,8 +37,8 @@ _PADDING_COST_EACH, _PADDING_COST = 128, 10**9
 
 
 class Rewriter:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self._graph, self._options = graph, options
         self._hints = hints_of(graph)
         self._seeds: dict[torch.device, Node] = {}
         self._streams = 0
@@ -45,7 +48,7 @@ class Rewriter:
         rules: dict[Any, Callable[[Node], None]] = {
             **dict.fromkeys(_DISTRIBUTIONS, self._seed_random),
             **dict.fromkeys(_POOLS, self._pool_with_places),
-            **dict.fromkeys([aten.mm.default, aten.bmm.default, aten.addmm.default], self._align_matmul),
+            **dict.fromkeys(contractions.MATMULS, functools.partial(self._assign_matmul, training=training)),
             aten.convolution.default: self._split_bias,
             aten.convolution_backward.default: self._split_bias_gradient,
         }
@@ -147,6 +150,13 @@ class Rewriter:
             node.meta["val"] = (*traced(node)[:2], None)
             for item in [item for item in node.users if item.args[1] == 2]:
                 redefine(item, aten.sum.dim_IntList, node.args[0], [0, *range(2, traced(operand(node)).dim())])
+
+    def _assign_matmul(self, node: Node, *, training: bool) -> None:
+        # In training the backward pass needs the operands in memory, so little would fuse.
+        if self._options.batch_invariant or (not training and contractions.is_skinny(node, self._hints)):
+            contractions.take(node)
+        elif node.target in (aten.mm.default, aten.bmm.default, aten.addmm.default):
+            self._align_matmul(node)
 
     def _align_matmul(self, node: Node) -> None:
         *bias, a, b = (operand(node, i) for i in range(len(node.args)))

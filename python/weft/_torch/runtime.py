@@ -6,12 +6,13 @@ import json
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, NoReturn
 
 import torch
 
 from weft import Error, _native
+from weft._torch.options import Options
 
 # The C API's error codes.
 _OUT_OF_MEMORY, _INDEX_OUT_OF_RANGE = 6, 8
@@ -70,15 +71,19 @@ def _report_at_exit(device: torch.device) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _load(source: str, symbols: int, device: torch.device, strict: bool, label: str, traps: bool) -> _native.Function:
+def _load(source: str, symbols: int, device: torch.device, options: Options, label: str, traps: bool) -> _native.Function:
     if device.type == "cuda" and torch.cuda.is_initialized():
         _report_at_exit(device)
     empty = allocator(device)
     return _native.Function(
         _context(),
         source,
-        # PyTorch reads results without asking Weft for errors.
-        {"strict": str(int(strict)), "label": label, "bad_index": "trap" if traps else "nan_or_trap"},
+        {
+            **{name: str(int(value)) for name, value in asdict(options).items()},
+            "label": label,
+            "bad_index": "trap" if traps else "nan_or_trap",  # PyTorch reads results without asking Weft for errors.
+            "library_matmul": "0",  # The matmuls that suit a library have stayed with PyTorch.
+        },
         [f"n{i}" for i in range(symbols)],
         (_DEVICE_CODES[device.type], device.index or 0),
         torch.Tensor.__dlpack_c_exchange_api__,
@@ -93,7 +98,7 @@ class Specialization:
 
     source: str
     device: torch.device
-    strict: bool
+    options: Options
     layouts: tuple[Layout, ...]
     sizes: tuple[int, ...]
     representative: bool  # no size is a guess
@@ -103,7 +108,7 @@ class Specialization:
 
     @functools.cached_property
     def function(self) -> _native.Function:
-        return _load(self.source, len(self.sizes), self.device, self.strict, self.label, self.traps)
+        return _load(self.source, len(self.sizes), self.device, self.options, self.label, self.traps)
 
     def compile(self) -> None:
         self.function.prepare(self.layouts, self.sizes)

@@ -10,6 +10,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from weft._torch import ops  # noqa: F401 (fills the table)
+from weft._torch.contractions import is_library_matmul
 from weft._torch.nodes import is_number, obstacle, operand, tensors_of, traced
 from weft._torch.ops.table import Op, Unsupported, translation_of
 from weft._torch.program import Program, Value
@@ -75,6 +76,8 @@ def operands_read(node: Node, hints: Hints) -> list[Node]:
     """Tries the node's translation, to learn whose elements it needs. Raises `Unsupported` if there is none."""
     operands = [item for item in node.all_input_nodes if not is_number(item)]
     translation = translation_of(node.target)
+    if is_library_matmul(node):
+        raise Unsupported("a library call")
     if not (translation or node.target is UPDATE) or not tensors_of(node) or not all(map(tensors_of, operands)):
         raise Unsupported("a library call" if _LIBRARY.search(str(node.target)) else "Weft has no such op")
     for tensor in (tensor for item in (node, *operands) for tensor in tensors_of(item)):

@@ -17,6 +17,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from weft._torch import runtime
 from weft._torch.bad_indices import losing_nan, traced_function
 from weft._torch.nodes import is_item, is_number, numbers_in, obstacle, operand, traced
+from weft._torch.options import Options
 from weft._torch.program import Program, scalar_type
 from weft._torch.regions import Plan
 from weft._torch.sizes import estimate, plain, shape_of, strides_of
@@ -43,7 +44,7 @@ def conform(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     return result
 
 
-def specialize(plan: Plan, region: Region, strict: bool) -> tuple[Program, runtime.Specialization]:
+def specialize(plan: Plan, region: Region, options: Options) -> tuple[Program, runtime.Specialization]:
     def describe(key: Any) -> runtime.Layout:
         if not isinstance(key, Node):
             return runtime.layout(scalar_type(key), True, (), ())
@@ -55,13 +56,13 @@ def specialize(plan: Plan, region: Region, strict: bool) -> tuple[Program, runti
     layouts = tuple(map(describe, [*program.inputs, *region.outputs, *region.updates]))
     sizes = tuple(estimate(size, plan.hints) for size in program.symbols)
     known = all(size.free_symbols <= plan.hints.keys() for size in program.symbols)
-    return program, runtime.Specialization(program.source(), region.device, strict, layouts, sizes, known)
+    return program, runtime.Specialization(program.source(), region.device, options, layouts, sizes, known)
 
 
 class Wrapper:
-    def __init__(self, module: GraphModule, plan: Plan, *, strict: bool, backward: bool) -> None:
+    def __init__(self, module: GraphModule, plan: Plan, *, options: Options, backward: bool) -> None:
         self.programs: list[runtime.Specialization] = []
-        self._plan, self._strict = plan, strict
+        self._plan, self._options = plan, options
         self._globals: dict[str, Any] = {
             "torch": torch,
             "math": math,
@@ -204,7 +205,7 @@ class Wrapper:
         self._conform(node)
 
     def _run(self, region: Region) -> None:
-        program, specialization = specialize(self._plan, region, self._strict)
+        program, specialization = specialize(self._plan, region, self._options)
         traps = not self._losing_nan.isdisjoint([*region.outputs, *region.renamed, *region.updates.values()])
         specialization = replace(specialization, label=self._label, traps=traps)
         function = self._constant(specialization.function.call)

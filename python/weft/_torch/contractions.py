@@ -1,0 +1,148 @@
+"""Decides which matmuls and which calls of attention Weft computes. The rest are PyTorch's library calls.
+
+Weft takes those that memory bounds, where fusion saves more than the libraries' tiling would.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch.fx import Node
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, free_unbacked_symbols, statically_known_true
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from weft._torch.nodes import is_ours, operand, traced
+from weft._torch.ops.table import translation_of
+from weft._torch.sizes import Hints, dense_order, estimate, plain, shape_of, strides_of
+
+aten = torch.ops.aten
+
+MATMULS = (
+    aten.mm.default,
+    aten.bmm.default,
+    aten.addmm.default,
+    aten.baddbmm.default,
+    aten.addbmm.default,
+    aten._int_mm.default,
+)
+ATTENTION = aten.scaled_dot_product_attention.default
+
+_MOST_ROWS = 64
+_WIDEST_HEAD = 256  # of which a warp can hold the sums
+# Without the tensor cores, Weft does this many multiply-adds in the time that it takes to read a byte, and this many in
+# the time that a separate library call costs.
+_WORK_PER_BYTE, _WORK_PER_CALL = 3, 2**25
+_TAKEN = "weft_takes"
+
+
+def _has_declared_ranges(size: torch.SymInt) -> bool:
+    contexts = (fake.symbolic_context for fake in size.node.shape_env.tracked_fakes or ())
+    limits = (limit for context in contexts for limit in getattr(context, "constraint_sizes", None) or ())
+    return any(isinstance(limit, StrictMinMaxConstraint) for limit in limits)
+
+
+def _is_short(*sizes: Any) -> bool:
+    """Whether one of the sizes is a few rows. If that rests on a symbol's traced value, a larger one traces again."""
+    if any(statically_known_true(size <= _MOST_ROWS) for size in sizes):
+        return True
+    symbolic = [size for size in sizes if isinstance(size, torch.SymInt) and size.node.hint is not None]
+    # PyTorch refuses a guard that narrows a range which the user has declared.
+    return any(size.node.hint <= _MOST_ROWS and (_has_declared_ranges(size) or size <= _MOST_ROWS) for size in symbolic)
+
+
+# Matmuls
+
+
+def _source_type(node: Node) -> torch.dtype:
+    """The type of the node's values before they were widened."""
+    translation = translation_of(node.target)
+    if node.target in (aten._to_copy.default, aten.clone.default) or (translation and translation.view):
+        if isinstance(source := traced(operand(node)), Tensor) and source.itemsize <= traced(node).itemsize:
+            return _source_type(operand(node))
+    return traced(node).dtype  # type: ignore[no-any-return]
+
+
+def is_skinny(matmul: Node, hints: Hints) -> bool:
+    nodes = [operand(matmul, position) for position in (-2, -1)]
+    a, b = map(traced, nodes)
+    sizes = math.prod(a.shape[:-2]), *a.shape[-2:], b.shape[-1]
+    count, rows, depth, columns = (estimate(plain(size), hints) for size in sizes)
+    types = {a.dtype} if a.itemsize == 2 else set(map(_source_type, nodes))
+    moved = count * (rows * depth + depth * columns + rows * columns) * min(a.itemsize, 4)
+    is_light = count * rows * depth * columns <= moved * _WORK_PER_BYTE + _WORK_PER_CALL
+    return (is_light or types in ({torch.float16}, {torch.bfloat16})) and _is_short(a.shape[-2], b.shape[-1])
+
+
+def take(matmul: Node) -> None:
+    matmul.meta[_TAKEN] = True
+
+
+def is_library_matmul(node: Node) -> bool:
+    return node.target in MATMULS and _TAKEN not in node.meta
+
+
+# Attention
+
+
+@torch.library.custom_op("weft::attention", mutates_args=())
+def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float) -> Tensor:
+    """Stands for attention in the traced graph. This body runs only where PyTorch does, as in a branch of `cond`."""
+    is_grouped = min(q.dim(), k.dim(), v.dim()) > 2 and q.shape[-3] > min(k.shape[-3], v.shape[-3])
+    result: Tensor = ATTENTION(q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=is_grouped)
+    return result.contiguous()
+
+
+@_attention.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
+    # A head of the keys or the values may serve several of the queries.
+    others = [(*x.shape[:-3], 1) if min(x.dim(), q.dim()) > 2 else x.shape[:-2] for x in (k, v)]
+    return q.new_empty((*torch.broadcast_shapes(q.shape[:-2], *others), q.shape[-2], v.shape[-1]))
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    any_size: bool,
+) -> Any:
+    """Replaces `scaled_dot_product_attention`, before PyTorch picks a kernel and makes a mask of bools additive."""
+    tensors = [x for x in (q, k, v, attn_mask) if x is not None]
+    if (
+        not all(is_ours(x) and x.device == q.device and not is_traceable_wrapper_subclass(x) for x in tensors)
+        or torch._C._are_functorch_transforms_active()
+        or not q.is_floating_point()
+        or min(q.dim(), k.dim(), v.dim()) < 2
+        or any(0 in shape_of(x) for x in tensors)
+        or free_unbacked_symbols(tensors)
+    ):
+        return NotImplemented
+    is_training = dropout_p != 0 or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+    if not any_size and (is_training or not _has_short_query(q, k, v)):
+        return NotImplemented
+    arguments, keywords = (q, k, v, attn_mask, dropout_p, is_causal), {"scale": scale, "enable_gqa": enable_gqa}
+    with disable_proxy_modes_tracing():  # This raises eager's errors and finds its layout, and adds no node.
+        eager = ATTENTION._op_dk(DispatchKey.CompositeImplicitAutograd, *arguments, **keywords)
+    if is_training:
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = torch.where(attn_mask, q.new_zeros(()), -math.inf)
+        result = aten._scaled_dot_product_attention_math(q, k, v, attn_mask, dropout_p, is_causal, **keywords)[0]
+    else:
+        int(v.shape[-1])  # Weft makes one pass only if this size is a constant.
+        scale = int(q.shape[-1]) ** -0.5 if scale is None else scale
+        result = _attention(q.expand(*eager.shape[:-1], q.shape[-1]), k, v, attn_mask, is_causal, scale)
+    order = dense_order(shape_of(eager), strides_of(eager)) or list(range(eager.dim()))
+    return result.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
+
+
+def _has_short_query(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    group = q.shape[-3] // k.shape[-3] if min(q.dim(), k.dim()) > 2 else 1
+    return _is_short(q.shape[-2] * group) and bool(q.shape[-1] <= _WIDEST_HEAD and v.shape[-1] <= _WIDEST_HEAD)
