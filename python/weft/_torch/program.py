@@ -63,6 +63,8 @@ class Value:
     name: str
     shape: Shape
     dtype: torch.dtype
+    op: str = ""  # that defines it, unless it is an input
+    arguments: tuple[Any, ...] = ()  # that op's positional ones
     constant: Any = None  # the number that fills it
     lone: tuple[int, Value] | None = None  # an axis along which it is zero but for one element, and that element
     update: Callable[[], tuple[Value, list[Value], Value]] | None = None  # the target, coordinates and values of a put
@@ -228,7 +230,7 @@ class Program:
         keys = [f"{call}{i}" for i in range(len(results))]
         if keys[0] not in self._known:
             for key, (shape, dtype) in zip(keys, results):
-                self._known[key] = Value(self, f"_{len(self._known)}", tuple(map(plain, shape)), dtype)
+                self._known[key] = Value(self, f"_{len(self._known)}", tuple(map(plain, shape)), dtype, op, arguments)
             self.lines.append(f"{', '.join(self._known[key].name for key in keys)} = {call}")
         return [self._known[key] for key in keys]
 
