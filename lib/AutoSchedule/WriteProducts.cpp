@@ -193,8 +193,11 @@ void ProductWriter::divideAmongWarps(LoopWriter &W) {
   if (Chained)
     std::rotate(&Digits[1], &Digits[2], Digits.end());
   W.rename(Long, Serial);
+  // A fixed order may ask for more warps than the axis has tiles. Those split
+  // off a single iteration would belong to no axis, and so not be reduced.
   for (auto [Size, To] : Digits)
-    W.split(Serial, Size, To, /*KeepOuter=*/true);
+    if (To == Long || W.Loops[W.find(Serial)].second != 1)
+      W.split(Serial, Size, To, /*KeepOuter=*/true);
   W.arrange([](unsigned L) { return L; });
 }
 

@@ -101,30 +101,50 @@ static Graph foldSizes(const Graph &G, const Guards &Sizes) {
   return G.mapExprs([&](const Expr &E) { return Sizes.fold(E); });
 }
 
-/// Marks the matmuls that a schedule block does not leave to the library. It
-/// does so by giving one a kernel of its own, and no loops.
-static Graph markScheduledMatmuls(const Graph &Old,
-                                  ArrayRef<Command> Commands) {
-  llvm::StringSet<> Alone, Scheduled;
-  for (const Command &C : Commands)
-    for (auto [I, A] : llvm::enumerate(C.Arguments))
-      for (const Argument &Item : A.asList())
-        (C.Name == "kernel" && !I && A.asList().size() == 1 ? Alone : Scheduled)
-            .insert(Item.Text);
+/// The names to which \p Commands give a kernel of their own, and no loops.
+static llvm::StringSet<> findBareKernels(ArrayRef<Command> Commands) {
+  llvm::StringSet<> Names;
+  bool IsBare = true;
+  for (const Command &C : llvm::reverse(Commands)) {
+    if (C.Name == "kernel" && IsBare)
+      for (const Argument &A : C.Arguments)
+        if (A.asList().size() == 1 && A.Keyword != "recomputes")
+          Names.insert(A.asList()[0].Text);
+    IsBare = C.Name == "kernel" || (IsBare && C.Name == "assume");
+  }
+  return Names;
+}
+
+/// Marks the matmuls that a schedule block does not leave to the library, which
+/// it does with a bare kernel.
+static Graph markScheduledMatmuls(const Graph &Old, ArrayRef<Command> Commands,
+                                  const SimplifyOptions &Rewrites,
+                                  const Guards &Sizes) {
+  llvm::StringSet<> Bare = findBareKernels(Commands);
+  // A temporary's name is its position in the simplified graph, which depends
+  // on who computes each matmul. It can be a matmul's if all are the library's.
+  if (llvm::any_of(Bare.keys(),
+                   [&](StringRef Name) { return !Old.Names.contains(Name); })) {
+    Graph All = simplify(Old, Rewrites, Sizes);
+    std::vector<std::string> Names = All.valueNames();
+    for (const auto &[Name, V] : All.Names)
+      if (Bare.contains(Name))
+        Names[V] = Name;
+    if (llvm::all_of(llvm::seq(All.size()), [&](ValueId V) {
+          return All[V].Opcode != Op::Matmul || Bare.contains(Names[V]);
+        }))
+      return Old;
+  }
   std::vector<bool> Library(Old.size());
   for (const auto &[Name, V] : Old.Names)
-    Library[V] =
-        Library[V] || (Alone.contains(Name) && !Scheduled.contains(Name));
-  // A temporary is named only in the simplified graph, so it may be any matmul.
-  bool Temporaries = llvm::any_of(
-      Alone.keys(), [&](StringRef Name) { return !Old.Names.contains(Name); });
+    Library[V] = Library[V] || Bare.contains(Name);
   Graph G = Old.withoutNodes();
   std::vector<ValueId> Map;
   for (Node N : Old.nodes()) {
     for (ValueId &Operand : N.Operands)
       Operand = Map[Operand];
     if (N.Opcode == Op::Matmul)
-      N.Bits = !Library[Map.size()] && !Temporaries;
+      N.Bits = !Library[Map.size()];
     Map.push_back(G.add(std::move(N)));
   }
   G.renumber(Map);
@@ -150,7 +170,7 @@ static void fixLayoutsAfterMatmuls(Graph &G, const Guards &Sizes) {
 /// applies.
 static Graph planMatmuls(Graph G, const std::vector<Command> *Commands,
                          const Guards &Sizes, const Target &T,
-                         const CompileOptions &Options) {
+                         const SimplifyOptions &Rewrites) {
   if (llvm::none_of(G.nodes(),
                     [](const Node &N) { return N.Opcode == Op::Matmul; }))
     return G;
@@ -159,10 +179,10 @@ static Graph planMatmuls(Graph G, const std::vector<Command> *Commands,
       }))
     fixLayoutsAfterMatmuls(G, Sizes);
   if (Commands)
-    return markScheduledMatmuls(G, *Commands);
+    return markScheduledMatmuls(G, *Commands, Rewrites, Sizes);
   return assignMatmuls(
-      G, Sizes, Options.Strict, [&](ArrayRef<MatmulSize> Chain) {
-        return Options.LibraryMatmul && !Options.BatchInvariant &&
+      G, Sizes, Rewrites.Strict, [&](ArrayRef<MatmulSize> Chain) {
+        return Rewrites.LibraryMatmul && !Rewrites.FixedOrder &&
                prefersLibrary(Chain, T);
       });
 }
@@ -198,7 +218,7 @@ Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
   // Rewrites remove the empty tensors, so they must see which are.
   Graph G = simplify(planMatmuls(foldSizes(M.Function, Sizes),
                                  Automatic ? nullptr : &*M.Schedule, Sizes, T,
-                                 Options),
+                                 Rewrites),
                      Rewrites, Sizes);
   if (Error Err = assumeExtents(G, Sizes))
     return Err;

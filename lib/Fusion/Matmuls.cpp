@@ -310,7 +310,7 @@ std::optional<ValueId> Assigner::chunkSoftmax(ValueId V) {
       llvm::bit_floor(uint64_t(ChunkElements / Columns.constant())),
       MatrixInstruction::Depth, 2 * MatrixInstruction::Depth);
   std::optional<SoftmaxWeights> W = matchSoftmax(N.Operands[0]);
-  if (!W || Depth.max() <= Chunk || Old[W->Scores].Type != computeType(N.Type))
+  if (!W || (Depth.isConstant() && Depth.constant() <= Chunk) || Old[W->Scores].Type != computeType(N.Type))
     return std::nullopt;
 
   Expr Padded = ceilDiv(Depth, Chunk) * Chunk;

@@ -135,7 +135,6 @@ void LaunchBuilder::addKernel(KernelBuilder &K, const Kernel &Scheduled,
     for (const Condition &C : K.NarrowIf)
       Sizes.assume(C);
 
-  // Equal kernels are compiled once. Different kernels whose hashes collide get
   // Clusters that start while the previous kernel is ending are placed with
   // gaps between them. A persistent kernel needs all its clusters to run at
   // once, and one might then not fit, so it does not launch early.
@@ -145,6 +144,7 @@ void LaunchBuilder::addKernel(KernelBuilder &K, const Kernel &Scheduled,
     markSettled(K.Code, Next);
   CallHasBegun |= Sizes.implies(Condition::less(0, Next.Grid));
 
+  // Equal kernels are compiled once. Different kernels whose hashes collide get
   // different names.
   std::string Name = nameKernel(K.Code, Scheduled);
   while (KernelNamed.contains(Name) &&

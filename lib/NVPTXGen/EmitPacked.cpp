@@ -6,6 +6,7 @@
 #include "KernelEmitter.h"
 #include "weft/Trace/MatrixInstructions.h"
 #include "llvm/IR/IntrinsicsNVPTX.h"
+#include <cmath>
 
 using namespace weft;
 using llvm::Value;
@@ -91,7 +92,7 @@ KernelEmitter::asBitField(ir::Value V, unsigned Depth) {
   double Number = NAN;
   if (auto *Whole =
           llvm::dyn_cast<llvm::ConstantInt>(valueOf(S.Operands.back())))
-    Number = isSigned(Type) ? Whole->getSExtValue() : Whole->getZExtValue();
+    Number = Whole->getValue().roundToDouble(isSigned(Type));
   if (auto *Real = llvm::dyn_cast<llvm::ConstantFP>(valueOf(S.Operands.back())))
     Number = Real->getValue().convertToDouble();
   if (!(std::abs(Number) < 1 << 20) || Number != std::trunc(Number) ||
@@ -104,7 +105,7 @@ KernelEmitter::asBitField(ir::Value V, unsigned Depth) {
              Amount < F->Bits) {
     F->Shift += Amount;
     F->Bits -= Amount;
-  } else if (Computed->Opcode == Op::And && !F->Bias &&
+  } else if (Computed->Opcode == Op::And && !F->Bias && Amount > 0 &&
              llvm::isMask_64(Amount) &&
              (!F->Signed || Amount <= int64_t(F->mask()))) {
     F->Bits = std::min<unsigned>(F->Bits, llvm::popcount(uint64_t(Amount)));

@@ -120,6 +120,7 @@ Context CommandLine::createContext() const {
 Options CommandLine::compileOptions(unsigned Candidate) const {
   return {{"arch", Arch},
           {"strict", Strict ? "1" : "0"},
+          {"batch_invariant", BatchInvariant ? "1" : "0"},
           {"candidate", std::to_string(Candidate)}};
 }
 

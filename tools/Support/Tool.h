@@ -48,6 +48,9 @@ struct CommandLine {
   cl::opt<bool> Strict{
       "strict", cl::cat(Category),
       cl::desc("IEEE division and roots, library accuracy, no contraction")};
+  cl::opt<bool> BatchInvariant{
+      "batch-invariant", cl::cat(Category),
+      cl::desc("Give a row the same bits in any batch")};
 
   cl::opt<std::string> Calibration{
       "calibration", cl::value_desc("FILE"), cl::cat(Category),

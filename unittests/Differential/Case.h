@@ -25,6 +25,7 @@ struct Case {
 struct Coverage {
   uint64_t Elements = 0, Undecided = 0;
   uint64_t Commands = 0, Refused = 0;
+  uint64_t Batches = 0; ///< Outputs that were compared across batch sizes.
   /// The programs whose plans have each of Features.
   static constexpr llvm::StringLiteral Features[] = {
       "mma_",          "fma tile", " cluster",
@@ -39,6 +40,8 @@ constexpr llvm::StringLiteral WrongValue = "wrong value";
 /// Says what is wrong, or nothing. Drops the commands of a schedule that are
 /// refused. May crash.
 std::string check(Case C, bool OnGPU, Coverage &Covered);
+
+void replaceWord(ProgramText &P, StringRef Old, StringRef New);
 
 /// A small case for which \p StillFails holds.
 Case shrink(Case C, llvm::function_ref<bool(const Case &)> StillFails);

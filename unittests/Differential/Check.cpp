@@ -2,9 +2,15 @@
 #include "Case.h"
 #include "Support/RunProgram.h"
 #include "weft/Interpreter/Interpreter.h"
+#include <cmath>
 
 using namespace weft;
 using namespace weft::fuzz;
+
+/// The symbol that most likely counts a program's independent rows, if any.
+static std::string batchOf(const ProgramText &P) {
+  return P.Sizes.count("B") ? "B" : P.Sizes.count("M") ? "M" : "";
+}
 
 Case Case::random(uint64_t Seed, bool Scheduled, bool Products) {
   auto Draw = [&](uint64_t Which, unsigned Count) {
@@ -18,7 +24,7 @@ Case Case::random(uint64_t Seed, bool Scheduled, bool Products) {
   if (Products)
     C.Options.Candidate = Draw(2, 5) ? Draw(3, 32) : 0;
   C.Options.LibraryMatmul = Products ? !Draw(9, 3) : Draw(9, 2);
-  C.Options.BatchInvariant = !Draw(10, 10);
+  C.Options.BatchInvariant = !Draw(10, batchOf(C.Program).empty() ? 16 : 2);
   C.Architecture = Draw(4, 3) ? "sm_90" : Draw(11, 2) ? "sm_80" : "sm_120";
   C.Multiprocessors = Draw(6, 3) ? 0 : 1 + Draw(7, 4);
   C.Resize = C.Program.Sizes.empty() ? 0 : 1 + Draw(5, 1000);
@@ -144,6 +150,75 @@ static Error checkValues(Function &F, Device &On, const SymbolValues &Sizes,
                                      : Error::success();
 }
 
+/// The first \p Extents of \p Whole.
+static HostTensor cornerOf(const HostTensor &Whole, ArrayRef<int64_t> Extents) {
+  HostTensor Corner(Whole.Type, Extents);
+  Shape All(Whole.Extents.begin(), Whole.Extents.end());
+  Corner.load(Whole.Bytes.data(), cantFail(evaluateSizes(denseStrides(All), {})));
+  return Corner;
+}
+
+/// Calls \p F with fewer rows, and also a function that is compiled for just
+/// that many. Outputs must keep their bits, if the interpreter's do.
+static Error checkBatches(Function &F, Device &On, const Case &C,
+                          const std::shared_ptr<Context> &Owner,
+                          Coverage &Covered) {
+  const Graph &G = F.source().Function;
+  std::string Batch = batchOf(C.Program);
+  const SymbolValues &Sizes = C.Program.Sizes;
+  SymbolValues Fewer = Sizes;
+  Fewer[Batch] = C.Resize % 2 ? 1 : (Fewer[Batch] + 1) / 2;
+  Guards Smaller(Fewer);
+  if (Fewer[Batch] >= Sizes.at(Batch) ||
+      !llvm::all_of(G.Requirements,
+                    [&](const Condition &R) { return Smaller.holds(R); }))
+    return Error::success();
+
+  std::vector<HostTensor> All = cantFail(randomInputs(G, Sizes, 1)), Some;
+  for (auto [I, Whole] : llvm::zip_equal(G.Inputs, All)) {
+    auto Extents = cantFail(evaluateSizes(G[I.Value].Extents, Fewer));
+    if (!llvm::equal(Extents, Whole.Extents, std::less_equal()))
+      return Error::success();
+    Some.push_back(cornerOf(Whole, Extents));
+  }
+  Evaluation Exact = cantFail(interpret(G, All, {Sizes})),
+             ExactOfSome = cantFail(interpret(G, Some, {Fewer}));
+  ProgramText Fixed = C.Program;
+  replaceWord(Fixed, Batch, std::to_string(Fewer[Batch]));
+  Expected<Module> M = parseModule(Fixed.str());
+  if (!M)
+    return M.takeError();
+  Function Static(Owner, *M, C.Options);
+
+  bool Ignored = false;
+  std::vector<HostTensor> Outputs, Found;
+  if (Error Err =
+          runFunction(F, On, All, Sizes, nullptr, &Ignored).moveInto(Outputs))
+    return Err;
+  for (Function *Callee : {&F, &Static}) {
+    if (Error Err =
+            runFunction(*Callee, On, Some, Fewer, nullptr, &Ignored).moveInto(Found))
+      return Err;
+    for (auto [I, Part] : llvm::enumerate(Found)) {
+      if (!llvm::is_contained(G[G.Outputs[I].Value].Extents, Expr::symbol(Batch)) ||
+          !llvm::equal(Part.Extents, Outputs[I].Extents, std::less_equal()) ||
+          cornerOf(Exact.Outputs[I], Part.Extents).Bytes !=
+              ExactOfSome.Outputs[I].Bytes)
+        continue;
+      ++Covered.Batches;
+      auto Differ = [](double A, double B) {
+        return A != B && !(std::isnan(A) && std::isnan(B));
+      };
+      if (!llvm::equal(cornerOf(Outputs[I], Part.Extents).values(), Part.values(),
+                       std::not_fn(Differ)))
+        return wrong(WrongValue + "\noutput " + Twine(I) + " changes where " + Batch +
+                     (Callee == &F ? " is " : " is the constant ") +
+                     Twine(Fewer[Batch]));
+    }
+  }
+  return Error::success();
+}
+
 static Error checkCase(const Case &C, bool OnGPU, Coverage &Covered) {
   Expected<Module> M = parseModule(C.Program.str());
   if (!M)
@@ -161,6 +236,9 @@ static Error checkCase(const Case &C, bool OnGPU, Coverage &Covered) {
   Function F(Owner, *M, C.Options);
   if (Error Err = checkValues(F, *On, C.Program.Sizes, Covered))
     return Err;
+  if (C.Options.BatchInvariant && !C.Program.Schedule && !batchOf(C.Program).empty())
+    if (Error Err = checkBatches(F, *On, C, Owner, Covered))
+      return Err;
   // Further calls of general code compile nothing, so they are cheap.
   for (unsigned Call = 0; C.Resize && Call < (C.General ? 6 : 1); ++Call) {
     Guards Other(otherSizes(C, Call));

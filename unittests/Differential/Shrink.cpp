@@ -18,7 +18,7 @@ static void forEachText(ProgramText &P, Function Change) {
     llvm::for_each(*P.Schedule, Change);
 }
 
-static void replaceWord(ProgramText &P, StringRef Old, StringRef New) {
+void fuzz::replaceWord(ProgramText &P, StringRef Old, StringRef New) {
   forEachText(P, [&](std::string &Text) {
     std::string Before = Text;
     SmallVector<StringRef> Words = wordsOf(Before);

@@ -217,7 +217,7 @@ int main(int Count, char **Arguments) {
     // A job that ended early did not check its seeds.
     Failures += P.Failures + (P.Seed - O.First < O.Count);
     for (auto Field : {&Coverage::Elements, &Coverage::Undecided,
-                       &Coverage::Commands, &Coverage::Refused})
+                       &Coverage::Commands, &Coverage::Refused, &Coverage::Batches})
       Total.*Field += P.Covered.*Field;
     for (auto [Sum, Own] : llvm::zip_equal(Total.Plans, P.Covered.Plans))
       Sum += Own;
@@ -228,6 +228,8 @@ int main(int Count, char **Arguments) {
   if (O.Schedules)
     llvm::outs() << "; " << Total.Commands << " commands accepted, "
                  << Total.Refused << " refused";
+  if (Total.Batches)
+    llvm::outs() << "; " << Total.Batches << " outputs equal in smaller batches";
   if (O.Products)
     for (auto [Feature, Plans] :
          llvm::zip_equal(Coverage::Features, Total.Plans))

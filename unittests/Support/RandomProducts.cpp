@@ -150,7 +150,7 @@ Value Generator::weights(DType Type, const Expr &Depth, const Expr &Columns) {
             ? define("(astype({}, {}) - astype({} & 15, {})) * {}",
                      {Q, To, stored(DType::U8, Each).Name, To, Scale})
             : define("astype(astype({}, {}) - {}, {}) * {}",
-                     {Q, word("i8 i16 i32 u8"), word("8 2 127"), To, Scale});
+                     {Q, word("i8 i16 i32 u8"), word("8 2 127 -3"), To, Scale});
     W = define("reshape({}, {})", {W.Name, list(WeightBatch + Extents)});
   }
   W = converted(W, Type);
@@ -311,7 +311,7 @@ void Generator::addEpilogue(Value Y, int Steps) {
 }
 
 void Generator::addLinear() {
-  Expr Rows = size("M", {1, 1, 1, 2, 3, 4, 5, 8, 9, 16, 17, 33, 70}),
+  Expr Rows = size("M", {1, 1, 1, 2, 3, 4, 5, 8, 9, 16, 17, 33, 70, 80}),
        Columns = size("N", {1, 3, 8, 16, 24, 32, 33, 48, 64, 64, 96, 100, 128}),
        Depth = chance(60)
                    ? size("K", {1, 2, 3, 4, 5, 8, 16, 16, 17, 32, 64}) * 32
