@@ -9,6 +9,9 @@
 
 using namespace weft;
 
+/// The most fragments that share a launch.
+constexpr size_t MaxParts = 16;
+
 /// Puts each size into a class that one schedule serves well: its order of
 /// magnitude, and whether it keeps the rows of large tensors aligned.
 static void classifySizes(const Graph &G, Guards &Sizes) {
@@ -89,6 +92,7 @@ struct Job {
   SmallVector<ValueId> Results;
   Fragment F;
   std::optional<Frame> Loops;
+  double Company = 1;
   std::vector<Choice> Tilings;
   const Choice *Chosen = nullptr;
 };
@@ -100,6 +104,7 @@ struct TilingKey {
   std::vector<TilingProblem::Buffer> Buffers;
   Shape Addresses;
   bool MaySplit;
+  double Company;
 
   bool operator==(const TilingKey &) const = default;
   struct Hash {
@@ -148,14 +153,22 @@ private:
           {Alignments.lookup_or(V, Target::VectorBytes), InPlace.contains(V)});
     return P;
   }
-  const Solutions &tile(const Fragment &F, const Frame &Loops, bool MaySplit);
+  const Solutions &tile(const Fragment &F, const Frame &Loops, bool MaySplit,
+                        double Company = 1);
   Expected<Frame> frameOf(const Fragment &F) const {
     return Frame::analyse(
         F, [&](ValueId V) { return S.strides(V); }, S.sizes(), FixedOrder);
   }
   Error checkMerge(const Fragment &F, const Frame &Loops,
                    llvm::function_ref<std::vector<Fragment>()> Pieces);
-  Error prepare(Job &J, ArrayRef<ValueId> Results, bool MaySplit);
+  Error analyse(Job &J, ArrayRef<ValueId> Results);
+  Error choose(Job &J, bool MaySplit);
+  Error prepareFinish(Job &J, ArrayRef<ValueId> Results) {
+    if (Error Err = analyse(J, Results))
+      return Err;
+    return choose(J, /*MaySplit=*/false);
+  }
+  void findCompany(std::deque<Job> &Jobs) const;
   void assumeFor(const Job &J);
   Error write(ArrayRef<Job *> Parts);
   void limitRegisters(ArrayRef<Job *> Parts);
@@ -168,9 +181,10 @@ private:
 } // namespace
 
 const Solutions &AutoScheduler::tile(const Fragment &F, const Frame &Loops,
-                                     bool MaySplit) {
+                                     bool MaySplit, double Company) {
   TilingProblem P = problemOf(F, Loops, MaySplit);
-  TilingKey Key{F.Nodes, F.IsResult, P.Buffers, {}, MaySplit};
+  P.Company = Company;
+  TilingKey Key{F.Nodes, F.IsResult, P.Buffers, {}, MaySplit, Company};
   for (Node &N : Key.Nodes)
     N.Bits = N.Opcode == Op::Constant ? 0 : N.Bits;
   for (const Frame::Access &A : Loops.Accesses)
@@ -195,7 +209,11 @@ Error AutoScheduler::checkMerge(
                      "the kernel would grow too large");
   if (FixedOrder && !tile(F, Loops, true).best())
     return invalidSchedule("its sums would change their order");
-  if (!Loops.Products && !mayBeBetterCut(Loops))
+  // A chain computes nothing twice, and only as one kernel can it skip what a
+  // mask excludes.
+  if (Loops.Products ? Loops.Products->has(Contraction::Reduction::Feeder) &&
+                           tile(F, Loops, true).OfProducts[0].Fits
+                     : !mayBeBetterCut(Loops))
     return Error::success();
   if (std::optional<Choice> Best = tile(F, Loops, true).best()) {
     if (Best->OfRows && !isSlowerThanTwoPasses(*Best->OfRows, Loops, T))
@@ -217,24 +235,46 @@ Error AutoScheduler::checkMerge(
                          "until its result is known");
 }
 
-Error AutoScheduler::prepare(Job &J, ArrayRef<ValueId> Results, bool MaySplit) {
+Error AutoScheduler::analyse(Job &J, ArrayRef<ValueId> Results) {
   J.Results.assign(Results.begin(), Results.end());
   J.F = extractFragment(S.nodes(), Results, [&](ValueId V) {
     return S.isStored(V) && (V >= IsRead.size() || IsRead[V]);
   });
-  Expected<Frame> Loops = frameOf(J.F);
-  if (!Loops)
-    return Loops.takeError();
-  const Solutions &Found =
-      tile(J.F, J.Loops.emplace(std::move(*Loops)), MaySplit);
+  return frameOf(J.F).moveInto(J.Loops);
+}
+
+/// Contractions of the same rows and depth, such as the projections of one
+/// activation, will share a launch. So each is tiled as if the others were more
+/// of its columns.
+void AutoScheduler::findCompany(std::deque<Job> &Jobs) const {
+  using enum Contraction::Role;
+  std::map<std::array<int64_t, 2>, SmallVector<Job *>> Alike;
+  auto Extent = [&](const Job *J, std::initializer_list<Contraction::Role> Of) {
+    return S.sizes().extentHint(
+        J->Loops->extent(J->Loops->Products->factors(Of)));
+  };
+  for (Job &J : Jobs)
+    if (J.Loops->Products)
+      Alike[{Extent(&J, {Rows}), Extent(&J, {Groups, Depth})}].push_back(&J);
+  for (ArrayRef<Job *> Launch : llvm::make_second_range(Alike)) {
+    double Width = 0;
+    for (Job *J : Launch.take_front(MaxParts))
+      Width += Extent(J, {Batch, Columns, Pieces});
+    for (Job *J : Launch)
+      J->Company = std::max(Width / Extent(J, {Batch, Columns, Pieces}), 1.0);
+  }
+}
+
+Error AutoScheduler::choose(Job &J, bool MaySplit) {
+  const Solutions &Found = tile(J.F, *J.Loops, MaySplit, J.Company);
   ArrayRef<Tiling> OfRows = Found.OfRows;
-  if (MaySplit && Filter && !J.Loops->Products)
+  if (MaySplit && Filter)
     OfRows = Filter(problemOf(J.F, *J.Loops, MaySplit), OfRows);
   llvm::append_range(J.Tilings, OfRows);
   llvm::append_range(J.Tilings, Found.OfProducts);
   if (J.Tilings.empty())
     return makeError(ErrorCode::Internal,
-                     "no tiling fits '" + S.name(Results[0]) + "'");
+                     "no tiling fits '" + S.name(J.Results[0]) + "'");
   J.Chosen =
       &J.Tilings[MaySplit ? std::min<size_t>(Candidate, J.Tilings.size() - 1)
                           : 0];
@@ -333,7 +373,7 @@ void AutoScheduler::limitRegisters(ArrayRef<Job *> Parts) {
 
 /// Whether one kernel has room for \p J beside \p Parts.
 bool AutoScheduler::mayShareLaunch(ArrayRef<Job *> Parts, const Job &J) const {
-  constexpr size_t MaxParts = 16, MaxAccesses = 200, MaxWork = 1024;
+  constexpr size_t MaxAccesses = 200, MaxWork = 1024;
   SmallVector<const Job *> All(Parts);
   All.push_back(&J);
   size_t Accesses = 0, Work = 0;
@@ -415,8 +455,12 @@ Error AutoScheduler::run() {
     for (const Segment &Next : Level)
       if (G[Next.Results[0]].Opcode == Op::Matmul)
         Out.run("kernel", StringRef(S.name(Next.Results[0])));
-      else if (Error Err = prepare(Jobs.emplace_back(), Next.Results, true))
+      else if (Error Err = analyse(Jobs.emplace_back(), Next.Results))
         return blame(Jobs.back().F, std::move(Err));
+    findCompany(Jobs);
+    for (Job &J : Jobs)
+      if (Error Err = choose(J, /*MaySplit=*/true))
+        return blame(J.F, std::move(Err));
     if (Error Err = writeLevel(Jobs))
       return Err;
 
@@ -429,12 +473,11 @@ Error AutoScheduler::run() {
       Done.Cuts.push_back({J.Results[0],
                            "it is reduced across the grid, and a second kernel "
                            "combines the blocks' results"});
-      if (!llvm::errorToBool(
-              prepare(Finishes.emplace_back(), J.Results, false)))
+      if (!llvm::errorToBool(prepareFinish(Finishes.emplace_back(), J.Results)))
         continue;
       Finishes.pop_back();
       for (ValueId V : J.Results)
-        if (Error Err = prepare(Finishes.emplace_back(), V, false))
+        if (Error Err = prepareFinish(Finishes.emplace_back(), V))
           return blame(J.F, std::move(Err));
     }
     if (Error Err = writeLevel(Finishes))

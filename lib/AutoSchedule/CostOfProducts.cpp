@@ -61,7 +61,7 @@ static const MatrixInstruction *findInstruction(const Fragment &F,
 }
 
 ProductProblem::ProductProblem(const TilingProblem &P, const Coefficients &K)
-    : T(P.T), K(K) {
+    : T(P.T), K(K), Company(P.Company) {
   const Fragment &F = P.F;
   const Frame &Loops = P.Loops;
   const Contraction &C = *Loops.Products;
@@ -76,6 +76,7 @@ ProductProblem::ProductProblem(const TilingProblem &P, const Coefficients &K)
     Products += R.Kind == Reduction::Product;
     LastReductions += R.Kind == C.lastKind();
     RowStatistics += R.Kind == Reduction::OfRows;
+    GroupStatistics += R.Kind == Reduction::OfGroup;
     if (R.Kind == Reduction::Feeder)
       FeederDepth += Extent(Loops.Ids.factors(R.V, F[R.V].Axes));
   }
@@ -222,7 +223,7 @@ static double sharedBytes(const ProductProblem &P, const ProductTiling &C) {
   return InBlock + (C.Cluster > 1 ? 1.25 * C.Cluster * Sent : 0);
 }
 
-bool ProductProblem::estimate(ProductTiling &C) const {
+void ProductProblem::estimate(ProductTiling &C) const {
   constexpr double MaxRegisters = 224, ReservedShared = 2048;
   WarpEffort E = effortOf(*this, C);
   C.Registers = llvm::alignTo(uint64_t(E.Registers), 8);
@@ -238,9 +239,13 @@ bool ProductProblem::estimate(ProductTiling &C) const {
   C.ReadsOnce = RowTiles * C.RowWarps == 1;
   C.Blocks = double(Batch) * RowTiles * divideCeil(Columns, C.columns()) *
              C.Cluster * C.Splits;
-  if (C.Registers > MaxRegisters || !C.BlocksPerSM ||
-      Shared > T.sharedPerBlock() * 0.7)
-    return false;
+  C.Fits = C.Registers <= MaxRegisters && C.BlocksPerSM &&
+           Shared <= T.sharedPerBlock() * 0.7;
+  if (!C.Fits) {
+    C.Micros = 1e12 * C.rows() * C.columns() * C.warpDepth() * C.ways();
+    C.BlocksPerSM = 1;
+    return;
+  }
 
   // Each block computes the statistics of its rows over their whole length.
   double Tall = std::min(C.rows(), Rows), Results = Tall * C.columns() * Pieces,
@@ -268,7 +273,8 @@ bool ProductProblem::estimate(ProductTiling &C) const {
   double DRAM = T.share(T.Card.DRAMBytes),
          Issue = T.share(T.Card.WarpInstructions),
          Transfer = BlockBytes / (DRAM * K.ProductPortRate),
-         Busiest = std::ceil(C.Blocks / multiprocessorsFor(C.Cluster, T, K)),
+         Busiest = std::ceil(Company * C.Blocks /
+                             multiprocessorsFor(C.Cluster, T, K)),
          Warps = Busiest * C.warps();
   double Life = Steps * K.ProductMemoryLatency +
                 Transfer * (Steps > 1 ? K.LoopTransferShare : 1) +
@@ -276,7 +282,7 @@ bool ProductProblem::estimate(ProductTiling &C) const {
                 RowStatistics * K.StatisticLatency +
                 (C.Cluster > 1) * K.ProductClusterLatency;
   double Limit = smoothMaximum(
-      {DRAMBytes / (DRAM * K.ProductDRAMRate * T.Multiprocessors),
+      {Company * DRAMBytes / (DRAM * K.ProductDRAMRate * T.Multiprocessors),
        Busiest * Transfer, Warps * Instructions / (Issue * K.ProductIssueRate),
        Warps * Steps * E.Multiplies / (Issue * tensorRate(T) * K.TensorRate),
        Warps * Steps * E.Wavefronts / (Issue * K.ProductWavefrontRate),
@@ -284,7 +290,6 @@ bool ProductProblem::estimate(ProductTiling &C) const {
   C.Micros = K.ProductLaunchTime + Limit + (C.Splits > 1) * K.ProductSplitTime +
              (Busiest > C.BlocksPerSM ? Life : Life / Steps) * K.TailShare +
              (Steps > 1 && T.EarlyLaunch && !FeederDepth) * K.LateLoadTime;
-  return true;
 }
 
 bool weft::prefersLibrary(ArrayRef<MatmulSize> Chain, const Target &T) {

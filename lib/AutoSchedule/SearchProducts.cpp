@@ -105,7 +105,10 @@ void ProductSearch::chooseDepth(ProductTiling C) {
 
 void ProductSearch::chooseTile(ProductTiling C) {
   // These limits keep a thread's code small.
-  constexpr int64_t MaxProducts = 512, MaxInstructions = 64;
+  // A lane runs over a group's whole depth for the statistics that no feeder
+  // gives it.
+  int64_t MaxProducts = 512,
+          MaxInstructions = P.GroupStatistics && !chained() ? 16 : 64;
   int64_t Each = C.ColumnRun * C.ColumnLanes;
   SmallVector<int64_t> Columns = upTo(8, P.Columns, Each),
                        Rows = upTo(8, P.Rows, C.RowLanes);
@@ -166,19 +169,15 @@ void ProductSearch::chooseBlocks(ProductTiling C) {
         Ways <= std::min<int64_t>(P.T.MaxCluster, MaxCluster))
       add(Shared);
     Shared = C;
-    if (Shared.Splits = Ways;
-        MaySplit && Tiles * Ways < EnoughWaves * P.T.Multiprocessors)
+    if (Shared.Splits = Ways; MaySplit && P.Company * Tiles * Ways <
+                                              EnoughWaves * P.T.Multiprocessors)
       add(Shared);
   }
 }
 
 void ProductSearch::add(ProductTiling C) {
   constexpr double MaxRatio = 1.6;
-  // A tiling that the model rules out still works, if no other does.
-  if (!P.estimate(C)) {
-    C.Micros = 1e12 * C.rows() * C.columns() * C.warpDepth() * C.ways();
-    C.BlocksPerSM = 1;
-  }
+  P.estimate(C);
   Best = std::min(Best, C.Micros);
   if (All || C.Micros <= (getenv("WEFT_SWEEP") ? 2 : MaxRatio) * Best)
     Found.push_back(C);
@@ -215,7 +214,7 @@ weft::enumerateProductTilings(const TilingProblem &Given,
   std::vector<ProductTiling> Result;
   for (const ProductTiling &C : Search.Found)
     if (Result.size() < MaxCandidates &&
-        ++Families[{C.Instruction != nullptr, C.block() >= 256,
+        ++Families[{C.Instruction != nullptr, C.block(),
                     std::min<int64_t>(C.Cluster, 4) - C.Splits,
                     C.Registers / 48, C.columns(),
                     P.tilesToSum(C) > C.ways()}] <= MaxOfFamily)

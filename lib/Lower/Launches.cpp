@@ -135,16 +135,17 @@ void LaunchBuilder::addKernel(KernelBuilder &K, const Kernel &Scheduled,
     for (const Condition &C : K.NarrowIf)
       Sizes.assume(C);
 
-  // Equal kernels are compiled once. Different kernels whose hashes collide get
   // Clusters that start while the previous kernel is ending are placed with
   // gaps between them. A persistent kernel needs all its clusters to run at
   // once, and one might then not fit, so it does not launch early.
   bool Early = T.EarlyLaunch && K.Code.runs(ir::Pass::EarlyLaunch) &&
                !(K.Code.Cluster > 1 && K.Prefetches);
-  if (Early && CallHasBegun && !getenv("WEFT_NOEARLY"))
+  if (Early && (CallHasBegun || getenv("WEFT_EARLYALL")) &&
+      !getenv("WEFT_NOEARLY"))
     markSettled(K.Code, Next);
   CallHasBegun |= Sizes.implies(Condition::less(0, Next.Grid));
 
+  // Equal kernels are compiled once. Different kernels whose hashes collide get
   // different names.
   std::string Name = nameKernel(K.Code, Scheduled);
   while (KernelNamed.contains(Name) &&

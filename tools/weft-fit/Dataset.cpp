@@ -14,8 +14,19 @@ static Error invalid(const llvm::Twine &Message) {
   return makeError(ErrorCode::InvalidArgument, Message);
 }
 
-std::string fit::nameOf(const Tiling &C) {
-  return StringRef(C.str()).split(" (").first.str();
+std::string fit::nameOf(const AnyTiling &C) {
+  std::string Choice = std::visit([](auto &Own) { return Own.str(); }, C);
+  return StringRef(Choice).split(" (").first.str();
+}
+
+std::vector<AnyTiling> fit::tilingsOf(const TilingProblem &P,
+                                      const Coefficients &K, bool All) {
+  std::vector<AnyTiling> Found;
+  if (P.Loops.Products)
+    llvm::append_range(Found, enumerateProductTilings(P, K, All));
+  else
+    llvm::append_range(Found, enumerateTilings(P, K, All));
+  return Found;
 }
 
 double Sweep::best() const {
@@ -36,7 +47,10 @@ static Expected<unsigned> findProblem(StringRef Program, Sweep &S) {
     return Ranked;
   };
   Refusals Refused;
-  Graph G = simplify(M->Function, {.LibraryMatmul = true}, Guards());
+  Graph G = assignMatmuls(
+      M->Function, Guards(), /*Strict=*/false,
+      [&](ArrayRef<MatmulSize> Chain) { return prefersLibrary(Chain, S.T); });
+  G = simplify(G, {.LibraryMatmul = true}, Guards());
   if (Error Err = scheduleAutomatically(G, Guards(), S.T, /*AliasViews=*/false,
                                         /*Candidate=*/0, Refused, Copy)
                       .takeError())
@@ -64,7 +78,7 @@ static Error readProgram(const json::Object &Fields, const Target &T,
     Micros[StringRef(Choice).split(" | ").first] = *Time.getAsNumber() / 1e3;
   }
   if (*Problems == 1) {
-    for (const Tiling &C : enumerateTilings(*S.Problem, {}, /*All=*/true))
+    for (const AnyTiling &C : tilingsOf(*S.Problem, {}, /*All=*/true))
       if (auto Found = Micros.find(nameOf(C)); Found != Micros.end()) {
         S.Samples.push_back({C, Found->second});
         Micros.erase(Found);

@@ -32,26 +32,49 @@ static double innerProduct(const Vector &A, const Vector &B) {
   return std::inner_product(A.begin(), A.end(), B.begin(), 0.0);
 }
 
-/// Returns log(estimated / measured) for each sample.
-static Vector errorsOf(const Sweep &S, CostModel &Model) {
-  Vector Errors;
-  for (auto [C, Micros] : S.Samples) {
-    Model.estimate(C);
-    Errors.push_back(std::log(C.Micros / Micros));
+namespace {
+/// The formulas for one program. They keep what they know of its accesses.
+class Model {
+public:
+  Model(const Sweep &S, const Coefficients &K) : S(S) {
+    if (S.Loops->Products)
+      OfProducts.emplace(*S.Problem, K);
+    else
+      OfRows.emplace(*S.Problem, K);
   }
-  return Errors;
-}
+
+  /// Returns log(estimated / measured) for each sample.
+  Vector errors() {
+    Vector Errors;
+    for (auto [C, Micros] : S.Samples)
+      Errors.push_back(std::log(
+          (OfRows ? estimate(*OfRows, std::get<Tiling>(C))
+                  : estimate(*OfProducts, std::get<ProductTiling>(C))) /
+          Micros));
+    return Errors;
+  }
+
+private:
+  const Sweep &S;
+  std::optional<CostModel> OfRows;
+  std::optional<ProductProblem> OfProducts;
+
+  static double estimate(auto &Formulas, auto &C) {
+    Formulas.estimate(C);
+    return C.Micros;
+  }
+};
+} // namespace
 
 Score fit::score(const Sweep &S, const Coefficients &K) {
-  CostModel Model(*S.Problem, K);
-  Vector Errors = errorsOf(S, Model);
+  Vector Errors = Model(S, K).errors();
   double Mean = std::reduce(Errors.begin(), Errors.end()) / Errors.size(),
          Squared = innerProduct(Errors, Errors) / Errors.size();
   Score Result = {Squared, Squared - Mean * Mean, 0, false};
   llvm::StringMap<double> Measured;
   for (const Sweep::Sample &One : S.Samples)
     Measured[nameOf(One.C)] = One.Micros;
-  for (const Tiling &C : enumerateTilings(*S.Problem, K)) {
+  for (const AnyTiling &C : tilingsOf(*S.Problem, K)) {
     if (double Micros = Measured.lookup(nameOf(C))) {
       Result.Regret = Micros / S.best();
       return Result;
@@ -72,18 +95,17 @@ public:
   Vector residualsAt(const Vector &Point);
 
 private:
-  ArrayRef<const Sweep *> Training;
-  /// The models refer to these, and keep what they know of the accesses.
+  /// The models refer to these.
   Coefficients K;
-  std::deque<CostModel> Models;
+  std::deque<Model> Models;
   /// Those of each program's samples add up to 1.
   std::vector<Vector> Weights;
 };
 } // namespace
 
-Objective::Objective(ArrayRef<const Sweep *> Training) : Training(Training) {
+Objective::Objective(ArrayRef<const Sweep *> Training) {
   for (const Sweep *S : Training) {
-    Models.emplace_back(*S->Problem, K);
+    Models.emplace_back(*S, K);
     Vector &Own = Weights.emplace_back();
     for (const Sweep::Sample &One : S->Samples)
       Own.push_back(std::pow(One.Micros, -SlownessPower));
@@ -103,8 +125,8 @@ const Coefficients &Objective::coefficientsAt(const Vector &Point) {
 Vector Objective::residualsAt(const Vector &Point) {
   coefficientsAt(Point);
   Vector Residuals;
-  for (auto [S, Model, Own] : llvm::zip_equal(Training, Models, Weights)) {
-    Vector Errors = errorsOf(*S, Model);
+  for (auto [Formulas, Own] : llvm::zip_equal(Models, Weights)) {
+    Vector Errors = Formulas.errors();
     double Mean = innerProduct(Errors, Own);
     for (auto [Off, Weight] : llvm::zip_equal(Errors, Own))
       Residuals.push_back(std::sqrt(Weight) * (Off - Mean));

@@ -3,10 +3,18 @@
 #define WEFT_TOOLS_WEFT_FIT_FIT_H
 
 #include "weft/AutoSchedule/CostModel.h"
+#include "weft/AutoSchedule/ProductTiling.h"
 #include "llvm/ADT/StringMap.h"
 #include <deque>
+#include <variant>
 
 namespace weft::fit {
+using AnyTiling = std::variant<Tiling, ProductTiling>;
+
+/// The tilings of the kind that \p P has. The arguments are the search's.
+std::vector<AnyTiling> tilingsOf(const TilingProblem &P, const Coefficients &K,
+                                 bool All = false);
+
 /// The measured tilings of one program.
 struct Sweep {
   std::string Name;
@@ -18,7 +26,7 @@ struct Sweep {
   std::optional<TilingProblem> Problem;
 
   struct Sample {
-    Tiling C;
+    AnyTiling C;
     double Micros;
   };
   std::vector<Sample> Samples;
@@ -39,7 +47,7 @@ struct Dataset {
 };
 
 /// The report's choice, without the estimates.
-std::string nameOf(const Tiling &C);
+std::string nameOf(const AnyTiling &C);
 
 struct Parameter {
   StringRef Name;

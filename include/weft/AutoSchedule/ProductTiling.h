@@ -29,6 +29,8 @@ struct ProductTiling {
   /// The cost model fills in these estimates.
   unsigned Registers = 0, BlocksPerSM = 1;
   double Blocks = 1, Micros = 0;
+  /// One that exceeds the target's registers or shared memory is a last resort.
+  bool Fits = true;
 
   int64_t warps() const { return RowWarps * ColumnWarps * DepthWarps; }
   int64_t block() const { return warps() * Target::WarpSize; }
@@ -49,6 +51,7 @@ struct ProductProblem {
 
   const Target &T;
   const Coefficients &K;
+  double Company;
   int64_t Batch, Rows, Columns, Pieces, Groups, Depth;
   bool Grouped;
   /// The reductions that have the main product's factors, and those that the
@@ -66,12 +69,11 @@ struct ProductProblem {
   double LargeBytes = 0, SmallBytes = 0, Bytes = 0;
   /// The instructions for one element of each operand, and of a result.
   double LargeWork = 0, SmallWork = 0, ResultWork = 0;
-  int64_t RowStatistics = 0;
+  int64_t RowStatistics = 0, GroupStatistics = 0;
 
   /// How many tiles of \p C the depth or the groups make.
   int64_t tilesToSum(const ProductTiling &C) const;
-  /// Fills in \p C's estimates. Returns false if it does not fit the target.
-  bool estimate(ProductTiling &C) const;
+  void estimate(ProductTiling &C) const;
 };
 
 /// Returns at least one tiling and at most 32, fastest first. \p All asks for

@@ -129,6 +129,8 @@ struct TilingProblem {
   bool MaySplit;
   /// Whether the order of each sum may depend on nothing but its length.
   bool FixedOrder = false;
+  /// The work of the launch that a contraction will share, over its own.
+  double Company = 1;
 };
 
 /// Returns up to 32 tilings, fastest first by the cost model. There is at least
