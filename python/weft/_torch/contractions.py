@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, free_unbacked_symbols, guard_int, statically_known_true
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from weft._torch.nodes import is_ours, operand, traced
@@ -68,11 +68,14 @@ def _source_type(node: Node) -> torch.dtype:
 def is_skinny(matmul: Node, hints: Hints) -> bool:
     nodes = [operand(matmul, position) for position in (-2, -1)]
     a, b = map(traced, nodes)
+    if a.is_floating_point() and a.itemsize == 1:
+        return False  # Eager multiplies these only on the CPU.
     sizes = math.prod(a.shape[:-2]), *a.shape[-2:], b.shape[-1]
     count, rows, depth, columns = (estimate(plain(size), hints) for size in sizes)
     types = {a.dtype} if a.itemsize == 2 else set(map(_source_type, nodes))
-    moved = count * (rows * depth + depth * columns + rows * columns) * min(a.itemsize, 4)
-    is_light = count * rows * depth * columns <= moved * _WORK_PER_BYTE + _WORK_PER_CALL
+    moved = count * (rows * depth + depth * columns + rows * columns) * a.itemsize
+    work = count * rows * depth * columns * (2 if a.itemsize == 8 else 1)
+    is_light = work <= moved * _WORK_PER_BYTE + _WORK_PER_CALL
     return (is_light or types in ({torch.float16}, {torch.bfloat16})) and _is_short(a.shape[-2], b.shape[-1])
 
 
@@ -97,9 +100,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: 
 
 @_attention.register_fake
 def _(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
-    # A head of the keys or the values may serve several of the queries.
-    others = [(*x.shape[:-3], 1) if min(x.dim(), q.dim()) > 2 else x.shape[:-2] for x in (k, v)]
-    return q.new_empty((*torch.broadcast_shapes(q.shape[:-2], *others), q.shape[-2], v.shape[-1]))
+    return q.new_empty((*q.shape[:-1], v.shape[-1]))
 
 
 def attention(
@@ -122,11 +123,10 @@ def attention(
         or not q.is_floating_point()
         or min(q.dim(), k.dim(), v.dim()) < 2
         or any(0 in shape_of(x) for x in tensors)
-        or free_unbacked_symbols(tensors)
     ):
         return NotImplemented
     is_training = dropout_p != 0 or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
-    if not any_size and (is_training or not _has_short_query(q, k, v)):
+    if not any_size and (is_training or free_unbacked_symbols(tensors) or not _has_short_query(q, k, v)):
         return NotImplemented
     arguments, keywords = (q, k, v, attn_mask, dropout_p, is_causal), {"scale": scale, "enable_gqa": enable_gqa}
     with disable_proxy_modes_tracing():  # This raises eager's errors and finds its layout, and adds no node.
@@ -136,13 +136,22 @@ def attention(
             attn_mask = torch.where(attn_mask, q.new_zeros(()), -math.inf)
         result = aten._scaled_dot_product_attention_math(q, k, v, attn_mask, dropout_p, is_causal, **keywords)[0]
     else:
-        int(v.shape[-1])  # Weft makes one pass only if this size is a constant.
-        scale = int(q.shape[-1]) ** -0.5 if scale is None else scale
-        result = _attention(q.expand(*eager.shape[:-1], q.shape[-1]), k, v, attn_mask, is_causal, scale)
+        result = _trace_attention(q, k, v, attn_mask, is_causal, scale, enable_gqa)
     order = dense_order(shape_of(eager), strides_of(eager)) or list(range(eager.dim()))
     return result.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
 
 
+def _trace_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None, is_grouped: bool
+) -> Any:
+    # The one-pass form needs the width of a head, and the size of a group, to be constants.
+    for size in v.shape[-1], *(x.shape[-3] for x in (q, k, v) if is_grouped):
+        guard_int(size)
+    others = ((*x.shape[:-3], 1) if is_grouped else x.shape[:-2] for x in (k, v))
+    q = q.expand(*torch.broadcast_shapes(q.shape[:-2], *others), -1, -1)
+    return _attention(q, k, v, mask, is_causal, guard_int(q.shape[-1]) ** -0.5 if scale is None else scale)
+
+
 def _has_short_query(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    group = q.shape[-3] // k.shape[-3] if min(q.dim(), k.dim()) > 2 else 1
+    group = q.shape[-3] // k.shape[-3] if min(q.dim(), k.dim()) > 2 and q.shape[-3] > k.shape[-3] else 1
     return _is_short(q.shape[-2] * group) and bool(q.shape[-1] <= _WIDEST_HEAD and v.shape[-1] <= _WIDEST_HEAD)

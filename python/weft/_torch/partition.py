@@ -10,6 +10,7 @@ from torch._functorch import config, partitioners
 from torch._functorch.compile_utils import get_aten_target
 from torch.fx import Graph, GraphModule
 
+from weft._torch.contractions import MATMULS
 from weft._torch.editing import insert
 from weft._torch.nodes import has_effect, storage_of, tensors_of, traced, written_by
 from weft._torch.ops.table import translation_of
@@ -24,7 +25,8 @@ def partition(
 ) -> tuple[GraphModule, GraphModule]:
     """PyTorch's min-cut partitioner, told which further ops fuse and which are worth recomputing."""
     Rewriter(joint.graph, options).run(training=True)
-    ours = {get_aten_target(node): found for node in joint.graph.nodes if (found := translation_of(node.target))}
+    nodes = (node for node in joint.graph.nodes if node.target not in MATMULS)
+    ours = {get_aten_target(node): found for node in nodes if (found := translation_of(node.target))}
     stock = partitioners.get_default_op_list()
     ours = {op: found for op, found in ours.items() if op not in stock.compute_intensive_ops}
     views = [op for op, found in ours.items() if found.view and op is not operator.getitem]

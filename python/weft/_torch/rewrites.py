@@ -60,6 +60,9 @@ class Rewriter:
             is_list_op = isinstance(node.target, torch._ops.OpOverload) and node.target.name().startswith(
                 "aten::_foreach_"
             )
+            if self._options.batch_invariant and node.target in contractions.MATMULS:
+                contractions.take(node)
+                continue
             rule = self._split_list_op if is_list_op else rules.get(node.target)
             if (
                 rule
@@ -153,7 +156,7 @@ class Rewriter:
 
     def _assign_matmul(self, node: Node, *, training: bool) -> None:
         # In training the backward pass needs the operands in memory, so little would fuse.
-        if self._options.batch_invariant or (not training and contractions.is_skinny(node, self._hints)):
+        if not training and contractions.is_skinny(node, self._hints):
             contractions.take(node)
         elif node.target in (aten.mm.default, aten.bmm.default, aten.addmm.default):
             self._align_matmul(node)

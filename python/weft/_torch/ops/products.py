@@ -6,6 +6,7 @@ import operator
 
 import torch
 
+from weft._torch.ops.reductions import over
 from weft._torch.ops.table import Op, translates
 from weft._torch.program import Operand, Value
 from weft._torch.sizes import Shape, floor_div, product
@@ -123,14 +124,21 @@ def _is_same_in_a_row(x: Value) -> bool:
     return x.shape[-1:] in ((), (1,))
 
 
+def _counts_up(x: Value) -> bool:
+    x = _beneath_views(x)
+    if x.op == "add":
+        return any(_counts_up(a) and _is_same_in_a_row(b) for a, b in (x.arguments, x.arguments[::-1]))
+    return x.op == "arange"
+
+
 def _is_prefix(mask: Value) -> bool:
     """Whether each row is known to be true up to some place, and false from there on."""
     mask = _beneath_views(mask)
-    if mask.op in ("bitwise_and", "logical_and"):
+    if mask.op == "bitwise_and":
         return all(map(_is_prefix, mask.arguments))
     if mask.op in ("less", "less_equal", "greater", "greater_equal"):
         low, high = mask.arguments if mask.op.startswith("less") else reversed(mask.arguments)
-        return _beneath_views(low).op == "arange" and _is_same_in_a_row(high)
+        return _counts_up(low) and _is_same_in_a_row(high)
     return _is_same_in_a_row(mask)
 
 
@@ -167,5 +175,5 @@ def attention(op: Op, q: Value, k: Value, v: Value, mask: Value | None, is_causa
     visible = functools.reduce(operator.and_, conditions)
     result = _matmul(scores.where(visible, -math.inf).derive("softmax", scores.rank - 1).to(v.dtype), v)
     # A query that sees no key gives zeros. Where the first key tells, that takes no reduction and so no launch.
-    visible, axis = visible if visible.rank else visible.reshape([1]), max(visible.rank - 1, 0)
+    visible, (axis,) = over(visible, -1)
     return result.where(visible.slice(axis, 0, 1) if _is_prefix(visible) else visible.reduce("any", [axis]), 0)
