@@ -155,11 +155,11 @@ Error AutoScheduler::checkMerge(
     llvm::function_ref<std::array<Fragment, 2>()> Pieces) {
   // Each collective has shared memory of its own, which a long chain exhausts.
   constexpr unsigned FewCollectives = 16;
-  if (Loops.Reductions + Loops.Scans > FewCollectives &&
+  if ((Loops.Sorts || Loops.Reductions + Loops.Scans > FewCollectives) &&
       tile(F, Loops, true).empty())
     return makeError(ErrorCode::InvalidSchedule,
                      "the kernel would grow too large");
-  if (!mayBeBetterCut(Loops))
+  if (Loops.Sorts || !mayBeBetterCut(Loops))
     return Error::success();
   ArrayRef<Tiling> Tilings = tile(F, Loops, true);
   if (!Tilings.empty()) {

@@ -248,10 +248,12 @@ void TilingWriter::alignRows(LoopWriter &W) {
 void TilingWriter::divideAmongBlocks(LoopWriter &W) {
   if (int64_t At = W.find(Inner); W.has(Inner)) {
     Expr &Extent = W.Loops[At].second;
-    if (C.Bound && !Extent.isConstant() &&
-        Out.S.sizes().implies(Condition::lessEqual(Extent, C.Bound)))
+    // The rows beside a sort differ in length, and each has its own bound.
+    int64_t Bound = Loops.Sorts ? Out.S.sizes().boundOf(Extent) : C.Bound;
+    if (Bound && !Extent.isConstant() &&
+        Out.S.sizes().implies(Condition::lessEqual(Extent, Bound)))
       Out.run("resize", W.Name, At, Expr(0),
-              C.Bound - std::exchange(Extent, C.Bound));
+              Bound - std::exchange(Extent, Bound));
   }
   auto Divide = [&](Slot Axis, int64_t Size, Slot Rest, int64_t Ways,
                     Slot Among) {
@@ -310,7 +312,12 @@ void TilingWriter::divideAmongThreads(LoopWriter &W) {
     if (OnInner && Loops.Scans && !C.AlongInner)
       W.split(Axis, C.InnerUnroll, ScanUnroll,
               /*KeepOuter=*/C.InnerThreads > 1);
-    W.split(Axis, vectorOf(OnInner), Vector,
+    // The shorter rows beside a sort are spread over all threads too.
+    int64_t Width = vectorOf(OnInner);
+    while (Loops.Sorts && Width > 1 && W.has(Axis) &&
+           W.Loops[W.find(Axis)].second.max() <= Width / 2 * C.InnerThreads)
+      Width /= 2;
+    W.split(Axis, Width, Vector,
             /*KeepOuter=*/(OnInner ? C.InnerThreads : C.OuterThreads) > 1);
     W.split(Axis, OnInner ? C.InnerThreads : C.OuterThreads,
             OnInner == C.AlongInner ? LowThreads : HighThreads);

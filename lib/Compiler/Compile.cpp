@@ -135,7 +135,10 @@ Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
   if (Error Err = assumeExtents(M.Function, Sizes))
     return Err;
   // Rewrites remove the empty tensors, so they must see which are.
-  Graph G = simplify(foldSizes(M.Function, Sizes), Rewrites, Sizes);
+  Graph G = foldSizes(M.Function, Sizes);
+  if (Automatic)
+    G = splitSorts(G, Sizes);
+  G = simplify(std::move(G), Rewrites, Sizes);
   if (Error Err = assumeExtents(G, Sizes))
     return Err;
 

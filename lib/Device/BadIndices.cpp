@@ -17,6 +17,8 @@ static bool keepsNaN(const Node &N, size_t Operand) {
   case Op::Reduce:
   case Op::Scan:
     return N.Join != Combiner::ArgMin && N.Join != Combiner::ArgMax;
+  case Op::Sort:
+    return N.Join == Combiner::Max || N.Offsets[0] == N.Extents[N.Axes[0]];
   case Op::Scatter:
     return N.Join == Combiner::Replace || N.Join == Combiner::Sum;
   default:

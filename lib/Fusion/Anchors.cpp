@@ -180,6 +180,9 @@ bool AnchorFinder::isBetterRead(ValueId V) const {
     return true;
   if (Overwritten[V])
     return false;
+  // A kernel stores the part of a sort that is wanted, and not whole rows.
+  if (N.Opcode == Op::Slice && G[N.Operands[0]].Opcode == Op::Sort)
+    return true;
   if (Own.Tangles >= Frame::MaxTangles ||
       (Uses[V] > 1 && Own.Work > 2 * MaxRecomputed))
     return true;

@@ -1,5 +1,6 @@
 //===- Frame.cpp - The iteration space of a fragment ----------------------===//
 #include "weft/Fusion/Frame.h"
+#include "FrameOfSorts.h"
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/SmallSet.h"
 #include "llvm/ADT/bit.h"
@@ -84,8 +85,14 @@ Error Analysis::findLooseTensors() {
   for (ValueId V = F.size(); V--;) {
     const Node &N = F[V];
     Loose[V] = !Shifted[V].empty();
-    if (Loose[V] && isCollective(N))
-      return refuse("a reduction is read at positions other than its own");
+    if (Loose[V] && isCollective(N)) {
+      if (!hasSort(F))
+        return refuse("a reduction is read at positions other than its own");
+      // Its readers find it in shared memory, so it is computed only once.
+      Loose[V] = false;
+      Shifted[V].clear();
+      Positions[V].clear();
+    }
     if (isAnchor(V) && !llvm::is_contained(Positions[V], 0))
       Positions[V].push_back(0);
     R.Work +=
@@ -356,6 +363,11 @@ Expected<Frame> Frame::analyse(const Fragment &F,
     return Err;
   A.findAccesses(StridesOf);
   A.orderFactors();
+  if (hasSort(F)) {
+    if (Error Err = frameSorts(F, Sizes, R))
+      return Err;
+    return std::move(R);
+  }
   if (Error Err = A.findOuterFactors())
     return Err;
   if (Error Err = A.findReferences())

@@ -41,6 +41,10 @@ bool addsSlack(const Node &N, DType From);
 /// given their sum and the sum of their magnitudes.
 double summationError(double Count, double Sum, double Magnitudes, DType T);
 
+/// One row of the sort \p N, whose operand has \p Type, whatever its count.
+std::vector<Estimate> sortRow(const Node &N, DType Type,
+                              ArrayRef<Estimate> Row);
+
 /// Joins tuples, more precisely than any kernel and in no order that matters.
 class Accumulator {
 public:

@@ -56,6 +56,7 @@ private:
   void concatenate(const Node &N, Estimates &Y) const;
   void gather(const Node &N, Estimates &Y) const;
   void join(const Node &N, Estimates &Y) const;
+  void sort(const Node &N, int64_t Count, Estimates &Y) const;
   void scatter(const Node &N, Estimates &Y) const;
   void matmul(const Node &N, Estimates &Y) const;
 
@@ -198,6 +199,23 @@ void Interpreter::join(const Node &N, Estimates &Y) const {
             Y.set(I, State.result(N.Bits, N.Type));
         }
       });
+}
+
+void Interpreter::sort(const Node &N, int64_t Count, Estimates &Y) const {
+  const Estimates &X = operand(N, 0);
+  int64_t Length = X.Extents[N.Axes[0]],
+          Stride = rowMajorStrides(X.Extents)[N.Axes[0]];
+  auto SortRows = [&](int64_t Begin, int64_t End) {
+    for (int64_t I = Begin; I < End; ++I) {
+      int64_t First = I / Stride * Stride * Length + I % Stride;
+      std::vector<Estimate> Row;
+      for (int64_t J = 0; J < Length; ++J)
+        Row.push_back(X.get(First + J * Stride));
+      for (auto [J, E] : llvm::enumerate(sortRow(N, X.Type, Row)))
+        Y.set(First + J * Stride, int64_t(J) < Count ? E : Estimate());
+    }
+  };
+  inParallel(Y.size() ? Y.size() / Length : 0, Length, SortRows);
 }
 
 Selector::Selector(const Node &N, ArrayRef<Estimates> Values)
@@ -405,6 +423,9 @@ Error Interpreter::evaluate(const Node &N, Estimates &Y) {
   case Op::Reduce:
   case Op::Scan:
     join(N, Y);
+    break;
+  case Op::Sort:
+    sort(N, Offsets[0], Y);
     break;
   case Op::Gather:
     gather(N, Y);

@@ -131,6 +131,8 @@ std::string Printer::fields(const Step &S) {
                                  : "");
   if (auto *Own = S.as<ShuffleUp>())
     return formatv("{} by {}", In, Own->Distance);
+  if (auto *Own = S.as<ShuffleXor>())
+    return formatv("{} by {}", In, Own->Mask);
   if (auto *Own = S.as<Get>())
     return formatv("v{}", Own->Variable);
   if (auto *Own = S.as<Set>())

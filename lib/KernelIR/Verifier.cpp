@@ -95,7 +95,8 @@ void Verifier::checkTypes(const Step &S) {
   for (auto [I, V] : llvm::enumerate(S.Operands)) {
     Type T = P.typeOf(V);
     check(T.Lanes == 1 || S.as<Extract>(), "takes a vector");
-    if (S.as<Combine>() || S.as<Select>() || S.as<ShuffleUp>())
+    if (S.as<Combine>() || S.as<Select>() || S.as<ShuffleUp>() ||
+        S.as<ShuffleXor>())
       check(T == S.Results[I % S.Results.size()],
             "has operands of another type than its results");
     else if (auto *Own = S.as<Extract>())
@@ -158,8 +159,9 @@ void Verifier::verify(const Block &Steps, bool Divergent) {
                                     : !Indices.contains(A.Id);
     }),
           "has an expression with an unbound size or variable");
-    check(!Divergent || !(S.has(Wait) || S.as<ShuffleUp>() ||
-                          (S.as<Combine>() && S.as<Combine>()->LaneMask)),
+    check(!Divergent ||
+              !(S.has(Wait) || S.as<ShuffleUp>() || S.as<ShuffleXor>() ||
+                (S.as<Combine>() && S.as<Combine>()->LaneMask)),
           "needs threads that may be in the other version");
     if (auto *Own = S.as<Get>())
       check(Variables.contains(Own->Variable),

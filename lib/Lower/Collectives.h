@@ -1,4 +1,4 @@
-//===- Collectives.h - Reductions and scans -------------------------------===//
+//===- Collectives.h - Reductions, scans and sorts ------------------------===//
 #ifndef WEFT_LIB_LOWER_COLLECTIVES_H
 #define WEFT_LIB_LOWER_COLLECTIVES_H
 
@@ -22,6 +22,7 @@ public:
   /// Combines the states of all threads, which then all have the results.
   void exchange(ArrayRef<ValueId> Reductions);
   void scan(ValueId V);
+  void sort(ValueId V);
 
 private:
   /// How a block's threads share the states of a reduction. A group of threads
@@ -88,6 +89,9 @@ private:
   SmallVector<ScanRun> findScanRuns(const Accumulation &A);
   State scanLanes(const Accumulation &A, State &Total);
   State scanSlots(const Accumulation &A, size_t Which, State &Carry);
+
+  // Sorts.cpp
+  void sortRow(ValueId V, const Spread &S, ArrayRef<PointId> Members);
 };
 } // namespace weft::lower
 

@@ -64,6 +64,34 @@ void SharedStorage::trimRows(ValueId V, Storage &Held) const {
   }
 }
 
+/// The zeros behind a sort's count get no slots.
+void SharedStorage::trimSortedRows(ValueId V, Storage &Held) const {
+  const LoopDomain &Domain = P.domain(V);
+  SmallVector<unsigned> Order = Held.Loops;
+  auto *Sorted =
+      std::stable_partition(Order.begin(), Order.end(), [&](unsigned At) {
+        return !loopsOf(V).Reduced.IsReduced[At];
+      });
+  Shape Coordinates, Extents;
+  for (unsigned At : Order) {
+    Coordinates.push_back(Domain.loops()[At].Coordinate);
+    Extents.push_back(Domain.loops()[At].Extent);
+  }
+  size_t Count = Order.end() - Sorted;
+  ArrayRef<Expr> Row = ArrayRef(Extents).take_back(Count);
+  int64_t Kept = K.S.sizes().boundOf(F[V].Offsets[0]);
+  if (F[V].Offsets[0] == F[V].Extents[F[V].Axes[0]] ||
+      Kept >= product(Row).min() ||
+      flatten(ArrayRef(Coordinates).take_back(Count), Row) !=
+          Domain.index()[F[V].Axes[0]])
+    return;
+  Held.Size = product(ArrayRef(Extents).drop_back(Count)) * Kept;
+  Held.Loops = Order;
+  Held.Extents = Extents;
+  Held.RowLoops = Count;
+  Held.RowLength = Kept;
+}
+
 std::pair<int64_t, int64_t> SharedStorage::paddingOf(ValueId V) const {
   auto Given = Needs.Padding.find(V);
   return Given == Needs.Padding.end() ? std::pair<int64_t, int64_t>()
@@ -80,7 +108,9 @@ SharedStorage::Storage &SharedStorage::storage(ValueId V) {
   for (unsigned At : Held.Loops)
     Held.Extents.push_back(P.domain(V).loops()[At].Extent);
   Held.Size = product(Held.Extents);
-  if (!P.Tensors[V].Order.empty() && Held.Size.isConstant())
+  if (F[V].Opcode == Op::Sort)
+    trimSortedRows(V, Held);
+  else if (!P.Tensors[V].Order.empty() && Held.Size.isConstant())
     trimRows(V, Held);
   Held.Depth = llvm::count_if(ArrayRef(T.Classes).take_front(T.Position),
                               [&](unsigned Id) { return isLooped(Id); });
@@ -357,8 +387,11 @@ std::optional<Value> SharedStorage::read(ValueId V, IndexId Root, PointId At) {
     return B.constant(F[V].Type, 0);
   Expr Index = address(V, Slot) +
                B.scopes()[Held.Depth].Variable % 2 * Held.SecondBuffer;
-  return B.add(ir::Load{{Held.Buffer, Index, {*When}}, /*Mutable=*/true},
-               F[V].Type);
+  Value Loaded = B.add(
+      ir::Load{{Held.Buffer, Index, {*When}}, /*Mutable=*/true}, F[V].Type);
+  if (F[V].Opcode == Op::Sort && Held.RowLoops)
+    return B.select(When, {Loaded}, {B.constant(F[V].Type, 0)})[0];
+  return Loaded;
 }
 
 void SharedStorage::commit() {

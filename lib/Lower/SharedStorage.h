@@ -72,6 +72,7 @@ private:
 
   SmallVector<unsigned> storageLoops(ValueId V) const;
   void trimRows(ValueId V, Storage &Held) const;
+  void trimSortedRows(ValueId V, Storage &Held) const;
   Storage &storage(ValueId V);
   std::pair<int64_t, int64_t> paddingOf(ValueId V) const;
   Expr address(ValueId V, const Expr &Slot);

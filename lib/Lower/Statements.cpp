@@ -53,6 +53,8 @@ void Attempt::emitStatement(ValueId V) {
     Combines.accumulate(V);
   } else if (F[V].Opcode == Op::Scan) {
     Combines.scan(V);
+  } else if (F[V].Opcode == Op::Sort) {
+    Combines.sort(V);
   } else if (isPrefetched(V)) {
     if (hasStorage(V))
       Storage.closeCurrentCopies();

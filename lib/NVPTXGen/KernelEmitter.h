@@ -86,6 +86,9 @@ private:
   Value *emit(const ir::ShuffleUp &S) {
     return gpu::shuffleUp(B, In[0], S.Distance);
   }
+  Value *emit(const ir::ShuffleXor &S) {
+    return gpu::shuffleXor(B, In[0], S.Mask);
+  }
   Value *emit(const ir::Argument &S);
   Value *emit(const ir::IndexValue &S);
   Value *emit(const ir::Compute &S);

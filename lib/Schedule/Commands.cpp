@@ -313,10 +313,9 @@ void CommandRunner::inlineAt() {
 
 void CommandRunner::recompute() {
   for (const Argument &A : items(0))
-    if (T = local(A); check(
-            !isCollective(values()[T]),
-            quoted() +
-                " is a reduction, scan or scatter, which cannot be recomputed"))
+    if (T = local(A); check(!isCollective(values()[T]),
+                            quoted() + " is a reduction, scan, sort or "
+                                       "scatter, which cannot be recomputed"))
       tensor().Recomputed = true;
 }
 

@@ -23,7 +23,7 @@ Error Inliner::classifyLoops(ValueId V) {
   LoopGraph::Tensor &T = G.Tensors[V];
   const LoopDomain &Domain = P.domain(V);
   bool Reduces = N.Opcode == Op::Reduce,
-       Joins = Reduces || N.Opcode == Op::Scan;
+       Joins = Reduces || N.Opcode == Op::Scan || N.Opcode == Op::Sort;
   AxisList Joined = Joins ? N.Axes : AxisList();
   Shape Root = rootShape(F.Nodes, V), Index = Domain.index();
   bool Stored = false;
@@ -85,6 +85,13 @@ Error Inliner::checkKinds(ValueId V) {
                    ? "; rfactor the other axes and defer it to a second kernel"
                    : ""),
           L.Where);
+    // A sorting network has no loop, and holds its items in registers.
+    if (F[V].Opcode == Op::Sort && G.Tensors[V].Reduced.IsReduced[At] &&
+        L.Kind == LoopKind::Serial && !L.Extent.isConstant())
+      return refuseTensor(P, V,
+                          "sorts along its serial axis " + Twine(At) +
+                              ", whose extent " + L.Extent.str() +
+                              " is no constant; bound it and parallelize it");
   }
   return interchange(V);
 }
@@ -205,6 +212,10 @@ Error Inliner::chooseModes() {
           C.Mode == Class::Looped && !Bound.insert(C.Loop.Id).second)
         C.Loop.Id = P.NextId++;
   }
+  for (ValueId V : Order)
+    for (auto [At, IsSorted] : llvm::enumerate(G.Tensors[V].Reduced.IsReduced))
+      if (F[V].Opcode == Op::Sort && IsSorted)
+        ToUnroll.push_back({V, At});
   for (auto [V, At] : ToUnroll)
     if (classOf(V, At).Mode == Class::Looped)
       classOf(V, At).Mode = Class::Unrolled;

@@ -34,7 +34,9 @@ void LoopGraph::print(llvm::raw_ostream &OS, Part &P) const {
                           NameOf(LoopClasses::Broadcast, A),
                           NameOf(LoopClasses::Loop, A));
       if (T.Reduced.IsReduced[At])
-        OS << (P.Values[V].Opcode == Op::Scan ? ", scanned" : ", reduced");
+        OS << (P.Values[V].Opcode == Op::Scan   ? ", scanned"
+               : P.Values[V].Opcode == Op::Sort ? ", sorted"
+                                                : ", reduced");
       if (L.Kind == LoopKind::Serial && Mode != Class::Looped)
         OS << (Mode == Class::Dropped ? ", dropped" : ", unrolled");
       OS << "\n";

@@ -1,5 +1,6 @@
 //===- Guards.cpp - Sizes, and what was relied on -------------------------===//
 #include "weft/Support/Guards.h"
+#include "weft/Support/Limits.h"
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/MathExtras.h"
@@ -82,6 +83,15 @@ bool Guards::implies(const Condition &C) const {
         return true;
     }
   return false;
+}
+
+int64_t Guards::boundOf(const Expr &E) const {
+  if (E.isConstant())
+    return E.constant();
+  for (int64_t Bound = 1; Bound <= limits::Elements; Bound *= 2)
+    if (implies(Condition::lessEqual(E, Bound)))
+      return Bound;
+  return Expr::Infinity;
 }
 
 void Guards::assume(const Condition &C) {

@@ -14,6 +14,7 @@ static constexpr std::pair<llvm::StringLiteral, ArrayRef<OpInfo> (*)()>
                   {"New tensors", creationOps},
                   {"Shapes", shapeOps},
                   {"Reductions and scans", reductionOps},
+                  {"Sorting", sortingOps},
                   {"Indexing", indexingOps},
                   {"Sizes and outputs", interfaceOps}};
 

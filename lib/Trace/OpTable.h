@@ -22,6 +22,7 @@ ArrayRef<OpInfo> elementwiseOps();
 ArrayRef<OpInfo> creationOps();
 ArrayRef<OpInfo> shapeOps();
 ArrayRef<OpInfo> reductionOps();
+ArrayRef<OpInfo> sortingOps();
 ArrayRef<OpInfo> indexingOps();
 ArrayRef<OpInfo> interfaceOps();
 

@@ -202,6 +202,14 @@ std::string Printer::nodeText(const Node &N) const {
   case Op::Reduce:
   case Op::Scan:
     return joinText(N);
+  case Op::Sort: {
+    std::string Rest = "axis=" + std::to_string(N.Axes[0]) +
+                       (N.Join == Combiner::Max ? ", descending=true" : "");
+    if (N.Offsets[0] == N.Extents[N.Axes[0]])
+      return (N.Bits ? "arg" : "") + Call(X, Rest);
+    return "partial_" +
+           Call(X, N.Offsets[0].str(), Rest + (N.Bits ? ", indices=true" : ""));
+  }
   case Op::Gather:
     return Call(X, operands(N, 1),
                 "axes=" + axesText(N.Axes) + (N.Bits ? ", nan=true" : ""));

@@ -64,7 +64,7 @@ struct Frame {
   double Largest = 0;
   /// Instructions for one element, roughly.
   unsigned Work = 0;
-  unsigned Reductions = 0, LateReductions = 0, Scans = 0;
+  unsigned Reductions = 0, LateReductions = 0, Scans = 0, Sorts = 0;
   /// A reduction's result is used along inner factors, so its blocks must hold
   /// their part of the operands until it is known.
   bool KeepsRows = false;

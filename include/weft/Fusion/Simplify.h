@@ -34,6 +34,11 @@ Graph separateBuffers(const Graph &G);
 /// a form that yields it anyway.
 Graph guardEmptyReductions(const Graph &G, const Guards &Sizes);
 
+/// Rewrites each sort whose rows no block can hold into sorts of short rows and
+/// other ops. The bounds that this and the sorts' blocks need of symbolic
+/// lengths are added to \p Sizes.
+Graph splitSorts(const Graph &G, Guards &Sizes);
+
 /// How often each value is used by an output, or by a node that one needs.
 std::vector<unsigned> countUses(const Graph &G);
 } // namespace weft

@@ -38,12 +38,14 @@ inline ArrayRef<ValueId> readOperands(const Node &N) {
 /// Whether one element of \p N cannot be computed on its own.
 inline bool isCollective(const Node &N) {
   return N.Opcode == Op::Reduce || N.Opcode == Op::Scan ||
-         N.Opcode == Op::Scatter || N.Opcode == Op::Matmul;
+         N.Opcode == Op::Sort || N.Opcode == Op::Scatter ||
+         N.Opcode == Op::Matmul;
 }
 
 /// Whether \p A and \p B are components of one tuple.
 inline bool areSiblings(const Node &A, const Node &B) {
-  return (A.Opcode == Op::Reduce || A.Opcode == Op::Scan) &&
+  return (A.Opcode == Op::Reduce || A.Opcode == Op::Scan ||
+          A.Opcode == Op::Sort) &&
          A.Opcode == B.Opcode && A.Join == B.Join && A.Operands == B.Operands &&
          A.Axes == B.Axes && A.Offsets == B.Offsets;
 }

@@ -151,6 +151,12 @@ struct ShuffleUp {
   bool operator==(const ShuffleUp &) const = default;
 };
 
+/// The operand of the thread of the warp that differs in these bits.
+struct ShuffleXor {
+  unsigned Mask;
+  bool operator==(const ShuffleXor &) const = default;
+};
+
 /// Reads a variable, which holds a value from one iteration to the next.
 struct Get {
   unsigned Variable;

@@ -57,6 +57,9 @@ public:
   void assumeZero(const Expr &E);
   /// Whether \p C follows from what has been recorded.
   bool implies(const Condition &C) const;
+  /// \p E if it is a constant, and else the least power of two that it is known
+  /// not to exceed, or Expr::Infinity.
+  int64_t boundOf(const Expr &E) const;
   /// \p E, with the atoms that equalities determine replaced by their values.
   Expr fold(const Expr &E) const;
   /// \p E, simplified with what has been recorded about its symbols.

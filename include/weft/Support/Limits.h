@@ -26,6 +26,8 @@ constexpr int64_t Elements = int64_t(1) << 56;
 constexpr unsigned KernelParameters = 512;
 /// In a kernel that would have more, a longer sum of sizes is one parameter.
 constexpr unsigned TermsOfParameter = 8;
+/// The longest row that the automatic scheduler has one block sort.
+constexpr int64_t BlockSort = 4096;
 /// Below this many elements in every tensor and buffer, indices take 32 bits.
 constexpr int64_t NarrowIndex = int64_t(1) << 30;
 constexpr uint64_t FileBytes = uint64_t(64) << 20;

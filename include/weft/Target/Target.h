@@ -46,6 +46,8 @@ struct Target {
 
   /// One multiprocessor's share of one of the card's rates, in a microsecond.
   double share(unsigned Rate) const { return 1e3 * Rate / CardMultiprocessors; }
+  /// Whether it computes in f64 as fast as it compares and selects integers.
+  bool hasFastDoubles() const { return SM == 80 || SM == 90 || SM == 100; }
   unsigned sharedPerBlock() const { return SharedPerSM - 1024; }
   /// The usual card of an architecture such as "sm_90".
   static Expected<Target> get(llvm::StringRef Architecture);

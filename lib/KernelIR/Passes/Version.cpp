@@ -71,7 +71,7 @@ Predicate Versioner::findInterior(const Block &Stretch) const {
     const Step &S = P[Id];
     // The threads of a warp may take different versions, so they cannot
     // exchange there. And a phi would make a load wait for its data.
-    if (S.as<ShuffleUp>() || S.as<Send>() ||
+    if (S.as<ShuffleUp>() || S.as<ShuffleXor>() || S.as<Send>() ||
         (S.as<Combine>() && S.as<Combine>()->LaneMask) ||
         (escapes(Id, Stretch) && (S.as<BindIndex>() || S.as<Load>())))
       return {};
