@@ -24,12 +24,12 @@ aten = torch.ops.aten
 
 
 def test_explain_lists_kernels_and_fallbacks(ctx: Context, tmp_path: Path) -> None:
-    report = explain(lambda x, w: (x.sin() @ w).softmax(-1).sort().values)(ctx.randn(8, 16), ctx.randn(16, 32))
+    report = explain(lambda x, w: (x.sin() @ w).softmax(-1).median(-1).values)(ctx.randn(8, 16), ctx.randn(16, 32))
     assert [program.ops for program in report.programs] == [["aten.sin.default"], ["aten._softmax.default"]]
     assert len(report.kernels) == 2
     assert [(f.op, f.reason) for f in report.fallbacks] == [
         ("aten.mm.default", "a library call"),
-        ("aten.sort.default", "Weft has no such op"),
+        ("aten.median.dim", "Weft has no such op"),
     ]
     assert "PyTorch: aten.mm.default: a library call" in str(report)
     assert [path.read_text() for path in report.save(tmp_path)] == [program.source for program in report.programs]

@@ -74,7 +74,7 @@ static Workload load(StringRef File) {
 }
 
 int main(int Argc, char **Argv) {
-  enum Suite { Kernels, Models, Cliffs, Calls, Compiles, Leaks };
+  enum Suite { Kernels, Models, Select, Cliffs, Calls, Compiles, Leaks };
   CommandLine Line;
   cl::cat Own(Line.Category);
   cl::list<std::string> Files(cl::Positional,
@@ -86,6 +86,7 @@ int main(int Argc, char **Argv) {
           clEnumValN(Kernels, "kernels", "The built-in workloads (default)"),
           clEnumValN(Models, "models",
                      "More programs, at the shapes of real models"),
+          clEnumValN(Select, "select", "Sorting, top-k and sampling"),
           clEnumValN(Cliffs, "cliffs",
                      "Five programs over row lengths from 3 to 262,144"),
           clEnumValN(Calls, "calls",
@@ -152,6 +153,7 @@ EXAMPLE: weft-bench softmax my_kernel.weft --sweep --save tuned
   if (Files.empty())
     Programs = Chosen == Cliffs   ? cliffs()
                : Chosen == Models ? models()
+               : Chosen == Select ? builtIn("select")
                                   : builtIn();
   std::vector<std::vector<WeftSize>> Points = Line.sweeps();
   for (const Workload &Program : Programs)

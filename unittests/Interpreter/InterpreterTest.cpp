@@ -64,6 +64,8 @@ TEST(ComparisonTest, AdmitsWhatKernelsMayDo) {
        "return floor(rint(x * 9) * 7 * 0.14285713)"},
       {"return where(approximate_divide(x * x, x) < x, 1, 2)",
        "return where(x * x * (1 / x) < x, 1, 2)"},
+      {"return top_k(approximate_divide(rint(x * 9) * 7, 7), 99)",
+       "return top_k(rint(x * 9) * (1 + astype(x > rint(x), f32) * 1e-7), 99)"},
       {"return softmax(x)", "return exp(x) * (1 / sum(exp(x), 1, true))"}};
   for (auto [Reference, Other] : Cases)
     EXPECT_EQ(compare("x: f32[8, 4096]", Reference, Other).Mismatch, "")
@@ -85,6 +87,9 @@ TEST(ComparisonTest, CatchesSmallFaults) {
       {"return astype(astype(x, bf16), f32) * 3", "return x * 3"},
       {"return argmax(rint(x), 1)",
        "return 4095 - argmax(flip(rint(x), 1), 1)"},
+      {"return argsort(rint(x))", "return 4095 - argsort(flip(rint(x), 1))"},
+      {"return argsort(exp(x))", "return argsort(astype(x, bf16))"},
+      {"return sort(exp(x))", "return sort(exp(x) * 1.00001)"},
       {"return x @ transpose(x)", "return x[:, 1:] @ transpose(x[:, 1:])"},
       {"return exp(x)", "return exp(x) + nan"},
       {"return x", "return astype(x, f64)"}};

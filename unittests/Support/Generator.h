@@ -77,6 +77,7 @@ private:
   string resize(const Value &X);
   string view(const Value &X);
   string reduction(const Value &X);
+  string sorting(const Value &X);
   string indexing(const Value &X);
   string creation(const Value &X);
   string matmul(const Value &X);

@@ -375,6 +375,30 @@ string Generator::reduction(const Value &X) {
   }
 }
 
+string Generator::sorting(const Value &X) {
+  if (!X.rank())
+    return "";
+  int64_t D = chance(60) ? X.rank() - 1 : below(X.rank());
+  string Count = chance(20)   ? "(" + text(X.Extents[D]) + ") / 2"
+                 : chance(50) ? word("1 2 3 8")
+                              : text(below(valueOf(X.Extents[D]) + 1));
+  string Rest = fill("{}, {}", {text(D), word("true false")});
+  switch (below(8)) {
+  case 0:
+  case 1:
+  case 2:
+    return fill("{}({}, {})", {word("sort argsort"), X.Name, Rest});
+  case 3:
+    return fill("partial_sort({}, {}, {}, {})",
+                {X.Name, Count, Rest, word("true false")});
+  case 4:
+    return fill("take_along_axis({}, top_k({}, {}, {})[1], {})",
+                {partner(X, X.Type, false), X.Name, Count, Rest, text(D)});
+  default:
+    return fill("top_k({}, {}, {})[{}]", {X.Name, Count, Rest, word("0 0 1")});
+  }
+}
+
 string Generator::indexing(const Value &X) {
   if (!X.rank())
     return "";
@@ -465,7 +489,8 @@ void Generator::addStatement() {
                 : Kind < 50 ? view(X)
                 : Kind < 59 ? subscript(X)
                 : Kind < 69 ? resize(X)
-                : Kind < 85 ? reduction(X)
+                : Kind < 82 ? reduction(X)
+                : Kind < 85 ? sorting(X)
                 : Kind < 95 ? indexing(X)
                 : Kind < 98 ? creation(X)
                             : matmul(X);

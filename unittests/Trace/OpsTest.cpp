@@ -199,6 +199,18 @@ TEST(OpsTest, Reductions) {
         "f32[2, 1, 1] 14 77; f32[2, 1] 14 32"}});
 }
 
+TEST(OpsTest, Sorts) {
+  expectValues(
+      {{"sort(v), argsort(v)", "f32[4] -1.5 0 2.5 2.5; i64[4] 0 2 1 3"},
+       {"argsort(v, descending=true)", "i64[4] 1 3 2 0"},
+       {"argsort(v / abs(v)), argsort(v * 0)",
+        "i64[4] 0 1 3 2; i64[4] 0 1 2 3"},
+       {"sort(m, 0, true)", "f32[2, 3] 4 5 6 1 2 3"},
+       {"top_k(i, 2)", "i32[2] 7 3; i64[2] 1 3"},
+       {"top_k(b, 1, largest=false)", "bool[1] 0; i64[1] 1"},
+       {"partial_sort(i, 1)", "i32[4] -7 0 0 0"}});
+}
+
 TEST(OpsTest, Gathers) {
   expectValues(
       {{"take(m, k), take(m, k, 1), m[1, k]",
