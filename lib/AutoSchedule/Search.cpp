@@ -202,7 +202,7 @@ std::vector<Tiling> Candidates::rank() {
 std::vector<Tiling> weft::enumerateTilings(const TilingProblem &P,
                                            const Coefficients &K, bool All) {
   if (P.Loops.Sorts)
-    return searchSorts(P);
+    return searchSorts(P, K);
   Candidates Found(P, K, All);
   bool HasRows = P.Loops.Reductions || P.Loops.Scans;
   (HasRows ? searchRows : searchPointwise)(Found, groupFactors(Found.Model));

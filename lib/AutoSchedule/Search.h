@@ -49,7 +49,7 @@ void searchPersistent(Candidates &Found, Tiling C);
 /// The same for a block or cluster that divides rows of \p Length by columns.
 void searchPersistentColumns(Candidates &Found, Tiling C, int64_t Length);
 /// Returns the tilings of a frame with a sort, fastest first.
-std::vector<Tiling> searchSorts(const TilingProblem &P);
+std::vector<Tiling> searchSorts(const TilingProblem &P, const Coefficients &K);
 /// Searches flat tiles, if the layouts of large accesses conflict.
 void searchTransposes(Candidates &Found);
 /// The same for a reduction, whose tile keeps its two axes apart.

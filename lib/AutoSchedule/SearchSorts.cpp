@@ -19,6 +19,7 @@ struct Effort {
 
 struct SortSearch {
   const TilingProblem &P;
+  const Coefficients &K;
   const Fragment &F = P.F;
   const Frame &Loops = P.Loops;
   const Target &T = P.T;
@@ -133,7 +134,7 @@ bool SortSearch::estimate(Tiling &C) const {
   constexpr int64_t MaxItemBytes = 256, BaseRegisters = 44, Reserved = 1024;
   // One warp issues an instruction in every other cycle at best.
   constexpr double CyclesPerMicro = 1800, InstructionCycles = 2.5,
-                   LaunchMicros = 0.9, OverlapLoss = 0.15;
+                   OverlapLoss = 0.15;
   Effort E = count(C);
   C.Registers = llvm::alignTo(BaseRegisters + E.ItemBytes * 5 / 16, 8);
   C.SharedBytes = E.SharedBytes;
@@ -154,19 +155,21 @@ bool SortSearch::estimate(Tiling &C) const {
   double Latency = std::ceil(OnEach / C.BlocksPerSM) *
                    (E.Instructions * InstructionCycles + E.Cycles) /
                    CyclesPerMicro;
-  double Longest = std::max({Memory, Issue, Latency});
-  C.Micros = LaunchMicros + Longest +
-             OverlapLoss * (Memory + Issue + Latency - Longest);
+  double Starts = C.Blocks * K.BlockTime,
+         Longest = std::max({Memory, Issue, Latency, Starts});
+  C.Micros = K.LaunchTime + Longest +
+             OverlapLoss * (Memory + Issue + Latency + Starts - Longest);
   return true;
 }
 
-std::vector<Tiling> weft::searchSorts(const TilingProblem &P) {
+std::vector<Tiling> weft::searchSorts(const TilingProblem &P,
+                                      const Coefficients &K) {
   constexpr size_t MaxCandidates = 12;
   // A wider vector would have a thread store too many 64-bit indices at once.
   constexpr int64_t MaxVector = 4;
   // A thread's other work is unrolled too, and this keeps the code small.
   constexpr int64_t MaxInstructions = 2560, FewElements = 4;
-  SortSearch Search{P};
+  SortSearch Search{P, K};
   const Frame &Loops = P.Loops;
   int64_t Longest = 1, Widest = MaxVector;
   for (const Frame::Reference &Ref : Loops.References)

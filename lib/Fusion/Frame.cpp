@@ -86,7 +86,7 @@ Error Analysis::findLooseTensors() {
     const Node &N = F[V];
     Loose[V] = !Shifted[V].empty();
     if (Loose[V] && isCollective(N)) {
-      if (!hasSort(F))
+      if (findSort(F) == NoValue)
         return refuse("a reduction is read at positions other than its own");
       // Its readers find it in shared memory, so it is computed only once.
       Loose[V] = false;
@@ -363,7 +363,8 @@ Expected<Frame> Frame::analyse(const Fragment &F,
     return Err;
   A.findAccesses(StridesOf);
   A.orderFactors();
-  if (hasSort(F)) {
+  if (ValueId Sort = findSort(F); Sort != NoValue) {
+    A.orderFactors(&A.Factors[Sort]);
     if (Error Err = frameSorts(F, Sizes, R))
       return Err;
     return std::move(R);

@@ -5,9 +5,10 @@
 #include "weft/Fusion/Frame.h"
 
 namespace weft {
-inline bool hasSort(const Fragment &F) {
-  return llvm::is_contained(
-      llvm::map_range(F.Nodes, std::mem_fn(&Node::Opcode)), Op::Sort);
+/// The first sort of \p F, or NoValue.
+inline ValueId findSort(const Fragment &F) {
+  auto Found = std::ranges::find(F.Nodes, Op::Sort, &Node::Opcode);
+  return Found == F.Nodes.end() ? NoValue : Found - F.Nodes.begin();
 }
 
 /// Completes \p Loops, which has its accesses and their order, for a fragment
