@@ -165,7 +165,7 @@ bool SortSearch::estimate(Tiling &C) const {
 std::vector<Tiling> weft::searchSorts(const TilingProblem &P,
                                       const Coefficients &K) {
   constexpr size_t MaxCandidates = 12;
-  // A wider vector would have a thread store too many 64-bit indices at once.
+  // Wider vectors of narrow elements would meet in the banks of shared memory.
   constexpr int64_t MaxVector = 4;
   // A thread's other work is unrolled too, and this keeps the code small.
   constexpr int64_t MaxInstructions = 2560, FewElements = 4;
@@ -178,6 +178,9 @@ std::vector<Tiling> weft::searchSorts(const TilingProblem &P,
       Widest = std::gcd(MaxVector,
                         P.Sizes.refine(Loops.extent(Ref.Inner)).divisor());
     }
+  for (const Access &A : Loops.Accesses)
+    if (A.Bytes >= Loops.Largest)
+      Widest = std::min<int64_t>(Widest, Target::VectorBytes / A.ElementBytes);
 
   std::vector<Tiling> Found;
   Tiling C{.Outer = Loops.Outer, .Inner = Loops.References[0].Inner};
