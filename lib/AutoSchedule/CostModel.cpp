@@ -113,8 +113,8 @@ static double instructionsOf(const Node &N, const Coefficients &K) {
     return N.Operands.size() - 1;
   case Op::Reduce:
   case Op::Scan: {
-    double Tuple = N.Join == Combiner::Moments ? K.MomentsInstructions
-                                               : K.TupleCombineInstructions;
+    double Tuple = N.Combine == Combiner::Moments ? K.MomentsInstructions
+                                                  : K.TupleCombineInstructions;
     return (N.Operands.size() == 1 ? 1 : Tuple) *
            (N.Opcode == Op::Scan ? 2 : 1);
   }

@@ -4,10 +4,6 @@
 
 using namespace weft;
 
-static Error refuse(const llvm::Twine &Reason) {
-  return makeError(ErrorCode::InvalidSchedule, Reason);
-}
-
 static bool runsAlongRows(const Node &N) {
   return N.Opcode == Op::Sort || N.Opcode == Op::Scan || N.Opcode == Op::Reduce;
 }
@@ -25,7 +21,7 @@ static Error checkRowsStay(const Fragment &F, const Frame &Loops) {
           InBlock[Operand] && L.Kind != IdModel::Link::Exact &&
           llvm::any_of(Loops.Ids.factors(Operand, L.OperandAxes),
                        [&](Factor X) { return Loops.isOuter(X); }))
-        return refuse("a row is read beside other rows than its own");
+        return invalidSchedule("a row is read beside other rows than its own");
   }
   return Error::success();
 }
@@ -40,9 +36,10 @@ static Error findReference(const Fragment &F, const Guards &Sizes, ValueId V,
   if (Outer - Inner.size() != Loops.Outer.size() ||
       (runsAlongRows(F[V]) &&
        !std::ranges::is_permutation(Inner, Loops.Ids.factors(V, F[V].Axes))))
-    return refuse("a sort shares its loops only with work on the same rows");
+    return invalidSchedule(
+        "a sort shares its loops only with work on the same rows");
   if (Sizes.boundOf(Loops.extent(Inner)) > limits::BlockSort)
-    return refuse("a row is too long for the block of a sort");
+    return invalidSchedule("a row is too long for the block of a sort");
 
   auto Found = llvm::find_if(Loops.References, [&](const Frame::Reference &R) {
     return Inner.empty() || Inner == R.Inner;
@@ -51,7 +48,7 @@ static Error findReference(const Fragment &F, const Guards &Sizes, ValueId V,
   if (Found == Loops.References.end())
     Loops.References.push_back({V, Inner});
   return Loops.References.size() > MaxReferences
-             ? refuse("the kernel would grow too large")
+             ? invalidSchedule("the kernel would grow too large")
              : Error::success();
 }
 
@@ -68,7 +65,7 @@ Error weft::frameSorts(const Fragment &F, const Guards &Sizes, Frame &Loops) {
     Loops.Reductions += F[V].Opcode == Op::Reduce;
   }
   if (Loops.Sorts > MaxSorts)
-    return refuse("the kernel would grow too large");
+    return invalidSchedule("the kernel would grow too large");
   std::stable_partition(Anchors.begin(), Anchors.end(),
                         [&](ValueId V) { return F[V].Opcode == Op::Sort; });
 

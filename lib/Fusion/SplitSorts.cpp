@@ -264,7 +264,7 @@ std::optional<ValueId> SortSplitter::split(const Node &N) {
   ValueId X = reshape(view(Op::Permute, N.Operands[0], Swapped, Last), Flat);
   DType Type = G[X].Type;
   ValueId Keys = buildSortKey(
-      X, Type, N.Join == Combiner::Max,
+      X, Type, N.Combine == Combiner::Max,
       [&](Op Opcode, DType To, auto... In) { return map(Opcode, To, {In...}); },
       [&](DType Of, uint64_t Bits) { return constant(Of, Flat, Bits); });
   ValueId Positions =

@@ -2,12 +2,10 @@
 #include "weft/Interpreter/HostTensor.h"
 #include "Walk.h"
 #include "weft/Trace/Scalar.h"
-#include <cstring>
 #include <unistd.h>
 
 using namespace weft;
 using namespace weft::trace;
-using llvm::Twine;
 
 HostTensor::HostTensor(DType Type, ArrayRef<int64_t> Extents)
     : Type(Type), Extents(Extents), Bytes(countOf(Extents) * sizeOf(Type)) {}
@@ -69,32 +67,18 @@ weft::evaluateSizes(ArrayRef<Expr> Sizes, const SymbolValues &Symbols) {
                        "the size " + E.str() + " overflows or divides by 0");
     if (StringRef Open;
         Value.mentions([&](const Atom &A) { return !(Open = A.Name).empty(); }))
-      return makeError(ErrorCode::InvalidArgument,
-                       "the size '" + Open + "' has no value");
+      return invalidArgument("the size '" + Open + "' has no value");
     Values.push_back(Value.constant());
   }
   return Values;
-}
-
-static Error checkRequirements(const Graph &G, const SymbolValues &Symbols) {
-  for (const Condition &C : G.Requirements) {
-    Expected<Integers> Value = evaluateSizes(C.Value, Symbols);
-    if (!Value)
-      return Value.takeError();
-    if (!*Condition{C.Kind, Value->front()}.decide())
-      return makeError(ErrorCode::InvalidArgument,
-                       "the sizes break the requirement " + C.str());
-  }
-  return Error::success();
 }
 
 Expected<SymbolValues> weft::solveSymbols(const Graph &G,
                                           ArrayRef<HostTensor> Inputs,
                                           SymbolValues Known) {
   if (Inputs.size() != G.Inputs.size())
-    return makeError(ErrorCode::InvalidArgument,
-                     "expected " + Twine(G.Inputs.size()) + " inputs, not " +
-                         Twine(Inputs.size()));
+    return invalidArgument("expected " + Twine(G.Inputs.size()) +
+                           " inputs, not " + Twine(Inputs.size()));
   for (size_t Before = -1; std::exchange(Before, Known.size()) != Known.size();)
     for (auto [Declared, Given] : llvm::zip_equal(G.Inputs, Inputs))
       for (auto [Extent, Value] :
@@ -111,13 +95,17 @@ Expected<SymbolValues> weft::solveSymbols(const Graph &G,
     for (const Expr &E : N.Extents)
       Wanted.push_back(substitute(E, Known));
     if (N.Type != Given.Type || Wanted != Found)
-      return makeError(ErrorCode::InvalidArgument,
-                       "input '" + Declared.Name + "' must be " +
-                           nameOf(N.Type) + shapeText(Wanted) + ", not " +
-                           nameOf(Given.Type) + shapeText(Found));
+      return invalidArgument("input '" + Declared.Name + "' must be " +
+                             nameOf(N.Type) + shapeText(Wanted) + ", not " +
+                             nameOf(Given.Type) + shapeText(Found));
   }
-  if (Error Err = checkRequirements(G, Known))
-    return Err;
+  for (const Condition &C : G.Requirements) {
+    Expected<Integers> Value = evaluateSizes(C.Value, Known);
+    if (!Value)
+      return Value.takeError();
+    if (!*Condition{C.Kind, Value->front()}.decide())
+      return invalidArgument("the sizes break the requirement " + C.str());
+  }
   return Known;
 }
 

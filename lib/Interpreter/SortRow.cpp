@@ -67,7 +67,7 @@ std::vector<Estimate> trace::sortRow(const Node &N, DType Type,
   for (auto [Position, E] : llvm::enumerate(Row)) {
     if (E.Slack == Undecided)
       return std::vector<Estimate>(Row.size(), {0, Undecided});
-    Real Value = rankOf(E.Bits, Type) * (N.Join == Combiner::Max ? -1 : 1);
+    Real Value = rankOf(E.Bits, Type) * (N.Combine == Combiner::Max ? -1 : 1);
     Sorted.push_back({Value, Value - E.Slack, Value + E.Slack, Position});
     Inexact |= E.Slack != 0;
   }

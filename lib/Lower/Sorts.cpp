@@ -119,7 +119,7 @@ void Collectives::sortRow(ValueId V, const Spread &S,
   Expr Originals =
       LooksUp ? Storage.allocate(S.Groups * Places, Type) + S.Group * Places
               : 0;
-  ItemFormat Format(B, K.T, Type, N.Join == Combiner::Max,
+  ItemFormat Format(B, K.T, Type, N.Combine == Combiner::Max,
                     LooksUp || Gives(true) ? llvm::Log2_64(Places) : 0);
 
   SmallVector<State> Items(Each, Format.last());

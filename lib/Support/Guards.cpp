@@ -2,7 +2,6 @@
 #include "weft/Support/Guards.h"
 #include "weft/Support/Limits.h"
 #include "llvm/ADT/DenseSet.h"
-#include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/MathExtras.h"
 #include <numeric>
 

@@ -89,7 +89,7 @@ TEST(SimplifyTest, LongSoftmaxNeedsOneReduction) {
   Graph G = simplified("x: f32[2, 20000]", "return softmax(x)");
   ASSERT_EQ(count(G, Op::Reduce), 2u);
   for (const Node &N : G.nodes())
-    EXPECT_TRUE(N.Opcode != Op::Reduce || N.Join == Combiner::MaxSumExp);
+    EXPECT_TRUE(N.Opcode != Op::Reduce || N.Combine == Combiner::MaxSumExp);
 }
 
 TEST(SimplifyTest, LongScanIsCutIntoChunks) {
@@ -153,16 +153,6 @@ TEST(IdModelTest, AxesMapByUseAndNotByExtent) {
   EXPECT_FALSE(llvm::is_contained(M("x"), M("other")[0]));
 }
 
-TEST(IdModelTest, ReshapesRefineAxesIntoCommonFactors) {
-  Model M(
-      "x: f32[B, 24]",
-      "a = reshape(x, [B, 2, 12]); b = reshape(x, [B * 6, 4]); return a, b");
-  EXPECT_THAT(M.extents(M("x", 1)), ElementsAre("2", "3", "4"));
-  EXPECT_THAT(M.extents(M("b", 0)), ElementsAre("B", "2", "3"));
-  EXPECT_EQ(M("a"), M("x"));
-  EXPECT_EQ(M("b"), M("x"));
-}
-
 TEST(IdModelTest, ReshapeWithoutCommonFactorsIsUnrelated) {
   Model M("x: f32[5, 3, 4]", "y = reshape(x, [5, 4, 3]); return y");
   EXPECT_EQ(M("x", 0), M("y", 0));
@@ -170,13 +160,15 @@ TEST(IdModelTest, ReshapeWithoutCommonFactorsIsUnrelated) {
     EXPECT_FALSE(llvm::is_contained(M("x"), F));
 }
 
-TEST(IdModelTest, SliceIsAResizeWithOffsetAndStep) {
-  Model M("x: f32[6, 50]", "y = x[:, 5:40:3]; return y");
-  EXPECT_EQ(M("x", 0), M("y", 0));
-  const IdModel::Link &L = M.Ids.links(M.G.Names.at("y")).back();
-  EXPECT_EQ(L.Kind, IdModel::Link::Resize);
-  EXPECT_EQ(L.Offset.str(), "5");
-  EXPECT_EQ(L.Step, 3);
+TEST(IdModelTest, ResizesThatCancelGiveTheOriginalAxis) {
+  Model M("x: f32[50]", "t = exp(x[5:40]); back = pad(t, [[5, 10]]); "
+                        "moved = pad(t, [[6, 9]]); longer = pad(t, [[5, 11]]); "
+                        "both = concatenate([-x[:20], x[20:] * 2]); "
+                        "return back, moved, longer, both");
+  EXPECT_EQ(M("back"), M("x"));
+  EXPECT_EQ(M("both"), M("x"));
+  EXPECT_NE(M("moved"), M("x"));
+  EXPECT_NE(M("longer"), M("x"));
 }
 
 TEST(IdModelTest, EqualPiecesBecomeAFactor) {

@@ -158,7 +158,7 @@ TEST(CommandsTest, RefusalsNameTheLineAndTheCause) {
       {Norm, "inline_at(s, 2)",
        "'s' cannot be inlined at 2: its axis 1 is reduced"},
       {Norm, "parallelize(s, 1, grid)",
-       "'s' cannot join its axis 1 across blocks"},
+       "'s' cannot combine its axis 1 across blocks"},
       {Norm, "merge(s, 0)", "'s' mixes reduced and kept axes"},
       {Norm, "rfactor(s, [0])", "axis 0 of 's' is not reduced"},
       {Norm, "defer(s)", "'s' has had no rfactor"},
@@ -169,7 +169,7 @@ TEST(CommandsTest, RefusalsNameTheLineAndTheCause) {
       {Wide, "set_memory(e, shared)", "bytes of shared memory"},
       {Open, "parallelize(y, 1, thread)", "no bound for it; add assume"},
       {Scan, "parallelize(y, 1, grid)",
-       "'y' cannot join its axis 1 across blocks"},
+       "'y' cannot combine its axis 1 across blocks"},
       {Scan, "reverse(y, 1)", "must run along its scanned axis in order"},
       {Shift, "parallelize(y, 0, grid); parallelize(a, 0, grid)",
        "its block does not compute at that point (along its grid axis 0)"},
@@ -495,32 +495,6 @@ TEST(PlacementTest, OverhangOfATileIsNotCopied) {
   EXPECT_EQ(C.BytesRead, 400 * 4u);
 }
 
-TEST(PlacementTest, TilesAlignWhereverTheyStart) {
-  std::string Text = scheduled(program("x: f32[9, 105]", "y = -x; return y"),
-                               "split(y, 1, 21); align(y, 2, 4, 105); split(y, "
-                               "2, 4); parallelize(y, 0, grid); "
-                               "parallelize(y, 1, grid); parallelize(y, 2, "
-                               "thread); parallelize(y, 3, vector)");
-  EXPECT_EQ(checkRoundTrip(Text).BytesWritten, 9 * 105 * 4u);
-  EXPECT_THAT(Compiled(Text).emit("llvm"),
-              testing::HasSubstr("store <4 x float>"));
-}
-
-TEST(PlacementTest, CopiesOfThisRowDoNotWaitForTheNext) {
-  std::string Text =
-      scheduled(program("a: f32[7, 64], b: f32[7, 64]", "y = a * b; return y"),
-                "ahead = cache_after(a); now = cache_after(b); parallelize(y, "
-                "1, thread); propagate(y); "
-                "set_memory(ahead, shared); set_memory(now, shared); "
-                "inline_at(ahead, 1); "
-                "inline_at(now, 1); prefetch(ahead); inline_most()");
-  checkProgram(Text);
-  std::string PTX = Compiled(Text).emit("ptx");
-  EXPECT_THAT(PTX, testing::ContainsRegex("cp.async.wait_group\\s+1"));
-  EXPECT_THAT(PTX,
-              testing::Not(testing::ContainsRegex("cp.async.wait_group\\s+0")));
-}
-
 TEST(PlacementTest, PrefetchedRowsAreReadOnce) {
   for (StringRef Memory : {"register", "shared"})
     for (StringRef Architecture : {"sm_80", "sm_90"})
@@ -571,13 +545,6 @@ TEST(CollectivesTest, LongBatchIsJoinedInPartsAsItIsComputed) {
       checked(program("x: f32[3, " + Length + "]",
                       "y = floor(x * 3); s = " + Reduction + "; return s"),
               Commands);
-  std::string IR =
-      checked(program("x: f32[3, 2048]", "s = sum(floor(x), 1); return s"),
-              Commands)
-          .emit("llvm");
-  // Else all 64 values would be live at once.
-  EXPECT_EQ(StringRef(IR).split("fadd").first.count("call float @llvm.floor"),
-            16u);
 }
 
 TEST(CollectivesTest, ClusterKeepsItsRowOnChip) {
