@@ -141,8 +141,6 @@ void CostModel::countWork() {
     }
     bool PerElement = Role.HasInner || Loops.References[0].Inner.empty();
     Gathers |= PerElement && N.Opcode == Op::Gather;
-    Divides |= PerElement && N.Opcode == Op::Div && N.Type == DType::F32 &&
-               !N.Bits && F[N.Operands[1]].Opcode != Op::Constant;
     (PerElement ? Work : RowWork) += instructionsOf(N, K);
     Rework += Kept[V] ? instructionsOf(N, K) : 0;
   }
@@ -220,11 +218,6 @@ struct CostModel::Trial {
          IssueRate = K.IssueRate * PeakIssueRate;
 
   double registers() const;
-  /// The share of the inputs in shared memory that have a second buffer.
-  double prefetchedShare() const {
-    return C.Unprefetched ? 1 - double(C.Unprefetched) / C.Cached.size()
-                          : C.Persistent > 0;
-  }
   /// Whether short rows pass through shared memory, end to end.
   bool stagesRows() const {
     return !C.Staged.empty() && !C.Transposes && !C.Crosswise;
@@ -245,16 +238,14 @@ struct CostModel::Trial {
   double overheadToStream() const;
   double overheadToPersist() const;
   double overhead() const;
-  double microsInLockstep(double Memory, double Instructions) const;
   double micros() const;
 };
 
 double CostModel::Trial::registers() const {
-  double Live = Model.Loops.KeepsRows && C.Keep < Tiling::Shared
+  double Live = Model.Loops.KeepsRows && C.Keep == Tiling::Computed
                     ? Model.LiveBytes * G.Elements / 4
                     : 0;
-  // A persistent thread masks the same ends in each row, and only once.
-  bool HasEnds = C.Pitch && !C.Transposes && !C.Persistent;
+  bool HasEnds = C.Pitch && !C.Transposes;
   double Ends = HasEnds ? K.ShiftRegisters * std::min(G.Elements, 32.0) : 0;
   double Linear =
       K.BaseRegisters + K.LoadedByteRegisters * Moves.HeldBytes +
@@ -263,22 +254,12 @@ double CostModel::Trial::registers() const {
            : K.SharedByteRegisters) *
           Moves.SharedBytes * !C.Transposes +
       K.ColumnRegisters * G.Columns + K.StateRegisters * G.Rows * Model.States +
-      Live *
-          (C.Keep == Tiling::Loaded ? K.LoadedRegisters : K.ComputedRegisters) +
-      Ends +
+      K.ComputedRegisters * Live + Ends +
       K.WorkRegisters * std::min(G.Elements, 16.0) * std::min(Model.Work, 16.0);
   // A row that waits in shared memory need not be in registers all at once.
   if (C.Persistent && C.Keep == Tiling::Shared && G.Elements >= 32)
     Linear = std::min(Linear, K.SharedRowRegisters + Moves.HeldBytes / 4 +
-                                  (C.CopyPitch ? K.ShiftedCopyColumnRegisters
-                                               : K.SharedRowColumnRegisters) *
-                                      G.Columns);
-  // Without column totals, the operands that all rows share take the most.
-  if (C.Persistent && !G.Columns)
-    Linear =
-        K.MinRegisters +
-        K.HeldWordRegisters * (Moves.HeldBytes / 4 +
-                               G.Elements / (C.Keep == Tiling::Shared ? 2 : 1));
+                                  K.SharedRowColumnRegisters * G.Columns);
   // A tuple's elements stay in f32 until their maximum or mean is known. A row
   // also keeps its addresses while the cluster's states come in.
   double Batch = 0;
@@ -288,21 +269,11 @@ double CostModel::Trial::registers() const {
             (Live && C.Cluster > 1
                  ? K.ClusterStateRegisters * Model.States + C.InnerUnroll + Ends
                  : 0);
-  // In a loop, any vector may hold a row's end, so moments need a separate
-  // count for each element.
-  if (Batch && HasEnds && G.Steps > 1 && Model.States > 2 * Model.Batches)
-    Batch += G.Elements;
-  // A row stays in f32 across the branches to a division's slow path.
-  double Branches = Model.Divides && Live ? K.DivisionRegisters : 0;
-  return Branches +
-         std::max(
-             {Linear, Batch,
-              K.MinRegisters + G.Columns +
-                  (C.Keep == Tiling::Computed ? Live * K.MinComputedRegisters
-                                              : 0),
-              HasEnds && Live ? K.ShiftedRowRegisters +
-                                    K.ShiftedElementRegisters * G.Elements
-                              : 0});
+  return std::max({Linear, Batch,
+                   K.MinRegisters + G.Columns + K.MinComputedRegisters * Live,
+                   HasEnds && Live ? K.ShiftedRowRegisters +
+                                         K.ShiftedElementRegisters * G.Elements
+                                   : 0});
 }
 
 double CostModel::Trial::sharedBytes() const {
@@ -316,8 +287,10 @@ double CostModel::Trial::sharedBytes() const {
                                                (C.Cluster + 2) *
                                                (G.InWarp > 1 ? G.Warps : 1);
   double Totals = C.OuterThreads > 1 ? 5.0 * G.Columns * C.block() : 0;
-  return Tiles * (1 + prefetchedShare()) +
-         4.0 * Model.States * G.Rows * Slots * (C.Persistent ? 2 : 1) + Totals;
+  // A persistent block has two buffers for each, so that it can prefetch.
+  return (Tiles + 4.0 * Model.States * G.Rows * Slots) *
+             (C.Persistent ? 2 : 1) +
+         Totals;
 }
 
 /// Fills in what a block takes of a multiprocessor. Returns false if that is
@@ -393,18 +366,14 @@ CostModel::Trial::Effort CostModel::Trial::effort() const {
       (Shuffles * K.ShuffleLatency +
        (CrossesWarps ? K.BarrierLatency + K.BarrierWarpLatency * G.Warps : 0) +
        (C.Cluster > 1 ? K.ClusterLatency : 0));
-  // Each warp of a cluster sends its states to each block.
-  if (C.Persistent && C.Cluster * G.Warps > 128 && States > 1)
-    Waits += K.CrowdLatency;
   // This is how often a round waits for memory.
   double Loads = G.Steps * (C.Keep == Tiling::Nowhere ? 1 + E.Passes : 1);
   if (C.Persistent)
-    Loads = !Moves.CopiesAhead ? K.UnprefetchedWaits
-                               : K.PrefetchedWaits + C.Unprefetched;
+    Loads = Moves.CopiesAhead ? K.PrefetchedWaits : K.UnprefetchedWaits;
   else if (C.Keep == Tiling::Shared)
     Loads = (Moves.CopiesAhead ? K.CopyWaits : G.Steps) +
             K.OperandWaits * G.Steps * (Moves.HeldBytes > 0);
-  double InSeries = stagesRows() && !C.Persistent ? K.StagedRowsInSeries : 1;
+  double InSeries = stagesRows() ? K.StagedRowsInSeries : 1;
   E.Latency = G.Rounds * ((Loads + Model.Gathers) * K.MemoryLatency + Waits) +
               InSeries * E.Instructions * K.InstructionLatency +
               (C.Staged.empty() ? 0 : K.StagingLatency);
@@ -415,9 +384,10 @@ CostModel::Trial::Effort CostModel::Trial::effort() const {
 /// then end.
 double CostModel::Trial::overheadToKeep() const {
   bool Across = !C.AlongInner && C.Head.empty() && !C.Crosswise;
-  double Share = (Across && C.Keep < Tiling::Shared ? K.AcrossExchangeOverhead
-                                                    : K.ExchangeOverhead) /
-                 C.BlocksPerSM;
+  double Share =
+      (Across && C.Keep == Tiling::Computed ? K.AcrossExchangeOverhead
+                                            : K.ExchangeOverhead) /
+      C.BlocksPerSM;
   if (C.Keep == Tiling::Shared) {
     Share += K.SharedWorkOverhead * Model.Work / G.Elements;
     Share += K.NarrowCopyOverhead *
@@ -427,8 +397,7 @@ double CostModel::Trial::overheadToKeep() const {
                K.HeadThreadOverhead * (C.block() - 256);
   }
   if (C.Cluster > 1 && waves() > 1 && C.BlocksPerSM <= 2)
-    Share += C.BlocksPerSM == 1 ? K.OneBlockClusterOverhead
-                                : K.TwoBlockClusterOverhead;
+    Share += K.FewBlocksClusterOverhead;
   return Share;
 }
 
@@ -461,18 +430,6 @@ double CostModel::Trial::overheadToPersist() const {
                  std::ceil(Blocks * G.Warps / 4) / Target::RegistersPerSM;
   Share +=
       K.FullRegistersOverhead * std::max(Taken - K.FullRegistersShare, 0.0);
-  if (stagesRows())
-    Share += K.StagedRoundElements / G.Elements +
-             K.StagedThreadOverhead * std::log2(C.InnerThreads) -
-             K.StagedNarrowSaving * std::log2(Model.Widest / 4.0);
-  if (C.Pitch)
-    Share += C.Vector == Model.Widest
-                 ? K.WholeVectorEndOverhead
-                 : K.NarrowVectorEndOverhead *
-                       std::log2(Model.Widest / 2.0 / C.Vector);
-  else
-    Share +=
-        K.PersistentNarrowOverhead * (C.Vector > 1 && C.Vector < Model.Widest);
   return Share;
 }
 
@@ -503,31 +460,8 @@ double CostModel::Trial::overhead() const {
     Share += K.ClusterOverhead +
              K.ClusterBytes /
                  (Moves.LoadedBytes * iterations() + K.ClusterBaseBytes);
-  if (C.Cluster > 1 && C.Vector == 1 && Model.Widest > 2 &&
-      (C.Persistent || (Model.Loops.KeepsRows && waves() > 1)))
-    Share += K.ScalarClusterOverhead;
-  return Share + K.KeepOverhead * int(C.Keep);
-}
-
-/// The time of persistent clusters whose copies are shifted. Their barriers
-/// keep a block's warps in lockstep, so a round's waits and its work add up,
-/// and only the copies overlap them.
-double CostModel::Trial::microsInLockstep(double Memory,
-                                          double Instructions) const {
-  double Blocks = std::ceil(G.Blocks / multiprocessors());
-  double Issue = K.LockstepIssueCost * Instructions *
-                 llvm::alignTo(Blocks * G.Warps, 4) / IssueRate;
-  double Exposed = Moves.LoadedBytes * C.block() * (1 - prefetchedShare());
-  double Rounds =
-      G.Rounds * (K.LockstepRoundTime + K.LockstepWarpTime * G.Warps +
-                  K.LockstepLoadCost * Exposed / CacheRate) +
-      K.LockstepWorkShare *
-          (Instructions * K.InstructionLatency + Issue / Blocks);
-  constexpr unsigned SpillingRegisters = 216;
-  return smoothMax(K.LockstepPower, {Memory, Rounds, Issue}) *
-         (K.LockstepScale + K.LockstepRoundElements / G.Elements +
-          K.LockstepRowOverhead * std::log2(C.outerStep()) +
-          K.LockstepSpillOverhead * (C.Registers > SpillingRegisters));
+  return Share + K.KeepOverhead * (C.Keep != Tiling::Computed) +
+         K.RereadOverhead * (C.Keep == Tiling::Nowhere);
 }
 
 double CostModel::Trial::micros() const {
@@ -553,9 +487,7 @@ double CostModel::Trial::micros() const {
        Busiest * iterations() / Target::WarpSize * Moves.Wavefronts /
            WavefrontRate,
        Busiest * G.Warps * E.Instructions / IssueRate});
-  Micros = (C.CopyPitch ? microsInLockstep(Memory, E.Instructions)
-                        : Micros * (1 + overhead())) +
-           K.LaunchTime;
+  Micros = Micros * (1 + overhead()) + K.LaunchTime;
   if (Partials)
     Micros +=
         K.SecondKernelTime + K.PartialResultTime * (C.Splits + C.Persistent);

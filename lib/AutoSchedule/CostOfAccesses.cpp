@@ -122,8 +122,6 @@ private:
   bool isCutOut(const Access &A, int64_t Width) const;
   double splitShare(const Access &A, int64_t Width) const;
   void addStaged(const Access &A, int64_t Width);
-  void addForeign(const Access &A);
-  bool addInterleaved(const Access &A, double Vectors, int64_t Most);
   void holdInLoop(double Loads, double Bytes);
   void addDirect(const Access &A);
   void addVectors(const Access &A, double Vectors, int64_t Width);
@@ -153,10 +151,7 @@ void CostModel::TrafficCounter::add(const Access &A) {
   if (A.IsStore && (Model.F[A.Tensor].Opcode == Op::Reduce || Role.Late ||
                     (!Role.HasInner && !Loops.References[0].Inner.empty())))
     return;
-  bool Own = llvm::all_of(A.Strides, [&](auto &Step) {
-    return llvm::is_contained(Loops.Order, Step.first);
-  });
-  Own ? addDirect(A) : addForeign(A);
+  addDirect(A);
 }
 
 void CostModel::TrafficCounter::addStaged(const Access &A, int64_t Width) {
@@ -176,20 +171,6 @@ void CostModel::TrafficCounter::addStaged(const Access &A, int64_t Width) {
   bool Continues = !C.Transposes && A.stride(Along.back()) <= Side;
   if (C.Crosswise && Side < All && !Continues)
     Sum.WastedBytes += Moved * std::pow(K.StagedStripBytes / (Side * Size), 2);
-}
-
-/// Adds an access of another reference tensor than the first. Its vectors and
-/// lanes are assumed to be like the first's.
-void CostModel::TrafficCounter::addForeign(const Access &A) {
-  double Size = A.ElementBytes;
-  double Requests =
-      G.Elements / std::min<double>(C.Vector, Target::VectorBytes / Size);
-  Sum.Instructions += K.AddressInstructions * Requests;
-  if (!A.IsStore)
-    return;
-  Sum.Wavefronts += Requests * std::max(1.0, double(Target::WarpSize) / Lanes);
-  Sum.CacheBytes += G.Elements * Size *
-                    std::max(1.0, SectorBytes / (Lanes * C.Vector * Size));
 }
 
 /// Counts the vectors of one thread, less those that it shares with earlier
@@ -227,29 +208,6 @@ bool CostModel::TrafficCounter::isCutOut(const Access &A, int64_t Width) const {
          (Along.size() == 1 || Model.extent(Along.back()) % C.Vector == 0);
 }
 
-/// If a vector spans the innermost factor, each value of that factor can have a
-/// shorter vector of its own. Returns false if those are not contiguous either.
-bool CostModel::TrafficCounter::addInterleaved(const Access &A, double Vectors,
-                                               int64_t Most) {
-  int64_t Ways = Along.size() > 1 ? Model.extent(Along.back()) : 0;
-  if (A.IsStore || C.Transposes || !Ways || Ways >= C.Vector || C.Vector % Ways)
-    return false;
-  int64_t Each = C.Vector / Ways;
-  int64_t Width = Model.width(A, FactorList(ArrayRef(Along).drop_back()),
-                              std::min(Each, Most));
-  if (Width < 2)
-    return false;
-  double Elements = Vectors * Each * (A.stride(Along.back()) ? Ways : 1),
-         Moved = Elements * A.ElementBytes;
-  Sum.Instructions +=
-      K.InterleavedInstructions * Elements / Width + Elements / 2;
-  Sum.Wavefronts += Moved * Target::WarpSize / LineBytes;
-  Sum.LoadedBytes += Moved;
-  Sum.HeldBytes += Moved;
-  Sum.CacheBytes += Moved;
-  return true;
-}
-
 /// So many \p Loads of \p Bytes each stay in registers while a loop runs.
 void CostModel::TrafficCounter::holdInLoop(double Loads, double Bytes) {
   Sum.HeldBytes += Loads * std::max(Bytes, 4.0);
@@ -274,18 +232,9 @@ void CostModel::TrafficCounter::addDirect(const Access &A) {
   }
   if (C.CopyWidth && isCached(A))
     Width = C.CopyWidth;
-  if (Width == 1 && addInterleaved(A, Vectors, Most))
-    return;
   if (isCutOut(A, Width)) {
     Width = Most;
     Sum.Instructions += K.CutOutInstructions * Vectors;
-    // Two warps have the ends of each row, which they load one element at a
-    // time. That is negligible if they loop along the row.
-    if (C.Pitch && C.AlongInner && G.Steps == 1)
-      Sum.Instructions +=
-          K.CutOutEndInstructions * C.OuterUnroll *
-          std::min(1.0, 2.0 * Target::WarpSize / C.InnerThreads);
-    Sum.Wavefronts += K.CutOutWavefronts * Vectors;
     Sum.HeldBytes += K.CutOutVectors * Target::VectorBytes * Vectors;
   }
   if (C.Transposes && C.OuterTile % Most)
@@ -309,8 +258,7 @@ double CostModel::TrafficCounter::splitShare(const Access &A,
       C.Pitch ? Strip / std::max(C.Vector * A.ElementBytes / Even, 1.0)
               : std::min<double>(Strip, Target::WarpSize *
                                             (hasWholeSide(A) ? C.Vector : 1));
-  return (hasWholeSide(A) ? K.SameBlockSplitShare : 1) * (SectorBytes - Even) /
-         (Run * A.ElementBytes);
+  return (SectorBytes - Even) / (Run * A.ElementBytes);
 }
 
 /// Adds \p Vectors of the tiling's vectors, each of which is accessed in
@@ -346,9 +294,7 @@ void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
     Fetched =
         std::min(Fetched, Sectors * SectorBytes / (Warp * C.Vector * Size));
   }
-  Sum.Instructions += Requests + Vectors * (Width * Size < 4 && C.Vector > 1
-                                                ? K.PackInstructions
-                                                : K.AddressInstructions);
+  Sum.Instructions += Requests + Vectors * K.AddressInstructions;
   Sum.Wavefronts += Requests * Lines;
   if (double Length = Strip * Size;
       Loops.isLarge(A) && !Whole && !hasWholeSide(A))
@@ -363,8 +309,6 @@ void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
     Sum.SplitBytes += Moved * splitShare(A, Width);
   if (A.IsStore) {
     Sum.Stores = true;
-    if (Loops.isLarge(A) && C.Vector * Size > Target::VectorBytes)
-      Sum.SplitBytes += K.WideStoreSplitShare * Moved;
     // L1 does not merge stores, so each request sends whole sectors to L2.
     double InLine = std::min<double>(Lanes, Warp) * C.Vector * Size;
     Sum.CacheBytes +=
@@ -386,18 +330,11 @@ CostModel::Traffic CostModel::trafficOf(const Tiling &C, const Geometry &G) {
   for (const Access &A : Loops.Accesses)
     Counter.add(A);
   // A copy holds the whole tile, however much of it each access reads.
-  double Slots = G.Elements;
-  if (C.CopyPitch)
-    Slots =
-        C.CopyWidth *
-        llvm::divideCeil(C.outerStep() *
-                             (llvm::divideCeil(C.innerStep(), C.CopyWidth) + 2),
-                         C.block());
   for (ValueId V : C.Cached)
     if (!C.Crosswise ||
         llvm::none_of(C.Staged, [&](const Tiling::StagedAccess &S) {
           return Loops.Accesses[S.Access].Tensor == V;
         }))
-      Counter.Sum.SharedBytes += Slots * sizeOf(F[V].Type);
+      Counter.Sum.SharedBytes += G.Elements * sizeOf(F[V].Type);
   return Counter.Sum;
 }

@@ -5,7 +5,7 @@
 using namespace weft;
 
 std::string Tiling::str() const {
-  static constexpr const char *Keeps[] = {"", " packed", " shared", " reread"};
+  static constexpr const char *Keeps[] = {"", " shared", " reread"};
   std::string Text = llvm::formatv("v{0} outer t{1}u{2} inner t{3}u{4}{5}",
                                    Vector, OuterThreads, OuterUnroll,
                                    InnerThreads, InnerUnroll, Keeps[Keep]);
@@ -15,7 +15,6 @@ std::string Tiling::str() const {
   };
   Add(HeadThreads > 1, "head", HeadThreads);
   Add(CopyWidth, "copy", CopyWidth);
-  Add(Unprefetched, "unprefetched", Unprefetched);
   Add(Cluster > 1, "cluster", Cluster);
   Add(Splits > 1, "splits", Splits);
   Add(Persistent, "resident", Persistent);
@@ -37,17 +36,12 @@ bool Candidates::add(Tiling &C) {
     return false;
   int64_t Pieces = Model.extent(C.Pieces);
   int64_t Elements = C.Vector * C.OuterUnroll * C.InnerUnroll * Pieces;
-  auto Exceeds = [&](int64_t Instructions) {
-    return Elements > std::clamp<int64_t>(Instructions / (Model.Loops.Work + 1),
-                                          Pieces, 128);
-  };
-  // These limits on a thread's unrolled instructions keep the code small. A
-  // persistent kernel may be longer if it has so few threads that each gets the
-  // most registers.
-  constexpr int64_t Short = 2560, Long = 3200, FewThreads = 256;
-  if (C.block() > Target::MaxBlock || Exceeds(C.Persistent ? Long : Short) ||
-      !Model.estimate(C) ||
-      (Exceeds(Short) && C.block() * C.BlocksPerSM > FewThreads))
+  // This limit on a thread's unrolled instructions keeps the code small.
+  constexpr int64_t MaxInstructions = 2560;
+  if (C.block() > Target::MaxBlock ||
+      Elements > std::clamp<int64_t>(MaxInstructions / (Model.Loops.Work + 1),
+                                     Pieces, 128) ||
+      !Model.estimate(C))
     return false;
   // A tiling that is this many times slower is of no interest, even to a sweep.
   // Transposes get more room, because rank() favours them.

@@ -38,7 +38,6 @@ struct ThreadSearch {
   void lanesAlongRows(Tiling C);
   void chooseRowGap(Tiling &C) const;
   void stageShortRows(Tiling C);
-  void holdOperands(Tiling C);
 };
 } // namespace
 
@@ -51,13 +50,16 @@ bool ThreadSearch::canCutOut(const Tiling &C) const {
          });
 }
 
-bool weft::alignRows(const CostModel &Model, Tiling &C, const Access &Lead) {
+/// Shifts the vector's axis at each step of the other axis, so that the vectors
+/// of \p Lead are aligned. Returns false if that cannot work or pay.
+static bool alignRows(const CostModel &Model, Tiling &C, const Access &Lead) {
   const Frame &Loops = Model.Loops;
   constexpr int64_t MinVectors = 32;
   const FactorList &Along = C.AlongInner ? C.Inner : C.Outer,
                    &Across = C.AlongInner ? C.Outer : C.Inner;
   int64_t Length = C.AlongInner ? rowLength(Model, C) : Model.extent(C.Outer);
-  if (Along.empty() || Across.empty() || !C.Pieces.empty() || Loops.Scans ||
+  if (C.Persistent || C.Vector != Model.Widest || Along.empty() ||
+      Across.empty() || !C.Pieces.empty() || Loops.Scans ||
       Length < MinVectors * Model.Widest || Model.Bytes < ManyBytes ||
       Lead.stride(Along.back()) != 1 || !isDense(Model, Lead, Along) ||
       Model.Buffers[Lead.Tensor].Alignment < Target::VectorBytes)
@@ -66,14 +68,10 @@ bool weft::alignRows(const CostModel &Model, Tiling &C, const Access &Lead) {
   C.Alignment = C.Vector;
   if (!C.Pitch->isUniform())
     return false;
-  if (C.AlongInner && !C.Persistent)
-    return C.Vector == Model.Widest;
-  // Narrower vectors have fewer alignment classes, which suits a few large
-  // clusters.
+  if (C.AlongInner)
+    return true;
   C.AlignmentClasses = C.Vector / std::gcd(C.Vector, C.Pitch->divisor());
-  bool Combines = C.AlongInner || (Model.MaySplit && Loops.canSplit() &&
-                                   C.Vector == Model.Widest);
-  return Combines && C.AlignmentClasses > 1 &&
+  return Model.MaySplit && Loops.canSplit() && C.AlignmentClasses > 1 &&
          Loops.extent(Along).isConstant() && isDense(Model, Lead, Across);
 }
 
@@ -102,7 +100,7 @@ void ThreadSearch::chooseVector(Tiling C) {
 }
 
 void ThreadSearch::lanesAcrossRows(Tiling C) {
-  constexpr int64_t MaxLanes = 256, MaxTiny = 4;
+  constexpr int64_t MaxLanes = 256;
   int64_t Across =
       divideCeil(Model.extent(C.Outer) + C.outerSlack(), C.outerVector());
   SmallVector<int64_t> Lanes =
@@ -123,13 +121,8 @@ void ThreadSearch::lanesAcrossRows(Tiling C) {
       C.InnerThreads = std::min<int64_t>(
           {Deep, nextPowerOfTwo(rowLength(Model, C)),
            Loops.Scans ? Target::WarpSize : Target::MaxBlock});
-      // A thread with tiny rows to itself takes several.
-      bool Tiny = C.InnerThreads == 1 && rowLength(Model, C) <= MaxTiny;
-      for (int64_t Unroll : powersOfTwo(1, Tiny ? 8 : 1)) {
-        C.OuterUnroll = Unroll;
-        if (C.block() * 3 > Block || Block == 128)
-          searchRowStorage(Found, C);
-      }
+      if (C.block() * 3 > Block || Block == 128)
+        searchRowStorage(Found, C);
     }
 }
 
@@ -197,15 +190,13 @@ void ThreadSearch::chooseRowGap(Tiling &C) const {
 /// Short rows that do not divide into vectors are staged. A block copies
 /// several, end to end, in vectors that ignore where each row ends.
 void ThreadSearch::stageShortRows(Tiling C) {
-  // Longer rows gain only if their elements are narrow, they stay on chip, and
-  // no column totals take the registers.
-  int64_t MaxLength =
-      Model.Widest > 4 && Loops.KeepsRows && !C.Persistent ? 1280 : 512;
+  // Longer rows gain only if their elements are narrow and they stay on chip.
+  int64_t MaxLength = Model.Widest > 4 && Loops.KeepsRows ? 1280 : 512;
   Expr Length = Loops.extent(C.Inner);
-  if (!C.AlongInner || !C.Pieces.empty() || !Length.isConstant() ||
-      Length.constant() > MaxLength || Length.constant() % Model.Widest == 0 ||
-      C.Outer.empty() || Loops.References.size() > 1 || Loops.Scans ||
-      Model.Bytes < ManyBytes)
+  if (!C.AlongInner || C.Persistent || !C.Pieces.empty() ||
+      !Length.isConstant() || Length.constant() > MaxLength ||
+      Length.constant() % Model.Widest == 0 || C.Outer.empty() ||
+      Loops.References.size() > 1 || Loops.Scans || Model.Bytes < ManyBytes)
     return;
   FactorList All = C.Outer;
   All.append(C.Inner);
@@ -229,29 +220,8 @@ void ThreadSearch::stageShortRows(Tiling C) {
         if (C.OuterThreads * Unroll % Model.Widest)
           continue;
         chooseRowGap(C);
-        if (C.Persistent)
-          searchPersistent(Found, C);
-        else
-          Found.add(C);
+        Found.add(C);
       }
-}
-
-/// Operands that all rows share, such as a bias, may be as large as a row, and
-/// are expensive to load if misaligned. A persistent block loads them once.
-void ThreadSearch::holdOperands(Tiling C) {
-  constexpr double OddBytes = 24 * 1024, AlignedBytes = 1 << 20;
-  if (C.Persistent || !C.AlongInner || !Loops.KeepsRows || Loops.Scans ||
-      Loops.References.size() > 1 || !C.Pieces.empty())
-    return;
-  double Shared = 0, Length = Model.extent(C.Inner);
-  for (const Access &A : Loops.Accesses)
-    if (!A.movesAlong(C.Outer))
-      Shared += A.Bytes;
-  bool Odd = Model.extent(C.Inner) % Model.Widest;
-  C.Persistent = 1;
-  if (Shared > (Odd ? OddBytes : AlignedBytes) &&
-      Shared >= Length * Lead.ElementBytes)
-    chooseVector(C);
 }
 
 void weft::searchRows(Candidates &Found, Tiling C) {
@@ -259,5 +229,4 @@ void weft::searchRows(Candidates &Found, Tiling C) {
   Search.stageShortRows(C);
   Search.chooseVector(C);
   searchCrosswiseRows(Found, C);
-  Search.holdOperands(C);
 }

@@ -29,10 +29,11 @@ static Expected<unsigned> findProblem(StringRef Program, Sweep &S) {
   if (!M)
     return M.takeError();
   unsigned Count = 0;
-  auto Copy = [&](const TilingProblem &P) {
+  auto Copy = [&](const TilingProblem &P, ArrayRef<Tiling> Ranked) {
     ++Count;
     S.Problem.emplace(S.F = P.F, S.Loops.emplace(P.Loops), S.T,
                       S.Sizes = P.Sizes, P.Buffers, P.MaySplit);
+    return Ranked;
   };
   Refusals Refused;
   Graph G = simplify(M->Function, {.LibraryMatmul = true}, Guards());
@@ -98,8 +99,9 @@ static Error readLine(StringRef Line, std::optional<Target> &Card,
 Error Dataset::read(StringRef Text) {
   std::optional<Target> Card;
   unsigned Number = 0;
+  Text.consume_front("\xEF\xBB\xBF");
   for (StringRef Line : llvm::split(Text, '\n'))
-    if (++Number; !Line.empty())
+    if (++Number; !Line.trim().empty())
       if (Error Err = readLine(Line, Card, *this))
         return invalid("line " + llvm::Twine(Number) + ": " +
                        llvm::toString(std::move(Err)));

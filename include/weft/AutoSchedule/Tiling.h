@@ -21,7 +21,6 @@ struct Tiling {
   /// Where a row waits until its reduction is known.
   enum KeepTy : uint8_t {
     Computed, ///< In registers, as the values that were computed from it.
-    Loaded,   ///< In registers, as it was loaded.
     Shared,   ///< In shared memory.
     Nowhere   ///< It is read again.
   };
@@ -62,8 +61,7 @@ struct Tiling {
   int64_t Persistent = 0;
   /// If not 0, the inner extent is symbolic and assumed to be at most this.
   int64_t Bound = 0;
-  /// If not 0, a block covers this much of the axis in one iteration, which may
-  /// be less than its threads could.
+  /// The sides of a transpose's tile, or else 0.
   int64_t OuterTile = 0, InnerTile = 0;
   /// In a transpose, a warp's lanes cover this much of the tile's outer side,
   /// and then move on along the inner one.
@@ -76,7 +74,7 @@ struct Tiling {
   int64_t Alignment = 1;
   /// Rows that need the same shift form an alignment class. A block that sums
   /// along the other axis takes rows of one class only, so this number divides
-  /// Splits or Persistent. The report says "phases".
+  /// Splits. The report says "phases".
   int64_t AlignmentClasses = 1;
   KeepTy Keep = Computed;
   /// The inputs whose part of the row is held in shared memory.
@@ -84,10 +82,6 @@ struct Tiling {
   /// If not 0, the cached inputs are copied by loops of their own, in vectors
   /// of this width.
   int64_t CopyWidth = 0;
-  /// If set, those loops start at sectors. This is the distance between rows.
-  std::optional<Expr> CopyPitch;
-  /// This many cached inputs of a persistent block have no second buffer.
-  size_t Unprefetched = 0;
   SmallVector<StagedAccess> Staged;
   /// The staged rows that a warp reads at once are this many apart, which
   /// spreads them over the banks of shared memory.
