@@ -132,7 +132,8 @@ Effort SortSearch::count(const Tiling &C) const {
 /// Fills in \p C's estimates. Returns false if it does not fit the target.
 bool SortSearch::estimate(Tiling &C) const {
   constexpr int64_t MaxItemBytes = 256, BaseRegisters = 44, Reserved = 1024;
-  // One warp issues an instruction in every other cycle at best.
+  // A warp on its own issues an instruction in so many cycles. The limits that
+  // do not bind still add this share of their time.
   constexpr double CyclesPerMicro = 1800, InstructionCycles = 2.5,
                    OverlapLoss = 0.15;
   Effort E = count(C);
@@ -157,8 +158,10 @@ bool SortSearch::estimate(Tiling &C) const {
                    CyclesPerMicro;
   double Starts = C.Blocks * K.BlockTime,
          Longest = std::max({Memory, Issue, Latency, Starts});
+  // A block's loads do not overlap with its own network, only with others'.
   C.Micros = K.LaunchTime + Longest +
-             OverlapLoss * (Memory + Issue + Latency + Starts - Longest);
+             OverlapLoss * (Memory + Issue + Latency + Starts - Longest) +
+             std::min(Memory, Issue) / C.BlocksPerSM;
   return true;
 }
 

@@ -43,11 +43,6 @@ State SortingNetwork::select(Value Test, const State &Then, const State &Else) {
 
 /// The lesser of two items, or the greater one.
 State SortingNetwork::pick(const State &X, const State &Y, Value Greater) {
-  if (B.typeOf(X[0]) == DType::U32) {
-    Value Most = compute(Op::Maximum, DType::U32, {X[0], Y[0]});
-    return select(Greater, {Most},
-                  {compute(Op::Minimum, DType::U32, {X[0], Y[0]})});
-  }
   return select(compute(Op::Xor, DType::Bool, {less(Y, X), Greater}), Y, X);
 }
 
@@ -55,7 +50,7 @@ void SortingNetwork::order(State &X, State &Y, Value Descending) {
   DType Type = B.typeOf(X[0]);
   if (Type == DType::F64) {
     // These four exact instructions replace two comparisons and four selects.
-    // Twice is the double of the difference if the two must swap, and else 0.
+    // Twice is two times the difference if the items must swap, and else 0.
     auto Number = [&](double V) {
       return B.constant(Type, encodeFloat(V, Type));
     };
@@ -67,12 +62,8 @@ void SortingNetwork::order(State &X, State &Y, Value Descending) {
     Y[0] = compute(Op::Fma, Type, {Twice, Number(0.5), Y[0]});
     return;
   }
-  State First = pick(X, Y, Descending);
-  Y = Type == DType::U32
-          ? pick(X, Y, compute(Op::Not, DType::Bool, Descending))
-          : select(compute(Op::Xor, DType::Bool, {less(Y, X), Descending}), X,
-                   Y);
-  X = First;
+  Value Swaps = compute(Op::Xor, DType::Bool, {less(Y, X), Descending});
+  std::tie(X, Y) = std::pair{select(Swaps, Y, X), select(Swaps, X, Y)};
 }
 
 State SortingNetwork::shuffle(State Item, unsigned Mask) {
