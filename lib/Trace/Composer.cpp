@@ -92,8 +92,17 @@ static bool proveByCases(const Expr &E, int &Budget) {
 bool Composer::proves(const Expr &E) const {
   if (E.overflowed() || E.isConstant())
     return !E.overflowed() && E.constant() >= 0;
-  int Budget = 64;
-  return E.min() >= 0 || proveByCases(facts().refine(E), Budget);
+  // Facts can also change an expression into one that is harder to prove.
+  // Trying both keeps the answer independent of whether a requirement came
+  // first.
+  auto Proves = [](const Expr &Form) {
+    int Budget = 64;
+    return proveByCases(Form, Budget);
+  };
+  if (E.min() >= 0)
+    return true;
+  Expr Refined = facts().refine(E);
+  return Proves(Refined) || (Refined != E && Proves(E));
 }
 
 void Composer::require(const Condition &C,
