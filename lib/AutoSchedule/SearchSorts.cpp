@@ -136,6 +136,7 @@ bool SortSearch::estimate(Tiling &C) const {
   // do not bind still add this share of their time.
   constexpr double CyclesPerMicro = 1800, InstructionCycles = 2.5,
                    OverlapLoss = 0.15;
+  constexpr unsigned EnoughBlocks = 4;
   Effort E = count(C);
   C.Registers = llvm::alignTo(BaseRegisters + E.ItemBytes * 5 / 16, 8);
   C.SharedBytes = E.SharedBytes;
@@ -161,7 +162,7 @@ bool SortSearch::estimate(Tiling &C) const {
   // A block's loads do not overlap with its own network, only with others'.
   C.Micros = K.LaunchTime + Longest +
              OverlapLoss * (Memory + Issue + Latency + Starts - Longest) +
-             std::min(Memory, Issue) / C.BlocksPerSM;
+             std::min(Memory, Issue) / std::min(C.BlocksPerSM, EnoughBlocks);
   return true;
 }
 

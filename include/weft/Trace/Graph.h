@@ -44,9 +44,8 @@ using AxisList = SmallVector<int64_t, 4>;
 /// Scan         Inclusive, along Axes[0]; otherwise as Reduce, in the operands'
 ///              shape.
 /// Sort         Stable, along Axes[0]: ascending if Combine is Min, descending
-/// if
-///              it is Max. Component 0 is the elements, and 1 their positions
-///              as i64. Both are 0 after the first Offsets[0].
+///              if it is Max. Component 0 is the elements, and 1 their
+///              positions as i64. Both are 0 after the first Offsets[0].
 /// Gather       (x, i64 indices of the result's shape...). Axis d of x follows
 ///              result axis Axes[d], of the same extent, or the next index
 ///              operand where Axes[d] is -1. One outside [0, n) reads Bits.
