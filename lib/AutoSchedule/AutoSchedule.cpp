@@ -203,17 +203,19 @@ Error AutoScheduler::checkMerge(
     llvm::function_ref<std::vector<Fragment>()> Pieces) {
   // Each collective has shared memory of its own, which a long chain exhausts.
   constexpr unsigned FewCollectives = 16;
-  if (Loops.Reductions + Loops.Scans > FewCollectives &&
+  if ((Loops.Sorts || Loops.Reductions + Loops.Scans > FewCollectives) &&
       !tile(F, Loops, true).best())
     return makeError(ErrorCode::InvalidSchedule,
                      "the kernel would grow too large");
-  if (FixedOrder && !tile(F, Loops, true).best())
+  // The tiling of a sort depends on the number of its rows.
+  if (FixedOrder && (Loops.Sorts ? Loops.Reductions + Loops.Scans > 0
+                                 : !tile(F, Loops, true).best()))
     return invalidSchedule("its sums would change their order");
   // A chain computes nothing twice, and only as one kernel can it skip what a
   // mask excludes.
   if (Loops.Products ? Loops.Products->has(Contraction::Reduction::Feeder) &&
                            tile(F, Loops, true).OfProducts[0].Fits
-                     : !mayBeBetterCut(Loops))
+                     : Loops.Sorts || !mayBeBetterCut(Loops))
     return Error::success();
   if (std::optional<Choice> Best = tile(F, Loops, true).best()) {
     if (Best->OfRows && !isSlowerThanTwoPasses(*Best->OfRows, Loops, T))

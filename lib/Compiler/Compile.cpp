@@ -196,10 +196,11 @@ Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
   if (Error Err = assumeExtents(M.Function, Sizes))
     return Err;
   // Rewrites remove the empty tensors, so they must see which are.
-  Graph G = simplify(planMatmuls(foldSizes(M.Function, Sizes),
-                                 Automatic ? nullptr : &*M.Schedule, Sizes, T,
-                                 Options),
-                     Rewrites, Sizes);
+  Graph G = planMatmuls(foldSizes(M.Function, Sizes),
+                        Automatic ? nullptr : &*M.Schedule, Sizes, T, Options);
+  if (Automatic)
+    G = splitSorts(G, Sizes);
+  G = simplify(std::move(G), Rewrites, Sizes);
   if (Error Err = assumeExtents(G, Sizes))
     return Err;
 

@@ -17,6 +17,8 @@ static bool keepsNaN(const Node &N, size_t Operand) {
   case Op::Reduce:
   case Op::Scan:
     return N.Combine != Combiner::ArgMin && N.Combine != Combiner::ArgMax;
+  case Op::Sort:
+    return N.Combine == Combiner::Max || N.Offsets[0] == N.Extents[N.Axes[0]];
   case Op::Scatter:
     return N.Combine == Combiner::Replace || N.Combine == Combiner::Sum;
   default:

@@ -74,6 +74,7 @@ private:
 
   SmallVector<unsigned> storageLoops(ValueId V) const;
   void trimRows(ValueId V, Storage &Held) const;
+  void trimSortedRows(ValueId V, Storage &Held) const;
   Storage &storage(ValueId V);
   Expr address(ValueId V, const Expr &Slot);
   std::optional<ir::Access> slotToWrite(ValueId V, PointId At);
