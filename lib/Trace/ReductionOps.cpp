@@ -220,7 +220,8 @@ static Tensor runningTotal(Composer &C, Tensor X, std::optional<int64_t> Axis,
   return running<Combine>(C, C.cast(X, totalType(X, Wanted)), Axis);
 }
 
-static Tensor matmul(Composer &C, Tensor A, Tensor B) {
+static Tensor matmul(Composer &C, Tensor A, Tensor B,
+                     std::optional<DType> Wanted) {
   auto Misfit = [&] {
     return "shapes " + shapeText(A.Extents) + " and " + shapeText(B.Extents) +
            " do not multiply";
@@ -229,7 +230,7 @@ static Tensor matmul(Composer &C, Tensor A, Tensor B) {
     C.fail(Misfit());
     return A;
   }
-  DType Type = C.promote({A, B});
+  DType Type = Wanted ? *Wanted : C.promote({A, B});
   Tensor X = C.cast(A.rank() == 1 ? C.insertAxis(A, 0) : A, Type);
   Tensor Y = C.cast(B.rank() == 1 ? C.insertAxis(B, 1) : B, Type);
   Expr Rows = X.Extents.end()[-2], Depth = X.Extents.back(),
@@ -309,8 +310,10 @@ static constexpr OpInfo Ops[] = {
      rule<running<Combiner::Max>>},
     {"cummin", "a, axis=none", "The running minimum",
      rule<running<Combiner::Min>>},
-    {"matmul", "x1, x2",
-     "The matrix product of the last two axes; the others broadcast",
+    {"matmul", "x1, x2, dtype=none",
+     "The matrix product of the last two axes; the others broadcast. With "
+     "`dtype`, both are converted to it first, so `bf16` can give `f32` and "
+     "`i8` can give `i32`",
      rule<matmul>},
     {"reduce",
      "join, operands, axis=none, keepdims=false, component=0, dtype=none",

@@ -58,6 +58,14 @@ TEST(OpsTest, NarrowArithmeticKeepsScalarsInF32) {
                 {"h > 0.1", "bool[2] 0 1"}});
 }
 
+TEST(OpsTest, MatmulGivesTheTypeThatIsAskedFor) {
+  // Neither 81.0100 in bf16 nor the products of 70 in i8 would survive.
+  expectValues({{"h @ h, matmul(h, h, f32)", "bf16[] 81; f32[] 81.01"},
+                {"matmul(astype(i * 10, i8), astype(i * 10, i8), dtype=i32)",
+                 "i32[] 10700"},
+                {"matmul(m, k, i64)", "i64[2] 0 3"}});
+}
+
 TEST(OpsTest, LiteralsAndSizesFold) {
   expectValues(
       {{"v * (1 / 2)", "f32[4] -0.75 1.25 0 1.25"},
