@@ -3,14 +3,13 @@ foreach(example custom_op decoder_layer kernel_test lazy_host rmsnorm)
   target_link_libraries(example-${example} PRIVATE Weft::Weft)
   target_compile_options(example-${example} PRIVATE -Wall -O1 -fno-exceptions)
   target_link_options(example-${example} PRIVATE LINKER:--as-needed)
+  set_target_properties(example-${example} PROPERTIES CXX_STANDARD 17)
   if(NOT example STREQUAL rmsnorm) # tests/ gives that one its files.
-    set_target_properties(example-${example} PROPERTIES CXX_STANDARD 17)
     add_test(NAME example-${example} COMMAND example-${example})
   endif()
 endforeach()
 
 find_package(GTest REQUIRED)
 target_link_libraries(example-kernel_test PRIVATE GTest::gmock_main)
-target_link_libraries(example-rmsnorm PRIVATE WeftTools)
 # It calls nothing of the library directly, so --as-needed drops the link.
 target_link_libraries(example-lazy_host PRIVATE ${CMAKE_DL_LIBS})

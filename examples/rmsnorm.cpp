@@ -1,8 +1,6 @@
 //===- rmsnorm.cpp - weft::jit on tensors from a file ---------------------===//
 // example-rmsnorm INPUTS OUTPUTS reads "x" and "weight" from one safetensors
 // file, and writes the result to another.
-#include "Support/Safetensors.h"
-#include "Support/Tool.h"
 #include <weft/Weft.h>
 
 using weft::exitOnError;
@@ -19,17 +17,15 @@ int main(int Argc, char **Argv) {
   });
 
   const weft::Context &Context = RMSNorm.context();
-  auto File = weft::tool::readFile(Argv[1]);
-  auto Inputs = exitOnError(
-      weft::tool::readSafetensors(File->getBuffer(), {"x", "weight"}));
   DLDevice Device = Context.bestDevice();
-  for (weft::Array &Input : Inputs)
-    Input = exitOnError(Context.copy(Input, Device));
+  auto File = exitOnError(weft::Safetensors::open(Argv[1]));
+  std::vector<weft::Array> Inputs;
+  for (const char *Name : {"x", "weight"})
+    Inputs.push_back(
+        exitOnError(Context.copy(exitOnError(File.find(Name)), Device)));
 
-  weft::Array Y = exitOnError(RMSNorm(Inputs[0], Inputs[1]))[0];
+  weft::Array Y = exitOnError(RMSNorm(Inputs))[0];
 
-  Y = exitOnError(Context.copy(Y, weft::Host));
-  weft::tool::writeFile(Argv[2],
-                        [&](auto &OS) { weft::tool::writeSafetensors(OS, Y); });
+  exitOnError(weft::Safetensors::save(Context, {{"0", Y}}, Argv[2]));
   std::printf("ran on %s\n", Context.describe(Device)->Name);
 }

@@ -1,6 +1,6 @@
 # The tools see Weft as any embedder does. Their own copy of LLVM's Support
 # library serves for options, JSON and files.
-add_library(WeftTools STATIC Support/Safetensors.cpp Support/Tool.cpp)
+add_library(WeftTools STATIC Support/Tool.cpp)
 target_include_directories(WeftTools PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(WeftTools SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS})
 target_link_libraries(WeftTools PUBLIC Weft::Weft LLVMSupport)

@@ -17,7 +17,7 @@ extern "C" {
 #endif
 
 /** Goes up whenever the table grows. */
-#define WEFT_API_VERSION 1
+#define WEFT_API_VERSION 2
 
 /** DLPack's codes for the 8-bit types that its older headers lack. */
 enum { WeftDLBool = 6, WeftDLFloat8E4M3 = 10, WeftDLFloat8E5M2 = 12 };
@@ -28,6 +28,10 @@ typedef struct WeftOpaqueContext *WeftContextRef;
 typedef struct WeftOpaqueGraph *WeftGraphRef;
 /** A program and its compiled specialisations. Thread-safe. */
 typedef struct WeftOpaqueFunction *WeftFunctionRef;
+/** Work that has been captured in a CUDA graph. One thread at a time. */
+typedef struct WeftOpaqueCapture *WeftCaptureRef;
+/** The named tensors of a safetensors file. Thread-safe. */
+typedef struct WeftOpaqueSafetensors *WeftSafetensorsRef;
 
 enum {
   WeftErrorInvalidArgument = 1, /**< Tensors or options do not fit. */
@@ -179,6 +183,8 @@ typedef void (*WeftLogCallback)(void *User, uint32_t Level,
                                 const char *Message);
 /** Enqueues work on \p Stream, and returns null or an error from Weft. */
 typedef WeftError *(*WeftWorkCallback)(void *User, void *Stream);
+/** Gets the next bytes of a file. */
+typedef void (*WeftWriteCallback)(void *User, const void *Data, size_t Size);
 
 typedef struct WeftPluginInfo {
   size_t StructSize;
@@ -271,6 +277,43 @@ typedef struct WeftPluginInfo {
    * Stream. It waits, except between equal dense layouts on one GPU. */
   WeftError *(*CopyTensor)(WeftContextRef Context, const DLTensor *To,
                            const DLTensor *From, void *Stream);
+
+  /* Since API version 2. */
+  /** Says where in the host's source the next ops are written. Their errors
+   * name that place, and so does the error of a call whose sizes they refuse.
+   * A null \p File means nowhere. */
+  WeftError *(*SetSourceLine)(WeftGraphRef Graph, const char *File,
+                              uint32_t Line);
+
+  /** Captures what \p Work enqueues in a CUDA graph, and runs none of it. The
+   * simulator instead calls \p Work at each replay. So \p User, and the
+   * functions and tensors that \p Work uses, must outlive the last replay. */
+  WeftError *(*CreateCapture)(WeftContextRef Context, DLDevice Device,
+                              WeftWorkCallback Work, void *User,
+                              WeftCaptureRef *Capture);
+  /** Enqueues the captured work, and does not wait. */
+  WeftError *(*Replay)(WeftCaptureRef Capture, void *Stream);
+  void (*ReleaseCapture)(WeftCaptureRef Capture);
+
+  /** Maps a file into memory. Writing to its tensors leaves the file alone. */
+  WeftError *(*OpenSafetensors)(const char *Path, WeftSafetensorsRef *File);
+  /** The same for a file's contents, which its tensors borrow. */
+  WeftError *(*ParseSafetensors)(const void *Data, size_t Size,
+                                 WeftSafetensorsRef *File);
+  /** The sorted names, which are valid as long as \p File. */
+  WeftError *(*ListTensors)(WeftSafetensorsRef File, const char *const **Names,
+                            size_t *NumNames);
+  /** A row-major host tensor, which keeps the file mapped until its deleter
+   * runs. Only the tensors that are asked for need to be valid. */
+  WeftError *(*FindTensor)(WeftSafetensorsRef File, const char *Name,
+                           DLManagedTensor **Tensor);
+  /** Gives \p Write a safetensors file with tensors of any layout and device.
+   * It waits for the default stream. */
+  WeftError *(*WriteSafetensors)(WeftContextRef Context,
+                                 const char *const *Names,
+                                 const DLTensor *Tensors, size_t NumTensors,
+                                 WeftWriteCallback Write, void *User);
+  void (*ReleaseSafetensors)(WeftSafetensorsRef File);
 } WeftPluginInfo;
 
 /** Never null, and valid while the library is loaded. */

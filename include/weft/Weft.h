@@ -4,6 +4,7 @@
 #ifndef WEFT_WEFT_H
 #define WEFT_WEFT_H
 
+#include "weft/Embed/Safetensors.h"
 #include "weft/Embed/Tracing.h"
 #include <atomic>
 #include <map>
@@ -23,7 +24,21 @@ struct JitOptions {
   };
   std::vector<Extent> Symbolic = {};
   std::string Name = "program";
+  /// What errors and printed stages call the first inputs, instead of "in0".
+  std::vector<std::string> InputNames = {};
 };
+
+namespace detail {
+/// The inputs of a call, in braces or in a vector.
+struct InputList {
+  std::vector<DLTensor> Views;
+
+  InputList(std::initializer_list<DLTensor> Inputs) : Views(Inputs) {}
+  template <typename T>
+  InputList(const std::vector<T> &Inputs)
+      : Views(Inputs.begin(), Inputs.end()) {}
+};
+} // namespace detail
 
 /// A C++ function on tensors, which is traced for each new combination of types
 /// and ranks. Extents start static, and one that is seen to change becomes
@@ -36,11 +51,23 @@ public:
       : Self(new State{std::move(Body), std::move(Given), Arity}) {}
 
   /// Enqueues the function, and allocates its outputs.
-  template <typename... Ts>
+  template <typename... Ts,
+            std::enable_if_t<
+                (std::is_convertible_v<const Ts &, DLTensor> && ...), int> = 0>
   Expected<std::vector<Array>> operator()(const Ts &...Inputs) const {
-    std::vector<DLTensor> All = {Inputs...};
-    Expected<const Function *> Found = find(All);
-    return Found ? (*Found)->run(Call(All)) : Found.error();
+    return run(Call(std::vector<DLTensor>{Inputs...}));
+  }
+  /// The same for a list of inputs. \p Sizes gives the values of the body's own
+  /// symbols: `F({X, Cache}, {{"Position", 17}})`.
+  Expected<std::vector<Array>> operator()(const detail::InputList &Inputs,
+                                          Span<WeftSize> Sizes = {}) const {
+    return run(Call(Inputs.Views).with(Sizes));
+  }
+  /// The same with all that a call can have, such as a stream.
+  Expected<std::vector<Array>> run(const Call &C) const {
+    Expected<const Function *> Found =
+        find(Span<DLTensor>::of(C.Inputs, C.NumInputs));
+    return Found ? (*Found)->run(C) : Found.error();
   }
   /// Enqueues the function, with the host's own outputs or allocator. Once
   /// warm, it takes no lock and allocates nothing.
@@ -170,9 +197,11 @@ private:
         Shape.push_back(E->Symbol.empty() ? Size(E->Seen)
                                           : Size::symbol(E->Symbol));
       Trace::Kind Kind = Trace::kindOf(T);
-      Parameters.push_back(
-          G.input(nullptr, Kind.Type, Shape,
-                  {Value(HostScalars && Kind.IsHostScalar).as("host")}));
+      const std::vector<std::string> &Names = Self->Given.InputNames;
+      size_t Index = Parameters.size();
+      Parameters.push_back(G.input(
+          Index < Names.size() ? Names[Index].c_str() : nullptr, Kind.Type,
+          Shape, {Value(HostScalars && Kind.IsHostScalar).as("host")}));
     }
     G.output(Self->Body(Parameters));
     return G.compile(Self->Given.Owner, Self->Given.Compile);

@@ -110,6 +110,8 @@ public:
       return Err;
     return Status == cuda::Success;
   }
+  Expected<std::unique_ptr<Capture>>
+  capture(std::function<Error(Stream)> Work) override;
   Expected<std::vector<double>> time(llvm::function_ref<Error(Stream)> Work,
                                      unsigned Replays) override;
 
@@ -191,6 +193,24 @@ public:
                      nullptr};
     return On.check(On.cuLaunchKernelEx(&Config, Handle, nullptr, Extra),
                     Twine("launch kernel '") + Info.Name + "'");
+  }
+};
+
+class GPUCapture final : public Capture {
+public:
+  GPU &On;
+  Handle Runnable = nullptr; ///< A CUgraphExec.
+
+  explicit GPUCapture(GPU &On) : On(On) {}
+  ~GPUCapture() override {
+    if (GPU::Setup Scope(On); Runnable)
+      On.cuGraphExecDestroy(Runnable);
+  }
+
+  Error replay(Stream Queue) override {
+    return On.enter(/*NeedsFlag=*/false, [&](void *) {
+      return On.check(On.cuGraphLaunch(Runnable, Queue), "replay a CUDA graph");
+    });
   }
 };
 } // namespace
@@ -400,33 +420,56 @@ Error GPU::enter(bool NeedsFlag, llvm::function_ref<Error(void *)> Launches) {
   return Launches(Flag);
 }
 
-Expected<std::vector<double>> GPU::time(llvm::function_ref<Error(Stream)> Work,
-                                        unsigned Replays) {
+Expected<std::unique_ptr<Capture>>
+GPU::capture(std::function<Error(Stream)> Work) {
   Current Scope(*this);
+  // The default stream cannot be captured.
   Expected<Stream> Queue = createStream();
   if (!Queue)
     return Queue.takeError();
-  Handle Graph = nullptr, Runnable = nullptr, Start = nullptr, End = nullptr;
+  Handle Graph = nullptr;
   llvm::scope_exit Release([&] {
-    for (auto [Object, Destroy] : {std::pair(Start, cuEventDestroy),
-                                   {End, cuEventDestroy},
-                                   {Runnable, cuGraphExecDestroy},
-                                   {Graph, cuGraphDestroy},
-                                   {*Queue, cuStreamDestroy}})
-      if (Object)
-        Destroy(Object);
+    if (Graph)
+      cuGraphDestroy(Graph);
+    cuStreamDestroy(*Queue);
+  });
+  cuda::Result Status = cuStreamBeginCapture(*Queue, cuda::RelaxedCapture);
+  if (!Status) {
+    Error Failed = Work(*Queue);
+    Status = cuStreamEndCapture(*Queue, &Graph);
+    if (Failed)
+      return Failed;
+  }
+  auto Made = std::make_unique<GPUCapture>(*this);
+  if (!Status)
+    Status = cuGraphInstantiateWithFlags(&Made->Runnable, Graph, 0);
+  if (Error Err = check(Status, "capture a CUDA graph"))
+    return Err;
+  return Made;
+}
+
+Expected<std::vector<double>> GPU::time(llvm::function_ref<Error(Stream)> Work,
+                                        unsigned Replays) {
+  Current Scope(*this);
+  Expected<std::unique_ptr<Capture>> Captured = capture(Work);
+  if (!Captured)
+    return Captured.takeError();
+  Handle Runnable = static_cast<GPUCapture &>(**Captured).Runnable;
+  Expected<Stream> Queue = createStream();
+  if (!Queue)
+    return Queue.takeError();
+  Handle Start = nullptr, End = nullptr;
+  llvm::scope_exit Release([&] {
+    for (Handle Event : {Start, End})
+      if (Event)
+        cuEventDestroy(Event);
+    cuStreamDestroy(*Queue);
   });
   cuda::Result Status = cuda::Success;
   auto Try = [&](auto *Function, auto... Arguments) {
     Status = Status ? Status : Function(Arguments...);
   };
 
-  Try(cuStreamBeginCapture, *Queue, cuda::RelaxedCapture);
-  Error Failed = Status ? Error::success() : Work(*Queue);
-  Try(cuStreamEndCapture, *Queue, &Graph);
-  if (Failed)
-    return Failed;
-  Try(cuGraphInstantiateWithFlags, &Runnable, Graph, 0);
   Try(cuEventCreate, &Start, 0);
   Try(cuEventCreate, &End, 0);
   std::vector<double> Seconds(Replays);

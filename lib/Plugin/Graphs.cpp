@@ -2,6 +2,7 @@
 #include "Plugin.h"
 #include "weft/Support/Limits.h"
 #include "weft/Trace/Builder.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/StringSaver.h"
 
 using namespace weft;
@@ -15,6 +16,8 @@ struct WeftOpaqueGraph {
   /// What the handles stand for.
   std::vector<Argument> Values;
   llvm::BumpPtrAllocator Storage;
+  /// Of the next ops in the host's source, as "FILE:LINE: "; or empty.
+  std::string SourceLine;
 
   Error read(const WeftArgument *From, int64_t Count, std::vector<Argument> &To,
              int64_t &Budget, unsigned Depth) const;
@@ -244,17 +247,76 @@ Error plugin::addInput(WeftGraphRef Graph, const char *Name, DLDataType Type,
   return Error::success();
 }
 
+/// Such as "'x' f32[2, 3]", or for a tensor without a name "f32[3, 2] from
+/// 'x'". That name is the nearest along the first operands.
+static std::string describeTensor(const Graph &G, ValueId V) {
+  auto Extents = llvm::map_range(G[V].Extents, std::mem_fn(&Expr::str));
+  std::string Type =
+      nameOf(G[V].Type).str() + "[" + llvm::join(Extents, ", ") + "]";
+  // A name that the host has given to an input replaces the input's own.
+  llvm::DenseMap<ValueId, StringRef> Names;
+  for (const auto &[Name, Of] : G.Names)
+    if (!Names.contains(Of) || G[Of].Opcode != Op::Input ||
+        G.Inputs[G[Of].Bits].Name != Name)
+      Names[Of] = Name;
+  for (ValueId From = V;; From = G[From].Operands[0]) {
+    if (std::string Name = Names.lookup(From).str(); !Name.empty())
+      return From == V ? "'" + Name + "' " + Type
+                       : Type + " from '" + Name + "'";
+    if (G[From].Operands.empty())
+      return Type;
+  }
+}
+
+/// A host has no text in which a caret could show the op at fault, so this adds
+/// the op's line in the host's source and its first tensors to \p Message.
+static std::string explain(const WeftOpaqueGraph &Graph, StringRef Message,
+                           ArrayRef<Argument> Arguments) {
+  constexpr size_t MaxTensors = 4;
+  SmallVector<std::string> Tensors;
+  for (const Argument &A : Arguments)
+    for (const Argument &Item :
+         A.Kind == Argument::List ? ArrayRef(A.Items) : ArrayRef(A))
+      if (Item.Kind == Argument::Tensor && Tensors.size() <= MaxTensors)
+        Tensors.push_back(Tensors.size() < MaxTensors
+                              ? describeTensor(Graph.Build.graph(), Item.Value)
+                              : "more");
+  std::string Text = Graph.SourceLine + Message.str();
+  return Tensors.empty()
+             ? Text
+             : Text + " (given " + llvm::join(Tensors, " and ") + ")";
+}
+
+Error plugin::setSourceLine(WeftGraphRef Graph, const char *File,
+                            uint32_t Line) {
+  if (Error Err = checkOpen(Graph))
+    return Err;
+  Graph->SourceLine =
+      File ? (File + Twine(':') + Twine(Line) + ": ").str() : "";
+  return Error::success();
+}
+
 Error plugin::addOp(WeftGraphRef Graph, const char *Name,
                     const WeftArgument *Arguments, size_t NumArguments,
                     WeftArgument *Result) {
   WEFT_REQUIRE(Name);
   WEFT_REQUIRE(Result);
+  if (Error Err = checkOpen(Graph))
+    return Err;
+  auto Explained = [&](Error Err, ArrayRef<Argument> Given) {
+    return llvm::handleErrors(std::move(Err), [&](const Diagnostic &D) {
+      return makeError(D.Code, explain(*Graph, D.Message, Given));
+    });
+  };
   auto Given = readArguments(Graph, Arguments, NumArguments);
   if (!Given)
-    return Given.takeError();
-  Expected<Argument> Added = Graph->Build.call(Name, *Given);
+    return Explained(Given.takeError(), {});
+  Expected<Argument> Added =
+      Graph->Build.call(Name, *Given, [&](Requirement &R) {
+        R.Reason = explain(*Graph, R.Reason, *Given);
+      });
   if (!Added)
-    return Added.takeError();
+    return Explained(Added.takeError(), *Given);
   *Result = Graph->publish(std::move(*Added));
   return Error::success();
 }

@@ -168,6 +168,26 @@ static Error timeWork(WeftContextRef Context, DLDevice Where,
   });
 }
 
+static Error createCapture(WeftContextRef Context, DLDevice Where,
+                           WeftWorkCallback Work, void *User,
+                           WeftCaptureRef *Capture) {
+  WEFT_REQUIRE(Work);
+  WEFT_REQUIRE(Capture);
+  return withDevice(Context, Where, nullptr, [&](Device &On) -> Error {
+    auto Captured =
+        On.capture([=](Stream Queue) { return fromC(Work(User, Queue)); });
+    if (!Captured)
+      return Captured.takeError();
+    *Capture = new WeftOpaqueCapture{Context->Shared, std::move(*Captured)};
+    return Error::success();
+  });
+}
+
+static Error replay(WeftCaptureRef Capture, void *Queue) {
+  WEFT_REQUIRE(Capture);
+  return Capture->Work->replay(Queue);
+}
+
 static Error createTensor(WeftContextRef Context, const DLTensor *Like,
                           DLManagedTensor **Tensor) {
   WEFT_REQUIRE(Context);
@@ -226,6 +246,16 @@ const WeftPluginInfo *weftGetPluginInfo() {
       .Time = Entry<timeWork>,
       .CreateTensor = Entry<createTensor>,
       .CreateInputs = Entry<createInputs>,
-      .CopyTensor = Entry<copyTensor>};
+      .CopyTensor = Entry<copyTensor>,
+      .SetSourceLine = Entry<setSourceLine>,
+      .CreateCapture = Entry<createCapture>,
+      .Replay = Entry<replay>,
+      .ReleaseCapture = [](WeftCaptureRef Capture) { delete Capture; },
+      .OpenSafetensors = Entry<openSafetensors>,
+      .ParseSafetensors = Entry<parseSafetensors>,
+      .ListTensors = Entry<listTensors>,
+      .FindTensor = Entry<findTensor>,
+      .WriteSafetensors = Entry<writeSafetensors>,
+      .ReleaseSafetensors = releaseSafetensors};
   return &Table;
 }

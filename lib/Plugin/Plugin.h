@@ -24,6 +24,11 @@ struct WeftOpaqueFunction {
   const weft::Graph &graph() const { return Callee.source().Function; }
 };
 
+struct WeftOpaqueCapture {
+  std::shared_ptr<weft::Context> Owner;
+  std::unique_ptr<weft::Capture> Work;
+};
+
 namespace weft::plugin {
 
 constexpr DLDevice HostDevice = {kDLCPU, 0};
@@ -66,6 +71,7 @@ Error addCommand(WeftGraphRef Graph, const char *Name,
                  WeftArgument *Result);
 Error defineOp(WeftGraphRef Graph, const char *Name, const char *IR);
 Error setName(WeftGraphRef Graph, const WeftArgument *Tensor, const char *Name);
+Error setSourceLine(WeftGraphRef Graph, const char *File, uint32_t Line);
 
 // Tensors.cpp
 struct TensorDeleter {
@@ -99,6 +105,18 @@ Expected<HostTensor> download(Context &Owner, const DLTensor &From,
 Error fillTensor(Context &Owner, const DLTensor &To, const HostTensor &Values);
 Error copyElements(Context &Owner, const DLTensor &To, const DLTensor &From,
                    Stream Queue);
+
+// Safetensors.cpp
+Error openSafetensors(const char *Path, WeftSafetensorsRef *File);
+Error parseSafetensors(const void *Data, size_t Size, WeftSafetensorsRef *File);
+void releaseSafetensors(WeftSafetensorsRef File);
+Error listTensors(WeftSafetensorsRef File, const char *const **Names,
+                  size_t *NumNames);
+Error findTensor(WeftSafetensorsRef File, const char *Name,
+                 DLManagedTensor **Tensor);
+Error writeSafetensors(WeftContextRef Context, const char *const *Names,
+                       const DLTensor *Tensors, size_t NumTensors,
+                       WeftWriteCallback Write, void *User);
 
 // Calls.cpp
 /// A WeftCall in the runtime's terms. Calls of usual size stay off the heap.

@@ -358,10 +358,15 @@ Expected<Binding> Binder::run() {
   if (B.Layouts == LayoutRule::Any)
     forgetAlignment();
   Guards Values(B.Sizes);
-  for (const Condition &C : S.Conditions)
-    if (!Values.holds(C))
-      return invalidArgument("'" + S.G.Name + "' needs " +
-                             describeSizes(C, B.Sizes));
+  for (const Condition &C : S.Conditions) {
+    if (Values.holds(C))
+      continue;
+    std::string Need = "'" + S.G.Name + "' needs " + describeSizes(C, B.Sizes);
+    auto R = llvm::find(S.G.Requirements, C);
+    return R == S.G.Requirements.end()
+               ? invalidArgument(Need)
+               : locate(invalidArgument(R->Reason + "; " + Need), R->Where);
+  }
   for (auto [Index, T] : llvm::enumerate(Args.Outputs)) {
     const Output &O = S.G.Outputs[Index];
     Expected<Layout> L = O.Updates ? Layout() : layoutOf(Index, O, T);

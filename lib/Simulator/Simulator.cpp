@@ -8,6 +8,14 @@
 using namespace weft;
 
 namespace {
+struct SimulatedCapture final : Capture {
+  std::function<Error(Stream)> Work;
+
+  explicit SimulatedCapture(std::function<Error(Stream)> Work)
+      : Work(std::move(Work)) {}
+  Error replay(Stream Queue) override { return Work(Queue); }
+};
+
 class Simulator final : public Device {
 public:
   explicit Simulator(const Target &T) {
@@ -41,6 +49,10 @@ public:
   bool isCapturing(Stream) const override { return false; }
   Error wait(Stream) override { return Error::success(); }
   Expected<bool> poll(Stream) override { return true; }
+  Expected<std::unique_ptr<Capture>>
+  capture(std::function<Error(Stream)> Work) override {
+    return std::make_unique<SimulatedCapture>(std::move(Work));
+  }
   Expected<std::vector<double>> time(llvm::function_ref<Error(Stream)> Work,
                                      unsigned Replays) override;
 

@@ -96,7 +96,9 @@ static std::vector<Argument> bind(Composer &C, const OpInfo &Info,
   return Bound;
 }
 
-Expected<Argument> Builder::call(StringRef Name, ArrayRef<Argument> Arguments) {
+Expected<Argument>
+Builder::call(StringRef Name, ArrayRef<Argument> Arguments,
+              llvm::function_ref<void(Requirement &)> Explain) {
   // Given two numbers, `min` and `max` are Python's functions rather than
   // NumPy's reductions.
   if ((Name == "min" || Name == "max") && Arguments.size() == 2 &&
@@ -110,7 +112,11 @@ Expected<Argument> Builder::call(StringRef Name, ArrayRef<Argument> Arguments) {
   std::vector<Argument> Bound = bind(C, *Info, Arguments);
   Argument Result = C.failed() ? Operand() : Info->Rule(C, Bound);
   Result.Keyword.clear();
-  return C.commit(std::move(Result), Name);
+  size_t Known = G.Requirements.size();
+  Expected<Argument> Added = C.commit(std::move(Result), Name);
+  if (Explain)
+    llvm::for_each(llvm::drop_begin(G.Requirements, Known), Explain);
+  return Added;
 }
 
 static void checkLayout(Composer &C, const Tensor &X,

@@ -50,7 +50,10 @@ Expected<Argument> Composer::commit(Argument Result, StringRef Subject) {
       Ids[I] = G.add(std::move(N));
     }
   forEachTensor(Result, Renumber);
-  llvm::append_range(G.Requirements, Required);
+  for (Requirement &R : Required) {
+    R.Reason = (Subject + ": " + R.Reason).str();
+    G.Requirements.push_back(std::move(R));
+  }
   if (NewFacts)
     Facts = std::move(*NewFacts);
   return Result;
@@ -111,7 +114,7 @@ void Composer::require(const Condition &C,
     return;
   if (Holds(!C))
     return fail(Otherwise());
-  record(C);
+  record(C, Otherwise);
 }
 
 bool Composer::isRecorded(const Condition &C) const {
@@ -120,11 +123,12 @@ bool Composer::isRecorded(const Condition &C) const {
   Condition Mirror{C.Kind,
                    C.Kind == Condition::NonNegative ? C.Value : -C.Value};
   return llvm::any_of(
-      llvm::concat<const Condition>(G.Requirements, Required),
+      llvm::concat<const Requirement>(G.Requirements, Required),
       [&](const Condition &Known) { return Known == C || Known == Mirror; });
 }
 
-void Composer::record(Condition C) {
+void Composer::record(Condition C,
+                      llvm::function_ref<std::string()> Otherwise) {
   if (isRecorded(C))
     return;
   // The sign that Condition::str() prints.
@@ -135,7 +139,7 @@ void Composer::record(Condition C) {
   if (!NewFacts)
     NewFacts = Facts;
   NewFacts->assume(C);
-  Required.push_back(std::move(C));
+  Required.push_back({std::move(C), Otherwise(), {}});
 }
 
 void Composer::requireExtents(ArrayRef<Expr> Extents) {

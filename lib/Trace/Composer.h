@@ -54,9 +54,10 @@ public:
   /// Whether \p E is at least 0 wherever the requirements hold.
   bool proves(const Expr &E) const;
   /// Fails with \p Otherwise if \p C cannot hold, and records it if it may not.
+  /// A call that breaks it then gets that message.
   void require(const Condition &C, llvm::function_ref<std::string()> Otherwise);
   /// Records \p C, even if other requirements imply it.
-  void record(Condition C);
+  void record(Condition C, llvm::function_ref<std::string()> Otherwise);
   bool isRecorded(const Condition &C) const;
   void requireExtents(ArrayRef<Expr> Extents);
   /// Fails if \p E overflows or is too long.
@@ -115,7 +116,7 @@ private:
   Graph &G;
   Guards &Facts;
   std::vector<Node> Pending;
-  std::vector<Condition> Required;
+  std::vector<Requirement> Required;
   std::optional<Guards> NewFacts;
   std::optional<std::pair<ErrorCode, std::string>> Failure;
 };

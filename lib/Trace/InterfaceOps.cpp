@@ -17,9 +17,10 @@ static Operand typeOf(Composer &, Tensor X) {
 }
 
 static Operand require(Composer &C, Condition Test) {
-  C.require(Test, [&] { return Test.str() + " never holds"; });
+  auto Broken = [&] { return Test.str() + " does not hold"; };
+  C.require(Test, Broken);
   if (!C.failed() && !Test.Value.isConstant())
-    C.record(Test);
+    C.record(Test, Broken);
   return {};
 }
 

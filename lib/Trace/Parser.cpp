@@ -175,7 +175,8 @@ Argument Parser::apply(StringRef Name, ArrayRef<Argument> Arguments,
         fail(Where, "'" + A.Text + "' is not a size of the function");
     Arguments = Sizes;
   }
-  Expected<Argument> Result = Build.call(Name, Arguments);
+  Expected<Argument> Result =
+      Build.call(Name, Arguments, [&](Requirement &R) { R.Where = Where; });
   if (Result && Section != Body &&
       (Result->Kind == Argument::Tensor || Result->Kind == Argument::List))
     fail(Where, "only sizes can be computed here");

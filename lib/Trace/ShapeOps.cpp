@@ -115,9 +115,10 @@ static Tensor slice(Composer &C, Tensor X, Shape Offsets, AxisList Steps,
 /// Whether \p Position counts from the end, which must not depend on symbols.
 static bool countsFromEnd(Composer &C, const Expr &Position) {
   bool Negative = !C.proves(Position) && C.proves(-Position);
-  C.require(Negative ? Condition::less(Position, 0)
-                     : Condition::lessEqual(0, Position),
-            [&] { return "the sign of " + Position.str() + " is unknown"; });
+  C.require(
+      Negative ? Condition::less(Position, 0)
+               : Condition::lessEqual(0, Position),
+      [&] { return "the position " + Position.str() + " must keep one sign"; });
   return Negative;
 }
 
@@ -350,6 +351,15 @@ static Tensor sliceScatter(Composer &C, Tensor X, Operand Values, int64_t Axis,
   Range R = clampRange(C, Extent, Start, Stop, Step);
   Shape Extents = X.Extents;
   Extents[D] = R.Count;
+  // The slice is clamped to the axis, so values that run past its end would
+  // otherwise be refused as a shape that does not broadcast.
+  if (size_t Back = X.rank() - D;
+      Values.Kind == Argument::Tensor && C[Values.Value].rank() >= Back)
+    if (Expr Given = C[Values.Value].Extents.end()[-Back]; !C.proves(1 - Given))
+      C.require(Condition::equal(Given, R.Count), [&] {
+        return Given.str() + " values do not fit the slice of axis " +
+               std::to_string(D) + ", whose extent is " + Extent.str();
+      });
   Tensor New = C.convert(Values, X.Type, Extents);
   if (R.Step < 0) {
     New = flip(C, New, AxisList{D});

@@ -1,5 +1,4 @@
 //===- weft-run.cpp - Runs a program --------------------------------------===//
-#include "Support/Safetensors.h"
 #include "Support/Tool.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/JSON.h"
@@ -12,8 +11,10 @@ static std::vector<Array> loadInputs(const Function &F, StringRef Path,
   std::unique_ptr<llvm::MemoryBuffer> File = readFile(Path);
   WeftFunctionInfo Info = F.describe();
   Source Place = {Path.str(), ""};
-  std::vector<Array> Stored = Place.take(
-      readSafetensors(File->getBuffer(), {Info.InputNames, Info.NumInputs}));
+  Safetensors Tensors = Place.take(Safetensors::parse(File->getBuffer()));
+  std::vector<Array> Stored;
+  for (size_t I = 0; I < Info.NumInputs; ++I)
+    Stored.push_back(Place.take(Tensors.find(Info.InputNames[I])));
   std::vector<DLTensor> Views = views(Stored);
   C.Inputs = Views.data();
   C.NumInputs = Views.size();
@@ -84,10 +85,14 @@ EXAMPLE: weft-run examples/rmsnorm.weft --check --outputs out.safetensors
   Program.take(Owner.wait(Device));
 
   if (!OutputFile.empty()) {
-    for (Array &Output : Outputs)
-      Output = Program.take(Owner.copy(Output, Host));
-    writeFile(OutputFile,
-              [&](llvm::raw_ostream &OS) { writeSafetensors(OS, Outputs); });
+    Safetensors::Entries Numbered;
+    for (const Array &Output : Outputs)
+      Numbered.emplace_back(std::to_string(Numbered.size()), Output);
+    // Exiting in the midst of writeFile() would leave its temporary behind.
+    std::string Contents;
+    Program.take(Safetensors::write(
+        Owner, Numbered, [&](std::string_view Bytes) { Contents += Bytes; }));
+    writeFile(OutputFile, [&](llvm::raw_ostream &OS) { OS << Contents; });
   }
   if (!StatsFile.empty())
     writeFile(StatsFile, [&](llvm::raw_ostream &OS) {

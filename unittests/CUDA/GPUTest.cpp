@@ -311,6 +311,45 @@ TEST_F(FakeDriverTest, PoolsAreUsedOnlyWhereThereAreAny) {
       ErrorCode::Unsupported, "must be given its workspace"));
 }
 
+TEST_F(FakeDriverTest, ACaptureIsOneGraphThatEachReplayLaunches) {
+  Driver.cuStreamCreate = [](void **Made, unsigned) {
+    return *Made = &Seen->Calls, 0;
+  };
+  Driver.cuStreamBeginCapture = [](void *, int) {
+    return Seen->Calls += "begin ", 0;
+  };
+  Driver.cuStreamEndCapture = [](void *, void **) {
+    return Seen->Calls += "end ", 0;
+  };
+  Driver.cuGraphInstantiateWithFlags = [](void **Made, void *, uint64_t) {
+    return *Made = Seen, 0;
+  };
+  Driver.cuGraphLaunch = [](void *Runnable, void *) {
+    EXPECT_EQ(Runnable, Seen);
+    EXPECT_EQ(current(), &Seen->Primary);
+    return Seen->Calls += "launch ", 0;
+  };
+  Driver.cuGraphExecDestroy = [](void *) {
+    return Seen->Calls += "destroy ", 0;
+  };
+  std::unique_ptr<Device> On = cantFail(Driver.openDevice(0));
+  std::unique_ptr<Capture> Step = cantFail(On->capture([](Stream Queue) {
+    EXPECT_EQ(Queue, &Seen->Calls);
+    Seen->Calls += "work ";
+    return Error::success();
+  }));
+  for (int I = 0; I < 2; ++I)
+    EXPECT_TRUE(succeeds(Step->replay(nullptr)));
+  Step.reset();
+  EXPECT_EQ(Seen->Calls, "begin work end launch launch destroy ");
+
+  // Work that fails must not leave its stream capturing.
+  Seen->Calls.clear();
+  auto Fail = [](Stream) { return makeError(ErrorCode::IO, "no"); };
+  EXPECT_TRUE(failsWith(On->capture(Fail).takeError(), ErrorCode::IO));
+  EXPECT_EQ(Seen->Calls, "begin end ");
+}
+
 TEST_F(FakeDriverTest, ABadIndexTrapsOnlyIfNothingElseWouldTell) {
   std::unique_ptr<Device> On = cantFail(Driver.openDevice(0));
   const std::string Label = "f";

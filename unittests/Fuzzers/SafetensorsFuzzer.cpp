@@ -1,15 +1,21 @@
 //===- SafetensorsFuzzer.cpp - libFuzzer on the tensor file reader --------===//
-#include "Support/Safetensors.h"
+#include "weft/Embed/Safetensors.h"
+
+using namespace weft;
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t *Data, size_t Size) {
-  llvm::StringRef File(reinterpret_cast<const char *>(Data), Size);
-  // Writing reads every byte that the reader has claimed to be there.
-  if (auto Tensors = weft::tool::readSafetensors(File, {"x"})) {
+  auto File = Safetensors::parse({reinterpret_cast<const char *>(Data), Size});
+  if (!File)
+    return 0;
+  for (const std::string &Name : File->names()) {
+    Expected<Array> Tensor = File->find(Name);
+    // Writing reads every byte that the reader has claimed to be there.
     std::string Copy;
-    llvm::raw_string_ostream OS(Copy);
-    weft::tool::writeSafetensors(OS, *Tensors);
-    if (!weft::tool::readSafetensors(Copy, {"0"}))
-      std::abort();
+    if (!Tensor ||
+        Safetensors::write(Context(), {{"x", *Tensor}},
+                           [&](std::string_view Bytes) { Copy += Bytes; }))
+      continue;
+    exitOnError(exitOnError(Safetensors::parse(Copy)).find("x"));
   }
   return 0;
 }

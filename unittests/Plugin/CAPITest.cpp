@@ -142,6 +142,17 @@ TEST(CAPITest, TakesSizesThatNoShapeGives) {
               HasSubstr("it has M"));
 }
 
+TEST(CAPITest, RefusedSizesPointToTheOpThatNeedsOthers) {
+  Function F = parse("func f(x: f32[4], P: size) {\n  return x[P]\n}");
+  float X[4] = {};
+  Error Err = F.run(Call({Array(DType::F32, {4}, X)}).with({{"P", 4}})).error();
+  EXPECT_EQ(Err.code(), WeftErrorInvalidArgument);
+  EXPECT_EQ(Err.line(), 2u);
+  EXPECT_EQ(Err.message(),
+            "subscript: index P is out of range for an axis of 4; "
+            "'f' needs P <= 3, which is false with P = 4");
+}
+
 TEST(CAPITest, ReportsAnIndexOutOfRange) {
   float Table[] = {1, 2};
   int32_t Index = 2;

@@ -8,6 +8,7 @@
 using namespace weft;
 using testing::ElementsAre;
 using testing::HasSubstr;
+using testing::StartsWith;
 
 namespace {
 JitOptions uncached() { return {*Context::create({{"cache_dir", ""}})}; }
@@ -122,12 +123,102 @@ TEST(JitTest, ReportsTheFirstErrorOfATrace) {
               HasSubstr("does not belong"));
 }
 
+std::string lineOf(int Line) {
+  return __FILE__ ":" + std::to_string(Line) + ": ";
+}
+
+TEST(JitTest, ErrorsNameTheLineAndTheTensors) {
+  JitOptions Options = uncached();
+  Options.InputNames = {"x"};
+  auto Refusal = [&](auto Body) {
+    return jit(Body, Options)(counting({2, 3}), counting({4}))
+        .error()
+        .message();
+  };
+  int Line = __LINE__ + 2;
+  auto Function = [](Tensor X, Tensor) {
+    return matmul(exp(X).named("e"), -X);
+  };
+  EXPECT_EQ(Refusal(Function),
+            lineOf(Line) + "matmul: shapes [2, 3] and [2, 3] do not multiply "
+                           "(given 'e' f32[2, 3] and f32[2, 3] from 'x')");
+
+  Line = __LINE__;
+  auto Binary = [](Tensor X, Tensor Y) { return X == Y.named("y"); };
+  auto Unary = [](Tensor, Tensor Y) { return ~Y; };
+  auto Subscript = [](Tensor X, Tensor) { return X[{5}]; };
+  auto Deferred = [](Tensor, Tensor) { return reshape(arange(3), 2); };
+  auto Axis = [](Tensor X, Tensor) { return X.shape(2); };
+  EXPECT_THAT(Refusal(Binary),
+              AllOf(StartsWith(lineOf(Line + 1)),
+                    HasSubstr("'x' f32[2, 3] and 'y' f32[4]")));
+  EXPECT_THAT(Refusal(Unary),
+              AllOf(StartsWith(lineOf(Line + 2)), HasSubstr("'in1' f32[4]")));
+  EXPECT_THAT(Refusal(Subscript), StartsWith(lineOf(Line + 3)));
+  EXPECT_THAT(Refusal(Deferred), StartsWith(lineOf(Line + 4) + "reshape"));
+  EXPECT_THAT(Refusal(Axis), StartsWith(lineOf(Line + 5)));
+}
+
+TEST(JitTest, TakesVectorsAndSizes) {
+  Jit F = jit([](Tensor X, Tensor Y) { return X + Y * Size::symbol("N"); },
+              uncached());
+  std::vector<Array> Inputs = {counting({2}), counting({2})};
+  std::vector<WeftSize> Sizes = {{"N", 4}};
+  EXPECT_THAT(valuesOf(F(Inputs, {{"N", 2}})), ElementsAre(0, 3));
+  EXPECT_THAT(valuesOf(F({Inputs[0], Inputs[1]}, {{"N", 3}})),
+              ElementsAre(0, 4));
+  EXPECT_THAT(valuesOf(F(views(Inputs), Sizes)), ElementsAre(0, 5));
+  EXPECT_THAT(valuesOf(F.run(Call(views(Inputs)).with(Sizes))),
+              ElementsAre(0, 5));
+  EXPECT_THAT(F(Inputs).error().message(), HasSubstr("'N' has no value"));
+}
+
+TEST(JitTest, AFullCacheNamesTheOpThatOverflowsIt) {
+  JitOptions Options = uncached();
+  Options.InputNames = {"cache", "fresh"};
+  int Line = __LINE__ + 3;
+  auto Append = [](Tensor Cache, Tensor New) {
+    Size Used = Size::symbol("Used"), End = Used + New.shape(0);
+    return update(Cache, sliceScatter(Cache, New, 0, Used, End));
+  };
+  Jit F = jit(Append, Options);
+  std::vector<Array> Inputs = {counting({4}), counting({2})};
+  EXPECT_THAT(valuesOf(F(Inputs, {{"Used", 2}})), ElementsAre(0, 1, 0, 1));
+  EXPECT_THAT(
+      F(Inputs, {{"Used", 3}}).error().message(),
+      AllOf(StartsWith(
+                lineOf(Line) +
+                "slice_scatter: 2 values do not fit the slice of axis 0, "
+                "whose extent is 4 (given 'cache' f32[4] and 'fresh' f32[2])"),
+            HasSubstr("false with Used = 3")));
+}
+
+TEST(JitTest, ACaptureRunsOnlyWhenItIsReplayed) {
+  Jit F = jit([](Tensor X) { return update(X, X + 1); }, uncached());
+  const Context &Owner = F.context();
+  DLDevice Device = Owner.bestDevice();
+  Array X = exitOnError(Owner.copy(counting({2}), Device));
+  Capture Twice = exitOnError(Capture::create(Owner, Device, [&](void *Stream) {
+    Error Err = F.call({{X}, {X}, Stream});
+    return Err ? Err : F.call({{X}, {X}, Stream});
+  }));
+  EXPECT_THAT(valuesOf(std::vector{X}), ElementsAre(0, 1));
+  for (int I = 0; I < 3; ++I)
+    ASSERT_FALSE(Twice.replay());
+  EXPECT_THAT(valuesOf(std::vector{X}), ElementsAre(6, 7));
+
+  // A GPU meets the failure as it captures, and the simulator as it replays.
+  Expected<Capture> Failing = Capture::create(
+      Owner, Device, [](void *) { return Error(WeftErrorIO, "the host's"); });
+  EXPECT_EQ((Failing ? Failing->replay() : Failing.error()).message(),
+            "the host's");
+}
+
 TEST(JitTest, EveryOpFunctionNamesAnOp) {
   Graph Unknown;
   Unknown.output(Value::op("nonsense", {}));
   std::string Refusal = Unknown.compile(Context()).error().message();
-  Refusal.resize(Refusal.find("nonsense"));
-  ASSERT_NE(Refusal, "");
+  ASSERT_THAT(Refusal, HasSubstr("unknown op"));
 #define WEFT_OP(Name) {#Name, [](const Value &X) { return weft::Name(X); }},
   std::pair<const char *, Value (*)(const Value &)> Ops[] = {
 #include "weft/Embed/Ops.def"
@@ -135,7 +226,9 @@ TEST(JitTest, EveryOpFunctionNamesAnOp) {
   for (auto [Name, Apply] : Ops) {
     Graph G;
     G.output(Apply(G.input("x", DType::F32, {2})));
-    EXPECT_NE(G.compile(Context()).error().message().find(Refusal), 0u) << Name;
+    EXPECT_THAT(G.compile(Context()).error().message(),
+                testing::Not(HasSubstr("unknown op")))
+        << Name;
   }
 }
 

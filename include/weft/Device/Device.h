@@ -4,6 +4,7 @@
 
 #include "weft/KernelIR/LaunchPlan.h"
 #include "weft/Target/Target.h"
+#include <functional>
 
 namespace weft {
 /// A CUstream. Null is the default stream, and the simulator ignores streams.
@@ -45,6 +46,14 @@ public:
   virtual ~LoadedKernel() = default;
   /// The device must be entered.
   virtual Error launch(const Dispatch &D) const = 0;
+};
+
+/// Work that can be enqueued again and again. Its device must outlive it.
+class Capture {
+public:
+  virtual ~Capture() = default;
+  /// Reports an index out of range as Device::enter() does.
+  virtual Error replay(Stream Queue) = 0;
 };
 
 /// C[b] = A[b] B[b] for a library. Strides count elements.
@@ -98,8 +107,11 @@ public:
   virtual Error wait(Stream Queue) = 0;
   virtual Expected<bool> poll(Stream Queue) = 0;
   /// Captures what \p Work puts on the stream that it is given into a CUDA
-  /// graph, and returns the device's seconds for each of \p Replays replays.
-  /// The simulator runs \p Work that often and returns the host's time.
+  /// graph. The simulator instead runs \p Work at each replay.
+  virtual Expected<std::unique_ptr<Capture>>
+  capture(std::function<Error(Stream)> Work) = 0;
+  /// Captures \p Work, and returns the device's seconds for each of \p Replays
+  /// replays. The simulator returns the host's time.
   virtual Expected<std::vector<double>>
   time(llvm::function_ref<Error(Stream)> Work, unsigned Replays) = 0;
 

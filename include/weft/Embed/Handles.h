@@ -243,14 +243,64 @@ public:
     Expected<Array> To = allocate(Like);
     if (!To)
       return To;
-    if (Error Err = api().CopyTensor(get(), &*To, &From, Stream))
+    if (Error Err = copyInto(*To, From, Stream))
       return Err;
     return To;
+  }
+  /// Copies between tensors of one type and shape, in any layouts and on any
+  /// devices.
+  Error copyInto(const DLTensor &To, const DLTensor &From,
+                 void *Stream = nullptr) const {
+    return api().CopyTensor(get(), &To, &From, Stream);
   }
 
 private:
   explicit Context(WeftContextRef Raw) : Handle(Raw, api().ReleaseContext) {}
   std::shared_ptr<WeftOpaqueContext> Handle;
+};
+
+/// Work in a CUDA graph, which one launch replays. Copies share it. One thread
+/// at a time.
+class Capture {
+public:
+  /// Enqueues calls on the stream that it is given.
+  using Work = std::function<Error(void *Stream)>;
+
+  /// Captures \p Enqueue, and runs none of it. The simulator instead calls it
+  /// at each replay. The functions and tensors that it uses must outlive those.
+  static Expected<Capture> create(const Context &Owner, DLDevice Device,
+                                  Work Enqueue) {
+    auto Self = std::make_shared<State>();
+    Self->Enqueue = std::move(Enqueue);
+    // A host cannot make a WeftError, so a failure waits in the state.
+    auto Run = [](void *User, void *Stream) -> WeftError * {
+      State &S = *static_cast<State *>(User);
+      S.Failure = S.Enqueue(Stream);
+      return nullptr;
+    };
+    if (Error Err = Self->firstOf(api().CreateCapture(Owner.get(), Device, Run,
+                                                      Self.get(), &Self->Raw)))
+      return Err;
+    return Capture(std::move(Self));
+  }
+  /// Enqueues the work, and does not wait.
+  Error replay(void *Stream = nullptr) const {
+    return Self->firstOf(api().Replay(Self->Raw, Stream));
+  }
+
+private:
+  struct State {
+    Work Enqueue;
+    Error Failure;
+    WeftCaptureRef Raw = nullptr;
+
+    ~State() { api().ReleaseCapture(Raw); }
+    Error firstOf(Error Later) {
+      return Failure ? std::exchange(Failure, {}) : std::move(Later);
+    }
+  };
+  explicit Capture(std::shared_ptr<State> Self) : Self(std::move(Self)) {}
+  std::shared_ptr<State> Self;
 };
 
 /// A WeftCall that is ready to use. It borrows what it is given.
@@ -439,8 +489,7 @@ inline Expected<double> Function::time(const Call &C, L2 Cache) const {
       Expected<Array> Copy = Owner.allocate(C.Inputs[I]);
       if (!Copy)
         return Copy.error();
-      if (Error Err =
-              api().CopyTensor(Owner.get(), &*Copy, &C.Inputs[I], C.Stream))
+      if (Error Err = Owner.copyInto(*Copy, C.Inputs[I], C.Stream))
         return Err;
       Inputs.push_back(Alive.emplace_back(*Copy));
     }

@@ -1,7 +1,8 @@
 //===- weft/Embed/Tracing.h - Graphs from C++ expressions -----------------===//
 // Ops have the names and the positional arguments of docs/language.md, in
 // LLVM's spelling. Tracing never fails on the spot: a graph remembers its
-// first error, and reports it when it is compiled.
+// first error, with the line that caused it, and reports it when it is
+// compiled.
 #ifndef WEFT_EMBED_TRACING_H
 #define WEFT_EMBED_TRACING_H
 
@@ -26,6 +27,38 @@ struct GraphState {
   }
 };
 
+/// A line of the host's source.
+struct SourceLine {
+  const char *File = nullptr;
+  unsigned Line = 0;
+
+  /// As a default argument, this is the line of the caller.
+  static constexpr SourceLine here(const char *File = __builtin_FILE(),
+                                   unsigned Line = __builtin_LINE()) {
+    return {File, Line};
+  }
+};
+
+/// An operator has no default arguments, so it learns its line from the
+/// conversion of its arguments to one of these two.
+template <typename ValueTy> struct Operand {
+  ValueTy Of;
+  SourceLine Where;
+
+  template <typename T, std::enable_if_t<
+                            std::is_convertible_v<const T &, ValueTy>, int> = 0>
+  Operand(const T &Of, SourceLine Where = SourceLine::here())
+      : Of(Of), Where(Where) {}
+};
+template <typename ValueTy> struct Subscript {
+  ValueTy Key;
+  SourceLine Where;
+
+  Subscript(std::initializer_list<ValueTy> Key,
+            SourceLine Where = SourceLine::here())
+      : Key(Key), Where(Where) {}
+};
+
 constexpr std::pair<DType, const char *> TypeNames[] = {
     {DType::Bool, "bool"},     {DType::I8, "i8"},         {DType::I16, "i16"},
     {DType::I32, "i32"},       {DType::I64, "i64"},       {DType::U8, "u8"},
@@ -34,8 +67,19 @@ constexpr std::pair<DType, const char *> TypeNames[] = {
     {DType::BF16, "bf16"},     {DType::F32, "f32"},       {DType::F64, "f64"}};
 } // namespace detail
 
+/// Such as "bf16".
+inline const char *nameOf(DType Type) {
+  for (const auto &[Known, Name] : detail::TypeNames)
+    if (Known == Type)
+      return Name;
+  return "unknown";
+}
+
 /// Whatever an op takes or gives: a tensor, a size, a literal or a list.
 class Value {
+  using SourceLine = detail::SourceLine;
+  using Operand = detail::Operand<Value>;
+
 public:
   template <typename T, std::enable_if_t<std::is_arithmetic_v<T>, int> = 0>
   Value(T Number) {
@@ -52,11 +96,7 @@ public:
   Value(std::nullopt_t) {}
   /// A word such as "add", or "..." in a subscript.
   Value(const char *Word) : Text(Word) { Raw.Kind = WeftArgumentWord; }
-  Value(DType Type) : Value("unknown") {
-    for (const auto &[Known, Name] : detail::TypeNames)
-      if (Known == Type)
-        Text = Name;
-  }
+  Value(DType Type) : Value(nameOf(Type)) {}
   Value(std::initializer_list<Value> List) : Value(std::vector<Value>(List)) {}
   template <typename T>
   Value(const std::vector<T> &List) : Items(List.begin(), List.end()) {
@@ -72,8 +112,10 @@ public:
   }
   /// Any op of the text format. One whose arguments belong to no graph, such as
   /// arange(8), is added to the graph that uses it.
-  static Value op(const char *Name, const std::vector<Value> &Arguments) {
+  static Value op(const char *Name, const std::vector<Value> &Arguments,
+                  SourceLine Where = SourceLine::here()) {
     Value Applied(Arguments);
+    Applied.Where = Where;
     Applied.Raw.Kind = Deferred;
     Applied.Text = Name;
     return Applied.Owner ? Applied.in(Applied.Owner) : Applied;
@@ -106,7 +148,7 @@ public:
     return Picks;
   }
   /// Item \p Index of a list, counted from the end if it is negative.
-  Value item(int64_t Index) const {
+  Value item(int64_t Index, SourceLine Where = SourceLine::here()) const {
     std::vector<Value> All = items();
     auto Position = size_t(Index < 0 ? Index + int64_t(All.size()) : Index);
     if (Position < All.size())
@@ -114,7 +156,9 @@ public:
     Value Missing = std::nullopt;
     if ((Missing.Owner = Owner))
       Owner->check({WeftErrorInvalidProgram,
-                    "there is no item or axis " + std::to_string(Index)});
+                    std::string(Where.File) + ":" + std::to_string(Where.Line) +
+                        ": there is no item or axis " + std::to_string(Index) +
+                        " among " + std::to_string(All.size())});
     return Missing;
   }
   /// The number that this size is, unless it is symbolic.
@@ -125,11 +169,17 @@ public:
     return Size.Raw.Integer;
   }
   /// A tensor's extents, one of them, their number, and its type.
-  Value shape() const { return op("shape", {*this}); }
-  Value shape(int64_t Axis) const { return shape().item(Axis); }
-  int64_t rank() const { return int64_t(shape().items().size()); }
-  DType dtype() const {
-    Value Word = op("dtype", {*this}).in(Owner ? Owner : scratch());
+  Value shape(SourceLine Where = SourceLine::here()) const {
+    return op("shape", {*this}, Where);
+  }
+  Value shape(int64_t Axis, SourceLine Where = SourceLine::here()) const {
+    return shape(Where).item(Axis, Where);
+  }
+  int64_t rank(SourceLine Where = SourceLine::here()) const {
+    return int64_t(shape(Where).items().size());
+  }
+  DType dtype(SourceLine Where = SourceLine::here()) const {
+    Value Word = op("dtype", {*this}, Where).in(Owner ? Owner : scratch());
     for (const auto &[Type, Name] : detail::TypeNames)
       if (Word.Text == Name)
         return Type;
@@ -137,13 +187,13 @@ public:
   }
 
   /// NumPy's subscript, with range() for a slice: `X[{"...", range(0, 64)}]`.
-  Value operator[](std::initializer_list<Value> Key) const {
-    return op("subscript", {*this, Key});
+  Value operator[](const detail::Subscript<Value> &At) const {
+    return op("subscript", {*this, At.Key}, At.Where);
   }
 
 #define WEFT_OPERATOR(Symbol, Name)                                            \
-  friend Value operator Symbol(const Value &A, const Value &B) {               \
-    return op(Name, {A, B});                                                   \
+  friend Value operator Symbol(const Operand &A, const Operand &B) {           \
+    return op(Name, {A.Of, B.Of}, B.Where);                                    \
   }
   WEFT_OPERATOR(+, "add")
   WEFT_OPERATOR(-, "subtract")
@@ -162,8 +212,12 @@ public:
   WEFT_OPERATOR(>, "greater")
   WEFT_OPERATOR(>=, "greater_equal")
 #undef WEFT_OPERATOR
-  Value operator-() const { return op("negative", {*this}); }
-  Value operator~() const { return op("invert", {*this}); }
+  friend Value operator-(const Operand &A) {
+    return op("negative", {A.Of}, A.Where);
+  }
+  friend Value operator~(const Operand &A) {
+    return op("invert", {A.Of}, A.Where);
+  }
 
 private:
   friend class Graph;
@@ -197,9 +251,10 @@ private:
       Result = List.Items ? List.Items[Raw.Integer] : WeftArgument();
     } else if (Raw.Kind == Deferred) {
       Result = {};
-      Graph->check(api().AddOp(Graph->Raw, Text.c_str(),
-                               lowerItems(Graph, Lists), Items.size(),
-                               &Result));
+      const WeftArgument *Arguments = lowerItems(Graph, Lists);
+      Graph->check(api().SetSourceLine(Graph->Raw, Where.File, Where.Line));
+      Graph->check(api().AddOp(Graph->Raw, Text.c_str(), Arguments,
+                               Items.size(), &Result));
     } else if (Raw.Kind == WeftArgumentList) {
       Result.Items = lowerItems(Graph, Lists);
       Result.Integer = int64_t(Items.size());
@@ -218,6 +273,7 @@ private:
   std::string Text, Keyword;
   std::vector<Value> Items;
   State Owner;
+  SourceLine Where; ///< Of a deferred op.
 };
 
 /// For readers: which of its kinds a Value is meant to be.
@@ -379,7 +435,8 @@ struct Optional {
 
 /// "takeAlongAxis" is the op "take_along_axis".
 inline Value apply(std::string_view Function, const Value &First,
-                   std::initializer_list<const Optional *> Others) {
+                   std::initializer_list<const Optional *> Others,
+                   SourceLine Where) {
   std::string Name;
   for (char C : Function)
     Name += C >= 'A' && C <= 'Z' ? std::string{'_', char(C - 'A' + 'a')}
@@ -388,7 +445,7 @@ inline Value apply(std::string_view Function, const Value &First,
   for (const Optional *Argument : Others)
     if (Argument->Given)
       Arguments.push_back(*Argument->Given);
-  return Value::op(Name.c_str(), Arguments);
+  return Value::op(Name.c_str(), Arguments, Where);
 }
 } // namespace detail
 
@@ -397,8 +454,9 @@ inline Value apply(std::string_view Function, const Value &First,
       const Value &A, const detail::Optional &B = {},                          \
       const detail::Optional &C = {}, const detail::Optional &D = {},          \
       const detail::Optional &E = {}, const detail::Optional &F = {},          \
-      const detail::Optional &G = {}) {                                        \
-    return detail::apply(#Name, A, {&B, &C, &D, &E, &F, &G});                  \
+      const detail::Optional &G = {},                                          \
+      detail::SourceLine Where = detail::SourceLine::here()) {                 \
+    return detail::apply(#Name, A, {&B, &C, &D, &E, &F, &G}, Where);           \
   }
 #include "weft/Embed/Ops.def"
 #undef WEFT_OP

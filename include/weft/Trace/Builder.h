@@ -26,7 +26,9 @@ public:
 
   /// Applies the op \p Name. The result is a tensor, a list (`split`, `shape`),
   /// none (`require`), or a literal if all of \p Arguments are.
-  Expected<Argument> call(StringRef Name, ArrayRef<Argument> Arguments);
+  /// \p Explain may add to the requirements that the op leaves.
+  Expected<Argument> call(StringRef Name, ArrayRef<Argument> Arguments,
+                          llvm::function_ref<void(Requirement &)> Explain = {});
 
   /// Lets schedules refer to the tensor \p Value as \p Name. A name that is
   /// given again moves, unless it is an input's.

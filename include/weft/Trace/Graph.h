@@ -94,6 +94,14 @@ struct CustomOp {
   std::string IR;
 };
 
+/// A condition on the sizes, and what to tell a caller who breaks it.
+struct Requirement : Condition {
+  /// The op that needs it, and what is wrong if it is false.
+  std::string Reason;
+  /// Of that op, in a parsed text.
+  Location Where;
+};
+
 /// A value-numbered DAG, in topological order. Nodes never change once added.
 class Graph {
 public:
@@ -102,7 +110,7 @@ public:
   std::vector<Output> Outputs;
   std::vector<CustomOp> CustomOps;
   /// What the shapes need of the symbols; a call that breaks one is refused.
-  std::vector<Condition> Requirements;
+  std::vector<Requirement> Requirements;
   /// Source names. One that starts with '_' is a temporary. Rewrites pair
   /// a multiply and an add only where the product has no other name.
   std::map<std::string, ValueId, std::less<>> Names;
