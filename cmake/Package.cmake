@@ -8,6 +8,8 @@ install(DIRECTORY include/weft/Embed DESTINATION include/weft)
 install(FILES include/weft/Weft.h DESTINATION include/weft)
 install(DIRECTORY ${WEFT_NOTICES} docs DESTINATION share/doc/weft)
 install(FILES README.md DESTINATION share/doc/weft)
+install(DIRECTORY examples/llama DESTINATION share/doc/weft/examples USE_SOURCE_PERMISSIONS
+        PATTERN __pycache__ EXCLUDE)
 if(WEFT_BUILD_TOOLS)
   set_target_properties(weft-opt weft-run weft-bench PROPERTIES
                         INSTALL_RPATH $ORIGIN/../lib BUILD_WITH_INSTALL_RPATH ON)

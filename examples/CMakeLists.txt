@@ -8,6 +8,7 @@ foreach(example custom_op decoder_layer kernel_test lazy_host rmsnorm)
     add_test(NAME example-${example} COMMAND example-${example})
   endif()
 endforeach()
+add_subdirectory(llama)
 
 find_package(GTest REQUIRED)
 target_link_libraries(example-kernel_test PRIVATE GTest::gmock_main)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import BUILD, OPT, ROOT, RUN, run
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "examples/llama/README.md", *sorted(ROOT.glob("docs/*.md"))]
 PROGRAMS = {
     f"{page.stem}-{index}": text
     for page in PAGES

@@ -14,7 +14,8 @@ archive=$(realpath -m "${1:-$root/build/weft.tar.xz}")
 cd "$root"
 
 programs=(weft-opt weft-run weft-bench)
-$quick || programs+=(AllTests weft-fuzz $(find examples -name '*.cpp' -printf 'example-%f\n' | sed 's/\.cpp$//'))
+$quick || programs+=(AllTests weft-fuzz example-llama
+  $(find examples -maxdepth 1 -name '*.cpp' -printf 'example-%f\n' | sed 's/\.cpp$//'))
 targets=("${programs[@]}")
 grep -q '^WEFT_BUILD_PYTHON:BOOL=ON' build/CMakeCache.txt && targets+=(WeftPython)
 cmake --build build --target "${targets[@]}" -j "$(nproc)" >&2

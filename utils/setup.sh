@@ -44,9 +44,9 @@ install_build_tools() {
   [[ -e $prefixes/llvm/bin/lit ]] ||
     install_apt cmake ninja-build pkg-config clang-22 lld-22 llvm-22-dev llvm-22-tools libclc-22 \
       zlib1g-dev libzstd-dev libboost-context-dev libdlpack-dev libclang-rt-22-dev \
-      libgtest-dev libgmock-dev libbenchmark-dev ||
+      libgtest-dev libgmock-dev libbenchmark-dev nlohmann-json3-dev ||
     install_conda llvm bin/lit cmake ninja pkg-config {clangxx,clang-tools,compiler-rt,lld,llvmdev}=22 \
-      lit zlib zstd libboost-devel dlpack gtest gmock benchmark || exit 1
+      lit zlib zstd libboost-devel dlpack gtest gmock benchmark nlohmann_json || exit 1
   if [[ -e $prefixes/llvm/bin/clang++-22 ]]; then
     export CMAKE_PREFIX_PATH=$prefixes/llvm PATH=$prefixes/llvm/bin:$PATH
     # conda-forge has Boost only as shared libraries, and no libclc.
@@ -62,8 +62,8 @@ install_cuda() {
 }
 
 install_python() {
-  install_conda python bin/pytest python=3.12 pytorch-cpu=2.10 numpy networkx nanobind \
-    scikit-build-core pytest ruff mypy pip
+  install_conda python bin/transformers python=3.12 pytorch-cpu=2.10 numpy networkx nanobind \
+    scikit-build-core pytest ruff mypy pip transformers
 }
 
 configure() { cmake -S "$root" --preset default "${options[@]}" "$@" >/dev/null; }
