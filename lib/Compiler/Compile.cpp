@@ -216,10 +216,11 @@ Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
   if (Error Err = assumeExtents(M.Function, Sizes))
     return Err;
   // Rewrites remove the empty tensors, so they must see which are.
-  Graph G = simplify(planMatmuls(foldSizes(M.Function, Sizes),
-                                 Automatic ? nullptr : &*M.Schedule, Sizes, T,
-                                 Rewrites),
-                     Rewrites, Sizes);
+  Graph G = planMatmuls(foldSizes(M.Function, Sizes),
+                        Automatic ? nullptr : &*M.Schedule, Sizes, T, Rewrites);
+  if (Automatic)
+    G = splitSorts(G, Sizes);
+  G = simplify(std::move(G), Rewrites, Sizes);
   if (Error Err = assumeExtents(G, Sizes))
     return Err;
 
@@ -236,6 +237,8 @@ Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
       foldSizes(G, Now).nodes() != G.nodes())
     return run(M, Now, T, Options, Refused);
 
+  if (getenv("WEFT_DUMP")) // EXPERIMENT
+    llvm::errs() << printModule({G, Scheduled->Result.Commands});
   Expected<Plan> Planned =
       lowerSchedule(Scheduled->Result, T, [&](const Kernel &K, Error Why) {
         return Automatic ? blame(Refused, K, std::move(Why)) : std::move(Why);

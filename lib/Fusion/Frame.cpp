@@ -1,5 +1,6 @@
 //===- Frame.cpp - The iteration space of a fragment ----------------------===//
 #include "weft/Fusion/Frame.h"
+#include "FrameOfSorts.h"
 #include "llvm/ADT/bit.h"
 
 using namespace weft;
@@ -84,6 +85,8 @@ Error Analysis::findDisplacedTensors() {
     Displaced[V] = !Shifted[V].empty();
     // A collective is computed at its own positions, wherever it is read.
     if (Displaced[V] && isCollective(N)) {
+      // Beside a sort, its readers find it in shared memory.
+      Displaced[V] = findSort(F) == NoValue;
       Shifted[V].clear();
       Positions[V].clear();
     }
@@ -414,6 +417,15 @@ Expected<Frame> Frame::analyse(const Fragment &F, StrideLookup StridesOf,
     return Err;
   A.findAccesses(StridesOf);
 
+  if (ValueId Sort = findSort(F); Sort != NoValue) {
+    if (HasMatmuls)
+      return invalidSchedule("a sort needs the whole rows of a matmul");
+    A.orderFactors();
+    A.orderFactors(&A.Factors[Sort]);
+    if (Error Err = frameSorts(F, Sizes, R))
+      return Err;
+    return std::move(R);
+  }
   if (HasProducts)
     R.Products = Contraction::find(F, R.Ids, VaryingFactors(F.Nodes, R.Ids),
                                    A.Displaced, Sizes, FixedOrder);

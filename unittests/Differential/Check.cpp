@@ -154,7 +154,8 @@ static Error checkValues(Function &F, Device &On, const SymbolValues &Sizes,
 static HostTensor cornerOf(const HostTensor &Whole, ArrayRef<int64_t> Extents) {
   HostTensor Corner(Whole.Type, Extents);
   Shape All(Whole.Extents.begin(), Whole.Extents.end());
-  Corner.load(Whole.Bytes.data(), cantFail(evaluateSizes(denseStrides(All), {})));
+  Corner.load(Whole.Bytes.data(),
+              cantFail(evaluateSizes(denseStrides(All), {})));
   return Corner;
 }
 
@@ -196,11 +197,12 @@ static Error checkBatches(Function &F, Device &On, const Case &C,
           runFunction(F, On, All, Sizes, nullptr, &Ignored).moveInto(Outputs))
     return Err;
   for (Function *Callee : {&F, &Static}) {
-    if (Error Err =
-            runFunction(*Callee, On, Some, Fewer, nullptr, &Ignored).moveInto(Found))
+    if (Error Err = runFunction(*Callee, On, Some, Fewer, nullptr, &Ignored)
+                        .moveInto(Found))
       return Err;
     for (auto [I, Part] : llvm::enumerate(Found)) {
-      if (!llvm::is_contained(G[G.Outputs[I].Value].Extents, Expr::symbol(Batch)) ||
+      if (!llvm::is_contained(G[G.Outputs[I].Value].Extents,
+                              Expr::symbol(Batch)) ||
           !llvm::equal(Part.Extents, Outputs[I].Extents, std::less_equal()) ||
           cornerOf(Exact.Outputs[I], Part.Extents).Bytes !=
               ExactOfSome.Outputs[I].Bytes)
@@ -209,10 +211,10 @@ static Error checkBatches(Function &F, Device &On, const Case &C,
       auto Differ = [](double A, double B) {
         return A != B && !(std::isnan(A) && std::isnan(B));
       };
-      if (!llvm::equal(cornerOf(Outputs[I], Part.Extents).values(), Part.values(),
-                       std::not_fn(Differ)))
-        return wrong(WrongValue + "\noutput " + Twine(I) + " changes where " + Batch +
-                     (Callee == &F ? " is " : " is the constant ") +
+      if (!llvm::equal(cornerOf(Outputs[I], Part.Extents).values(),
+                       Part.values(), std::not_fn(Differ)))
+        return wrong(WrongValue + "\noutput " + Twine(I) + " changes where " +
+                     Batch + (Callee == &F ? " is " : " is the constant ") +
                      Twine(Fewer[Batch]));
     }
   }
@@ -236,7 +238,8 @@ static Error checkCase(const Case &C, bool OnGPU, Coverage &Covered) {
   Function F(Owner, *M, C.Options);
   if (Error Err = checkValues(F, *On, C.Program.Sizes, Covered))
     return Err;
-  if (C.Options.BatchInvariant && !C.Program.Schedule && !batchOf(C.Program).empty())
+  if (C.Options.BatchInvariant && !C.Program.Schedule &&
+      !batchOf(C.Program).empty())
     if (Error Err = checkBatches(F, *On, C, Owner, Covered))
       return Err;
   // Further calls of general code compile nothing, so they are cheap.

@@ -216,8 +216,9 @@ int main(int Count, char **Arguments) {
   for (const Progress &P : Jobs) {
     // A job that ended early did not check its seeds.
     Failures += P.Failures + (P.Seed - O.First < O.Count);
-    for (auto Field : {&Coverage::Elements, &Coverage::Undecided,
-                       &Coverage::Commands, &Coverage::Refused, &Coverage::Batches})
+    for (auto Field :
+         {&Coverage::Elements, &Coverage::Undecided, &Coverage::Commands,
+          &Coverage::Refused, &Coverage::Batches})
       Total.*Field += P.Covered.*Field;
     for (auto [Sum, Own] : llvm::zip_equal(Total.Plans, P.Covered.Plans))
       Sum += Own;
@@ -229,7 +230,8 @@ int main(int Count, char **Arguments) {
     llvm::outs() << "; " << Total.Commands << " commands accepted, "
                  << Total.Refused << " refused";
   if (Total.Batches)
-    llvm::outs() << "; " << Total.Batches << " outputs equal in smaller batches";
+    llvm::outs() << "; " << Total.Batches
+                 << " outputs equal in smaller batches";
   if (O.Products)
     for (auto [Feature, Plans] :
          llvm::zip_equal(Coverage::Features, Total.Plans))
