@@ -33,6 +33,8 @@ struct Assigner {
   std::vector<ValueId> Map = std::vector<ValueId>(Old.size());
   /// The matmuls that calls of resize() have gone through.
   SmallVector<ValueId> Reached;
+  /// Whether they have cut the rows of one whose right operand is the larger.
+  bool CutFewRows = false;
 
   ValueId view(Op Opcode, ValueId X, Shape Extents, AxisList Axes = {}) {
     return G.add({Opcode, G[X].Type, std::move(Extents), {X}, std::move(Axes)});
@@ -150,6 +152,8 @@ ValueId Assigner::resize(ValueId V, const Range &R, bool Below,
   if (Multiplies) {
     Reached.push_back(V);
     N.Bits = 1;
+    CutFewRows |= R.Axis == N.rank() - 2 &&
+                  Sizes.hint(N.Extents[R.Axis] - N.Extents.back()) < 0;
   }
   if (isElementwise(N.Opcode) && !Below && Reached.size() == Known)
     return cut(V, R);
@@ -174,12 +178,18 @@ static std::optional<Range> rangeOf(const Graph &G, const Node &N) {
 
 /// \p Sliced gives the share of each value that its uses take together.
 std::optional<ValueId> Assigner::pushSlice(ValueId V, ArrayRef<double> Sliced) {
+  // Each slice reads the operand that it does not cut once more.
+  constexpr unsigned MaxSlices = 8;
   std::optional<Range> R = rangeOf(Old, Old[V]);
-  if (!R || Sliced[Old[V].Operands[0]] > 1.001)
+  if (!R)
+    return std::nullopt;
+  ValueId Whole = Old[V].Operands[0];
+  if (Sliced[Whole] > 1.001 || Uses[Whole] > MaxSlices)
     return std::nullopt;
   Reached.clear();
-  ValueId Pushed = resize(Old[V].Operands[0], *R, /*Below=*/false);
-  if (Reached.empty() ||
+  CutFewRows = false;
+  ValueId Pushed = resize(Whole, *R, /*Below=*/false);
+  if (Reached.empty() || (CutFewRows && Uses[Whole] > 1) ||
       !llvm::all_of(Reached, [&](ValueId M) { return G[Map[M]].Bits; }))
     return std::nullopt;
   return Pushed;
@@ -310,7 +320,8 @@ std::optional<ValueId> Assigner::chunkSoftmax(ValueId V) {
       llvm::bit_floor(uint64_t(ChunkElements / Columns.constant())),
       MatrixInstruction::Depth, 2 * MatrixInstruction::Depth);
   std::optional<SoftmaxWeights> W = matchSoftmax(N.Operands[0]);
-  if (!W || (Depth.isConstant() && Depth.constant() <= Chunk) || Old[W->Scores].Type != computeType(N.Type))
+  if (!W || (Depth.isConstant() && Depth.constant() <= Chunk) ||
+      Old[W->Scores].Type != computeType(N.Type))
     return std::nullopt;
 
   Expr Padded = ceilDiv(Depth, Chunk) * Chunk;

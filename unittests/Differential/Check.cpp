@@ -98,15 +98,16 @@ static Error checkCompilation(const Module &M, const Case &C, const Target &T,
   if (!First)
     return First.takeError();
   std::string PTX, Printed, Again;
+  std::string Stages;
   for (StringRef Stage :
-       {"idmodel", "segments", "loops", "plan", "dot", "report"})
+       {"idmodel", "segments", "loops", "plan", "dot", "report", "schedule"}) {
     if (Error Err = First->emit(Stage).moveInto(Printed))
       return Err;
+    Stages += Printed;
+  }
   for (auto [Feature, Count] :
        llvm::zip_equal(Coverage::Features, Covered.Plans))
-    Count += StringRef(Printed).contains_insensitive(Feature);
-  if (Error Err = First->emit("schedule").moveInto(Printed))
-    return Err;
+    Count += StringRef(Stages).contains(Feature);
   if (Error Err = First->emit("ptx").moveInto(PTX))
     return Err;
   auto ReadBack = [&]() -> Expected<std::string> {

@@ -235,7 +235,7 @@ int main(int Count, char **Arguments) {
   if (O.Products)
     for (auto [Feature, Plans] :
          llvm::zip_equal(Coverage::Features, Total.Plans))
-      llvm::outs() << "; " << Plans << " with '" << Feature.trim(" _") << "'";
+      llvm::outs() << "; " << Plans << " with '" << Feature.trim() << "'";
   llvm::outs() << '\n';
   return Failures != 0;
 }

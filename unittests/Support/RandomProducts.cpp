@@ -341,6 +341,8 @@ void Generator::addLinear() {
       return define("sum(astype({}, {})[..., none] * astype({}, {})[..., none, "
                     ":, :], -2)",
                     {X.Name, Wide, W.Name, Wide});
+    case 5:
+      return define("matmul({}, {}, {})", {X.Name, W.Name, Wide});
     case 3:
       return define(
           "swapaxes(swapaxes({}, -1, -2) @ swapaxes({}, -1, -2), -1, -2)",

@@ -1,0 +1,142 @@
+//===- ProductsTest.cpp - Matmuls and attention that Weft computes --------===//
+#include "Support/Compiled.h"
+#include "Support/Testing.h"
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace weft;
+using llvm::formatv;
+
+static constexpr CompileOptions Own = {.CutRefusedKernels = false};
+static constexpr CompileOptions Invariant = {
+    .LibraryMatmul = true, .CutRefusedKernels = false, .BatchInvariant = true};
+
+/// Four queries attend to those of 1024 tokens that \p Mask keeps.
+static std::string attention(StringRef Mask) {
+  return program(
+      "q: bf16[4, 32], k: bf16[1024, 32], v: bf16[1024, 32], n: i64[]",
+      formatv("t = arange(1024); s = astype(q @ transpose(k), f32) / 8; "
+              "return astype(softmax(where({}, s, -inf)), bf16) @ v",
+              Mask)
+          .str());
+}
+
+static const std::string FourBits = program(
+    "x: bf16[9, 256], w: u8[64, 128], s: bf16[64, 2, 1]",
+    "q = reshape(stack([w & 15, w >> 4], -1), [64, 2, 128]); "
+    "return x @ transpose(reshape((astype(q, bf16) - 8) * s, [64, 256]))");
+
+TEST(ProductsTest, AttentionReadsOnlyWhatItsMaskKeeps) {
+  auto BytesRead = [](StringRef Mask, double Length) {
+    std::string Text = attention(Mask);
+    RunOptions Options{.Compile = Own};
+    Options.Inputs = cantFail(randomInputs(parsed(Text).Function, {}, 1));
+    Options.Inputs.back() = HostTensor(DType::I64, {}, {Length});
+    return checkProgram(Text, Options).BytesRead;
+  };
+  constexpr uint64_t Cache = 2 * 1024 * 32 * 2;
+  EXPECT_GE(BytesRead("t < n", 1024), Cache);
+  EXPECT_LT(BytesRead("t < n", 100), Cache / 4);
+  EXPECT_LT(BytesRead("(t < n) & (t >= n - 64)", 700), Cache / 4);
+  // The results are NaN.
+  EXPECT_LT(BytesRead("t < n", 0), Cache / 8);
+}
+
+TEST(ProductsTest, KernelsSuitEveryArchitecture) {
+  WEFT_REQUIRE_TOOL(hasPtxas(), "ptxas");
+  std::string Float8 = program("x: f16[9, 256], w: f8e4m3[64, 256]",
+                               "return x @ transpose(astype(w, f16))");
+  for (StringRef Architecture : {"sm_80", "sm_90", "sm_120"})
+    for (const std::string &Text : {FourBits, Float8, attention("t < n")}) {
+      RunOptions Options{.Architecture = Architecture, .Compile = Invariant};
+      std::string PTX = Compiled(Text, Options).emit("ptx");
+      EXPECT_TRUE(StringRef(PTX).contains("mma.sync")) << Text;
+      EXPECT_TRUE(ptxasAccepts(PTX, Architecture)) << Text;
+      checkRoundTrip(Text, Options);
+    }
+}
+
+TEST(ProductsTest, LayoutsDoNotTellWhoMultiplies) {
+  for (StringRef Result : {"a @ b", "exp(a @ b) + c", "transpose(a @ b) * 2",
+                           "softmax(a @ b) @ transpose(b)"}) {
+    std::string Text =
+        program("a: f32[512, 256] order [1, 0], b: f32[256, 384] order [1, 0], "
+                "c: f32[512, 384] order [1, 0]",
+                "return " + Result.str());
+    Compiled With(Text), Without(Text, {.Compile = Own});
+    EXPECT_TRUE(StringRef(With.emit("plan")).contains("library matmul"));
+    EXPECT_FALSE(StringRef(Without.emit("plan")).contains("library matmul"));
+    auto Strides = [](const LaunchPlan &Plan) {
+      return shapeText(Plan.Buffers[Plan.Outputs[0]].Strides);
+    };
+    EXPECT_EQ(Strides(With.plan()), Strides(Without.plan())) << Text;
+  }
+}
+
+TEST(ProductsTest, SlicesDoNotMultiplyTheWork) {
+  StringRef Inputs = "x: f32[4, 256], w: f32[128, 256]";
+  auto BytesRead = [&](StringRef Results) {
+    std::string Body = "y = x @ transpose(w); return " + Results.str();
+    return checkProgram(program(Inputs, Body), {.Compile = Own}).BytesRead;
+  };
+  EXPECT_LT(BytesRead("y[:1], y[1:2], y[2:3], y[3:]"), BytesRead("y") * 1.1);
+  Compiled Many(program(Inputs, "return split(x @ transpose(w), 64, 1)"));
+  EXPECT_EQ(StringRef(Many.emit("schedule")).count("= sum("), 1u);
+}
+
+TEST(ProductsTest, BitFieldsKeepTheirSigns) {
+  for (StringRef Field : {"w & -1", "w & 127", "(w >> 4) + -3", "(w >> 2) & 63",
+                          "(w << 4) >> 4", "(w >> 1) - 100"})
+    for (StringRef Type : {"bf16", "f16", "f32"})
+      checkProgram(
+          program(formatv("x: {}[2, 128], w: i8[16, 128]", Type).str(),
+                  formatv("return x @ transpose(astype({}, {}))", Field, Type)
+                      .str()),
+          {.Compile = Invariant});
+}
+
+TEST(BatchInvarianceTest, FewerChunksThanWarps) {
+  checkRoundTrip(program("q: bf16[4, 8], k: bf16[64, 8], v: bf16[64, 8]",
+                         "return softmax(q @ transpose(k)) @ v"),
+                 {.Compile = Invariant});
+}
+
+/// The first row of a function's result, where B is \p Batch. Only the first
+/// axis of an input may be B, so the random inputs start alike for any batch.
+static std::vector<uint8_t> firstRow(Function &F, int64_t Batch) {
+  SymbolValues Sizes = {{"B", Batch}};
+  auto Inputs = cantFail(randomInputs(F.source().Function, Sizes, 1));
+  HostTensor Result = cantFail(runFunction(
+      F, cantFail(testContext()->simulator("sm_90")), Inputs, Sizes))[0];
+  Result.Bytes.resize(Result.Bytes.size() / Batch);
+  return Result.Bytes;
+}
+
+TEST(BatchInvarianceTest, ARowHasTheSameBitsInAnyBatch) {
+  std::pair<StringRef, StringRef> Programs[] = {
+      {"x: f32[B, 600], w: f32[24, 600]", "return x @ transpose(w)"},
+      {"x: f32[B, 300], w: f32[300, 24]", "return x @ w"},
+      {"x: bf16[B, 1024], w: bf16[16, 1024]",
+       "return matmul(x, transpose(w), f32)"},
+      {"x: f32[B, 3000]", "return x * rsqrt(mean(x * x, -1, true))"},
+      {"x: f32[B, 700]", "return (x - mean(x, -1, true)) / std(x, -1, true)"},
+      {"x: f32[B, 9000]", "return softmax(x)"},
+      {"x: f32[B, 3000]", "return cumsum(x, -1)"},
+      {"q: f32[B, 2, 16], k: f32[B, 200, 16], v: f32[B, 200, 16]",
+       "return softmax(q @ swapaxes(k, 1, 2)) @ v"},
+      {"q: bf16[B, 16], k: bf16[300, 16], v: bf16[300, 16]",
+       "p = astype(softmax(astype(q @ transpose(k), f32)), bf16); "
+       "return matmul(p, v, f32)"}};
+  for (auto [Inputs, Body] : Programs) {
+    std::string Text = program(Inputs, Body);
+    Function Symbolic(testContext(), parsed(Text), Invariant);
+    std::vector<uint8_t> Wanted = firstRow(Symbolic, 1);
+    for (int64_t Batch : {1, 3, 40}) {
+      std::string Fixed = Text;
+      for (size_t At; (At = Fixed.find("[B")) != Fixed.npos;)
+        Fixed.replace(At + 1, 1, std::to_string(Batch));
+      Function Static(testContext(), parsed(Fixed), Invariant);
+      EXPECT_TRUE(firstRow(Static, Batch) == Wanted) << Fixed;
+      EXPECT_TRUE(firstRow(Symbolic, Batch) == Wanted) << Text << Batch;
+    }
+  }
+}
