@@ -239,8 +239,17 @@ std::vector<Tiling> weft::tileInFixedOrder(CostModel &Model) {
   for (auto [V, N] : llvm::enumerate(Model.F.Nodes))
     if (N.Opcode == Op::Reduce || N.Opcode == Op::Scan)
       Orders.push_back(Loops.Ids.factors(V, N.Axes));
-  if (!llvm::all_equal(Orders) || Loops.References.size() > 1 ||
-      Loops.References[0].Inner.size() != Orders[0].size())
+  // Single axes of one length get the same loops. Such are the partial results
+  // that a second kernel combines.
+  const FactorList &First = Loops.References[0].Inner;
+  auto IsAlike = [&](const FactorList &Axes) {
+    return Axes.size() == 1 && Loops.extent(Axes) == Loops.extent(First);
+  };
+  if (llvm::all_of(Orders, IsAlike) &&
+      llvm::all_of(Loops.References, [&](auto &R) { return IsAlike(R.Inner); }))
+    Orders[0] = First;
+  else if (!llvm::all_equal(Orders) || Loops.References.size() > 1 ||
+           First.size() != Orders[0].size())
     return {};
 
   Tiling C{.Outer = Loops.Outer, .Inner = Orders[0], .AlongInner = true};

@@ -55,12 +55,13 @@ SmallVector<bool, 8> Inliner::loopsMoving(ValueId V,
   Shape Moved;
   for (auto [Axis, Map, I] : llvm::enumerate(Domain.axes(), Domain.index())) {
     FactorList Own = Ids.factors(V, Axis);
+    // In terms of the loops, an idle iteration would carry into other digits.
     Shape Digits = unflatten(
-        Domain.inLoops(I),
+        I,
         llvm::map_to_vector(Own, [&](Factor X) { return Ids.extent(X); }));
     for (auto [X, Digit] : llvm::zip_equal(Own, Digits))
       if (llvm::is_contained(Factors, X) || Map.Offset != 0 || Map.Step != 1)
-        Moved.push_back(Digit);
+        Moved.push_back(Domain.inLoops(Digit));
   }
   return llvm::map_to_vector<8>(loops(V), [&](const Nest::Loop &L) {
     Expr Variable = L.variable();

@@ -83,6 +83,13 @@ TEST(ProductsTest, SlicesDoNotMultiplyTheWork) {
   EXPECT_EQ(StringRef(Many.emit("schedule")).count("= sum("), 1u);
 }
 
+TEST(ProductsTest, RepeatedHeadsMayLeaveRowsOfATileIdle) {
+  std::string Text = program(
+      "q: bf16[6, 4, 16], k: bf16[2, 128, 16], v: bf16[2, 128, 16]",
+      "return softmax(q @ swapaxes(repeat(k, 3, 0), 1, 2)) @ repeat(v, 3, 0)");
+  checkRoundTrip(Text, {.Compile = Invariant});
+}
+
 TEST(ProductsTest, BitFieldsKeepTheirSigns) {
   for (StringRef Field : {"w & -1", "w & 127", "(w >> 4) + -3", "(w >> 2) & 63",
                           "(w << 4) >> 4", "(w >> 1) - 100"})
