@@ -16,6 +16,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from weft._torch import runtime
+from weft._torch.options import Options
 from weft._torch.regions import Plan
 from weft._torch.translate import Region, translate
 from weft.torch import explain
@@ -24,7 +25,7 @@ aten = torch.ops.aten
 
 
 def test_explain_lists_kernels_and_fallbacks(ctx: Context, tmp_path: Path) -> None:
-    report = explain(lambda x, w: (x.sin() @ w).softmax(-1).sort().values)(ctx.randn(8, 16), ctx.randn(16, 32))
+    report = explain(lambda x, w: (x.sin() @ w).softmax(-1).sort().values)(ctx.randn(65, 16), ctx.randn(16, 72))
     assert [program.ops for program in report.programs] == [["aten.sin.default"], ["aten._softmax.default"]]
     assert len(report.kernels) == 2
     assert [(f.op, f.reason) for f in report.fallbacks] == [
@@ -51,7 +52,7 @@ def test_equal_layers_are_one_program(ctx: Context) -> None:
             x = F.silu(x @ w)
         return x
 
-    report = explain(layers)(ctx.randn(4, 8), [ctx.randn(8, 8) for _ in range(3)])
+    report = explain(layers)(ctx.randn(65, 72), [ctx.randn(72, 72) for _ in range(3)])
     assert [program.calls for program in report.programs] == [3]
 
 
@@ -60,7 +61,7 @@ def test_views_cost_no_kernel_and_share_memory(ctx: Context) -> None:
         y = x.t()[1:] @ x
         return y, y[::2].t(), x.view(-1)
 
-    x = ctx.randn(6, 4)
+    x = ctx.randn(6, 66)
     assert not explain(fn)(x).kernels
     y, part, flat = ctx.compile(fn)(x)
     same((y, part, flat), fn(x), strides=True)
@@ -74,7 +75,7 @@ def test_casts_are_redone_rather_than_stored(ctx: Context) -> None:
         return wide + wide.sin().bfloat16() @ w
 
     first, second = explain(fn)(
-        ctx.randn(8, 16, dtype=torch.bfloat16), ctx.randn(16, 16, dtype=torch.bfloat16)
+        ctx.randn(65, 72, dtype=torch.bfloat16), ctx.randn(72, 72, dtype=torch.bfloat16)
     ).programs
     assert len(first.report["outputs"]) == 1
     assert "f32[" not in second.source
@@ -99,18 +100,21 @@ def test_cache_is_updated_in_place(ctx: Context, store: Any) -> None:
         return key.flatten(0, 1) @ cache[1].flatten(0, 1).mT
 
     inputs = ctx.randn(3, 2, 2, 512, 16), ctx.tensor([5]), ctx.randn(2, 2, 1, 16)
-    ctx.agrees(decode, *inputs, allow=["bmm"])
-    (kernel,) = explain(decode)(*inputs).kernels
-    assert kernel["grid"] * kernel["block"] <= 1024, "the kernel covers the whole cache"
+    ctx.agrees(decode, *inputs)
+    (program,) = explain(decode)(*inputs).programs
+    write, _ = program.kernels
+    assert write["grid"] * write["block"] <= 1024, "the kernel covers the whole cache"
+    assert program.report["workspace_bytes"] == 0
 
 
-def test_write_waits_for_later_readers(ctx: Context) -> None:
+@pytest.mark.parametrize("size, allow", [(8, []), (65, ["mm"])])
+def test_write_waits_for_later_readers(ctx: Context, size: int, allow: list[str]) -> None:
     def fn(a: Tensor, b: Tensor) -> Tensor:
         old = a * 2
         a.add_(b @ b)
         return (a @ b) * old
 
-    ctx.agrees(fn, ctx.randn(8, 8), ctx.randn(8, 8), allow=["mm"])
+    ctx.agrees(fn, ctx.randn(size, size) / 4, ctx.randn(size, size) / 4, allow=allow)
 
 
 def test_swap_of_inputs(ctx: Context) -> None:
@@ -238,7 +242,7 @@ def test_unknown_option_is_refused(ctx: Context) -> None:
 def test_error_names_a_file_with_the_program() -> None:
     source = "func f(x: f32[2]) {\n  return no_such_op(x)\n}\n"
     with pytest.raises(weft.Error, match="no_such_op") as raised:
-        runtime.Specialization(source, torch.device("cpu"), False, (), (), True).compile()
+        runtime.Specialization(source, torch.device("cpu"), Options(), (), (), True).compile()
     place = re.match(r"(.*\.weft):2:", str(raised.value))
     assert place
     assert Path(place[1]).read_text() == source

@@ -24,6 +24,7 @@ def uses_tensor_cores(report):
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16, F32, F64], ids=str)
+@pytest.mark.half_matmul
 def test_every_form_of_matmul(ctx: Context, dtype):
     """Small whole numbers make the sums exact in any order."""
 
@@ -46,6 +47,7 @@ def test_every_form_of_matmul(ctx: Context, dtype):
     ctx.agrees(fn, a, b, c, exact=True, strides=True)
 
 
+@pytest.mark.half_matmul
 def test_addend_is_added_before_the_rounding(ctx: Context):
     """The product is 257, which bfloat16 cannot hold."""
     a, b, c = ctx.tensor([[256, 1]], BF16), ctx.tensor([[1], [1]], BF16), ctx.tensor([-256], BF16)
@@ -68,11 +70,12 @@ def test_matmul_with_an_empty_axis(ctx: Context):
 
 
 def test_matmul_of_two_types_raises(ctx: Context):
-    with pytest.raises(RuntimeError, match="dtype|scalar type"):
+    with pytest.raises(RuntimeError, match=r"dtype|scalar type"):
         ctx.compile(lambda a, b: a @ b)(ctx.randn(2, 8), ctx.randn(8, 8, dtype=BF16))
 
 
 @pytest.mark.parametrize("left, right", [((2, 3, 4), (2, 1, 4)), ((2, 3, 4), (1, 3, 1)), ((1, 3, 1), (2, 3, 4))])
+@pytest.mark.half_matmul
 def test_repeated_matrices_are_read_in_place(ctx: Context, left, right):
     a, b = ctx.ints(-2, 3, *left, 2, 32, dtype=BF16), ctx.ints(-2, 3, *right, 32, 48, dtype=BF16)
     ctx.agrees(lambda a, b: a @ b, a, b, exact=True, strides=True)
@@ -94,6 +97,12 @@ def test_training_leaves_matmuls_and_attention_to_pytorch(ctx: Context):
     x = ctx.randn(1, 2, 4, 16).requires_grad_()
     assert set(left_to_pytorch(lambda x: x @ x.mT, x)) == {"aten.bmm.default"}
     assert sum("attention" in op for op in left_to_pytorch(lambda x: sdpa(x, x, x), x)) == 2
+
+
+def test_outer_product_is_taken_at_any_size_and_in_training(ctx: Context):
+    a, b = ctx.randn(70, 1).requires_grad_(), ctx.randn(1, 70)
+    ctx.agrees(lambda x, a, b: x * (a @ b), ctx.randn(70, 70).requires_grad_(), a.detach(), b, grad=ctx.randn(70, 70))
+    ctx.agrees(lambda a, b: a @ b, a, b, grad=ctx.randn(70, 70), allow=["mm"])
 
 
 def test_symbolic_rows_go_to_pytorch_once_they_are_many(ctx: Context):
@@ -123,11 +132,13 @@ def heads(ctx, dtype=BF16, queries=2, keys=75, group=3, batch=2):
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16, F32, F64], ids=str)
+@pytest.mark.half_matmul
 def test_attention_of_each_type(ctx: Context, dtype):
     ctx.agrees(lambda *x: sdpa(*x, enable_gqa=True, scale=0.3), *heads(ctx, dtype), strides=True)
 
 
 @pytest.mark.parametrize("mask", ["none", "causal", "bools", "length", "window", "bias", "bias of bools", "column"])
+@pytest.mark.half_matmul
 def test_attention_under_each_mask(ctx: Context, mask):
     """Wherever the mask can, it hides every key from some query."""
 
@@ -151,6 +162,7 @@ def test_attention_under_each_mask(ctx: Context, mask):
     ctx.agrees(fn, *inputs, want=want)
 
 
+@pytest.mark.half_matmul
 def test_attention_hides_nan_only_where_it_is_masked(ctx: Context):
     q, k, v = heads(ctx, group=1)
     visible = (torch.arange(75, device=ctx.device) < 40)[None]
@@ -173,6 +185,7 @@ def test_attention_broadcasts(ctx: Context, shapes):
     ctx.agrees(lambda *x: sdpa(*x), *(ctx.randn(*shape) for shape in shapes), strides=True)
 
 
+@pytest.mark.half_matmul
 def test_attention_has_the_layout_of_the_chosen_kernel(ctx: Context):
     def fn(*inputs):
         with sdpa_kernel(SDPBackend.MATH):
@@ -186,6 +199,7 @@ def test_attention_has_the_layout_of_the_chosen_kernel(ctx: Context):
         same(ctx.fused(compiled, *inputs), fn(*inputs), strides=True)
 
 
+@pytest.mark.half_matmul
 def test_attention_with_symbolic_sizes(ctx: Context):
     fn = ctx.compile(lambda *x: sdpa(*x, enable_gqa=True), dynamic=True)
     ctx.agrees(fn, *heads(ctx, queries=1, batch=3))
@@ -276,8 +290,32 @@ def test_decoder_layer_is_one_program(ctx: Context, store, attend):
     assert program.report["workspace_bytes"] < keys.nbytes, "a cache is copied"
 
 
+@pytest.mark.half_matmul
+def test_attention_by_einsum_is_one_pass(ctx: Context):
+    def fn(q, k, v):
+        return torch.einsum("bhgs,bhsd->bhgd", torch.einsum("bhgd,bhsd->bhgs", q, k).softmax(-1), v)
+
+    _, k, v = heads(ctx, keys=256)
+    inputs = ctx.randn(2, 2, 4, 32, dtype=BF16) / 6, k, v
+    ctx.agrees(fn, *inputs, strides=True)
+    assert len(explain(fn)(*inputs).kernels) == 1
+
+
+@pytest.mark.half_matmul
+def test_attention_over_the_written_part_of_a_cache(ctx: Context):
+    def fn(q, keys, values, length):
+        keys[:, :, length - 1], values[:, :, length - 1] = q[:, :2, 0], q[:, 2:4, 0]
+        return sdpa(q, keys[:, :, :length], values[:, :, :length], enable_gqa=True)
+
+    compiled = ctx.compile(fn, dynamic=None)
+    for length in 5, 40, 64:
+        q, keys, values = heads(ctx, queries=1)
+        keys[:, :, length - 1 :] = values[:, :, length - 1 :] = torch.nan
+        ctx.agrees(compiled, q, keys, values, length)
+
+
 def test_bias_keeps_the_tensor_cores(ctx: Context):
-    inputs = (ctx.randn(*shape, dtype=BF16) for shape in ((32, 256), (256, 256), (256,)))
+    inputs = (ctx.randn(*shape, dtype=BF16) for shape in ((64, 1024), (512, 1024), (512,)))
     report = explain(lambda *x: F.linear(*x).relu())(*inputs)
     assert len(report.kernels) == 1 and uses_tensor_cores(report)
 

@@ -78,7 +78,7 @@ def test_program_traps_if_a_later_op_would_lose_its_nan(
         return load(source, *arguments)
 
     monkeypatch.setattr(runtime, "_load", watch)
-    ctx.compile(lambda t, i: after(t[i] @ t))(ctx.randn(8, 8), ctx.tensor([1, 2]))
+    ctx.compile(lambda t, i: after(t[i] @ t))(ctx.randn(65, 65), ctx.ints(0, 65, 65))
     assert [flag for source, flag in seen.items() if "index(" in source] == [traps]
 
 

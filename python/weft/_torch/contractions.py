@@ -4,6 +4,7 @@ Weft takes those that memory bounds, where fusion saves more than the libraries'
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,12 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, free_unbacked_symbols, guard_int, statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    StrictMinMaxConstraint,
+    free_unbacked_symbols,
+    guard_int,
+    statically_known_true,
+)
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from weft._torch.nodes import is_ours, operand, traced
@@ -59,17 +65,21 @@ def _is_short(*sizes: Any) -> bool:
 def _source_type(node: Node) -> torch.dtype:
     """The type of the node's values before they were widened."""
     translation = translation_of(node.target)
-    if node.target in (aten._to_copy.default, aten.clone.default) or (translation and translation.view):
-        if isinstance(source := traced(operand(node)), Tensor) and source.itemsize <= traced(node).itemsize:
-            return _source_type(operand(node))
+    copies = node.target in (aten._to_copy.default, aten.clone.default) or (translation and translation.view)
+    if copies and isinstance(source := traced(operand(node)), Tensor) and source.itemsize <= traced(node).itemsize:
+        return _source_type(operand(node))
     return traced(node).dtype  # type: ignore[no-any-return]
 
 
-def is_skinny(matmul: Node, hints: Hints) -> bool:
+def gains_from_fusion(matmul: Node, hints: Hints, *, training: bool) -> bool:
     nodes = [operand(matmul, position) for position in (-2, -1)]
     a, b = map(traced, nodes)
     if a.is_floating_point() and a.itemsize == 1:
         return False  # Eager multiplies these only on the CPU.
+    if shape_of(a)[-1] == 1 and matmul.target is not aten.addbmm.default:
+        return True  # It has no sum.
+    if training:
+        return False  # The backward pass needs the operands in memory, so little would fuse.
     sizes = math.prod(a.shape[:-2]), *a.shape[-2:], b.shape[-1]
     count, rows, depth, columns = (estimate(plain(size), hints) for size in sizes)
     types = {a.dtype} if a.itemsize == 2 else set(map(_source_type, nodes))
@@ -128,17 +138,27 @@ def attention(
     is_training = dropout_p != 0 or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
     if not any_size and (is_training or free_unbacked_symbols(tensors) or not _has_short_query(q, k, v)):
         return NotImplemented
-    arguments, keywords = (q, k, v, attn_mask, dropout_p, is_causal), {"scale": scale, "enable_gqa": enable_gqa}
-    with disable_proxy_modes_tracing():  # This raises eager's errors and finds its layout, and adds no node.
-        eager = ATTENTION._op_dk(DispatchKey.CompositeImplicitAutograd, *arguments, **keywords)
+    keywords: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+    order = _eager_order((q, k, v, attn_mask), dropout_p, is_causal, **keywords)
     if is_training:
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = torch.where(attn_mask, q.new_zeros(()), -math.inf)
         result = aten._scaled_dot_product_attention_math(q, k, v, attn_mask, dropout_p, is_causal, **keywords)[0]
     else:
         result = _trace_attention(q, k, v, attn_mask, is_causal, scale, enable_gqa)
-    order = dense_order(shape_of(eager), strides_of(eager)) or list(range(eager.dim()))
     return result.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
+
+
+def _eager_order(tensors: Sequence[Tensor | None], *settings: Any, **keywords: Any) -> list[int]:
+    """The order in memory of the result's axes, which depends on the kernel that PyTorch picks. Raises its errors."""
+    with disable_proxy_modes_tracing():
+        # Reading a view whose base was written remakes that view, which must not happen outside the trace.
+        blanks = [
+            x if x is None else torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+            for x in tensors
+        ]
+        result = ATTENTION._op_dk(DispatchKey.CompositeImplicitAutograd, *blanks, *settings, **keywords)
+    return dense_order(shape_of(result), strides_of(result)) or list(range(result.dim()))
 
 
 def _trace_attention(

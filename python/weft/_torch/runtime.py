@@ -71,7 +71,9 @@ def _report_at_exit(device: torch.device) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _load(source: str, symbols: int, device: torch.device, options: Options, label: str, traps: bool) -> _native.Function:
+def _load(
+    source: str, symbols: int, device: torch.device, options: Options, label: str, traps: bool
+) -> _native.Function:
     if device.type == "cuda" and torch.cuda.is_initialized():
         _report_at_exit(device)
     empty = allocator(device)

@@ -1,5 +1,25 @@
 """The ATen ops that Weft computes, by family."""
 
-from weft._torch.ops import average_pooling, indexing, max_pooling, networks, pointwise, products, reductions, shapes, special
+from weft._torch.ops import (
+    average_pooling,
+    indexing,
+    max_pooling,
+    networks,
+    pointwise,
+    products,
+    reductions,
+    shapes,
+    special,
+)
 
-__all__ = ["average_pooling", "indexing", "max_pooling", "networks", "pointwise", "products", "reductions", "shapes", "special"]
+__all__ = [
+    "average_pooling",
+    "indexing",
+    "max_pooling",
+    "networks",
+    "pointwise",
+    "products",
+    "reductions",
+    "shapes",
+    "special",
+]

@@ -11,7 +11,6 @@ from weft._torch.ops.table import Op, translates
 from weft._torch.program import Operand, Value
 from weft._torch.sizes import Shape, floor_div, product
 
-
 # Matmuls
 
 
@@ -67,13 +66,26 @@ def _transposed(x: Value) -> Value:
     return x.permute([*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
+def _reshaped_once(x: Value) -> Value:
+    """`einsum` moves axes of one element around, which would hide from Weft that `x` is a softmax along its rows."""
+
+    def keeps_order(view: Value) -> bool:
+        moved = [axis for axis, extent in zip(view.arguments[1], view.shape) if extent != 1]
+        return moved == sorted(moved)
+
+    source = x
+    while source.op == "reshape" or (source.op == "transpose" and keeps_order(source)):
+        source = source.arguments[0]
+    return source.reshape(x.shape)
+
+
 def _matmul(a: Value, b: Value) -> Value:
     """The operands have the same batch axes."""
     if (result := _with_more_rows(a, b)) is not None:
         return result
     if _as_broadcast(a) and (result := _with_more_rows(_transposed(b), _transposed(a))) is not None:
         return _transposed(result)
-    return a.derive("matmul", b, shape=(*a.shape[:-1], b.shape[-1]))
+    return _reshaped_once(a).derive("matmul", b, shape=(*a.shape[:-1], b.shape[-1]))
 
 
 def _unrounded(a: Value, b: Value) -> Value:
@@ -153,8 +165,8 @@ def _as_bools(mask: Value) -> Value | None:
         return None if visible is None else visible.fit(mask.shape)
     if mask.op != "where":
         return None
-    condition, *choices = mask.arguments
-    constants = [choice.constant for choice in choices]
+    condition: Value = mask.arguments[0]
+    constants = [choice.constant for choice in mask.arguments[1:]]
     if constants not in ([0, -math.inf], [-math.inf, 0]):
         return None
     return (condition if constants[0] == 0 else ~condition).broadcast(mask.shape)
