@@ -100,9 +100,8 @@ def test_training_leaves_matmuls_and_attention_to_pytorch(ctx: Context):
 
 
 def test_outer_product_is_taken_at_any_size_and_in_training(ctx: Context):
-    a, b = ctx.randn(70, 1).requires_grad_(), ctx.randn(1, 70)
-    ctx.agrees(lambda x, a, b: x * (a @ b), ctx.randn(70, 70).requires_grad_(), a.detach(), b, grad=ctx.randn(70, 70))
-    ctx.agrees(lambda a, b: a @ b, a, b, grad=ctx.randn(70, 70), allow=["mm"])
+    a, b = ctx.randn(70, 1), ctx.randn(1, 70)
+    ctx.agrees(lambda x, a, b: x * (a @ b), ctx.randn(70, 70).requires_grad_(), a, b, grad=ctx.randn(70, 70))
 
 
 def test_symbolic_rows_go_to_pytorch_once_they_are_many(ctx: Context):

@@ -71,15 +71,11 @@ def _source_type(node: Node) -> torch.dtype:
     return traced(node).dtype  # type: ignore[no-any-return]
 
 
-def gains_from_fusion(matmul: Node, hints: Hints, *, training: bool) -> bool:
+def is_skinny(matmul: Node, hints: Hints) -> bool:
     nodes = [operand(matmul, position) for position in (-2, -1)]
     a, b = map(traced, nodes)
     if a.is_floating_point() and a.itemsize == 1:
         return False  # Eager multiplies these only on the CPU.
-    if shape_of(a)[-1] == 1 and matmul.target is not aten.addbmm.default:
-        return True  # It has no sum.
-    if training:
-        return False  # The backward pass needs the operands in memory, so little would fuse.
     sizes = math.prod(a.shape[:-2]), *a.shape[-2:], b.shape[-1]
     count, rows, depth, columns = (estimate(plain(size), hints) for size in sizes)
     types = {a.dtype} if a.itemsize == 2 else set(map(_source_type, nodes))
@@ -94,7 +90,8 @@ def take(matmul: Node) -> None:
 
 
 def is_library_matmul(node: Node) -> bool:
-    return node.target in MATMULS and _TAKEN not in node.meta
+    is_outer = node.target in (aten.mm.default, aten.bmm.default) and shape_of(traced(operand(node)))[-1] == 1
+    return node.target in MATMULS and _TAKEN not in node.meta and not is_outer
 
 
 # Attention

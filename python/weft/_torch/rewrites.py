@@ -155,7 +155,8 @@ class Rewriter:
                 redefine(item, aten.sum.dim_IntList, node.args[0], [0, *range(2, traced(operand(node)).dim())])
 
     def _assign_matmul(self, node: Node, *, training: bool) -> None:
-        if contractions.gains_from_fusion(node, self._hints, training=training):
+        # In training the backward pass needs the operands in memory, so little would fuse.
+        if not training and contractions.is_skinny(node, self._hints):
             contractions.take(node)
         elif node.target in (aten.mm.default, aten.bmm.default, aten.addmm.default):
             self._align_matmul(node)

@@ -286,10 +286,3 @@ def copy(op: Op, x: Value, *_: Any, **__: Any) -> Value:
 @translates("copy fill", cheap=True)
 def overwrite(op: Op, _: Value, source: Operand, non_blocking: bool = False) -> Value:
     return op.program.convert(source, op.dtype)
-
-
-@translates("mm.default bmm.default")
-def outer_product(op: Op, a: Value, b: Value) -> Value:
-    if a.shape[-1] != 1:
-        raise Unsupported("a library call")
-    return a.widen() * b

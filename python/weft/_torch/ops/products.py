@@ -95,7 +95,8 @@ def _unrounded(a: Value, b: Value) -> Value:
 
 @translates("mm.default bmm.default _int_mm.default")
 def mm(op: Op, a: Value, b: Value) -> Value:
-    return _matmul(a.to(op.dtype), b.to(op.dtype))
+    a, b = a.to(op.dtype), b.to(op.dtype)
+    return a.widen() * b if a.shape[-1] == 1 else _matmul(a, b)
 
 
 @translates("addmm.default baddbmm.default")
@@ -182,10 +183,12 @@ def attention(op: Op, q: Value, k: Value, v: Value, mask: Value | None, is_causa
         if (kept := _as_bools(mask)) is None:
             scores, kept = scores + mask, mask.ne(-math.inf)
         conditions.append(kept)
-    if not conditions:
-        return _matmul(scores.derive("softmax", scores.rank - 1).to(v.dtype), v)
-    visible = functools.reduce(operator.and_, conditions)
-    result = _matmul(scores.where(visible, -math.inf).derive("softmax", scores.rank - 1).to(v.dtype), v)
+    if conditions:
+        visible = functools.reduce(operator.and_, conditions)
+        scores = scores.where(visible, -math.inf)
+    result = _matmul(scores.derive("softmax", scores.rank - 1).to(v.dtype), v)
+    if mask is None:
+        return result
     # A query that sees no key gives zeros. Where the first key tells, that takes no reduction and so no launch.
     visible, (axis,) = over(visible, -1)
     return result.where(visible.slice(axis, 0, 1) if _is_prefix(visible) else visible.reduce("any", [axis]), 0)
