@@ -47,6 +47,8 @@ void searchRowStorage(Candidates &Found, Tiling C);
 /// Returns the one tiling whose sums depend only on the length of the rows, or
 /// none if the frame's reductions cannot all have it.
 std::vector<Tiling> tileInFixedOrder(CostModel &Model);
+/// Returns the tilings of a frame with a sort, fastest first.
+std::vector<Tiling> searchSorts(const TilingProblem &P, const Coefficients &K);
 /// Searches flat tiles, if the layouts of large accesses conflict.
 void searchTransposes(Candidates &Found);
 /// The same for a reduction, whose tile keeps its two axes apart.

@@ -55,6 +55,7 @@ struct Interpreter {
   void concatenate(const Node &N, Estimates &Y) const;
   void gather(const Node &N, Estimates &Y) const;
   void reduceOrScan(const Node &N, Estimates &Y) const;
+  void sort(const Node &N, int64_t Count, Estimates &Y) const;
   void scatter(const Node &N, Estimates &Y) const;
   void matmul(const Node &N, Estimates &Y) const;
 };
@@ -192,6 +193,23 @@ void Interpreter::reduceOrScan(const Node &N, Estimates &Y) const {
             Y.set(I, State.result(N.Bits, N.Type));
         }
       });
+}
+
+void Interpreter::sort(const Node &N, int64_t Count, Estimates &Y) const {
+  const Estimates &X = operand(N, 0);
+  int64_t Length = X.Extents[N.Axes[0]],
+          Stride = rowMajorStrides(X.Extents)[N.Axes[0]];
+  auto SortRows = [&](int64_t Begin, int64_t End) {
+    for (int64_t I = Begin; I < End; ++I) {
+      int64_t First = I / Stride * Stride * Length + I % Stride;
+      std::vector<Estimate> Row;
+      for (int64_t J = 0; J < Length; ++J)
+        Row.push_back(X.get(First + J * Stride));
+      for (auto [J, E] : llvm::enumerate(sortRow(N, X.Type, Row)))
+        Y.set(First + J * Stride, int64_t(J) < Count ? E : Estimate());
+    }
+  };
+  inParallel(Y.size() ? Y.size() / Length : 0, Length, SortRows);
 }
 
 Selector::Selector(const Node &N, ArrayRef<Estimates> Values)
@@ -406,6 +424,8 @@ void Interpreter::evaluate(const Node &N, ArrayRef<int64_t> Offsets,
   case Op::Reduce:
   case Op::Scan:
     return reduceOrScan(N, Y);
+  case Op::Sort:
+    return sort(N, Offsets[0], Y);
   case Op::Gather:
     return gather(N, Y);
   case Op::Scatter:

@@ -58,6 +58,14 @@ TEST(OpsTest, NarrowArithmeticKeepsScalarsInF32) {
                 {"h > 0.1", "bool[2] 0 1"}});
 }
 
+TEST(OpsTest, MatmulGivesTheTypeThatIsAskedFor) {
+  // Neither 81.0100 in bf16 nor the products of 70 in i8 would survive.
+  expectValues({{"h @ h, matmul(h, h, f32)", "bf16[] 81; f32[] 81.01"},
+                {"matmul(astype(i * 10, i8), astype(i * 10, i8), dtype=i32)",
+                 "i32[] 10700"},
+                {"matmul(m, k, i64)", "i64[2] 0 3"}});
+}
+
 TEST(OpsTest, LiteralsAndSizesFold) {
   expectValues(
       {{"v * (1 / 2)", "f32[4] -0.75 1.25 0 1.25"},
@@ -197,6 +205,18 @@ TEST(OpsTest, Reductions) {
         "f32[2, 2] 14 32 32 77; f32[2] 0 3; i64[] 5"},
        {"m[:, none] @ m[:, :, none], m[:, none] @ m[0]",
         "f32[2, 1, 1] 14 77; f32[2, 1] 14 32"}});
+}
+
+TEST(OpsTest, Sorts) {
+  expectValues(
+      {{"sort(v), argsort(v)", "f32[4] -1.5 0 2.5 2.5; i64[4] 0 2 1 3"},
+       {"argsort(v, descending=true)", "i64[4] 1 3 2 0"},
+       {"argsort(v / abs(v)), argsort(v * 0)",
+        "i64[4] 0 1 3 2; i64[4] 0 1 2 3"},
+       {"sort(m, 0, true)", "f32[2, 3] 4 5 6 1 2 3"},
+       {"top_k(i, 2)", "i32[2] 7 3; i64[2] 1 3"},
+       {"top_k(b, 1, largest=false)", "bool[1] 0; i64[1] 1"},
+       {"partial_sort(i, 1)", "i32[4] -7 0 0 0"}});
 }
 
 TEST(OpsTest, Gathers) {

@@ -150,6 +150,12 @@ struct ShuffleUp {
   bool operator==(const ShuffleUp &) const = default;
 };
 
+/// The operand of the thread of the warp that differs in these bits.
+struct ShuffleXor {
+  unsigned Mask;
+  bool operator==(const ShuffleXor &) const = default;
+};
+
 /// A MatrixInstruction. The operands are this lane's elements of the left tile,
 /// of the right tile and of the sums, each row by row. It gives the new sums.
 struct Mma {
@@ -270,6 +276,7 @@ enum Trait : unsigned {
   Effect = 4,    ///< It stays even if nothing uses its results.
   Boundary = 8,  ///< It ends a stretch, and passes regroup no steps across it.
   Wait = 16,     ///< It is a boundary without a body.
+  Warp = 32,     ///< All threads of a warp must run it together.
 };
 
 struct Step {

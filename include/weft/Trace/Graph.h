@@ -43,6 +43,9 @@ using AxisList = SmallVector<int64_t, 4>;
 ///              those axes, or has the operands' rank and keeps them as 1.
 /// Scan         Inclusive, along Axes[0]; otherwise as Reduce, in the operands'
 ///              shape.
+/// Sort         Stable, along Axes[0]: ascending if Combine is Min, descending
+///              if it is Max. Component 0 is the elements, and 1 their
+///              positions as i64. Both are 0 after the first Offsets[0].
 /// Gather       (x, i64 indices of the result's shape...). Axis d of x follows
 ///              result axis Axes[d], of the same extent, or the next index
 ///              operand where Axes[d] is -1. One outside [0, n) reads Bits.
@@ -94,6 +97,14 @@ struct CustomOp {
   std::string IR;
 };
 
+/// A condition on the sizes, and what to tell a caller who breaks it.
+struct Requirement : Condition {
+  /// The op that needs it, and what is wrong if it is false.
+  std::string Reason;
+  /// Of that op, in a parsed text.
+  Location Where;
+};
+
 /// A value-numbered DAG, in topological order. Nodes never change once added.
 class Graph {
 public:
@@ -102,7 +113,7 @@ public:
   std::vector<Output> Outputs;
   std::vector<CustomOp> CustomOps;
   /// What the shapes need of the symbols; a call that breaks one is refused.
-  std::vector<Condition> Requirements;
+  std::vector<Requirement> Requirements;
   /// Source names. One that starts with '_' is a temporary. Rewrites pair
   /// a multiply and an add only where the product has no other name.
   std::map<std::string, ValueId, std::less<>> Names;

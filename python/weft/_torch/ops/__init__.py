@@ -9,6 +9,7 @@ from weft._torch.ops import (
     products,
     reductions,
     shapes,
+    sorting,
     special,
 )
 
@@ -21,5 +22,6 @@ __all__ = [
     "products",
     "reductions",
     "shapes",
+    "sorting",
     "special",
 ]
