@@ -11,7 +11,6 @@ from weft._torch.ops.table import Op, translates
 from weft._torch.program import Operand, Value
 from weft._torch.sizes import Shape, floor_div, product
 
-
 # Matmuls
 
 
@@ -67,13 +66,26 @@ def _transposed(x: Value) -> Value:
     return x.permute([*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
+def _reshaped_once(x: Value) -> Value:
+    """`einsum` moves axes of one element around, which would hide from Weft that `x` is a softmax along its rows."""
+
+    def keeps_order(view: Value) -> bool:
+        moved = [axis for axis, extent in zip(view.arguments[1], view.shape) if extent != 1]
+        return moved == sorted(moved)
+
+    source = x
+    while source.op == "reshape" or (source.op == "transpose" and keeps_order(source)):
+        source = source.arguments[0]
+    return source.reshape(x.shape)
+
+
 def _matmul(a: Value, b: Value) -> Value:
     """The operands have the same batch axes."""
     if (result := _with_more_rows(a, b)) is not None:
         return result
     if _as_broadcast(a) and (result := _with_more_rows(_transposed(b), _transposed(a))) is not None:
         return _transposed(result)
-    return a.derive("matmul", b, shape=(*a.shape[:-1], b.shape[-1]))
+    return _reshaped_once(a).derive("matmul", b, shape=(*a.shape[:-1], b.shape[-1]))
 
 
 def _unrounded(a: Value, b: Value) -> Value:
@@ -83,7 +95,8 @@ def _unrounded(a: Value, b: Value) -> Value:
 
 @translates("mm.default bmm.default _int_mm.default")
 def mm(op: Op, a: Value, b: Value) -> Value:
-    return _matmul(a.to(op.dtype), b.to(op.dtype))
+    a, b = a.to(op.dtype), b.to(op.dtype)
+    return a.widen() * b if a.shape[-1] == 1 else _matmul(a, b)
 
 
 @translates("addmm.default baddbmm.default")
@@ -153,8 +166,8 @@ def _as_bools(mask: Value) -> Value | None:
         return None if visible is None else visible.fit(mask.shape)
     if mask.op != "where":
         return None
-    condition, *choices = mask.arguments
-    constants = [choice.constant for choice in choices]
+    condition: Value = mask.arguments[0]
+    constants = [choice.constant for choice in mask.arguments[1:]]
     if constants not in ([0, -math.inf], [-math.inf, 0]):
         return None
     return (condition if constants[0] == 0 else ~condition).broadcast(mask.shape)
@@ -170,10 +183,12 @@ def attention(op: Op, q: Value, k: Value, v: Value, mask: Value | None, is_causa
         if (kept := _as_bools(mask)) is None:
             scores, kept = scores + mask, mask.ne(-math.inf)
         conditions.append(kept)
-    if not conditions:
-        return _matmul(scores.derive("softmax", scores.rank - 1).to(v.dtype), v)
-    visible = functools.reduce(operator.and_, conditions)
-    result = _matmul(scores.where(visible, -math.inf).derive("softmax", scores.rank - 1).to(v.dtype), v)
+    if conditions:
+        visible = functools.reduce(operator.and_, conditions)
+        scores = scores.where(visible, -math.inf)
+    result = _matmul(scores.derive("softmax", scores.rank - 1).to(v.dtype), v)
+    if mask is None:
+        return result
     # A query that sees no key gives zeros. Where the first key tells, that takes no reduction and so no launch.
     visible, (axis,) = over(visible, -1)
     return result.where(visible.slice(axis, 0, 1) if _is_prefix(visible) else visible.reduce("any", [axis]), 0)
