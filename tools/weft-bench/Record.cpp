@@ -61,30 +61,31 @@ static llvm::StringSet<> recordedPrograms(StringRef Path) {
   return Names;
 }
 
-static void planCandidates(const Settings &S, Sweep &One) {
-  const Source &Program = One.Work->Program;
-  for (unsigned Index = 0, Count = 1; Index < Count; ++Index) {
-    Function F =
-        Program.take(Function::parse(S.Owner, Program.Text, S.Compile(Index)));
-    Choices Report =
-        readChoices(Program.take(F.emit("report", Call().on(S.Device))));
-    Count = Report.Candidates;
-    One.Candidates.push_back({F, withoutEstimates(Report.Text)});
-  }
+/// Returns how many candidates there are.
+static unsigned compileCandidate(const Settings &S, const Source &Program,
+                                 unsigned Index, Candidate &C) {
+  Call On = Call().on(S.Device);
+  C.Callee =
+      Program.take(Function::parse(S.Owner, Program.Text, S.Compile(Index)));
+  Choices Report = readChoices(Program.take(C.Callee->emit("report", On)));
+  C.Choice = withoutEstimates(Report.Text);
+  C.WorkspaceBytes = Program.take(C.Callee->prepare(On)).WorkspaceBytes;
+  return Report.Candidates;
 }
 
 /// Compiles in parallel, while nothing is being timed.
 static void compile(const Settings &S, llvm::MutableArrayRef<Sweep> Batch) {
   std::vector<std::function<void()>> Tasks;
   for (Sweep &One : Batch)
-    Tasks.push_back([&] { planCandidates(S, One); });
+    Tasks.push_back([&] {
+      One.Candidates.resize(compileCandidate(S, One.Work->Program, 0,
+                                             One.Candidates.emplace_back()));
+    });
   runAll(std::exchange(Tasks, {}));
   for (Sweep &One : Batch)
-    for (Candidate &C : One.Candidates)
-      Tasks.push_back([&] {
-        C.WorkspaceBytes =
-            One.Work->Program.take(C.Callee->prepare(Call().on(S.Device)))
-                .WorkspaceBytes;
+    for (unsigned Index = 1; Index < One.Candidates.size(); ++Index)
+      Tasks.push_back([&, Index] {
+        compileCandidate(S, One.Work->Program, Index, One.Candidates[Index]);
       });
   runAll(Tasks);
 }
@@ -185,7 +186,7 @@ static void timeAndWrite(const Settings &S, const Sweep &One,
 void tool::recordSweeps(const Settings &S, llvm::ArrayRef<Workload> Workloads,
                         StringRef Path, StringRef Command) {
   // So many programs keep the cores busy, and an interruption loses little.
-  constexpr size_t BatchSize = 16;
+  constexpr size_t BatchSize = 8;
   llvm::StringSet<> Recorded = recordedPrograms(Path);
   std::vector<Sweep> Sweeps;
   for (const Workload &W : Workloads)
