@@ -1,5 +1,6 @@
 //===- Frame.cpp - The iteration space of a fragment ----------------------===//
 #include "weft/Fusion/Frame.h"
+#include "FrameOfSorts.h"
 #include "llvm/ADT/bit.h"
 
 using namespace weft;
@@ -78,9 +79,15 @@ Error Analysis::findDisplacedTensors() {
   for (ValueId V = F.size(); V--;) {
     const Node &N = F[V];
     Displaced[V] = !Shifted[V].empty();
-    if (Displaced[V] && isCollective(N))
-      return invalidSchedule(
-          "a reduction is read at positions other than its own");
+    if (Displaced[V] && isCollective(N)) {
+      if (findSort(F) == NoValue)
+        return invalidSchedule(
+            "a reduction is read at positions other than its own");
+      // Its readers find it in shared memory, so it is computed only once.
+      Displaced[V] = false;
+      Shifted[V].clear();
+      Positions[V].clear();
+    }
     if (isAnchor(V) && !llvm::is_contained(Positions[V], 0))
       Positions[V].push_back(0);
     R.Work +=
@@ -185,7 +192,7 @@ Error Analysis::findReferences() {
     if (Role.Late && F[V].Opcode != Op::Reduce)
       continue;
     // What is only picked from, as by a gather, is not needed along the row.
-    R.Persistent |=
+    R.KeepsRows |=
         Role.HasInner && Role.AfterReduction && (isAnchor(V) || !Displaced[V]);
     if (isAnchor(V))
       Anchors.push_back(V);
@@ -352,6 +359,12 @@ Expected<Frame> Frame::analyse(const Fragment &F, StrideLookup StridesOf,
     return Err;
   A.findAccesses(StridesOf);
   A.orderFactors();
+  if (ValueId Sort = findSort(F); Sort != NoValue) {
+    A.orderFactors(&A.Factors[Sort]);
+    if (Error Err = frameSorts(F, Sizes, R))
+      return Err;
+    return std::move(R);
+  }
   if (Error Err = A.findOuterFactors())
     return Err;
   if (Error Err = A.findReferences())
