@@ -116,7 +116,7 @@ Tensor llama::traceSampler(const Sampling &How, const Tensor &Logits,
   if (Kept == Vocabulary && How.TopP == 1)
     return draw(Logits, How.Temperature, Key);
 
-  Value Likeliest = Value::op("top_k", {Logits, Kept});
+  Value Likeliest = topK(Logits, Kept);
   Tensor Sorted = Likeliest.item(0), Tokens = Likeliest.item(1);
   if (How.TopP < 1) {
     Tensor Shares = softmax(Sorted / How.Temperature);
