@@ -130,7 +130,9 @@ typedef struct WeftLaunch {
   uint32_t Grid, Block, Cluster;
   uint32_t SharedBytes; /**< All of it dynamic. */
   uint32_t Registers, SpillBytes;
-  const uint64_t *Arguments; /**< Each parameter is 8 bytes. */
+  /** Parameter i starts at word i. Each is 8 bytes, but a last one that holds
+   * tensor maps takes all the remaining words. */
+  const uint64_t *Arguments;
   size_t NumArguments;
 } WeftLaunch;
 

@@ -2,6 +2,7 @@
 #include "weft/AutoSchedule/AutoSchedule.h"
 #include "WriteTiling.h"
 #include "weft/AutoSchedule/CostModel.h"
+#include "weft/IdModel/Boxes.h"
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/SmallVectorExtras.h"
 #include <cmath>
@@ -72,6 +73,7 @@ struct Choice {
   Choice(const ProductTiling &C)
       : Block(C.block()), Cluster(C.Cluster), BlocksPerSM(C.BlocksPerSM),
         Blocks(C.Blocks), Micros(C.Micros), OfProducts(&C) {}
+  bool isStaged() const { return OfProducts && OfProducts->Stages; }
   bool isPersistent() const { return OfRows && OfRows->Persistent; }
 };
 
@@ -138,6 +140,9 @@ private:
   Refusals &Refused;
   TilingFilter Filter;
   bool FixedOrder;
+  /// Whether staged operands have a say in the layouts, which they lose in a
+  /// schedule block.
+  bool Stages = llvm::any_of(S.graph().nodes(), isStagedProduct);
   std::vector<bool> IsRead;
   llvm::DenseSet<ValueId> InPlace, StillInCache;
   llvm::DenseMap<ValueId, unsigned> Alignments;
@@ -211,6 +216,12 @@ Error AutoScheduler::checkMerge(
   if (FixedOrder && (Loops.Sorts ? Loops.Reductions + Loops.Scans > 0
                                  : !tile(F, Loops, true).best()))
     return invalidSchedule("its sums would change their order");
+  if (llvm::any_of(F.Nodes, isStagedProduct) &&
+      (!Loops.Products || Loops.Products->Staged.empty() ||
+       llvm::none_of(tile(F, Loops, true).OfProducts,
+                     std::mem_fn(&ProductTiling::Stages))))
+    return invalidSchedule("a large matmul takes only operands that are in "
+                           "memory, and work on its own results");
   // A chain computes nothing twice, and only as one kernel can it skip what a
   // mask excludes.
   if (Loops.Products ? Loops.Products->has(Contraction::Reduction::Feeder) &&
@@ -322,8 +333,8 @@ Error AutoScheduler::write(ArrayRef<Job *> Parts) {
       Out.run(Start, llvm::map_to_vector(J->Results, Name),
               Out.named("recomputes", Recomputed));
     for (ValueId V : J->Results)
-      if (S.order(V).size() > 1 &&
-          (!llvm::is_sorted(S.order(V)) || !S.sizes().conditions().empty()))
+      if (S.order(V).size() > 1 && (!llvm::is_sorted(S.order(V)) ||
+                                    !S.sizes().conditions().empty() || Stages))
         Out.run("set_allocation_order", Name(V), S.order(V));
 
     bool Backwards = false;
@@ -375,10 +386,10 @@ void AutoScheduler::limitRegisters(ArrayRef<Job *> Parts) {
 
 /// Whether one kernel has room for \p J beside \p Parts.
 bool AutoScheduler::mayShareLaunch(ArrayRef<Job *> Parts, const Job &J) const {
-  constexpr size_t MaxAccesses = 200, MaxWork = 1024;
+  constexpr size_t MaxAccesses = 200, MaxWork = 1024, MaxMaps = 8;
   SmallVector<const Job *> All(Parts);
   All.push_back(&J);
-  size_t Accesses = 0, Work = 0;
+  size_t Accesses = 0, Work = 0, Maps = 0;
   ParameterCount Parameters;
   for (const Job *Part : All) {
     if (Refused.find(Part->Results[0]))
@@ -386,9 +397,11 @@ bool AutoScheduler::mayShareLaunch(ArrayRef<Job *> Parts, const Job &J) const {
     Accesses += Part->Loops->Accesses.size();
     Work += Part->Loops->Work;
     Parameters.add(Part->F, [&](ValueId V) { return S.strides(V); });
+    if (Part->Chosen->isStaged())
+      Maps += Part->Loops->Products->Staged.size();
   }
-  return All.size() <= MaxParts && Accesses <= MaxAccesses && Work <= MaxWork &&
-         Parameters.fit();
+  return All.size() <= MaxParts && Maps <= MaxMaps && Accesses <= MaxAccesses &&
+         Work <= MaxWork && Parameters.fit();
 }
 
 /// Writes independent jobs. A job shares a launch if it has a good tiling with
@@ -410,8 +423,9 @@ Error AutoScheduler::writeLevel(std::deque<Job> &Jobs) {
       // All parts get the registers and shared memory of the greediest.
       for (const Choice &C :
            llvm::drop_begin(J->Tilings, J->Chosen - J->Tilings.data()))
-        if (C.Block == First.Block && C.Cluster == First.Cluster &&
-            !C.isPersistent() && C.Micros <= J->Chosen->Micros + LaunchMicros &&
+        if (C.Block == First.Block && C.isStaged() == J->Chosen->isStaged() &&
+            C.Cluster == First.Cluster && !C.isPersistent() &&
+            C.Micros <= J->Chosen->Micros + LaunchMicros &&
             (First.Micros < ShortMicros ||
              (C.BlocksPerSM * 4 >= First.BlocksPerSM * 3 &&
               (C.Micros < ShortMicros ||

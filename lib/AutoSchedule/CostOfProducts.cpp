@@ -1,17 +1,10 @@
 //===- CostOfProducts.cpp - How long a contraction takes ------------------===//
 #include "Search.h"
-#include "weft/AutoSchedule/AutoSchedule.h"
 #include "weft/AutoSchedule/ProductTiling.h"
 
 using namespace weft;
 using Reduction = Contraction::Reduction;
 using enum Contraction::Role;
-
-/// The multiply-adds of 16-bit floats that a multiprocessor's tensor cores
-/// finish in the time in which it issues one instruction.
-static double tensorRate(const Target &T) {
-  return T.SM == 90 ? 512 : T.SM == 80 ? 256 : T.SM / 10 == 10 ? 1024 : 128;
-}
 
 /// Roughly the instructions for an element of \p V, back to loads and sums.
 static double workOf(const Fragment &F, const VaryingFactors &Varying,
@@ -55,7 +48,8 @@ static const MatrixInstruction *findInstruction(const Fragment &F,
            });
   };
   for (const MatrixInstruction &I : MatrixInstructions)
-    if (llvm::all_of(C.Reductions, [&](auto &R) { return Fits(I, R); }))
+    if (!I.isStaged() &&
+        llvm::all_of(C.Reductions, [&](auto &R) { return Fits(I, R); }))
       return &I;
   return nullptr;
 }
@@ -83,11 +77,19 @@ ProductProblem::ProductProblem(const TilingProblem &P, const Coefficients &K)
 
   VaryingFactors Varying(F.Nodes, Loops.Ids);
   Instruction = findInstruction(F, Loops, Varying);
-  ArrayRef<ValueId> Operands = F[summedProduct(F.Nodes, C.Main)].Operands;
-  LargeWork = workOf(F, Varying, Operands[C.Large]);
-  SmallWork = workOf(F, Varying, Operands[!C.Large]);
+  ArrayRef<ValueId> Sides = F[summedProduct(F.Nodes, C.Main)].Operands;
+  LargeWork = workOf(F, Varying, Sides[C.Large]);
+  SmallWork = workOf(F, Varying, Sides[!C.Large]);
   for (const Contraction::Result &R : C.Results)
-    ResultWork += workOf(F, Varying, R.V);
+    ResultWork += R.Late ? 0 : workOf(F, Varying, R.V);
+  for (auto [V, Kind] : C.Reductions)
+    if (Kind == Reduction::OfResults) {
+      constexpr double CombineWork = 4;
+      ResultWork += workOf(F, Varying, F[V].Operands[0]) +
+                    CombineWork * F[V].Operands.size();
+      ResultStatistics += F[V].Operands.size();
+    }
+  findStaged(P);
 
   // What a word packs does not move the address.
   const FactorList &Inner = C.Factors[Contraction::Depth],
@@ -112,6 +114,8 @@ ProductProblem::ProductProblem(const TilingProblem &P, const Coefficients &K)
     if (!Counted.insert(A.Tensor).second)
       continue;
     Bytes += A.Bytes;
+    if (A.movesAlong(C.Factors[Contraction::Rows]) && A.movesAlong(Across))
+      ResultBytes += A.ElementBytes;
     if (A.IsStore ||
         !A.movesAlong(C.factors({Contraction::Groups, Contraction::Depth})))
       continue;
@@ -202,7 +206,7 @@ static WarpEffort effortOf(const ProductProblem &P, const ProductTiling &C) {
   return E;
 }
 
-static double smoothMaximum(std::initializer_list<double> Limits) {
+double weft::smoothMaximum(std::initializer_list<double> Limits) {
   double Sum = 0;
   for (double Limit : Limits)
     Sum += Limit * Limit * Limit * Limit;
@@ -225,6 +229,8 @@ static double sharedBytes(const ProductProblem &P, const ProductTiling &C) {
 
 void ProductProblem::estimate(ProductTiling &C) const {
   constexpr double MaxRegisters = 224, ReservedShared = 2048;
+  if (C.Stages)
+    return estimateStaged(C);
   WarpEffort E = effortOf(*this, C);
   C.Registers = llvm::alignTo(uint64_t(E.Registers), 8);
   // The lowering keeps some room for the exchanges of reductions.
@@ -284,39 +290,10 @@ void ProductProblem::estimate(ProductTiling &C) const {
   double Limit = smoothMaximum(
       {Company * DRAMBytes / (DRAM * K.ProductDRAMRate * T.Multiprocessors),
        Busiest * Transfer, Warps * Instructions / (Issue * K.ProductIssueRate),
-       Warps * Steps * E.Multiplies / (Issue * tensorRate(T) * K.TensorRate),
+       Warps * Steps * E.Multiplies / (Issue * T.tensorRate() * K.TensorRate),
        Warps * Steps * E.Wavefronts / (Issue * K.ProductWavefrontRate),
        std::ceil(Busiest / C.BlocksPerSM) * Life});
   C.Micros = K.ProductLaunchTime + Limit + (C.Splits > 1) * K.ProductSplitTime +
              (Busiest > C.BlocksPerSM ? Life : Life / Steps) * K.TailShare +
              (Steps > 1 && T.EarlyLaunch && !FeederDepth) * K.LateLoadTime;
-}
-
-bool weft::prefersLibrary(ArrayRef<MatmulSize> Chain, const Target &T) {
-  // The shares of the peaks that each side reaches, and what a launch costs it.
-  // The library's includes the kernel that its neighbours then need.
-  constexpr double LibraryShare = 0.7, OwnShare = 0.2, ScalarOwnShare = 0.3,
-                   LibraryDRAMShare = 0.88, LibraryMicros = 3.5, OwnMicros = 1;
-  // Without the library's tiles in shared memory, only few rows are fast.
-  constexpr double MaxRows = 64;
-  double Dram = T.share(T.Card.DRAMBytes) * T.Multiprocessors,
-         Issue = T.share(T.Card.WarpInstructions) * T.Multiprocessors;
-  double Library = 0, OwnBytes = 0, OwnCompute = 0;
-  for (const MatmulSize &M : Chain) {
-    double Work = M.Batch * M.Rows * M.Columns * M.Depth,
-           Result = M.Batch * M.Rows * M.Columns * sizeOf(M.Type),
-           Scalar = Target::WarpSize * Issue / (M.Type == DType::F64 ? 2 : 1),
-           Tensor = tensorRate(T) * Issue;
-    Library += LibraryMicros + 2 * M.CopiedBytes / Dram +
-               std::max((M.OperandBytes + Result) / (Dram * LibraryDRAMShare),
-                        Work / (LibraryShare *
-                                (sizeOf(M.Type) < 4 ? Tensor : Scalar)));
-    // A chain neither writes its scores nor reads its weights.
-    OwnBytes += M.OperandBytes + (&M == &Chain.back() ? Result : -Result);
-    OwnCompute +=
-        Work / (M.Narrow ? OwnShare * Tensor : ScalarOwnShare * Scalar);
-  }
-  bool Skinny = std::min(Chain[0].Rows, Chain[0].Columns) <= MaxRows;
-  return (!Skinny && Chain.size() == 1) ||
-         Library < OwnMicros + std::max(OwnBytes / Dram, OwnCompute);
 }

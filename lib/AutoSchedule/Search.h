@@ -49,6 +49,7 @@ void searchRowStorage(Candidates &Found, Tiling C);
 std::vector<Tiling> tileInFixedOrder(CostModel &Model);
 /// Returns the tilings of a frame with a sort, fastest first.
 std::vector<Tiling> searchSorts(const TilingProblem &P, const Coefficients &K);
+double smoothMaximum(std::initializer_list<double> Limits);
 /// Searches flat tiles, if the layouts of large accesses conflict.
 void searchTransposes(Candidates &Found);
 /// The same for a reduction, whose tile keeps its two axes apart.

@@ -3,6 +3,7 @@
 // the warps, and the blocks that share the depth.
 #include "Search.h"
 #include "weft/AutoSchedule/ProductTiling.h"
+#include "weft/IdModel/Boxes.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace weft;
@@ -15,6 +16,10 @@ std::string ProductTiling::str() const {
       warpDepth() * warpGroups(), RowWarps, ColumnWarps, DepthWarps);
   if (!Instruction)
     Text += llvm::formatv(" lanes {}x{}", ColumnLanes, DepthLanes * GroupLanes);
+  if (Stages)
+    Text += llvm::formatv("{} stages{}", Turned ? " turned" : "", Stages);
+  if (Resident)
+    Text += " resident" + std::to_string(Resident);
   if (Cluster > 1)
     Text += " cluster" + std::to_string(Cluster);
   if (Splits > 1)
@@ -200,10 +205,18 @@ weft::enumerateProductTilings(const TilingProblem &Given,
   ProductSearch Search{
       Given, P,
       Given.MaySplit && !Roles.readsAcrossPieces() && !P.RowStatistics, All};
-  if (P.Instruction && !(getenv("WEFT_FMA") && P.Rows == 1 && P.LargeWork == 0))
-    Search.chooseLanes({P.Instruction});
-  if (!P.Instruction || !Given.FixedOrder)
-    Search.chooseLanes({});
+  if (P.Staged && !getenv("WEFT_NOSTAGE"))
+    P.searchStaged(Search.MaySplit, [&](ProductTiling C) { Search.add(C); });
+  // The other tilings serve few rows, and cannot reduce their results.
+  bool Alone =
+      !Search.Found.empty() && llvm::any_of(Given.F.Nodes, isStagedProduct);
+  if (!Alone && !P.ResultStatistics) {
+    if (P.Instruction &&
+        !(getenv("WEFT_FMA") && P.Rows == 1 && P.LargeWork == 0))
+      Search.chooseLanes({P.Instruction});
+    if (!P.Instruction || !Given.FixedOrder)
+      Search.chooseLanes({});
+  }
 
   if (All)
     return Search.Found;
@@ -214,7 +227,7 @@ weft::enumerateProductTilings(const TilingProblem &Given,
   std::vector<ProductTiling> Result;
   for (const ProductTiling &C : Search.Found)
     if (Result.size() < MaxCandidates &&
-        ++Families[{C.Instruction != nullptr, C.block(),
+        ++Families[{(C.Instruction != nullptr) + C.Stages, C.block(),
                     std::min<int64_t>(C.Cluster, 4) - C.Splits,
                     C.Registers / 48, C.columns(),
                     P.tilesToSum(C) > C.ways()}] <= MaxOfFamily)

@@ -15,8 +15,10 @@ enum Slot : unsigned {
   BatchGrid,
   ColumnGrid,
   RowGrid,
+  BandGrid,
   SplitGrid,
   Cluster,
+  Rounds,
   Serial,
   DepthWarps,
   RowWarps,
@@ -53,7 +55,7 @@ enum Slot : unsigned {
 static LoopKind kindOf(unsigned L) {
   if (L <= Cluster)
     return L == Cluster ? LoopKind::Cluster : LoopKind::Grid;
-  if (L == Serial || L == InnerSerial || L >= Rows)
+  if (L == Rounds || L == Serial || L == InnerSerial || L >= Rows)
     return LoopKind::Serial;
   bool Threads = (L >= DepthWarps && L <= ColumnWarps) ||
                  (L >= HighLanes && L <= LowLanes) || L == TileRowLanes ||
@@ -87,7 +89,13 @@ struct ProductWriter {
   void dealToLanes(LoopWriter &W, int64_t FeederRun);
   void dealToInstruction(LoopWriter &W, int64_t FeederRun, bool Multiplies);
   void divideTile(LoopWriter W, Reduction::KindTy Kind, int64_t FeederRun = 0);
+  void makeResident(LoopWriter &W);
+  void divideStaged(LoopWriter W, Reduction::KindTy Kind, bool Feeds = false);
+  void deferStaged(ValueId V, LoopWriter W, Reduction::KindTy Kind);
   void divideResults(LoopWriter &W);
+  SmallVector<std::string> findStreamed() const;
+  LoopWriter factor(LoopWriter &W, StringRef Suffix,
+                    std::initializer_list<Slot> Slots);
   void divideRows(LoopWriter W);
   void divideLast(ValueId V, LoopWriter W);
   int64_t runOfFeeder(ValueId V) const;
@@ -176,6 +184,9 @@ ProductWriter::divideAmongBlocks(ValueId V,
       continue;
     W.rename(Axis, Grid);
     W.split(Grid, Size, Axis, /*KeepOuter=*/true);
+    // Under a causal mask the last rows take longest, so they start first.
+    if (Chained && C.Stages)
+      Out.run("reverse", W.Name, W.find(Grid));
     Tiled = true;
   }
   W.arrange([](unsigned L) { return L; });
@@ -279,9 +290,86 @@ void ProductWriter::divideTile(LoopWriter W, Reduction::KindTy Kind,
     Out.run("tensorize", W.Name, StringRef(C.Instruction->Name));
 }
 
+/// Numbers the tiles, and has the resident blocks take them in turn.
+void ProductWriter::makeResident(LoopWriter &W) {
+  if (!C.Resident)
+    return;
+  W.split(ColumnGrid, C.Band, BandGrid);
+  for (Slot Next : {ColumnGrid, RowGrid, BandGrid})
+    merge(W, BatchGrid, Next);
+  W.rename(BatchGrid, Rounds);
+  W.split(Rounds, C.Resident, BatchGrid, /*KeepOuter=*/true);
+}
+
+/// Deals a block's tile to its warpgroups. What does not multiply gets the
+/// layout of the sums, of a feeder's if it \p Feeds.
+void ProductWriter::divideStaged(LoopWriter W, Reduction::KindTy Kind,
+                                 bool Feeds) {
+  bool Multiplies = Kind == Reduction::Product || Kind == Reduction::Feeder;
+  // Whole vectors of results are worth an exchange between lanes.
+  int64_t Run = Chained || C.Turned ? Tile::Columns / Tile::ColumnLanes : 8;
+  Slot Tall = C.Turned ? Columns : Rows, Wide = Feeds      ? Depth
+                                                : C.Turned ? Rows
+                                                           : Columns;
+  makeResident(W);
+  deal(W, Tall, Tile::Rows * C.Instruction->Warps, TileHalf);
+  deal(W, Wide,
+       Feeds      ? C.DepthLanes
+       : C.Turned ? C.RowLanes
+                  : C.ColumnLanes,
+       TileColumnLanes);
+  deal(W, Tall, C.RowUnroll * C.ColumnUnroll, RowUnroll);
+  deal(W, Tall, C.RowWarps * C.ColumnWarps, RowWarps);
+  if (Multiplies) {
+    Slot Deep = Feeds ? FeederDepth : Depth;
+    deal(W, Deep,
+         Feeds ? llvm::alignTo(W.Loops[W.find(Deep)].second.max(), Tile::Depth)
+               : C.DepthLanes,
+         TileDepthLanes);
+  } else {
+    W.rename(TileHalf, HighLanes);
+    W.split(HighLanes, Tile::RowLanes, TileRowLanes);
+    W.split(HighLanes, Tile::Rows / Tile::RowLanes, TileHalf);
+    W.rename(TileColumnLanes, ColumnUnroll);
+    W.split(ColumnUnroll, Run, TilePair);
+    W.split(ColumnUnroll, Tile::ColumnLanes, TileColumnLanes);
+  }
+  // What is left of the axes has one iteration, or is none of the tensor's own.
+  for (auto &[L, Extent] : W.Loops)
+    if (L >= Rows)
+      L = Kind == Reduction::Total ? GroupUnroll : InnerSerial;
+  if (Multiplies) {
+    W.rename(TileHalf, Rows);
+    W.rename(TileColumnLanes, Columns);
+    W.rename(TileDepthLanes, Depth);
+  }
+  W.parallelize(kindOf);
+  if (Multiplies)
+    Out.run("tensorize", W.Name, StringRef(C.Instruction->Name),
+            Out.named("stages", Expr(C.Stages)), Out.named("run", Expr(Run)));
+}
+
+/// Stores each block's share of the reduction \p V, for a second kernel.
+void ProductWriter::deferStaged(ValueId V, LoopWriter W,
+                                Reduction::KindTy Kind) {
+  FactorList Over = Loops.Ids.factors(V, F[V].Axes);
+  auto IfReduced = [&](Contraction::Role Role, Slot Which) {
+    return isSubset(Roles.Factors[Role], Over) ? Which : FirstFactor;
+  };
+  divideStaged(Kind == Reduction::Product
+                   ? factor(W, "_block", {Serial, Depth})
+                   : factor(W, "_block",
+                            {IfReduced(Contraction::Rows, Rows),
+                             IfReduced(Contraction::Columns, Columns)}),
+               Kind);
+  Deferred.push_back(name(V));
+}
+
 /// Deals the block's results to its threads as one axis.
 void ProductWriter::divideResults(LoopWriter &W) {
   constexpr int64_t MaxRun = 8;
+  if (C.Stages)
+    return divideStaged(W, Reduction::OfResults);
   merge(W, Rows, Columns);
   int64_t Count = W.has(Rows) ? W.Loops[W.find(Rows)].second.constant() : 1;
   if (Count >= MaxRun * C.block())
@@ -320,27 +408,30 @@ void ProductWriter::divideRows(LoopWriter W) {
   W.parallelize(kindOf);
 }
 
+/// Makes a reduction over the loops in \p Slots, which \p W then lacks.
+LoopWriter ProductWriter::factor(LoopWriter &W, StringRef Suffix,
+                                 std::initializer_list<Slot> Slots) {
+  AxisList Chosen;
+  for (auto [At, L] : llvm::enumerate(W.Loops))
+    if (llvm::is_contained(Slots, L.first))
+      Chosen.push_back(At);
+  LoopWriter Partial = W;
+  Partial.Name = Out.make("rfactor", W.Name, Suffix, Chosen);
+  llvm::erase_if(W.Loops,
+                 [&](auto &L) { return llvm::is_contained(Slots, L.first); });
+  return Partial;
+}
+
 /// Each warp sums its share of the long axis. Those sums are added up by the
 /// threads that have the results, and then across the cluster or the grid.
 void ProductWriter::divideLast(ValueId V, LoopWriter W) {
-  auto Factor = [&](StringRef Suffix, std::initializer_list<Slot> Slots) {
-    AxisList Chosen;
-    for (auto [At, L] : llvm::enumerate(W.Loops))
-      if (llvm::is_contained(Slots, L.first))
-        Chosen.push_back(At);
-    LoopWriter Partial = W;
-    Partial.Name = Out.make("rfactor", W.Name, Suffix, Chosen);
-    llvm::erase_if(W.Loops,
-                   [&](auto &L) { return llvm::is_contained(Slots, L.first); });
-    return Partial;
-  };
-  divideTile(Factor("_warp", {Serial, Long}), Roles.lastKind());
+  divideTile(factor(W, "_warp", {Serial, Long}), Roles.lastKind());
   W.rename(DepthWarps, DepthUnroll);
   W.rename(Depth, GroupUnroll);
   divideResults(W);
   if (C.Splits == 1)
     return;
-  Factor("_block", {Cluster, DepthUnroll});
+  factor(W, "_block", {Cluster, DepthUnroll});
   Deferred.push_back(name(V));
 }
 
@@ -360,10 +451,32 @@ int64_t ProductWriter::runOfFeeder(ValueId V) const {
   return std::max<int64_t>(Run, C.Instruction ? Tile::Right : 1);
 }
 
+SmallVector<std::string> ProductWriter::findStreamed() const {
+  SmallVector<std::string> Streamed;
+  // A block that is alone has registers to load one operand of its epilogue
+  // while it multiplies.
+  if (C.Stages && !Chained && C.BlocksPerSM == 1 && C.Splits == 1)
+    for (const Access &A : Loops.Accesses)
+      if (!A.IsStore && A.ElementBytes <= 2 &&
+          A.movesAlong(Roles.Factors[Contraction::Rows]) &&
+          A.movesAlong(Roles.Factors[Contraction::Columns]) &&
+          !getenv("WEFT_NOPRE"))
+        return {name(A.Tensor)};
+  if (const Access *Large = C.ReadsOnce ? Loops.largeOperand() : nullptr)
+    for (const Access &A : Loops.Accesses)
+      if (!A.IsStore && A.Bytes * 4 >= Large->Bytes &&
+          A.movesAlong(Roles.Factors[Contraction::Depth]) &&
+          !A.movesAlong(Roles.Factors[Contraction::Rows]) &&
+          (Chained || A.movesAlong(Roles.Factors[Contraction::Columns])) &&
+          !llvm::is_contained(Streamed, name(A.Tensor)))
+        Streamed.push_back(name(A.Tensor));
+  return Streamed;
+}
+
 void ProductWriter::run() {
   LoopWriter Main = divideAmongBlocks(Roles.Main);
   for (const Contraction::Result &R : Roles.Results)
-    if (F[R.V].Opcode != Op::Reduce && C.Splits == 1) {
+    if (F[R.V].Opcode != Op::Reduce && !R.Late && C.Splits == 1) {
       LoopWriter W = R.StandsFor ? divideAmongBlocks(R.V, &*R.StandsFor)
                                  : follow(R.V, Main);
       divideResults(W);
@@ -371,6 +484,8 @@ void ProductWriter::run() {
   for (const Reduction &R : Roles.Reductions)
     if (R.Kind == Reduction::OfRows)
       divideRows(follow(R.V, Main));
+    else if (R.Kind == Reduction::OfResults)
+      deferStaged(R.V, follow(R.V, Main), R.Kind);
   divideAmongWarps(Main);
 
   // Each takes its leader's loops before any is divided further.
@@ -386,26 +501,21 @@ void ProductWriter::run() {
     if (R.Kind == Reduction::OfGroup && Feeder) {
       auto [Leader, W, Run] = Writers[*Feeder];
       Writers.emplace_back(R, follow(R.V, W), Run);
-    } else if (R.Kind > Reduction::Feeder) {
+    } else if (R.Kind > Reduction::Feeder && R.Kind <= Reduction::Total) {
       Writers.emplace_back(R, follow(R.V, Main), 0);
     }
   for (auto &[R, W, Run] : Writers)
-    R.Kind == Roles.lastKind() ? divideLast(R.V, W)
-                               : divideTile(W, R.Kind, Run);
+    if (C.Stages)
+      C.Splits > 1 ? deferStaged(R.V, W, R.Kind) : divideStaged(W, R.Kind, Run);
+    else
+      R.Kind == Roles.lastKind() ? divideLast(R.V, W)
+                                 : divideTile(W, R.Kind, Run);
 
-  SmallVector<std::string> Recomputed, Streamed;
+  SmallVector<std::string> Recomputed, Streamed = findStreamed();
   for (ValueId V = 0; V < F.size(); ++V)
     if (F[V].Opcode != Op::Input && !isCollective(F[V]) &&
         (F.IsResult[V] || !name(V).starts_with('_')))
       Recomputed.push_back(name(V));
-  if (const Access *Large = C.ReadsOnce ? Loops.largeOperand() : nullptr)
-    for (const Access &A : Loops.Accesses)
-      if (!A.IsStore && A.Bytes * 4 >= Large->Bytes &&
-          A.movesAlong(Roles.Factors[Contraction::Depth]) &&
-          !A.movesAlong(Roles.Factors[Contraction::Rows]) &&
-          (Chained || A.movesAlong(Roles.Factors[Contraction::Columns])) &&
-          !llvm::is_contained(Streamed, name(A.Tensor)))
-        Streamed.push_back(name(A.Tensor));
   for (auto [Command, Names] : {std::pair("recompute", &Recomputed),
                                 {"stream", &Streamed},
                                 {"defer", &Deferred}})

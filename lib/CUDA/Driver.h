@@ -54,6 +54,11 @@ constexpr int Version = 12000;
   X(Mapped, CU_MEMHOSTALLOC_DEVICEMAP, 2)                                      \
   X(Pinned, CU_MEM_ALLOCATION_TYPE_PINNED, 1)                                  \
   X(OnDevice, CU_MEM_LOCATION_TYPE_DEVICE, 1)                                  \
+  X(Halfwords, CU_TENSOR_MAP_DATA_TYPE_UINT16, 1)                              \
+  X(NotInterleaved, CU_TENSOR_MAP_INTERLEAVE_NONE, 0)                          \
+  X(SwizzledLines, CU_TENSOR_MAP_SWIZZLE_128B, 3)                              \
+  X(PromotedLines, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, 2)                      \
+  X(FilledWithZeros, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE, 0)                     \
   X(ReleaseThreshold, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, 4)
 
 #define WEFT_CONSTANT(Name, Original, Value) constexpr int Name = Value;
@@ -145,6 +150,9 @@ inline bool isDefaultStream(Stream Queue) {
   X(cuFuncSetAttribute, 9000, Handle, int, int)                                \
   X(cuOccupancyMaxPotentialClusterSize, 11070, int *, Handle,                  \
     const LaunchConfig *)                                                      \
+  X(cuTensorMapEncodeTiled, 12000, void *, int, uint32_t, void *,              \
+    const uint64_t *, const uint64_t *, const uint32_t *, const uint32_t *,    \
+    int, int, int, int)                                                        \
   X(cuLaunchKernelEx, 11060, const LaunchConfig *, Handle, void **, void **)
 
 // These are null in a driver that is too old to have green contexts.

@@ -4,6 +4,7 @@
 #include "Driver.h"
 #include "weft/Device/BadIndices.h"
 #include "weft/NVPTXGen/Backend.h"
+#include "weft/Trace/MatrixInstructions.h"
 #include "llvm/ADT/ScopeExit.h"
 #include "llvm/ADT/StringExtras.h"
 #include <atomic>
@@ -178,6 +179,23 @@ public:
       On.cuLibraryUnload(Library);
   }
 
+  Error encode(llvm::MutableArrayRef<uint64_t> Words) const override {
+    TensorMap Map;
+    std::memcpy(&Map, Words.data(), sizeof(Map));
+    assert(Map.ElementBytes == 2 && "no instruction takes other elements");
+    uint32_t Box[] = {uint32_t(MatrixInstruction::LineBytes / Map.ElementBytes),
+                      uint32_t(Map.Lines), 1},
+             Steps[] = {1, 1, 1};
+    alignas(sizeof(Map)) uint64_t Encoded[TensorMap::Words];
+    cuda::Result Status = On.cuTensorMapEncodeTiled(
+        Encoded, cuda::Halfwords, std::size(Box),
+        reinterpret_cast<void *>(Map.Address), Map.Extents, Map.Strides, Box,
+        Steps, cuda::NotInterleaved, cuda::SwizzledLines, cuda::PromotedLines,
+        cuda::FilledWithZeros);
+    llvm::copy(Encoded, Words.begin());
+    return On.check(Status, Twine("describe a tensor to '") + Info.Name + "'");
+  }
+
   Error launch(const Dispatch &D) const override {
     cuda::LaunchAttribute Early = {cuda::EarlyLaunch, {1}};
     cuda::LaunchConfig Config = {{unsigned(D.Grid), 1, 1},
@@ -191,7 +209,15 @@ public:
                      const_cast<uint64_t *>(D.Arguments.data()),
                      reinterpret_cast<void *>(cuda::ArgumentBytes), &Bytes,
                      nullptr};
-    return On.check(On.cuLaunchKernelEx(&Config, Handle, nullptr, Extra),
+    // Only the driver knows where it has aligned the tensor maps.
+    SmallVector<void *, 32> Each;
+    if (Info.TensorMaps)
+      for (const uint64_t &Word :
+           D.Arguments.drop_back(Info.TensorMaps * TensorMap::Words - 1))
+        Each.push_back(const_cast<uint64_t *>(&Word));
+    return On.check(On.cuLaunchKernelEx(&Config, Handle,
+                                        Each.empty() ? nullptr : Each.data(),
+                                        Each.empty() ? Extra : nullptr),
                     Twine("launch kernel '") + Info.Name + "'");
   }
 };

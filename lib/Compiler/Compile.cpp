@@ -182,8 +182,10 @@ static Graph planMatmuls(Graph G, const std::vector<Command> *Commands,
     return markScheduledMatmuls(G, *Commands, Rewrites, Sizes);
   return assignMatmuls(
       G, Sizes, Rewrites.Strict, [&](ArrayRef<MatmulSize> Chain) {
-        return Rewrites.LibraryMatmul && !Rewrites.FixedOrder &&
-               prefersLibrary(Chain, T);
+        return Rewrites.FixedOrder
+                   ? MatmulBy::Lanes
+                   : chooseMatmul(Chain, T, Rewrites.LibraryMatmul,
+                                  !Sizes.hasOpenSymbols());
       });
 }
 

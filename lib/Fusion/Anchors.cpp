@@ -1,6 +1,7 @@
 //===- Anchors.cpp - The values that segments are made of -----------------===//
 #include "Anchors.h"
 #include "weft/Fusion/Simplify.h"
+#include "weft/IdModel/Boxes.h"
 #include "llvm/ADT/SetVector.h"
 
 using namespace weft;
@@ -87,6 +88,13 @@ void AnchorFinder::noteOperands(ValueId V) {
   for (auto [I, Operand] : llvm::enumerate(N.Operands)) {
     if (needsMemory(N, I))
       store(Operand);
+    if (ValueId Source = N.Opcode == Op::Mul && N.Bits & stagedBit(I)
+                             ? sourceOf(G.nodes(), Operand)
+                             : NoValue;
+        Source != NoValue && !Overwritten[Source]) {
+      store(Source);
+      Values[Source].IsRead = true;
+    }
     bool Passes = N.Opcode == Op::Reshape || N.Opcode == Op::Permute ||
                   widensFloat(G.nodes(), V);
     if (N.Opcode == Op::Broadcast || (Passes && Expanded[V]))

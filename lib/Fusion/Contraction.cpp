@@ -1,5 +1,6 @@
 //===- Contraction.cpp - The roles in sums of products --------------------===//
 #include "weft/Fusion/Contraction.h"
+#include "weft/IdModel/Boxes.h"
 
 using namespace weft;
 using Reduction = Contraction::Reduction;
@@ -47,11 +48,13 @@ struct Matcher {
   bool isShort(const FactorList &List) const {
     return extent(List).isConstant() && extent(List).constant() <= MaxPieces;
   }
+  bool isStaged() const { return isStagedProduct(F[F[C.Main].Operands[0]]); }
   bool follows(ValueId V, Reduction::KindTy Kind) const {
     return After[V] >> Kind & 1;
   }
 
   bool assignRoles();
+  bool reducesResults(ValueId V) const;
   std::optional<Reduction::KindTy> kindOf(ValueId V) const;
   bool classifyReductions();
   bool pairFactors(ValueId V, ArrayRef<Expr> Index, const FactorList &Own,
@@ -83,8 +86,9 @@ bool Matcher::assignRoles() {
       Later.append(reduced(V));
   }
   auto Weight = [&](unsigned Side) {
-    return std::pair(!Fed[F[Product].Operands[Side]],
-                     FixedOrder ? 0 : Sizes.extentHint(extent(Moves[Side])));
+    return std::pair(
+        !Fed[F[Product].Operands[Side]],
+        FixedOrder || isStaged() ? 0 : Sizes.extentHint(extent(Moves[Side])));
   };
   C.Large = Weight(1) >= Weight(0);
   const FactorList &Large = Moves[C.Large], &Small = Moves[!C.Large];
@@ -96,11 +100,30 @@ bool Matcher::assignRoles() {
              Shared = without(Kept, Unshared);
   C.Factors[Contraction::Groups] = common(Shared, Later);
   C.Factors[Contraction::Batch] = without(Shared, Later);
+  // A box lies in one matrix, also where a batch shares the other operand.
+  if (unsigned Rank = F[Product].rank(); isStaged())
+    for (auto [Role, Axis] : {std::pair(Contraction::Rows, Rank - 3),
+                              {Contraction::Columns, Rank - 1}}) {
+      FactorList &Own = C.Factors[Role], Matrix = Ids.factors(C.Main, Axis);
+      C.Factors[Contraction::Batch].append(without(Own, Matrix));
+      Own = common(Own, Matrix);
+    }
   if (!C.Factors[Contraction::Groups].empty() && !extent(Depth).isConstant())
     return false;
   if (FixedOrder)
     return F[Product].Bits && !Depth.empty();
   return !Unshared.empty() && !common(common(Depth, Small), Large).empty();
+}
+
+bool Matcher::reducesResults(ValueId V) const {
+  using enum Contraction::Role;
+  FactorList Over = reduced(V);
+  return isStaged() && follows(V, Reduction::Product) &&
+         isSameSet(Ids.factors(V), C.factors({Batch, Rows, Columns})) &&
+         llvm::all_of(std::array{Batch, Rows, Columns}, [&](auto Role) {
+           return isSubset(C.Factors[Role], Over) ||
+                  common(C.Factors[Role], Over).empty();
+         });
 }
 
 std::optional<Reduction::KindTy> Matcher::kindOf(ValueId V) const {
@@ -115,7 +138,8 @@ std::optional<Reduction::KindTy> Matcher::kindOf(ValueId V) const {
   if (Is(Over, {Groups, Depth}) && isSubset(Kept, C.factors({Batch, Rows})))
     return FixedOrder ? std::nullopt : std::optional(Reduction::OfRows);
   if (C.Factors[Groups].empty())
-    return std::nullopt;
+    return reducesResults(V) ? std::optional(Reduction::OfResults)
+                             : std::nullopt;
   if (Is(Over, {Depth}) && Is(Kept, {Batch, Rows, Groups}))
     return Reduction::OfGroup;
   if (Is(Over, {Groups}) && Is(Kept, {Batch, Rows, Columns}))
@@ -238,13 +262,22 @@ bool Matcher::matchResults() {
   FactorList Out = C.factors({Batch, Rows, Columns});
   bool AnyDisplaced = llvm::any_of(
       C.Reductions, [&](const Reduction &R) { return Displaced[R.V]; });
+  if (AnyDisplaced && C.has(Reduction::OfResults))
+    return false;
+  // A later kernel has only what a reduction of the results leaves of them.
+  std::vector<bool> NeedsSums(F.size());
   for (ValueId V = 0; V < F.size(); ++V) {
+    bool Late = follows(V, Reduction::OfResults);
+    NeedsSums[V] = F[V].Opcode == Op::Reduce
+                       ? !Late
+                       : llvm::any_of(F[V].Operands,
+                                      [&](ValueId O) { return NeedsSums[O]; });
     if (!F.IsResult[V])
       continue;
-    Contraction::Result &R = C.Results.emplace_back(V);
-    if (!follows(V, C.lastKind()))
+    Contraction::Result &R = C.Results.emplace_back(V, std::nullopt, Late);
+    if (!follows(V, C.lastKind()) || (Late && NeedsSums[V]))
       return false;
-    if (F[V].Opcode == Op::Reduce)
+    if (F[V].Opcode == Op::Reduce || Late)
       continue;
     if (AnyDisplaced ? !matchDisplaced(R) : !isSameSet(Ids.factors(V), Out))
       return false;

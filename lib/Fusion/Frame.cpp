@@ -1,6 +1,7 @@
 //===- Frame.cpp - The iteration space of a fragment ----------------------===//
 #include "weft/Fusion/Frame.h"
 #include "FrameOfSorts.h"
+#include "StagedOperands.h"
 #include "llvm/ADT/bit.h"
 
 using namespace weft;
@@ -426,9 +427,14 @@ Expected<Frame> Frame::analyse(const Fragment &F, StrideLookup StridesOf,
       return Err;
     return std::move(R);
   }
-  if (HasProducts)
-    R.Products = Contraction::find(F, R.Ids, VaryingFactors(F.Nodes, R.Ids),
-                                   A.Displaced, Sizes, FixedOrder);
+  if (HasProducts) {
+    VaryingFactors Varying(F.Nodes, R.Ids);
+    R.Products =
+        Contraction::find(F, R.Ids, Varying, A.Displaced, Sizes, FixedOrder);
+    if (R.Products && !FixedOrder && !Sizes.hasOpenSymbols())
+      R.Products->Staged =
+          findStagedOperands(F, R.Ids, Varying, *R.Products, StridesOf);
+  }
   if (R.Products && (FixedOrder || A.prefersContraction()))
     return std::move(R);
   if (FixedOrder && HasMatmuls && llvm::count_if(F.Nodes, isCollective) > 1)

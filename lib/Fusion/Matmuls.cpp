@@ -1,6 +1,8 @@
 //===- Matmuls.cpp - Who computes each matmul -----------------------------===//
 #include "weft/Fusion/Matmuls.h"
+#include "StagedOperands.h"
 #include "weft/Fusion/Simplify.h"
+#include "weft/IdModel/Boxes.h"
 #include "weft/IdModel/Dependence.h"
 #include "weft/Trace/MatrixInstructions.h"
 #include <cfloat>
@@ -27,12 +29,15 @@ struct Assigner {
   const Graph &Old;
   const Guards &Sizes;
   bool Strict;
-  LibraryChoice UsesLibrary;
+  MatmulChoice Choose;
   Graph G = Old.withoutNodes();
   std::vector<unsigned> Uses = countUses(Old);
   std::vector<ValueId> Map = std::vector<ValueId>(Old.size());
   /// The matmuls that calls of resize() have gone through.
   SmallVector<ValueId> Reached;
+  /// The Bits that they get, unless this is 0 and they keep theirs.
+  uint64_t ChainBits = 0;
+  std::vector<bool> HasEpilogue = std::vector<bool>(Old.size());
   /// Whether they have cut the rows of one whose right operand is the larger.
   bool CutFewRows = false;
 
@@ -87,8 +92,19 @@ MatmulSize Assigner::sizeOfMatmul(ValueId V) const {
     if (!asMatrix(Old, Operand) &&
         (Old[Source].Opcode != Op::Scatter || Distinct < Elements))
       S.CopiedBytes += Elements * sizeOf(N.Type);
+    if (std::optional<Window> W = asMatrix(Old, Operand);
+        W && llvm::any_of(W->Strides, [&](const Expr &Stride) {
+          return Stride != 1 && Sizes.hint(Stride) * sizeOf(N.Type) % 16;
+        }))
+      S.MisalignedBytes += Distinct * sizeOf(N.Type);
   }
+  S.HasEpilogue = HasEpilogue[V];
   return S;
+}
+
+static uint64_t bitsFor(MatmulBy Who) {
+  return Who == MatmulBy::Stages ? 1 | stagedBit(0) | stagedBit(1)
+                                 : Who == MatmulBy::Lanes;
 }
 
 /// The range \p R of \p V, as one slice or pad.
@@ -151,7 +167,7 @@ ValueId Assigner::resize(ValueId V, const Range &R, bool Below,
   }
   if (Multiplies) {
     Reached.push_back(V);
-    N.Bits = 1;
+    N.Bits = ChainBits ? ChainBits : G[Map[V]].Bits;
     CutFewRows |= R.Axis == N.rank() - 2 &&
                   Sizes.hint(N.Extents[R.Axis] - N.Extents.back()) < 0;
   }
@@ -188,6 +204,7 @@ std::optional<ValueId> Assigner::pushSlice(ValueId V, ArrayRef<double> Sliced) {
     return std::nullopt;
   Reached.clear();
   CutFewRows = false;
+  ChainBits = 0;
   ValueId Pushed = resize(Whole, *R, /*Below=*/false);
   if (Reached.empty() || (CutFewRows && Uses[Whole] > 1) ||
       !llvm::all_of(Reached, [&](ValueId M) { return G[Map[M]].Bits; }))
@@ -296,7 +313,7 @@ ValueId Assigner::sumChunks(const SoftmaxWeights &W, ValueId Scores,
                Type,
                Sums,
                {map(Op::Cast, Type, {Weights}), map(Op::Cast, Type, {Values})}};
-  Product.Bits = 1;
+  Product.Bits = ChainBits & ~stagedBit(0);
 
   auto Total = [&](ValueId Terms) {
     return Reduce(Combiner::MaxSumExp, {view(Op::Broadcast, Top, Sums), Terms},
@@ -324,17 +341,28 @@ std::optional<ValueId> Assigner::chunkSoftmax(ValueId V) {
       Old[W->Scores].Type != computeType(N.Type))
     return std::nullopt;
 
-  Expr Padded = ceilDiv(Depth, Chunk) * Chunk;
-  Reached.clear();
-  ValueId Scores = resize(W->Scores, {Old[W->Scores].rank() - 1, 0, Padded},
-                          /*Below=*/false);
+  Expr Padded;
+  auto PadScores = [&] {
+    Padded = ceilDiv(Depth, Chunk) * Chunk;
+    Reached.clear();
+    return resize(W->Scores, {Old[W->Scores].rank() - 1, 0, Padded},
+                  /*Below=*/false);
+  };
+  // This first pass only finds the matmuls behind the scores.
+  PadScores();
   auto Chain =
       llvm::map_to_vector(Reached, [&](ValueId M) { return sizeOfMatmul(M); });
   Chain.push_back(sizeOfMatmul(V));
-  if (Chain.size() == 1 || UsesLibrary(Chain))
+  if (Chain.size() == 1 || !(ChainBits = bitsFor(Choose(Chain))))
     return std::nullopt;
+  // A warpgroup holds the scores of a chunk beside two sums for each column.
+  constexpr int64_t StagedChunk = 128;
+  if (ChainBits & stagedBit(1))
+    Chunk = Columns.constant() <= StagedChunk && Depth.max() > StagedChunk / 2
+                ? StagedChunk
+                : StagedChunk / 2;
 
-  Scores = maskPadding(Scores, Depth);
+  ValueId Scores = maskPadding(PadScores(), Depth);
   for (ValueId View : W->Views) {
     Shape Extents = Old[View].Extents;
     Extents.back() = Padded;
@@ -353,13 +381,19 @@ Graph Assigner::run() {
           double(Sizes.hint(R->Extent)) /
               Sizes.extentHint(Old[N.Operands[0]].Extents[R->Axis]) -
           1;
+  for (ValueId V = Old.size(); V--;)
+    if (Op Kind = Old[V].Opcode;
+        Uses[V] && (isElementwise(Kind) || Kind == Op::Reduce ||
+                    (isView(Kind) && Kind != Op::Broadcast && HasEpilogue[V])))
+      for (ValueId Operand : Old[V].Operands)
+        HasEpilogue[Operand] = true;
   for (ValueId V = 0; V < Old.size(); ++V) {
     Node N = Old[V];
     for (ValueId &Operand : N.Operands)
       Operand = Map[Operand];
     std::optional<ValueId> Rewritten;
     if (Uses[V] && N.Opcode == Op::Matmul) {
-      N.Bits = !UsesLibrary(sizeOfMatmul(V));
+      N.Bits = bitsFor(Choose(sizeOfMatmul(V)));
       Rewritten = chunkSoftmax(V);
     } else if (Uses[V]) {
       Rewritten = pushSlice(V, Sliced);
@@ -371,6 +405,6 @@ Graph Assigner::run() {
 }
 
 Graph weft::assignMatmuls(const Graph &G, const Guards &Sizes, bool Strict,
-                          LibraryChoice UsesLibrary) {
-  return Assigner{G, Sizes, Strict, UsesLibrary}.run();
+                          MatmulChoice Choose) {
+  return copyUnstageable(Assigner{G, Sizes, Strict, Choose}.run(), Sizes);
 }

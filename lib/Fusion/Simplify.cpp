@@ -301,8 +301,8 @@ ValueId Rewriter::expandMatmul(const Node &N) {
   Right[Rank - 1] = Rank;
   ValueId A = spread(map(Op::Cast, Type, {N.Operands[0]}), Left, All);
   ValueId B = spread(map(Op::Cast, Type, {N.Operands[1]}), Right, All);
-  ValueId Product =
-      make({Op::Mul, Type, All, {A, B}, {}, {}, Options.FixedOrder});
+  ValueId Product = make(
+      {Op::Mul, Type, All, {A, B}, {}, {}, (N.Bits & ~1) | Options.FixedOrder});
   return make({Op::Reduce, N.Type, N.Extents, {Product}, {Rank - 1}});
 }
 

@@ -22,6 +22,8 @@ struct Printer {
   std::string text(const Expr &E) { return named(E).str(); }
   std::string text(const Predicate &When);
   std::string text(const Access &A);
+  std::string text(const SharedTile &Tile);
+  std::string text(const Fetch &S);
   std::string text(ArrayRef<Value> Values);
   std::string when(StringRef Word, const Predicate &When) {
     return When.empty() ? "" : (" " + Word + " " + text(When)).str();
@@ -73,6 +75,22 @@ std::string Printer::text(ArrayRef<Value> Values) {
   for (Value V : Values)
     Names.push_back("%" + std::to_string(FirstResult.lookup(V.Of) + V.Result));
   return llvm::join(Names, ", ");
+}
+
+std::string Printer::text(const SharedTile &Tile) {
+  return "byte " + text(Tile.Start) + (Tile.Transposed ? " transposed" : "");
+}
+
+std::string Printer::text(const Fetch &S) {
+  std::string Text =
+      formatv("{} bytes, mbarrier {}, after mbarrier {}, parity {}", S.Bytes,
+              text(S.Full), text(S.Empty), text(S.Parity));
+  for (const Fetch::Box &One : S.Boxes)
+    Text +=
+        formatv("; map {}[{}, {}, {}]{} to byte {}", One.Map,
+                text(One.Corner[0]), text(One.Corner[1]), text(One.Corner[2]),
+                when("where", One.Inside), text(One.To));
+  return Text;
 }
 
 /// One predicate if all lanes share it, else the list.
@@ -151,7 +169,21 @@ std::string Printer::fields(const Step &S) {
     return formatv("{} bytes, mbarrier {}, parity {}", Own->Bytes,
                    text(Own->MBarrier), text(Own->Parity));
   if (auto *Own = S.as<Loop>())
-    return formatv("{} < {}", text(Own->Variable), text(Own->Count));
+    return formatv("{} < {}{}", text(Own->Variable), text(Own->Count),
+                   Own->Start == 0 ? "" : " from " + text(Own->Start));
+  if (auto *Own = S.as<Wgmma>())
+    return formatv("{} of depth {}, {} by {} {}", nameOf(Own->Element),
+                   Own->Depth, Own->Left ? text(*Own->Left) : "registers",
+                   text(Own->Right), In);
+  if (auto *Own = S.as<AwaitSums>())
+    return formatv("all but {} {}", Own->Pending, In);
+  if (auto *Own = S.as<AwaitBoxes>())
+    return formatv("mbarrier {}, parity {}", text(Own->MBarrier),
+                   text(Own->Parity));
+  if (auto *Own = S.as<Release>())
+    return "mbarrier " + text(Own->MBarrier);
+  if (auto *Own = S.as<Fetch>())
+    return text(*Own);
   if (auto *Own = S.as<Versions>())
     return "interior " + text(Own->Interior);
   return In;

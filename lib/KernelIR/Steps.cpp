@@ -56,7 +56,13 @@ static auto exprsOf(Store &S) { return std::tie(S.To); }
 static auto exprsOf(Copy &S) { return std::tie(S.To, S.From, S.Fills); }
 static auto exprsOf(Send &S) { return std::tie(S.To, S.Rank, S.MBarrier); }
 static auto exprsOf(Receive &S) { return std::tie(S.Parity, S.MBarrier); }
-static auto exprsOf(Loop &S) { return std::tie(S.Variable, S.Count); }
+static auto exprsOf(Loop &S) { return std::tie(S.Variable, S.Count, S.Start); }
+static auto exprsOf(Wgmma &S) { return std::tie(S.Left, S.Right.Start); }
+static auto exprsOf(Fetch &S) {
+  return std::tie(S.When, S.Empty, S.Parity, S.Full, S.Boxes);
+}
+static auto exprsOf(AwaitBoxes &S) { return std::tie(S.MBarrier, S.Parity); }
+static auto exprsOf(Release &S) { return std::tie(S.MBarrier, S.When); }
 static auto exprsOf(Versions &S) { return std::tie(S.Interior); }
 static auto exprsOf(auto &) { return std::tie(); }
 
@@ -72,6 +78,17 @@ struct ExprVisitor {
   void operator()(Access &A) const {
     Visit(A.Index, true);
     llvm::for_each(A.Lanes, *this);
+  }
+  void operator()(std::optional<SharedTile> &Tile) const {
+    if (Tile)
+      Visit(Tile->Start, false);
+  }
+  void operator()(std::vector<Fetch::Box> &Boxes) const {
+    for (Fetch::Box &One : Boxes) {
+      llvm::for_each(One.Corner, *this);
+      (*this)(One.Inside);
+      Visit(One.To, false);
+    }
   }
 };
 } // namespace

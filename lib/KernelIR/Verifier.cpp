@@ -77,6 +77,16 @@ void Verifier::checkCounts(const Step &S) {
     checkArity(S, 2, 1);
   else if (S.as<Mma>())
     checkArity(S, Tile::Left + Tile::Right + Tile::Sums, Tile::Sums);
+  else if (auto *Own = S.as<Wgmma>()) {
+    size_t Left = Own->Left ? 0 : Own->Depth / Tile::Depth * Tile::Left;
+    check(S.Results.size() % Tile::Sums == 0 &&
+              (S.Operands.size() == Left ||
+               S.Operands.size() == Left + S.Results.size()),
+          "has incomplete tiles");
+  } else if (S.as<AwaitSums>())
+    checkArity(S, S.Operands.size(), S.Operands.size());
+  else if (S.as<TransposePairs>())
+    checkArity(S, 2 * Tile::ColumnLanes, 2 * Tile::ColumnLanes);
   else if (S.as<Set>() || S.as<Send>() || S.as<If>())
     checkArity(S, 1, 0);
   else if (S.as<Constant>() || S.as<Argument>() || S.as<IndexValue>() ||
@@ -127,6 +137,10 @@ void Verifier::checkTypes(const Step &S) {
   } else if (S.as<Send>() || S.as<Receive>()) {
     check(K.Cluster > 1 && !P.MBarriers.empty(),
           "needs a cluster and an mbarrier");
+  } else if (auto *Own = S.as<Fetch>()) {
+    for (const Fetch::Box &One : Own->Boxes)
+      check(One.Map < K.TensorMaps && One.To.divisor() % Tile::BlockBytes == 0,
+            "has no such tensor map, or a misaligned box");
   }
 }
 

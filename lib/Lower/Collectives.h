@@ -3,6 +3,7 @@
 #define WEFT_LIB_LOWER_COLLECTIVES_H
 
 #include "Evaluator.h"
+#include "TileRings.h"
 
 namespace weft::lower {
 /// Combines states across whichever kinds of loop a reduction or a scan has:
@@ -11,9 +12,9 @@ namespace weft::lower {
 class Collectives : PartContext {
 public:
   Collectives(const PartContext &Context, LoopPoints &Points, StepBuilder &B,
-              SharedStorage &Storage, Evaluator &Values)
+              SharedStorage &Storage, Evaluator &Values, TileRings &Tiles)
       : PartContext(Context), Points(Points), B(B), Storage(Storage),
-        Values(Values) {}
+        Values(Values), Tiles(Tiles) {}
 
   /// Sets the states that \p V's emitted loop number \p Depth carries, if any.
   void initialize(ValueId V, size_t Depth);
@@ -44,6 +45,7 @@ private:
     /// The shared array of each component, while the states pass through it.
     Shape Arrays;
     int64_t Slots = 1, Pitch = 1;
+    bool Running = false; ///< A staged instruction is still adding to them.
 
     int64_t outputs() const { return States.size() * Threads.Groups; }
     Expr output(size_t State) const {
@@ -61,6 +63,7 @@ private:
   StepBuilder &B;
   SharedStorage &Storage;
   Evaluator &Values;
+  TileRings &Tiles;
   std::map<ValueId, Accumulation> Accumulations;
 
   // Reductions.cpp
@@ -94,6 +97,13 @@ private:
   Value tileElement(ValueId V, unsigned Operand, PointId At);
   State multiplyTile(ValueId V, PointId At, const State &Sums);
   void multiply(Accumulation &A);
+  bool checkStaged(ValueId V);
+  bool mayRunOn(ValueId V) const;
+  State multiplyStaged(ValueId V, PointId At, const State &Sums, bool &Running);
+  State awaitSums(const State &Sums);
+  void multiplyStaged(Accumulation &A);
+  void awaitStaged(Accumulation &A);
+  void formRuns(Accumulation &A);
 
   // Scans.cpp
   SmallVector<ScanRun> findScanRuns(const Accumulation &A);

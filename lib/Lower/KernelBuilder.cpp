@@ -164,7 +164,16 @@ Error KernelBuilder::build(Kernel &Scheduled) {
     Grid = Grid + Code.Parts.back().Clusters * Code.Cluster;
   }
   addSizes();
-  if (Arguments.size() > limits::KernelParameters)
+  Code.TensorMaps = TensorMaps.size();
+  for (auto &[Buffer, Words] : TensorMaps) {
+    Arguments.push_back({LaunchArgument::Address, Buffer});
+    Words.resize(TensorMap::Words - 1);
+    for (const Expr &Word : Words)
+      Arguments.push_back({LaunchArgument::Size, 0, Word});
+  }
+  // The maps are aligned, which may take as much room as one more.
+  if (Arguments.size() + !TensorMaps.empty() * TensorMap::Words >
+      limits::KernelParameters)
     return invalidSchedule("a kernel may use " +
                                Twine(limits::KernelParameters) +
                                " tensors and sizes",

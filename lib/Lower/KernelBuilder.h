@@ -16,6 +16,8 @@ struct KernelBuilder {
   std::vector<Buffer> Scratch;
   ir::Kernel Code;
   std::vector<LaunchArgument> Arguments; ///< One for each parameter.
+  /// For each TensorMap, its buffer and its other words.
+  std::vector<std::pair<unsigned, Shape>> TensorMaps;
   Expr Grid;
   LaunchNotes Notes;
   /// What 32-bit indices need of the sizes.

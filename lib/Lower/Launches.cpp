@@ -117,7 +117,7 @@ Error LaunchBuilder::addMatmul(const Kernel &Scheduled, Launch &Next) {
 void LaunchBuilder::markSettled(ir::Kernel &Code, const Launch &Next) const {
   if (llvm::none_of(Code.Parameters, std::mem_fn(&ir::Parameter::Streamed)))
     return;
-  for (auto [P, A] : llvm::zip_equal(Code.Parameters, Next.Arguments))
+  for (auto [P, A] : llvm::zip_first(Code.Parameters, Next.Arguments))
     P.Settled = A.Kind == LaunchArgument::Address &&
                 A.Index < S.graph().Inputs.size() &&
                 !llvm::is_contained(Calls.Outputs, A.Index);
@@ -154,8 +154,8 @@ void LaunchBuilder::addKernel(KernelBuilder &K, const Kernel &Scheduled,
   auto [Entry, New] = KernelNamed.try_emplace(Name, Result.Kernels.size());
   Next.Kernel = Entry->second;
   if (New) {
-    Calls.Kernels.push_back(
-        {Name, K.Code.Threads, K.Code.Cluster, K.Code.SharedBytes, Early});
+    Calls.Kernels.push_back({Name, K.Code.Threads, K.Code.Cluster,
+                             K.Code.SharedBytes, Early, K.Code.TensorMaps});
     Result.Kernels.push_back(std::move(K.Code));
   }
   if (Calls.Kernels[*Next.Kernel].EarlyLaunch)

@@ -60,6 +60,12 @@ struct PartContext {
     const LoopGraph::Tensor &T = loopsOf(V);
     return T.Distinct.empty() ? T.Varies : T.Distinct[F[V].Bits];
   }
+  int64_t tileExtent(ValueId V, LoopGraph::TileLoop Which) const {
+    return P.domain(V).loops().end()[-int(Which)].Extent.constant();
+  }
+  bool isStaged(ValueId V) const {
+    return P.Tensors[V].Instruction && P.Tensors[V].Instruction->isStaged();
+  }
   bool isLooped(unsigned Class) const {
     return Loops.Classes[Class].Mode == LoopGraph::Class::Looped;
   }

@@ -262,7 +262,7 @@ void Collectives::accumulateShared(Accumulation &A) {
 void Collectives::accumulate(ValueId V) {
   Accumulation &A = Accumulations[V] = {V};
   if (P.Tensors[V].Instruction)
-    return multiply(A);
+    return isStaged(V) ? multiplyStaged(A) : multiply(A);
   if (!Loops.Tensors[V].Distinct.empty())
     return accumulateShared(A);
   // An idle point may have a real point's index but not its value, so the
@@ -399,9 +399,9 @@ void Collectives::gather(ArrayRef<Accumulation *> All) {
 void Collectives::exchangeInCluster(ArrayRef<Accumulation *> All,
                                     ArrayRef<Accumulation *> Combined) {
   Expr MBarrier = Storage.allocate(2, DType::I64) * 8;
-  B.Result.MBarriers.push_back(MBarrier.constant());
+  B.Result.MBarriers.push_back({unsigned(MBarrier.constant())});
   if (B.scopes().size() > 1)
-    B.Result.MBarriers.push_back(MBarrier.constant() + 8);
+    B.Result.MBarriers.push_back({unsigned(MBarrier.constant() + 8)});
   ir::Send Send{.MBarrier = MBarrier + round() % 2 * 8};
   unsigned Bytes = 0;
   for (Accumulation *A : All) {
@@ -433,6 +433,8 @@ void Collectives::exchange(ArrayRef<ValueId> Reductions) {
   for (ValueId V : Reductions) {
     Accumulation &A = Accumulations[B.Current = V];
     const Spread &S = A.Threads = spreadOf(V);
+    if (A.Running)
+      awaitStaged(A);
     // The last iteration may have been skipped.
     for (auto [One, Variables] : llvm::zip(A.States, A.Variables))
       for (auto [Component, Variable] : llvm::zip_equal(One, Variables))
@@ -468,6 +470,9 @@ void Collectives::exchange(ArrayRef<ValueId> Reductions) {
     Values.noteExchange();
   }
 
+  for (ValueId V : Reductions)
+    if (isStaged(V))
+      formRuns(Accumulations[V]);
   for (ValueId V : Reductions)
     for (ValueId Sibling = V; Sibling < F.size(); ++Sibling)
       if (areSiblings(F[Sibling], F[V]))

@@ -7,10 +7,11 @@ using namespace weft::lower;
 
 using Class = LoopGraph::Class;
 
-Expr SharedStorage::allocate(int64_t Count, DType Type) {
+Expr SharedStorage::allocate(int64_t Count, DType Type, int64_t Alignment) {
   // Asynchronous copies are slower if the buffer is not aligned to 128 bytes.
   int64_t Size = std::min<int64_t>(Count, INT32_MAX) * sizeOf(Type);
-  int64_t Start = llvm::alignTo(Bytes, Size > 128 ? 128 : 16);
+  int64_t Start =
+      llvm::alignTo(Bytes, std::max<int64_t>(Size > 128 ? 128 : 0, Alignment));
   Bytes = Start + Size;
   return Start / sizeOf(Type);
 }

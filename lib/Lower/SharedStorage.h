@@ -19,7 +19,7 @@ public:
   std::string Obstacle;
 
   /// The index of the first of \p Count new elements.
-  Expr allocate(int64_t Count, DType Type);
+  Expr allocate(int64_t Count, DType Type, int64_t Alignment = 16);
   void write(ValueId V, PointId At, Value Content);
   /// Starts copying \p V's element at \p At from \p Source, for \p Iteration of
   /// \p Loop if there is one. Nothing is read unless \p When.

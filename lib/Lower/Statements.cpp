@@ -1,5 +1,6 @@
 //===- Statements.cpp - The order of statements and loops -----------------===//
 #include "Collectives.h"
+#include "MaskBounds.h"
 #include "llvm/ADT/MapVector.h"
 
 using namespace weft;
@@ -22,6 +23,7 @@ public:
   /// Gives the needs that it has found.
   const StorageNeeds &run(const ItemList &Items) {
     emitLevel(Items, 0);
+    Tiles.finishBody();
     Storage.finishBody(0);
     return Storage.Found;
   }
@@ -34,9 +36,11 @@ private:
   GlobalMemory Global{*this, Points, B};
   SharedStorage Storage{*this, Points, B};
   Evaluator Values{*this, Points, B, Storage, Global};
-  Collectives Combines{*this, Points, B, Storage, Values};
+  TileRings Tiles{*this, Points, B, Storage, Global};
+  Collectives Combines{*this, Points, B, Storage, Values, Tiles};
   /// The innermost loop that is open.
   const Nest::Loop *Innermost = nullptr;
+  bool Bounded = false; ///< Whether a mask has shortened a loop.
 
   void emitStatement(ValueId V);
   void emitLoop(const ItemList &Items, size_t Depth);
@@ -84,9 +88,16 @@ void Attempt::emitLoop(const ItemList &Items, size_t Depth) {
     Storage.awaitCopies(1);
 
   const Nest::Loop *Outer = std::exchange(Innermost, &L);
-  B.beginLoop(L);
+  std::pair<Expr, Expr> Range(0, L.Extent);
+  auto Inside = llvm::map_to_vector(Items, [](const Item *I) { return I->V; });
+  if (!Depth && K.Code.Cluster == 1 && K.Code.runs(ir::Pass::Skip) &&
+      llvm::any_of(Inside, [&](ValueId V) { return isStaged(V); }))
+    Range = boundByMasks(*this, Points, B, Values, Items[0]->Loops[0], Inside);
+  Bounded |= Range != std::pair<Expr, Expr>(0, L.Extent);
+  B.beginLoop(L.variable(), Range.first, Range.second);
   Values.enterLoop();
   emitLevel(Items, Depth + 1);
+  Tiles.finishBody();
   Storage.finishBody(Depth + 1);
   Values.leaveLoop();
   B.endLoop();
@@ -204,6 +215,10 @@ Error Attempt::commit() {
     describe(V);
     K.Prefetches |= isPrefetched(V);
   }
+  if (Bounded)
+    K.Notes.Remarks.push_back(
+        {ir::Pass::Skip,
+         "a block runs only the iterations that its mask leaves"});
   B.Result.Clusters = Clusters;
   for (const Expr &Extent : MaybeEmpty)
     B.Result.Clusters = B.Result.Clusters * minimum(Extent, 1);

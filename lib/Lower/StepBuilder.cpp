@@ -53,7 +53,15 @@ State StepBuilder::select(const MaybePredicate &When, const State &Then,
   return Picked;
 }
 
-void StepBuilder::beginLoop(const Nest::Loop &L) {
-  ir::StepId Id = add({ir::Loop{L.variable(), L.Extent}});
-  Scopes.push_back({&Result[Id].as<ir::Loop>()->Body, L.variable(), L.Extent});
+void StepBuilder::beginLoop(const Expr &Variable, const Expr &Start,
+                            const Expr &End) {
+  ir::StepId Id = add({ir::Loop{Variable, End, {}, Start}});
+  Scopes.push_back({&Result[Id].as<ir::Loop>()->Body, Variable, End, Start});
+}
+
+void StepBuilder::insert(ir::Step S, size_t Depth, bool AtStart) {
+  ir::StepId Id = add(std::move(S));
+  Scopes.back().Steps->pop_back();
+  ir::Block &Steps = *Scopes[Depth].Steps;
+  Steps.insert(AtStart ? Steps.begin() : Steps.end() - 1, Id);
 }

@@ -11,7 +11,7 @@ public:
   /// An open loop, or the part's body.
   struct Scope {
     ir::Block *Steps;
-    Expr Variable, Count;
+    Expr Variable, Count, Start = 0;
     std::unordered_multimap<uint64_t, ir::StepId> Pure = {};
   };
 
@@ -53,7 +53,11 @@ public:
         .first->second;
   }
 
-  void beginLoop(const Nest::Loop &L);
+  /// Opens a loop over the iterations from \p Start on that are below \p End.
+  void beginLoop(const Expr &Variable, const Expr &Start, const Expr &End);
+  /// Adds \p S to the open scope at \p Depth: first there if \p AtStart, and
+  /// else before the loop that is open in it.
+  void insert(ir::Step S, size_t Depth, bool AtStart);
   void endLoop() {
     Scopes.pop_back();
     ++Stretch;

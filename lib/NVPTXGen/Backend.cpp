@@ -72,11 +72,14 @@ static Expected<std::unique_ptr<TargetMachine>> createMachine(const Module &M,
   if (!NVPTX)
     return weft::makeError(weft::ErrorCode::Internal, Problem);
   unsigned PTX = std::max(A->PTX, needsPTX81(M, A->SM) ? 81U : 0U);
+  // Code with wgmma runs on no later architecture.
+  bool Staged = M.getFunction("llvm.nvvm.wgmma.fence.sync.aligned");
   TargetOptions Options;
   Options.AllowFPOpFusion = FPOpFusion::Strict;
   return std::unique_ptr<TargetMachine>(NVPTX->createTargetMachine(
-      TT, "sm_" + std::to_string(A->SM), "+ptx" + std::to_string(PTX), Options,
-      std::nullopt, std::nullopt, CodeGenOptLevel::None));
+      TT, "sm_" + std::to_string(A->SM) + (Staged ? "a" : ""),
+      "+ptx" + std::to_string(PTX), Options, std::nullopt, std::nullopt,
+      CodeGenOptLevel::None));
 }
 
 /// Keeps passes from taking a kernel or a custom op for a C function.
@@ -166,13 +169,16 @@ Expected<std::string> weft::emitPTX(llvm::Module &M, const Target &T) {
 }
 
 std::string weft::concatenatePTX(ArrayRef<std::string> Modules) {
-  StringRef Newest;
+  StringRef Version, Architecture;
   std::string Bodies;
   for (StringRef Text : Modules) {
     size_t End = Text.find('\n', Text.find(".address_size"));
-    // The headers differ only in their versions, which sort as text.
-    Newest = std::max(Newest, Text.take_front(End));
+    // The headers differ only in their versions and targets, which sort as
+    // text.
+    size_t Middle = Text.find(".target");
+    Version = std::max(Version, Text.take_front(Middle));
+    Architecture = std::max(Architecture, Text.slice(Middle, End));
     Bodies += Text.substr(End);
   }
-  return Newest.str() + Bodies;
+  return (Version + Architecture + Bodies).str();
 }

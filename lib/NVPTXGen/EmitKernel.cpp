@@ -145,7 +145,7 @@ ValueList KernelEmitter::emit(const ir::Loop &S) {
   if (Part.contains<ir::Send>(S.Body))
     awaitMBarriers();
   llvm::LLVMContext &Context = B.getContext();
-  Value *Count = Index.emit(S.Count);
+  Value *First = Index.emit(S.Start), *Count = Index.emit(S.Count);
   BasicBlock *Before = B.GetInsertBlock(),
              *Body = BasicBlock::Create(Context, "loop", Before->getParent());
   B.CreateBr(Body);
@@ -155,7 +155,7 @@ ValueList KernelEmitter::emit(const ir::Loop &S) {
     Phi->addIncoming(Start, Before);
     return Phi;
   };
-  llvm::PHINode *Counter = Carry(Index.emit(Expr(0)));
+  llvm::PHINode *Counter = Carry(First);
   SmallVector<std::pair<unsigned, llvm::PHINode *>> Carried;
   for (auto [Variable, Start] : variablesSetIn(S.Body))
     Variables[Variable] = Carried.emplace_back(Variable, Carry(Start)).second;
@@ -204,8 +204,8 @@ void KernelEmitter::emit(const ir::Send &S) {
   awaitMBarriers();
   Value *Data = B.CreateBitCast(In[0], B.getIntNTy(sizeOf(operandType(0)) * 8));
   Value *To = address(ir::SharedBuffer, S.To.Index, operandType(0)),
-        *MBarrier = address(ir::SharedBuffer, S.MBarrier, DType::U8);
-  Value *Rank = B.CreateTrunc(Index.emit(S.Rank), B.getInt32Ty());
+        *MBarrier = sharedByte(S.MBarrier);
+  Value *Rank = narrowIndex(S.Rank);
   onlyIf(Index.emit(S.To.Lanes[0]),
          [&] { gpu::send(B, Data, To, MBarrier, Rank); });
 }
@@ -216,11 +216,10 @@ void KernelEmitter::emit(const ir::AwaitCopies &S) {
 }
 
 void KernelEmitter::emit(const ir::Receive &S) {
-  Value *MBarrier = address(ir::SharedBuffer, S.MBarrier, DType::U8);
+  Value *MBarrier = sharedByte(S.MBarrier);
   onlyIf(B.CreateIsNull(gpu::threadId(B)),
          [&] { gpu::expectBytes(B, MBarrier, S.Bytes); });
-  gpu::awaitMBarrier(B, MBarrier,
-                     B.CreateTrunc(Index.emit(S.Parity), B.getInt32Ty()));
+  gpu::awaitMBarrier(B, MBarrier, narrowIndex(S.Parity));
 }
 
 void KernelEmitter::run() {
@@ -228,12 +227,16 @@ void KernelEmitter::run() {
     Shared = gpu::sharedMemory(B);
   if (!Part.MBarriers.empty()) {
     onlyIf(B.CreateIsNull(gpu::threadId(B)), [&] {
-      for (unsigned Offset : Part.MBarriers)
-        gpu::initMBarrier(B, address(ir::SharedBuffer, Offset, DType::U8));
+      for (auto [Offset, Arrivals] : Part.MBarriers)
+        gpu::initMBarrier(B, sharedByte(Offset), Arrivals);
     });
+  }
+  if (Part.contains<ir::Receive>(Part.Body)) {
     gpu::clusterArrive(B, /*Relaxed=*/true);
     MBarriersReady = false;
   }
+  if (Part.contains<ir::Fetch>(Part.Body))
+    gpu::barrier(B);
   emitBlock(Part.Body);
   B.CreateRetVoid();
 }
@@ -259,7 +262,7 @@ void weft::emitKernel(llvm::Module &M, const ir::Kernel &Code,
     gpu::releaseNextKernel(B);
   ElementwiseEmitter Math(B, T, Strict, FixedOrder);
   IndexEmitter Index(B, B.getIntNTy(Code.WideIndices ? 64 : 32));
-  for (auto [P, Argument] : llvm::zip_equal(Code.Parameters, Kernel->args()))
+  for (auto [P, Argument] : llvm::zip_first(Code.Parameters, Kernel->args()))
     if (P.Kind == LaunchArgument::Size)
       Index.bind(P.Size, &Argument);
   Index.bind(Expr::unknown(ir::ThreadId), gpu::threadId(B));

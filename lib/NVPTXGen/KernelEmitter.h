@@ -105,6 +105,22 @@ struct KernelEmitter {
   Value *unpackToFloat(ir::Value V);
   ValueList emit(const ir::Mma &S);
 
+  // Boxes and staged instructions: EmitStaged.cpp.
+  Value *sharedByte(const Expr &At) {
+    return address(ir::SharedBuffer, At, DType::U8);
+  }
+  Value *narrowIndex(const Expr &E) {
+    return B.CreateTrunc(Index.emit(E), B.getInt32Ty());
+  }
+  void emit(const ir::Fetch &S);
+  void emit(const ir::AwaitBoxes &S);
+  void emit(const ir::Release &S);
+  ValueList emit(const ir::Wgmma &S);
+  ValueList emit(const ir::AwaitSums &S) {
+    return gpu::awaitProducts(B, S.Pending, In);
+  }
+  ValueList emit(const ir::TransposePairs &S);
+
   // Accesses with a predicate for each lane: EmitAccesses.cpp.
   llvm::Type *memoryType(DType Type, size_t Lanes);
   Value *address(unsigned Buffer, const Expr &At, DType Type);

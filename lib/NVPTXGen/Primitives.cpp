@@ -1,5 +1,6 @@
 //===- Primitives.cpp - The GPU's own operations --------------------------===//
 #include "weft/NVPTXGen/Primitives.h"
+#include "weft/Trace/MatrixInstructions.h"
 #include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/IR/InlineAsm.h"
 #include "llvm/IR/IntrinsicsNVPTX.h"
@@ -11,8 +12,11 @@ using weft::gpu::Builder;
 Function *weft::gpu::createKernel(llvm::Module &M, const KernelInfo &Info,
                                   ArrayRef<Type *> Parameters,
                                   unsigned MinBlocks) {
-  auto *Signature =
-      FunctionType::get(Type::getVoidTy(M.getContext()), Parameters, false);
+  LLVMContext &Context = M.getContext();
+  SmallVector<Type *> All(Parameters);
+  if (Info.TensorMaps)
+    All.push_back(PointerType::get(Context, 0));
+  auto *Signature = FunctionType::get(Type::getVoidTy(Context), All, false);
   auto *F =
       Function::Create(Signature, Function::ExternalLinkage, Info.Name, M);
   F->setCallingConv(CallingConv::PTX_Kernel);
@@ -23,7 +27,23 @@ Function *weft::gpu::createKernel(llvm::Module &M, const KernelInfo &Info,
     F->addFnAttr("nvvm.minctasm", std::to_string(MinBlocks));
   if (Info.Cluster > 1)
     F->addFnAttr("nvvm.cluster_dim", std::to_string(Info.Cluster) + ",1,1");
+  if (Info.TensorMaps) {
+    // Unless it is constant, LLVM copies the parameter to local memory.
+    AttrBuilder Maps(Context);
+    Maps.addByValAttr(ArrayType::get(Type::getInt8Ty(Context),
+                                     Info.TensorMaps * sizeof(TensorMap)));
+    Maps.addAlignmentAttr(64).addAttribute("nvvm.grid_constant");
+    F->addParamAttrs(Parameters.size(), Maps);
+  }
   return F;
+}
+
+/// The current kernel's last parameter, if that holds tensor maps.
+static Argument *tensorMaps(Builder &B) {
+  Function *Kernel = B.GetInsertBlock()->getParent();
+  return !Kernel->arg_empty() && Kernel->arg_end()[-1].hasByValAttr()
+             ? Kernel->arg_end() - 1
+             : nullptr;
 }
 
 Value *weft::gpu::threadId(Builder &B) {
@@ -36,7 +56,7 @@ Value *weft::gpu::blockId(Builder &B) {
 
 Value *weft::gpu::sharedMemory(Builder &B) {
   // The name has a character that no kernel's name has.
-  constexpr StringLiteral Name = "weft$shared";
+  StringRef Name = tensorMaps(B) ? "weft$tiles" : "weft$shared";
   llvm::Module &M = *B.GetInsertBlock()->getModule();
   if (GlobalVariable *Known = M.getNamedGlobal(Name))
     return Known;
@@ -44,7 +64,8 @@ Value *weft::gpu::sharedMemory(Builder &B) {
       M, ArrayType::get(B.getInt8Ty(), 0), /*isConstant=*/false,
       GlobalValue::ExternalLinkage, /*Initializer=*/nullptr, Name,
       /*InsertBefore=*/nullptr, GlobalValue::NotThreadLocal, SharedSpace);
-  Memory->setAlignment(Align(128));
+  Memory->setAlignment(
+      Align(tensorMaps(B) ? MatrixInstruction::BlockBytes : 128));
   return Memory;
 }
 
@@ -190,11 +211,15 @@ static void assemble(Builder &B, const Twine &Text, ArrayRef<Value *> Given) {
       ->setConvergent();
 }
 
-void weft::gpu::initMBarrier(Builder &B, Value *MBarrier) {
+void weft::gpu::initMBarrier(Builder &B, Value *MBarrier, unsigned Arrivals) {
   assemble(B,
-           "mbarrier.init.shared::cta.b64 [$0], 1;\n\t"
+           "mbarrier.init.shared::cta.b64 [$0], $1;\n\t"
            "fence.mbarrier_init.release.cluster;",
-           {MBarrier});
+           {MBarrier, B.getInt32(Arrivals)});
+}
+
+void weft::gpu::arrive(Builder &B, Value *MBarrier) {
+  assemble(B, "mbarrier.arrive.shared::cta.b64 _, [$0];", {MBarrier});
 }
 
 void weft::gpu::expectBytes(Builder &B, Value *MBarrier, unsigned Bytes) {
@@ -214,15 +239,34 @@ void weft::gpu::send(Builder &B, Value *V, Value *Shared, Value *MBarrier,
            {V, Shared, MBarrier, B.CreateZExtOrTrunc(Rank, B.getInt32Ty())});
 }
 
-void weft::gpu::awaitMBarrier(Builder &B, Value *MBarrier, Value *Parity) {
+void weft::gpu::awaitMBarrier(Builder &B, Value *MBarrier, Value *Parity,
+                              bool FromOtherBlocks) {
   // st.async releases at cluster scope, and a wait acquires only at block scope
   // by default. The braces make the label local.
   assemble(B,
            "{\n\t.reg .pred done;\nretry:\n\t"
-           "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 "
-           "done, [$0], $1;\n\t"
-           "@!done bra retry;\n\t}",
+           "mbarrier.try_wait.parity" +
+               Twine(FromOtherBlocks ? ".acquire.cluster" : "") +
+               ".shared::cta.b64 done, [$0], $1;\n\t"
+               "@!done bra retry;\n\t}",
            {MBarrier, Parity});
+}
+
+Value *weft::gpu::electLane(Builder &B) {
+  return B.CreateExtractValue(
+      B.CreateIntrinsic(Intrinsic::nvvm_elect_sync, {B.getInt32(~0U)}), 1);
+}
+
+void weft::gpu::copyBox(Builder &B, Value *Shared, unsigned Map,
+                        ArrayRef<Value *> Corner, Value *MBarrier) {
+  Value *Own =
+      B.CreatePtrToInt(B.CreateConstGEP1_32(B.getInt8Ty(), tensorMaps(B),
+                                            Map * sizeof(TensorMap)),
+                       B.getInt64Ty());
+  assemble(B,
+           "cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::"
+           "complete_tx::bytes [$0], [$1, {$2, $3, $4}], [$5];",
+           {Shared, Own, Corner[0], Corner[1], Corner[2], MBarrier});
 }
 
 void weft::gpu::releaseNextKernel(Builder &B) {

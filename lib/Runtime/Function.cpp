@@ -304,6 +304,15 @@ Error Call::step(int32_t Index, uint32_t NumArguments,
                  On.isSimulator() ? NumArguments : 0},
                 Options.Queue,
                 Options.Count};
+  SmallVector<uint64_t, 8 * TensorMap::Words> Encoded;
+  if (K.Info.TensorMaps) {
+    Encoded.append(Frame + 1, Frame + 1 + NumArguments);
+    D.Arguments = Encoded;
+  }
+  for (size_t Map = 1; Map <= K.Info.TensorMaps; ++Map)
+    if (Error Err = K.encode(
+            {Encoded.end() - Map * TensorMap::Words, TensorMap::Words}))
+      return Err;
   return Options.Intercept ? Options.Intercept(K, D) : K.launch(D);
 }
 

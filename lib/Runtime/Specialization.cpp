@@ -54,8 +54,8 @@ static void transfer(ArchiveTy &Archive, Specialization &S) {
   Arrays(S.Launcher.Bytes, S.Aliases);
   Archive.length(S.Images);
   for (auto &[Info, Key, Binary] : S.Images) {
-    auto &[Name, Block, Cluster, SharedBytes, EarlyLaunch] = Info;
-    Numbers(Block, Cluster, SharedBytes, EarlyLaunch);
+    auto &[Name, Block, Cluster, SharedBytes, EarlyLaunch, TensorMaps] = Info;
+    Numbers(Block, Cluster, SharedBytes, EarlyLaunch, TensorMaps);
     Arrays(Name, Key, Binary);
   }
 }

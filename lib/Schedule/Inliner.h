@@ -43,8 +43,11 @@ struct Inliner {
   /// Which loop of \p V's matrix instruction its loop \p At is, or 0.
   unsigned tileLoop(ValueId V, unsigned At) {
     unsigned FromEnd = loops(V).size() - At;
-    return P.Tensors[V].Instruction && FromEnd <= LoopGraph::RowLane ? FromEnd
-                                                                     : 0;
+    const MatrixInstruction *Own = P.Tensors[V].Instruction;
+    return Own && FromEnd <=
+                       (Own->isStaged() ? LoopGraph::Warps : LoopGraph::RowLane)
+               ? FromEnd
+               : 0;
   }
 };
 } // namespace weft

@@ -107,6 +107,7 @@ void CommandRunner::rfactor() {
   part().Tensors[Components[0]].History.reset();
   part().Tensors[Components[0]].Instruction =
       std::exchange(tensor().Instruction, nullptr);
+  part().Tensors[Components[0]].Stages = tensor().Stages;
   tensor().History.reset();
   // Loops that `align` has shifted depend on the loops that rfactor has
   // removed, so the final reduction starts from its default domain.

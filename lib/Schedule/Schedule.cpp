@@ -1,5 +1,6 @@
 //===- Schedule.cpp - Kernels, parts and buffers --------------------------===//
 #include "weft/Schedule/Schedule.h"
+#include "weft/IdModel/Boxes.h"
 #include "weft/IdModel/Dependence.h"
 #include "weft/Schedule/AllocationOrder.h"
 
@@ -64,6 +65,13 @@ Schedule::Schedule(const Graph &Function, const Guards &Sizes, bool AliasViews)
         }))
       Preferred.push_back({V, denseStrides(G[V].Extents)});
   Orders = inferAllocationOrder(G, Preferred, Sizes);
+  for (const Node &N : G.nodes())
+    for (unsigned Side = 0; isStagedProduct(N) && Side < 2; ++Side)
+      if (ValueId V = sourceOf(G.nodes(), N.Operands[Side]);
+          N.Bits & stagedBit(Side) &&
+          !Box::find(G.nodes(), N.Operands[Side], N.rank() - 3 + 2 * Side,
+                     N.rank() - 2, denseStrides(G[V].Extents, Orders[V])))
+        llvm::sort(Orders[V]);
   for (ValueId V = 0; V < G.size(); ++V) {
     if (IsMatrix[V] &&
         !isMatrixLayout(G[V].Extents, denseStrides(G[V].Extents, Orders[V])))
@@ -198,7 +206,8 @@ Shape weft::indexedSizes(const Schedule &S, const Fragment &F) {
       Sizes.push_back(Size);
   };
   for (ValueId V = 0; V < F.size(); ++V) {
-    if (!isElementwise(F[V].Opcode))
+    // No index runs over all the terms of a matmul.
+    if (!isElementwise(F[V].Opcode) && F[V].Opcode != Op::Broadcast)
       Add(product(F[V].Extents));
     if (F.IsResult[V] || F[V].Opcode == Op::Input)
       Add(span(F[V].Extents, S.strides(F.Origin[V])));

@@ -7,6 +7,18 @@
 using namespace weft;
 using Tile = MatrixInstruction;
 
+constexpr int64_t PairSize = Tile::Columns / Tile::ColumnLanes;
+/// The kind and the extent of each LoopGraph::TileLoop, or 0 for any extent.
+static constexpr std::pair<LoopKind, int64_t> TileLoops[] = {
+    {LoopKind::Serial, 0},
+    {LoopKind::Unroll, PairSize},
+    {LoopKind::Unroll, Tile::Rows / Tile::RowLanes},
+    {LoopKind::Thread, Tile::ColumnLanes},
+    {LoopKind::Thread, Tile::RowLanes},
+    {LoopKind::Unroll, 0},
+    {LoopKind::Unroll, 0},
+    {LoopKind::Thread, 4}};
+
 void CommandRunner::tensorize() {
   const Tile *Found = std::ranges::find(
       MatrixInstructions, StringRef(Arguments[1]->Text), &Tile::Name);
@@ -17,24 +29,53 @@ void CommandRunner::tensorize() {
                                        [](const Tile &I) { return I.Name; }),
                        ", "));
   check(Product != NoValue, quoted() + " is not the sum of a product");
+  if (!Failure.empty())
+    return;
+  constexpr int64_t UsualStages = 4, MaxStages = 16, LongRun = 8;
+  bool Staged = Found->isStaged();
+  Expr Stages = Arguments[2] ? size(2) : UsualStages,
+       Run = Arguments[3] ? size(3) : PairSize;
+  check(Staged || !(Arguments[2] || Arguments[3]),
+        Found->Name + " takes neither 'stages' nor 'run'");
+  check(Stages.isConstant() && Stages.min() >= 1 && Stages.min() <= MaxStages,
+        "'stages' must be from 1 to " + Twine(MaxStages));
+  check(Run == PairSize || Run == LongRun, "'run' must be 2 or 8");
   Shape Last = llvm::map_to_vector<4>(
       loops().take_back(3), [](const Nest::Loop &L) { return L.Extent; });
-  if (!check(Last == Shape{Tile::Rows, Tile::Columns, Tile::Depth},
+  int64_t Columns = Tile::ColumnLanes * Run.constant();
+  auto Repeats = [&](const Expr &Extent, int64_t Unit) {
+    return Extent.isConstant() && Extent.constant() % Unit == 0 &&
+           Extent.constant() <= (Staged ? Tile::MaxStaged : Unit);
+  };
+  if (!check(Last.size() == 3 && Last[0] == Tile::Rows * Found->Warps &&
+                 Repeats(Last[1], Columns) && Repeats(Last[2], Tile::Depth),
              "the last loops of " + quoted() + " have the extents " +
-                 shapeText(Last) + ", and the instruction needs [16, 8, 16]"))
+                 shapeText(Last) + ", and the instruction needs " +
+                 (Staged ? "64, a multiple of " + std::to_string(Columns) +
+                               " and a multiple of 16, each up to 256"
+                         : "[16, 8, 16]")))
     return;
 
-  transform([Where = C.Where](LoopDomain &D, unsigned &Id) {
+  transform([=, Where = C.Where](LoopDomain &D, unsigned &Id) {
     unsigned At = D.loops().size() - 3;
-    D.split(At + 1, Tile::ColumnLanes, Tile::Columns / Tile::ColumnLanes, Id);
-    D.split(At, Tile::Rows / Tile::RowLanes, Tile::RowLanes, Id);
-    AxisList Order = axisRange(0, At + 5);
-    std::rotate(&Order[At], &Order[At + 1], &Order[At + 3]);
+    if (Staged) {
+      D.split(At + 1, Last[1] / Columns, Columns, Id);
+      D.split(At + 2, Tile::ColumnLanes, Run, Id);
+      D.split(At + 3, Run / PairSize, PairSize, Id);
+      D.split(At, Found->Warps, Tile::Rows, Id);
+    } else {
+      D.split(At + 1, Tile::ColumnLanes, PairSize, Id);
+    }
+    D.split(At + Staged, Tile::Rows / Tile::RowLanes, Tile::RowLanes, Id);
+    AxisList Order = axisRange(0, At);
+    for (int64_t From :
+         Staged ? AxisList{0, 3, 5, 2, 4, 1, 6, 7} : AxisList{1, 2, 0, 3, 4})
+      Order.push_back(At + From);
     D.reorder(Order);
-    for (LoopKind Kind : {LoopKind::Thread, LoopKind::Thread, LoopKind::Unroll,
-                          LoopKind::Unroll, LoopKind::Serial})
-      D.setKind(At++, Kind, Where);
+    for (unsigned Loop = 1; Loop <= Order.size() - At; ++Loop)
+      D.setKind(Order.size() - Loop, TileLoops[Loop - 1].first, Where);
   });
+  tensor().Stages = Stages.constant();
   tensor().History.reset();
   tensor().Instruction = Found;
 
@@ -57,8 +98,7 @@ SmallVector<bool, 8> Inliner::loopsMoving(ValueId V,
     FactorList Own = Ids.factors(V, Axis);
     // In terms of the loops, an idle iteration would carry into other digits.
     Shape Digits = unflatten(
-        I,
-        llvm::map_to_vector(Own, [&](Factor X) { return Ids.extent(X); }));
+        I, llvm::map_to_vector(Own, [&](Factor X) { return Ids.extent(X); }));
     for (auto [X, Digit] : llvm::zip_equal(Own, Digits))
       if (llvm::is_contained(Factors, X) || Map.Offset != 0 || Map.Step != 1)
         Moved.push_back(Domain.inLoops(Digit));
@@ -107,36 +147,54 @@ Error Inliner::checkInstruction(ValueId V) {
       return Refuse("it needs an f32 product of " +
                     nameOf(Instruction->Operands) + " values");
 
-  static constexpr std::pair<LoopKind, int64_t> Expected[] = {
-      {LoopKind::Serial, Tile::Depth},
-      {LoopKind::Unroll, Tile::Columns / Tile::ColumnLanes},
-      {LoopKind::Unroll, Tile::Rows / Tile::RowLanes},
-      {LoopKind::Thread, Tile::ColumnLanes},
-      {LoopKind::Thread, Tile::RowLanes}};
-  size_t End = loops(V).size();
-  for (auto [I, Loop] : llvm::enumerate(Expected)) {
-    if (I >= End || loops(V)[End - 1 - I].Kind != Loop.first ||
-        loops(V)[End - 1 - I].Extent != Loop.second)
-      return Refuse("its last five loops have changed since tensorize");
-    if (G.Tensors[V].Reduced.IsReduced[End - 1 - I] != (I == 0))
+  bool Staged = Instruction->isStaged();
+  size_t End = loops(V).size(),
+         Count = Staged ? LoopGraph::Warps : LoopGraph::RowLane;
+  auto Extent = [&](unsigned Loop) {
+    return loops(V)[End - Loop].Extent.max();
+  };
+  auto IsUsual = [&](unsigned Loop) {
+    auto [Kind, Usual] = TileLoops[Loop - 1];
+    return loops(V)[End - Loop].Kind == Kind &&
+           loops(V)[End - Loop].Extent == (Usual ? Usual : Extent(Loop));
+  };
+  int64_t Most = Staged ? Tile::MaxStaged : Tile::Depth;
+  if (End < Count ||
+      !llvm::all_of(llvm::seq<unsigned>(1, Count + 1), IsUsual) ||
+      Extent(LoopGraph::Depth) % Tile::Depth ||
+      Extent(LoopGraph::Depth) > Most ||
+      (Staged && ((Extent(LoopGraph::Pairs) != 1 &&
+                   Extent(LoopGraph::Pairs) != Tile::ColumnLanes) ||
+                  Extent(LoopGraph::Runs) >
+                      Most / Tile::Columns / Extent(LoopGraph::Pairs))))
+    return Refuse("its last " + Twine(Staged ? "eight" : "five") +
+                  " loops have changed since tensorize");
+  for (size_t I = 0; I < Count; ++I) {
+    if (G.Tensors[V].Reduced.IsReduced[End - 1 - I] != (I == 0) &&
+        Extent(I + 1) > 1)
       return Refuse(
           "of the instruction's loops, the last alone must be reduced");
   }
 
   const IdModel &Ids = P.ids();
   VaryingFactors Varying(F.Nodes, Ids);
-  auto Ignores = [&](unsigned Side, unsigned Lanes, unsigned Unrolled) {
+  auto Ignores = [&](unsigned Side, std::initializer_list<unsigned> Which) {
     ValueId Operand = F[Product].Operands[Side];
     SmallVector<bool, 8> Moves = loopsMoving(V, Varying[Operand]);
     return isSubset(Ids.factors(Operand), Ids.factors(V)) &&
-           !Moves[End - Lanes] && !Moves[End - Unrolled];
+           llvm::none_of(Which, [&](unsigned Loop) {
+             return Loop <= Count && Moves[End - Loop];
+           });
   };
   for (unsigned Left : {0, 1})
-    if (Ignores(Left, LoopGraph::ColumnLane, LoopGraph::Pair) &&
-        Ignores(!Left, LoopGraph::RowLane, LoopGraph::Half)) {
+    if (Ignores(Left, {LoopGraph::ColumnLane, LoopGraph::Pair, LoopGraph::Pairs,
+                       LoopGraph::Runs}) &&
+        Ignores(!Left,
+                {LoopGraph::RowLane, LoopGraph::Half, LoopGraph::Warps})) {
       G.Tensors[V].LeftOperand = Left;
       return Error::success();
     }
-  return Refuse("one operand must be a broadcast along the loop of 16, and the "
-                "other along the loop of 8");
+  return Refuse(
+      "one operand must be a broadcast along the instruction's rows, and the "
+      "other along its columns");
 }

@@ -1,110 +1,9 @@
 //===- Machine.cpp - The simulated GPU ------------------------------------===//
-#include "Machine.h"
-#include "SharedMemory.h"
-#include "Traffic.h"
-#include "weft/Trace/MatrixInstructions.h"
+#include "MachineState.h"
 #include "llvm/Support/MathExtras.h"
-#include <boost/context/detail/fcontext.hpp>
-#include <deque>
 
 using namespace weft;
 using namespace weft::sim;
-namespace fiber = boost::context::detail;
-
-using Tile = MatrixInstruction;
-
-constexpr unsigned WarpSize = Target::WarpSize;
-
-namespace {
-/// A place where a group of threads must all meet.
-struct Rendezvous {
-  unsigned Size = 0, Ended = 0;
-  uint32_t Site = 0;
-  std::vector<Thread *> Waiting;
-
-  void reset(unsigned Threads) {
-    Size = Threads;
-    Ended = 0;
-    Waiting.clear();
-  }
-};
-
-struct Warp {
-  Rendezvous Shuffle;
-  /// No lane gets two shuffles ahead of another, so two sets take turns.
-  uint32_t Values[2][WarpSize];
-  unsigned Turn = 0;
-  /// Each lane's part of the tiles that a matrix instruction multiplies.
-  float Left[2][Tile::Rows][Tile::Depth], Right[2][Tile::Columns][Tile::Depth];
-  Traffic Accesses;
-};
-
-struct MBarrier {
-  uint32_t Offset;
-  /// Who made it, in which epoch and after how many cluster barriers.
-  uint32_t Maker, Epoch, ClusterArrivals;
-  uint32_t Round = 0;
-  int64_t Missing = 0; ///< Bytes.
-  bool Expecting = false, Awaited = true;
-  std::vector<ByteRange> Arriving = {}, Arrived = {};
-  std::vector<Thread *> Waiting = {};
-};
-
-struct Block {
-  uint32_t Id = 0;
-  SharedMemory Memory;
-  Rendezvous Barrier;
-  std::vector<Warp> Warps;
-  std::deque<MBarrier> MBarriers;
-};
-} // namespace
-
-struct weft::sim::Thread {
-  Machine::State *Owner;
-  Block *Home;
-  Observer View;
-  /// While it waits: where it goes on, and what it waits for.
-  fiber::fcontext_t Resume;
-  const char *Awaiting;
-  bool MayTouchGlobal;
-  uint32_t ClusterArrivals, ClusterWaits;
-  uint32_t Released; ///< The horizon that its next cluster wait gives it.
-  uint32_t Commits;
-  /// Asynchronous copies that it has not awaited, with their groups.
-  SmallVector<std::pair<ByteRange, uint32_t>, 0> Copies;
-
-  unsigned lane() const { return View.Thread % WarpSize; }
-  Warp &warp() const { return Home->Warps[View.Thread / WarpSize]; }
-};
-
-struct Machine::State {
-  const KernelInfo *Info;
-  ThreadFunction *Entry;
-  const Dispatch *Launch;
-  std::string Fault;
-
-  std::vector<Block> Blocks;
-  std::vector<Thread> Threads;
-  size_t Started;
-  /// The last runs first, so that one warp or block gets as far ahead of the
-  /// others as it can. That needs few fibers and brings out races.
-  std::vector<Thread *> Ready;
-  uint32_t ClusterArrived, ClusterRound;
-  std::vector<Thread *> ClusterWaiting;
-
-  size_t StackBytes = 0;
-  std::vector<std::unique_ptr<char[]>> Stacks;
-  std::vector<char *> FreeStacks;
-  fiber::fcontext_t Scheduler;
-
-  void runCluster(uint32_t FirstBlock);
-  void runThread(size_t Index);
-  void switchTo(fiber::fcontext_t Fiber);
-  void wake(std::vector<Thread *> &Waiting) {
-    llvm::append_range(Ready, Waiting);
-    Waiting.clear();
-  }
-};
 
 //===----------------------------------------------------------------------===//
 // Fibers
@@ -116,14 +15,13 @@ static void setFault(const Thread &T, const Twine &Cause) {
                        .str();
 }
 
-/// Ends the launch. No destructor on any fiber's stack will run.
-[[noreturn]] static void fail(const Thread &T, const Twine &Cause) {
+void sim::fail(const Thread &T, const Twine &Cause) {
   setFault(T, Cause);
   fiber::jump_fcontext(T.Owner->Scheduler, nullptr);
   llvm_unreachable("a failed thread was resumed");
 }
 
-static void suspend(Thread &T, std::vector<Thread *> &Queue, const char *For) {
+void sim::suspend(Thread &T, std::vector<Thread *> &Queue, const char *For) {
   Queue.push_back(&T);
   T.Awaiting = For;
   T.Owner->Scheduler = fiber::jump_fcontext(T.Owner->Scheduler, &T).fctx;
@@ -156,6 +54,7 @@ void Machine::State::runThread(size_t Index) {
   T.MayTouchGlobal = !Info->EarlyLaunch;
   T.ClusterArrivals = T.ClusterWaits = T.Commits = 0;
   T.Copies.clear();
+  T.Staged = StagedWork();
   Entry(&T, Launch->Arguments.data());
 
   Warp &W = T.warp();
@@ -163,6 +62,8 @@ void Machine::State::runThread(size_t Index) {
     fail(T, "divergent barrier: it ends while others wait");
   if (!W.Shuffle.Waiting.empty())
     fail(T, "divergent shuffle: it ends while others wait");
+  if (T.Staged.IsOpen || T.Staged.Ended < T.Staged.Committed)
+    fail(T, "it ends while a staged instruction is running");
   ++T.Home->Barrier.Ended;
   if (++W.Shuffle.Ended == W.Shuffle.Size && Launch->Count)
     W.Accesses.drain(*Launch->Count);
@@ -174,6 +75,7 @@ void Machine::State::runCluster(uint32_t FirstBlock) {
     B.Memory.reset(Info->SharedBytes);
     B.Barrier.reset(Info->Block);
     B.MBarriers.clear();
+    B.Boxes.assign(Info->SharedBytes / MatrixInstruction::BlockBytes, {});
     for (auto [I, W] : llvm::enumerate(B.Warps)) {
       W.Shuffle.reset(std::min<unsigned>(WarpSize, Info->Block - I * WarpSize));
       W.Accesses.clear();
@@ -202,7 +104,7 @@ void Machine::State::runCluster(uint32_t FirstBlock) {
       const Thread &T = *llvm::find_if(Own, std::mem_fn(&Thread::Awaiting));
       setFault(T, Twine("deadlock: it waits for ever at the ") + T.Awaiting);
     } else if (llvm::any_of(B.MBarriers, [](const MBarrier &MBar) {
-                 return !MBar.Awaited || !MBar.Arriving.empty();
+                 return !MBar.Awaited || MBar.Counted;
                })) {
       setFault(Own[0], "the block ends without awaiting its mbarrier");
     }
@@ -311,38 +213,7 @@ static uint32_t shuffleUp(Thread &T, Site Where, uint32_t /*Members*/,
                  T.lane() - (T.lane() < Distance ? 0 : Distance));
 }
 
-static void syncWarp(Thread &T, Site Where) { shuffle(T, Where, 0, 0); }
-
-/// The registers hold what the PTX manual gives for mma.m16n8k16.
-template <DType Type>
-static void multiplyTiles(Thread &T, Site Where, float *Results, uint32_t A0,
-                          uint32_t A1, uint32_t A2, uint32_t A3, uint32_t B0,
-                          uint32_t B1, float C0, float C1, float C2, float C3) {
-  Warp &W = T.warp();
-  if (W.Shuffle.Size < WarpSize)
-    fail(T, "a matrix instruction runs in part of a warp");
-  auto &Left = W.Left[W.Turn];
-  auto &Right = W.Right[W.Turn];
-  unsigned Group = T.lane() / 4, First = T.lane() % 4 * 2;
-  auto Put = [&](float *Row, uint32_t Near, uint32_t Far) {
-    for (unsigned I : {0, 1}) {
-      Row[First + I] = decodeFloat(uint16_t(Near >> 16 * I), Type);
-      Row[First + I + 8] = decodeFloat(uint16_t(Far >> 16 * I), Type);
-    }
-  };
-  Put(Left[Group], A0, A2);
-  Put(Left[Group + 8], A1, A3);
-  Put(Right[Group], B0, B1);
-  syncWarp(T, Where);
-  std::array<float, Tile::Sums> Sums = {C0, C1, C2, C3};
-  for (auto [I, Sum] : llvm::enumerate(Sums)) {
-    double Total = Sum;
-    for (unsigned K = 0; K < Tile::Depth; ++K)
-      Total += double(Left[Group + I / 2 * 8][K]) * Right[First + I % 2][K];
-    Sum = Total;
-  }
-  std::memcpy(Results, Sums.data(), sizeof(Sums));
-}
+void sim::syncWarp(Thread &T, Site Where) { shuffle(T, Where, 0, 0); }
 
 static void clusterArriveRelaxed(Thread &T) {
   Machine::State &M = *T.Owner;
@@ -384,8 +255,7 @@ static void clusterWait(Thread &T) {
               " bytes) " + Cause);
 }
 
-template <bool Writes>
-static void accessGlobal(Thread &T, Site Where, uint64_t Address) {
+void sim::checkGlobal(Thread &T, Site Where, uint64_t Address, bool Writes) {
   const Dispatch &Launch = *T.Owner->Launch;
   ArrayRef<Region> Regions = Launch.Regions;
   if (Where.Argument != Site::AnyArgument)
@@ -404,45 +274,57 @@ static void accessGlobal(Thread &T, Site Where, uint64_t Address) {
     Cause = "comes before the wait for the previous kernel";
   if (Cause)
     failGlobal(T, Where, Address, Writes, Cause);
-  if (Launch.Count)
+}
+
+static void accessGlobal(Thread &T, Site Where, uint64_t Address, bool Writes) {
+  checkGlobal(T, Where, Address, Writes);
+  if (T.Owner->Launch->Count)
     T.warp().Accesses.record(Writes ? Traffic::GlobalWrite
                                     : Traffic::GlobalRead,
                              Where, T.lane(), Address);
 }
 
+static void loadGlobal(Thread &T, Site Where, uint64_t Address) {
+  accessGlobal(T, Where, Address, /*Writes=*/false);
+}
+
+static void storeGlobal(Thread &T, Site Where, uint64_t Address) {
+  accessGlobal(T, Where, Address, /*Writes=*/true);
+}
+
 static void loadOnce(Thread &T, Site Where, char *Result, const char *From) {
   Where.Bytes = Where.Alignment = Target::VectorBytes;
-  accessGlobal<false>(T, Where, reinterpret_cast<uint64_t>(From));
+  loadGlobal(T, Where, reinterpret_cast<uint64_t>(From));
   std::memcpy(Result, From, Target::VectorBytes);
 }
 
 static uint64_t createPolicy() { return 0; }
 
 static void updateGlobal(Thread &T, Site Where, uint64_t Address) {
-  accessGlobal<true>(T, Where, Address);
-  accessGlobal<false>(T, Where, Address);
+  storeGlobal(T, Where, Address);
+  loadGlobal(T, Where, Address);
 }
 
 static char *sharedMemory(Thread &T) { return T.Home->Memory.data(); }
 
-static void check(Thread &T, int64_t Offset, unsigned Bytes,
-                  SharedMemory::Hazard H) {
+static void checkAt(Thread &T, int64_t Offset, unsigned Bytes,
+                    SharedMemory::Hazard H) {
   if (H)
     fail(T, "a shared access of " + Twine(Bytes) + " bytes at offset " +
                 Twine(Offset) + " " + H.Cause +
                 (H.Other < 0 ? Twine() : " by thread " + Twine(H.Other)));
 }
 
-static void check(Thread &T, ByteRange Bytes, SharedMemory::Hazard H) {
-  check(T, Bytes.Begin, Bytes.End - Bytes.Begin, H);
+void sim::check(Thread &T, ByteRange Bytes, SharedMemory::Hazard H) {
+  checkAt(T, Bytes.Begin, Bytes.End - Bytes.Begin, H);
 }
 
 static ByteRange sharedRange(Thread &T, int64_t Offset, unsigned Bytes,
                              unsigned Alignment) {
   if (Offset < 0 || Offset > int64_t(T.Home->Memory.size()) - Bytes)
-    check(T, Offset, Bytes, {"is out of bounds"});
+    checkAt(T, Offset, Bytes, {"is out of bounds"});
   if (Offset & (Alignment - 1))
-    check(T, Offset, Bytes, {"is misaligned"});
+    checkAt(T, Offset, Bytes, {"is misaligned"});
   return {uint32_t(Offset), uint32_t(Offset + Bytes)};
 }
 
@@ -472,7 +354,7 @@ static void copyAsync(Thread &T, Site Where, char *To, const char *From,
   assert((!Read || Read == Size) && "no kernel copies a part");
   Where.Bytes = Where.Alignment = Size;
   if (Read)
-    accessGlobal<false>(T, Where, reinterpret_cast<uint64_t>(From));
+    loadGlobal(T, Where, reinterpret_cast<uint64_t>(From));
   ByteRange Bytes = accessShared(T, Where, To);
   check(T, Bytes,
         T.Home->Memory.startWrite(&T.View, Bytes, Read ? From : Zeros));
@@ -488,96 +370,16 @@ static void awaitCopies(Thread &T, Site, uint32_t Pending) {
   T.Copies.erase(T.Copies.begin(), Copy);
 }
 
-//===----------------------------------------------------------------------===//
-// MBarriers
-//===----------------------------------------------------------------------===//
-
-/// Inline assembly gets only the low half of a shared address.
-static ByteRange shortRange(Thread &T, uint32_t Address, unsigned Bytes) {
+ByteRange sim::shortRange(Thread &T, uint32_t Address, unsigned Bytes) {
   auto Base = uint32_t(reinterpret_cast<uintptr_t>(sharedMemory(T)));
   return sharedRange(T, int32_t(Address - Base), Bytes, Bytes);
 }
 
-static void initMBarrier(Thread &T, Site, uint32_t Address) {
-  ByteRange Bytes = shortRange(T, Address, 8);
-  for (const MBarrier &MBar : T.Home->MBarriers)
-    if (MBar.Offset == Bytes.Begin)
-      fail(T, "it initialises an mbarrier that is in use");
-  T.Home->Memory.reserve(Bytes);
-  T.Home->MBarriers.push_back(
-      {Bytes.Begin, T.View.Thread, T.View.Epoch, T.ClusterArrivals});
-}
-
-static MBarrier &findMBarrier(Thread &T, Block &In, uint32_t Address) {
-  uint32_t Offset = shortRange(T, Address, 8).Begin;
-  for (MBarrier &MBar : In.MBarriers) {
-    bool Local = &In == T.Home &&
-                 (MBar.Maker == T.View.Thread || MBar.Epoch < T.View.Horizon);
-    if (MBar.Offset == Offset &&
-        (Local || MBar.ClusterArrivals < T.ClusterWaits))
-      return MBar;
-  }
-  fail(T, "no barrier lies between an mbarrier's initialisation and this use");
-}
-
-/// Ends the round if all that is expected has arrived.
-static void completeRound(Thread &T, MBarrier &MBar) {
-  if (!MBar.Expecting || MBar.Missing)
-    return;
-  ++MBar.Round;
-  MBar.Expecting = MBar.Awaited = false;
-  llvm::sort(MBar.Arriving,
-             [](ByteRange A, ByteRange B) { return A.Begin < B.Begin; });
-  MBar.Arrived.clear();
-  for (ByteRange Bytes : MBar.Arriving)
-    if (!MBar.Arrived.empty() && MBar.Arrived.back().End == Bytes.Begin)
-      MBar.Arrived.back().End = Bytes.End;
-    else
-      MBar.Arrived.push_back(Bytes);
-  MBar.Arriving.clear();
-  T.Owner->wake(MBar.Waiting);
-}
-
-static void expectBytes(Thread &T, Site, uint32_t Address, uint32_t Bytes) {
-  MBarrier &MBar = findMBarrier(T, *T.Home, Address);
-  if (std::exchange(MBar.Expecting, true))
-    fail(T, "an mbarrier is told twice in one round what to expect");
-  MBar.Missing += Bytes;
-  completeRound(T, MBar);
-}
-
-template <typename ValueTy>
-static void send(Thread &T, Site, ValueTy Value, uint32_t Address,
-                 uint32_t MBarrierAddress, uint32_t Rank) {
-  if (Rank >= T.Owner->Blocks.size())
-    fail(T, "it sends to rank " + Twine(Rank) + ", outside the cluster");
-  Block &To = T.Owner->Blocks[Rank];
-  MBarrier &MBar = findMBarrier(T, To, MBarrierAddress);
-  ByteRange Bytes = shortRange(T, Address, sizeof(Value));
-  check(T, Bytes,
-        To.Memory.startWrite(nullptr, Bytes, reinterpret_cast<char *>(&Value)));
-  MBar.Arriving.push_back(Bytes);
-  MBar.Missing -= sizeof(Value);
-  completeRound(T, MBar);
-}
-
-static void awaitMBarrier(Thread &T, Site, uint32_t Address, uint32_t Parity) {
-  MBarrier &MBar = findMBarrier(T, *T.Home, Address);
-  while (MBar.Round % 2 == Parity % 2)
-    suspend(T, MBar.Waiting, "mbarrier");
-  if (std::exchange(MBar.Awaited, true)) {
-    llvm::append_range(T.View.Known, MBar.Arrived);
-    return;
-  }
-  for (ByteRange Bytes : MBar.Arrived)
-    T.Home->Memory.finishWrite(T.View, Bytes);
-}
-
 ArrayRef<Import> sim::operations() {
   // A function leaves out the last operands if it has no use for them.
-  static const Import All[] = {
-      {"global.load", (void *)accessGlobal<false>},
-      {"global.store", (void *)accessGlobal<true>},
+  static const Import Own[] = {
+      {"global.load", (void *)loadGlobal},
+      {"global.store", (void *)storeGlobal},
       {"global.atomic", (void *)updateGlobal},
       {"shared.base", (void *)sharedMemory},
       {"shared.load", (void *)loadShared},
@@ -588,8 +390,6 @@ ArrayRef<Import> sim::operations() {
       {"nvvm.bar.warp.sync", (void *)syncWarp},
       {"nvvm.shfl.sync.bfly.i32", (void *)shuffleXor},
       {"nvvm.shfl.sync.up.i32", (void *)shuffleUp},
-      {"nvvm.mma.m16n8k16.row.col.bf16", (void *)multiplyTiles<DType::BF16>},
-      {"nvvm.mma.m16n8k16.row.col.f32.f32", (void *)multiplyTiles<DType::F16>},
       {"createpolicy.fractional", (void *)createPolicy},
       {"ld.global.L1::no_allocate", (void *)loadOnce},
       {"nvvm.cp.async.ca.shared.global.4.s", (void *)copyAsync<4>},
@@ -601,13 +401,8 @@ ArrayRef<Import> sim::operations() {
       {"nvvm.barrier.cluster.arrive.relaxed", (void *)clusterArriveRelaxed},
       {"nvvm.barrier.cluster.wait", (void *)clusterWait},
       {"nvvm.griddepcontrol.launch.dependents", (void *)releaseNextKernel},
-      {"nvvm.griddepcontrol.wait", (void *)awaitPreviousKernel},
-      {"mbarrier.init", (void *)initMBarrier},
-      {"mbarrier.arrive.expect_tx", (void *)expectBytes},
-      {"mbarrier.try_wait.parity.acquire.cluster", (void *)awaitMBarrier},
-      {"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32",
-       (void *)send<uint32_t>},
-      {"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64",
-       (void *)send<uint64_t>}};
+      {"nvvm.griddepcontrol.wait", (void *)awaitPreviousKernel}};
+  static const auto All = llvm::to_vector<0>(llvm::concat<const Import>(
+      ArrayRef(Own), mbarrierOperations(), tensorCoreOperations()));
   return All;
 }

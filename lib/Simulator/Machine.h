@@ -23,7 +23,10 @@ struct Site {
 
 /// The functions that give the GPU's operations their meaning. Each takes the
 /// Thread, the Site and then the operands, and is named after its intrinsic
-/// (without "llvm."), its PTX instruction or its kind of access.
+/// (without "llvm."), its PTX instruction or its kind of access. Several
+/// results come back in memory, whose address precedes the operands. Assembly
+/// that updates registers in place gets its operands as an array of words, and
+/// then the numbers of its results and its operands.
 ArrayRef<Import> operations();
 /// The same for approximations and conversions, which take just the operands.
 ArrayRef<Import> arithmetic();

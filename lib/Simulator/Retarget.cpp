@@ -17,6 +17,9 @@ static Error cannotSimulate(const Twine &What) {
                          "the simulator has no meaning for " + What);
 }
 
+/// Twice the operands that an instruction can have.
+constexpr unsigned ScratchWords = 512;
+
 namespace {
 struct Retargeter {
   Error run();
@@ -26,6 +29,7 @@ struct Retargeter {
   std::optional<Site> siteOf(Value *Address);
   Error checkAccess(Instruction &I, Value *Address, Type *Accessed,
                     Align Alignment);
+  Value *passInMemory(ArrayRef<Value *> Operands);
   Error replaceCall(CallInst &Call);
   Error visit(Instruction &I);
 
@@ -50,8 +54,9 @@ Value *Retargeter::call(StringRef Name, Type *Result,
   SmallVector<Type *, 6> Types;
   for (Value *V : Operands) {
     Types.push_back(Carrier(V->getType()));
-    Passed.push_back(V->getType()->isVectorTy() ? B.CreateBitCast(V, Types.back())
- : B.CreateZExtOrBitCast(V, Types.back()));
+    Passed.push_back(V->getType()->isVectorTy()
+                         ? B.CreateBitCast(V, Types.back())
+                         : B.CreateZExtOrBitCast(V, Types.back()));
   }
   auto *Signature = FunctionType::get(Carrier(Result), Types, false);
   Value *V = B.CreateCall(M.getOrInsertFunction(Name, Signature), Passed);
@@ -111,6 +116,19 @@ Error Retargeter::checkAccess(Instruction &I, Value *Address, Type *Accessed,
   return Error::success();
 }
 
+/// Writes each operand as a word to the scratch memory, behind the results.
+Value *Retargeter::passInMemory(ArrayRef<Value *> Operands) {
+  Value *Words =
+      B.CreateConstGEP1_32(B.getInt64Ty(), Scratch, ScratchWords / 2);
+  for (auto [I, V] : enumerate(Operands)) {
+    Value *Bits =
+        B.CreateBitCast(V, B.getIntNTy(V->getType()->getPrimitiveSizeInBits()));
+    B.CreateStore(B.CreateZExt(Bits, B.getInt64Ty()),
+                  B.CreateConstGEP1_32(B.getInt64Ty(), Words, I));
+  }
+  return Words;
+}
+
 Error Retargeter::replaceCall(CallInst &Call) {
   auto *Assembly = dyn_cast<InlineAsm>(Call.getCalledOperand());
   Function *Callee = Call.getCalledFunction();
@@ -144,6 +162,10 @@ Error Retargeter::replaceCall(CallInst &Call) {
         Where = siteOf(V).value_or(Site());
     // Several results come back in memory.
     Type *Returned = Call.getType();
+    if (Assembly && Assembly->getConstraintString().contains(",0,"))
+      Operands = {passInMemory(Operands),
+                  B.getInt32(Returned->getStructNumElements()),
+                  B.getInt32(Operands.size())};
     if (Returned->isStructTy())
       Operands.insert(Operands.begin(), Scratch);
     Result = callMachine(Operation->Name,
@@ -220,7 +242,7 @@ Error Retargeter::run() {
       Original.push_back(&I);
 
   B.SetInsertPoint(Entry->getEntryBlock().begin());
-  Scratch = B.CreateAlloca(ArrayType::get(B.getInt8Ty(), UINT8_MAX));
+  Scratch = B.CreateAlloca(ArrayType::get(B.getInt64Ty(), ScratchWords));
   for (GlobalVariable *G : Shared) {
     Value *Base = callMachine("shared.base", G->getType(), {}, {});
     for (Use &U : make_early_inc_range(G->uses()))
@@ -233,11 +255,13 @@ Error Retargeter::run() {
 
   // The parameters go last, since the checks trace addresses back to them.
   B.SetInsertPoint(Entry->getEntryBlock().begin());
-  for (Argument &Parameter : Kernel.args())
-    Parameter.replaceAllUsesWith(
-        B.CreateLoad(Parameter.getType(),
-                     B.CreateConstGEP1_32(B.getInt64Ty(), Entry->getArg(1),
-                                          Parameter.getArgNo())));
+  for (Argument &Parameter : Kernel.args()) {
+    Value *Word = B.CreateConstGEP1_32(B.getInt64Ty(), Entry->getArg(1),
+                                       Parameter.getArgNo());
+    Parameter.replaceAllUsesWith(Parameter.hasByValAttr()
+                                     ? Word
+                                     : B.CreateLoad(Parameter.getType(), Word));
+  }
   Kernel.eraseFromParent();
   shortenBlocks(*Entry);
   for (Function &F : M)

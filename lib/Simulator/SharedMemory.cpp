@@ -7,10 +7,10 @@ using namespace weft::sim;
 using Hazard = SharedMemory::Hazard;
 
 constexpr Hazard Unawaited = {"touches data whose arrival nobody has awaited"};
-constexpr Hazard OnMBarrier = {"touches an mbarrier"};
+constexpr Hazard OnMBarrier = {"touches an mbarrier or a box"};
 
 void SharedMemory::reset(uint32_t Bytes) {
-  constexpr llvm::Align Alignment = llvm::Align::Constant<128>();
+  constexpr llvm::Align Alignment = llvm::Align::Constant<1024>();
   Cells.assign(Bytes, Cell());
   Storage.resize(Bytes + Alignment.value());
   Data = reinterpret_cast<char *>(llvm::alignAddr(Storage.data(), Alignment));

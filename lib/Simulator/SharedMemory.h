@@ -44,7 +44,7 @@ public:
   /// a thread finishes it, nothing may touch the bytes.
   Hazard startWrite(const Observer *Who, ByteRange Bytes, const char *Value);
   void finishWrite(Observer &Who, ByteRange Bytes);
-  /// Takes the bytes out of ordinary use, for an mbarrier.
+  /// Takes the bytes out of ordinary use, for an mbarrier or a box.
   void reserve(ByteRange Bytes);
 
 private:

@@ -121,6 +121,7 @@ Options CommandLine::compileOptions(unsigned Candidate) const {
   return {{"arch", Arch},
           {"strict", Strict ? "1" : "0"},
           {"batch_invariant", BatchInvariant ? "1" : "0"},
+          {"library_matmul", NoLibrary ? "0" : "1"},
           {"candidate", std::to_string(Candidate)}};
 }
 

@@ -51,6 +51,8 @@ struct CommandLine {
   cl::opt<bool> BatchInvariant{
       "batch-invariant", cl::cat(Category),
       cl::desc("Give a row the same bits in any batch")};
+  cl::opt<bool> NoLibrary{"no-library", cl::cat(Category),
+                          cl::desc("Generate a kernel for every matmul")};
 
   cl::opt<std::string> Calibration{
       "calibration", cl::value_desc("FILE"), cl::cat(Category),

@@ -48,8 +48,10 @@ static Expected<unsigned> findProblem(StringRef Program, Sweep &S) {
   };
   Refusals Refused;
   Graph G = assignMatmuls(
-      M->Function, Guards(), /*Strict=*/false,
-      [&](ArrayRef<MatmulSize> Chain) { return prefersLibrary(Chain, S.T); });
+      M->Function, Guards(), /*Strict=*/false, [&](ArrayRef<MatmulSize> Chain) {
+        return chooseMatmul(Chain, S.T, /*HasLibrary=*/false,
+                            /*MayStage=*/true);
+      });
   G = simplify(G, {.LibraryMatmul = true}, Guards());
   if (Error Err = scheduleAutomatically(G, Guards(), S.T, /*AliasViews=*/false,
                                         /*Candidate=*/0, Refused, Copy)

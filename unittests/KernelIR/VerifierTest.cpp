@@ -196,7 +196,7 @@ TEST_F(VerifierTest, ReceiveOutsideACluster) {
   append({Receive{0, 4, 0}});
   EXPECT_THAT(failure(), EndsWith("needs a cluster and an mbarrier"));
   K.Cluster = 2;
-  P.MBarriers = {0};
+  P.MBarriers = {{0}};
   EXPECT_EQ(failure(), "");
 }
 

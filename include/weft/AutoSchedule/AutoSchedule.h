@@ -30,8 +30,9 @@ scheduleAutomatically(const Graph &G, Guards Sizes, const Target &T,
                       bool AliasViews, unsigned Candidate, Refusals &Refused,
                       TilingFilter Filter = {}, bool FixedOrder = false);
 
-/// The cost model's LibraryChoice.
-bool prefersLibrary(ArrayRef<MatmulSize> Chain, const Target &T);
+/// The cost model's MatmulChoice. Code for all sizes must not use stages.
+MatmulBy chooseMatmul(ArrayRef<MatmulSize> Chain, const Target &T,
+                      bool HasLibrary, bool MayStage);
 } // namespace weft
 
 #endif // WEFT_AUTOSCHEDULE_AUTOSCHEDULE_H

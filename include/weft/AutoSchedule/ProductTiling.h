@@ -3,6 +3,9 @@
 // to a matrix instruction. Warps, the blocks of a cluster and further blocks
 // may share the depth, or the groups if there are any. Their sums meet in
 // shared memory, and all threads then divide the block's results among them.
+//
+// With a staged instruction, a warpgroup takes the place of the warp, and each
+// thread keeps the results that follow from its own sums.
 #ifndef WEFT_AUTOSCHEDULE_PRODUCTTILING_H
 #define WEFT_AUTOSCHEDULE_PRODUCTTILING_H
 
@@ -25,6 +28,13 @@ struct ProductTiling {
   int64_t Splits = 1;
   /// Whether no two warps read the same element of the large operand.
   bool ReadsOnce = false;
+  /// For a staged instruction, the iterations that shared memory holds.
+  int64_t Stages = 0;
+  /// Whether its side of 64 runs along the columns.
+  bool Turned = false;
+  /// If not 0, so many blocks loop over the tiles. They go across so many tiles
+  /// of the columns before they go down, so that they share operands in L2.
+  int64_t Resident = 0, Band = 1;
 
   /// The cost model fills in these estimates.
   unsigned Registers = 0, BlocksPerSM = 1;
@@ -32,7 +42,10 @@ struct ProductTiling {
   /// One that exceeds the target's registers or shared memory is a last resort.
   bool Fits = true;
 
-  int64_t warps() const { return RowWarps * ColumnWarps * DepthWarps; }
+  int64_t warps() const {
+    return RowWarps * ColumnWarps * DepthWarps *
+           (Instruction ? Instruction->Warps : 1);
+  }
   int64_t block() const { return warps() * Target::WarpSize; }
   int64_t warpRows() const { return RowLanes * RowUnroll; }
   int64_t warpColumns() const { return ColumnRun * ColumnLanes * ColumnUnroll; }
@@ -69,15 +82,35 @@ struct ProductProblem {
   double LargeBytes = 0, SmallBytes = 0, Bytes = 0;
   /// The instructions for one element of each operand, and of a result.
   double LargeWork = 0, SmallWork = 0, ResultWork = 0;
-  int64_t RowStatistics = 0, GroupStatistics = 0;
+  int64_t RowStatistics = 0, GroupStatistics = 0, ResultStatistics = 0;
+  /// The bytes that are loaded and stored for one result.
+  double ResultBytes = 0;
+
+  /// The staged instruction that all products can use, and their operands.
+  const MatrixInstruction *Staged = nullptr;
+  struct StagedOperand {
+    bool IsLarge, Transposed;
+    int64_t FeederDepth;
+  };
+  SmallVector<StagedOperand> Operands;
+  /// Whether the columns have the same number at all sizes.
+  bool FixedColumns = false;
 
   /// How many tiles of \p C the depth or the groups make.
   int64_t tilesToSum(const ProductTiling &C) const;
   void estimate(ProductTiling &C) const;
+
+  // StagedTilings.cpp
+  void findStaged(const TilingProblem &P);
+  /// The shared memory of one stage of \p C, and that which it needs besides.
+  std::pair<double, double> stagedBytes(const ProductTiling &C) const;
+  void estimateStaged(ProductTiling &C) const;
+  void searchStaged(bool MaySplit,
+                    llvm::function_ref<void(ProductTiling)> Add) const;
 };
 
-/// Returns at least one tiling and at most 32, fastest first. \p All asks for
-/// every tiling.
+/// Returns up to 32 tilings, fastest first. There is at least one, unless the
+/// results are reduced. \p All asks for every tiling.
 std::vector<ProductTiling> enumerateProductTilings(const TilingProblem &P,
                                                    const Coefficients &K = {},
                                                    bool All = false);

@@ -44,6 +44,10 @@ public:
   unsigned Registers = 0, SpillBytes = 0;
 
   virtual ~LoadedKernel() = default;
+  /// Turns the words of a TensorMap into those that the kernel takes.
+  virtual Error encode(llvm::MutableArrayRef<uint64_t>) const {
+    return Error::success();
+  }
   /// The device must be entered.
   virtual Error launch(const Dispatch &D) const = 0;
 };
@@ -67,7 +71,7 @@ struct Matmul {
   int64_t Type; ///< A DType.
   bool isEmpty() const { return !Batch || !M || !N || !K; }
   /// Scratch memory of this size, aligned to 256 bytes, goes with each call.
-  static constexpr size_t ScratchBytes = 4 << 20;
+  static constexpr size_t ScratchBytes = 32 << 20;
 };
 
 /// Memory, streams and kernels: a simulator, or one CUDA context on a GPU.

@@ -38,7 +38,9 @@ struct Contraction {
       /// It has the main product's factors, or is that product.
       Product,
       /// It runs over the groups.
-      Total
+      Total,
+      /// It runs over some roles of the results, so a second kernel ends it.
+      OfResults
     };
     ValueId V;
     KindTy Kind;
@@ -49,6 +51,14 @@ struct Contraction {
     /// If it reads across pieces, the product's factor that each of its own
     /// stands for. Its remaining factors are short.
     std::optional<std::map<Factor, Factor>> StandsFor;
+    bool Late = false; ///< It follows a reduction of the results.
+  };
+
+  /// An operand of a product that can be read as boxes.
+  struct Operand {
+    ValueId V, Source;
+    ValueId Feeder; ///< The product, if it is one.
+    bool IsLarge, Transposed;
   };
 
   ValueId Main;
@@ -57,6 +67,8 @@ struct Contraction {
   /// The first component of each tuple, in the fragment's order.
   SmallVector<Reduction> Reductions;
   SmallVector<Result> Results;
+  /// If there are any, staged instructions can compute all the products.
+  SmallVector<Operand> Staged;
 
   bool has(Reduction::KindTy Kind) const {
     return llvm::any_of(Reductions,

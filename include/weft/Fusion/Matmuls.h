@@ -15,11 +15,23 @@ struct MatmulSize {
   /// The bytes of its operands without their repetitions, and the bytes of
   /// those that must be written out before a library can read them.
   double OperandBytes, CopiedBytes;
+  /// The bytes of its operands whose rows start at no multiples of 16 bytes.
+  double MisalignedBytes;
+  /// Whether an op that could be its epilogue takes its result.
+  bool HasEpilogue;
 };
 
-/// Says whether the library should compute one matmul. Given several, it
-/// answers for all: the last takes a softmax of the others.
-using LibraryChoice = llvm::function_ref<bool(ArrayRef<MatmulSize>)>;
+enum class MatmulBy : uint8_t {
+  Library,
+  /// Weft, with operands that may be computed where they are multiplied.
+  Lanes,
+  /// Weft, with operands that go from memory to shared memory as they are.
+  Stages
+};
+
+/// Says who should compute one matmul. Given several, it answers for all: the
+/// last takes a softmax of the others.
+using MatmulChoice = llvm::function_ref<MatmulBy(ArrayRef<MatmulSize>)>;
 
 /// Marks the matmuls that Weft is to compute, for simplify() to expand, and
 /// gives them forms that fuse:
@@ -29,8 +41,9 @@ using LibraryChoice = llvm::function_ref<bool(ArrayRef<MatmulSize>)>;
 ///   the depth, under that chunk's own maximum, and a reduction that rescales
 ///   and adds the chunks. \p Strict rules this out, as it rounds the weights
 ///   before they are normalised.
+/// - One in stages gets a copy of each operand that is not made of boxes.
 Graph assignMatmuls(const Graph &G, const Guards &Sizes, bool Strict,
-                    LibraryChoice UsesLibrary);
+                    MatmulChoice Choose);
 } // namespace weft
 
 #endif // WEFT_FUSION_MATMULS_H

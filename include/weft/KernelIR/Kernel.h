@@ -13,8 +13,12 @@ struct Part {
   /// Every step that was made. Those that are in no block have been deleted.
   std::deque<Step> Steps;
   Block Body;
-  /// The mbarriers to initialise, in bytes from the start of shared memory.
-  SmallVector<unsigned> MBarriers;
+  struct MBarrier {
+    unsigned Offset;       ///< In bytes from the start of shared memory.
+    unsigned Arrivals = 1; ///< So many end a round.
+    bool operator==(const MBarrier &) const = default;
+  };
+  SmallVector<MBarrier> MBarriers;
   /// Whether a thread combines more states than its registers can hold at once.
   bool HasLongCombines = false;
 
@@ -85,6 +89,7 @@ struct Kernel {
   unsigned Threads = 1, Cluster = 1, SharedBytes = 0, MinBlocks = 0;
   bool WideIndices = false;
   std::vector<Parameter> Parameters;
+  unsigned TensorMaps = 0; ///< They follow the parameters.
   std::vector<Part> Parts;
   SmallVector<Pass> Disabled;
   std::vector<Remark> Remarks;

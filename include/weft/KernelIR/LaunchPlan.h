@@ -33,6 +33,18 @@ struct LaunchArgument {
   Expr Value;
 };
 
+/// What boxes of a tensor look like, as the words of a launch's arguments. The
+/// device encodes them in place.
+struct TensorMap {
+  uint64_t Address;
+  /// Along a line, across the lines, and along all other axes together.
+  uint64_t Extents[3];
+  uint64_t Strides[2];          ///< Of the last two, in bytes.
+  uint64_t ElementBytes, Lines; ///< A box has so many lines of 128 bytes.
+  uint64_t Unused[8];
+  static constexpr size_t Words = 16;
+};
+
 struct Launch {
   /// An index into LaunchPlan::Kernels. None is a library matmul, whose
   /// arguments are the addresses of A, B and the result. Each has a stride of 1
@@ -50,6 +62,8 @@ struct KernelInfo {
   /// The kernel itself waits for the one ahead, so it may be launched with
   /// programmatic stream serialisation.
   bool EarlyLaunch = false;
+  /// So many end its arguments. Together they are its last parameter.
+  unsigned TensorMaps = 0;
 };
 
 struct LaunchPlan {

@@ -162,6 +162,38 @@ struct Mma {
   bool operator==(const Mma &) const = default;
 };
 
+/// The threads of a warp form fours. The j-th pair of operands of the t-th lane
+/// becomes the t-th pair of results of the j-th, cast to their type.
+struct TransposePairs {
+  bool operator==(const TransposePairs &) const = default;
+};
+
+/// An operand of a staged instruction, as Fetch has laid it out: in slabs that
+/// are one line wide, along the depth unless it is transposed.
+struct SharedTile {
+  Expr Start; ///< In bytes from the start of shared memory.
+  bool Transposed;
+  bool operator==(const SharedTile &) const = default;
+};
+
+/// Starts a staged MatrixInstruction. The operands are the sums so far, unless
+/// they are 0, and then this lane's elements of the left tile, unless that is
+/// shared. Only the next such step or AwaitSums may take the results.
+struct Wgmma {
+  DType Element;
+  unsigned Depth;
+  std::optional<SharedTile> Left;
+  SharedTile Right;
+  bool operator==(const Wgmma &) const = default;
+};
+
+/// Waits until at most Pending of the warp's Wgmma steps are running, and then
+/// gives its operands.
+struct AwaitSums {
+  unsigned Pending;
+  bool operator==(const AwaitSums &) const = default;
+};
+
 /// Reads a variable, which holds a value from one iteration to the next.
 struct Get {
   unsigned Variable;
@@ -217,6 +249,36 @@ struct Receive {
   bool operator==(const Receive &) const = default;
 };
 
+/// One warp waits for the round of the mbarrier Empty that has this parity, and
+/// starts copying boxes. A round of Full ends when their Bytes have arrived.
+struct Fetch {
+  struct Box {
+    unsigned Map; ///< One of the kernel's tensor maps.
+    std::array<Expr, 3> Corner;
+    Predicate Inside; ///< Elsewhere the whole box is 0.
+    Expr To;          ///< In bytes, as the mbarriers are.
+    bool operator==(const Box &) const = default;
+  };
+  Predicate When;
+  Expr Empty, Parity, Full;
+  std::vector<Box> Boxes;
+  unsigned Bytes = 0;
+  bool operator==(const Fetch &) const = default;
+};
+
+/// Waits for the round of the mbarrier that has this parity.
+struct AwaitBoxes {
+  Expr MBarrier, Parity;
+  bool operator==(const AwaitBoxes &) const = default;
+};
+
+/// Counts this warp in the mbarrier, as one that has done with some boxes.
+struct Release {
+  Expr MBarrier;
+  Predicate When;
+  bool operator==(const Release &) const = default;
+};
+
 /// Waits for all threads of the block.
 struct Barrier {
   bool operator==(const Barrier &) const = default;
@@ -243,6 +305,7 @@ struct Fence {
 struct Loop {
   Expr Variable, Count;
   Block Body;
+  Expr Start = 0; ///< The iterations before this one are left out.
   bool operator==(const Loop &) const = default;
 };
 

@@ -6,6 +6,7 @@
 
 #include "weft/KernelIR/LaunchPlan.h"
 #include "llvm/IR/IRBuilder.h"
+#include <variant>
 
 namespace weft::gpu {
 using Builder = llvm::IRBuilder<>;
@@ -14,7 +15,8 @@ using llvm::Value;
 constexpr unsigned GlobalSpace = 1, SharedSpace = 3;
 
 /// Declares a kernel. \p MinBlocks, unless 0, is how many blocks must fit on a
-/// multiprocessor, which caps the registers.
+/// multiprocessor, which caps the registers. Its tensor maps follow the
+/// \p Parameters.
 llvm::Function *createKernel(llvm::Module &M, const KernelInfo &Info,
                              ArrayRef<llvm::Type *> Parameters,
                              unsigned MinBlocks);
@@ -22,7 +24,8 @@ llvm::Function *createKernel(llvm::Module &M, const KernelInfo &Info,
 /// All i32. A block's rank in its cluster is blockId() % KernelInfo::Cluster.
 Value *threadId(Builder &B);
 Value *blockId(Builder &B);
-/// The block's dynamic shared memory, aligned to 128 bytes.
+/// The block's dynamic shared memory, aligned to 128 bytes, or as boxes
+/// need if the kernel has tensor maps.
 Value *sharedMemory(Builder &B);
 void barrier(Builder &B);
 void syncWarp(Builder &B);
@@ -63,13 +66,43 @@ void clusterWait(Builder &B);
 /// An mbarrier is 8 bytes of shared memory that count arriving data.
 /// One thread initialises it before a cluster barrier, and in each round one
 /// thread says how many bytes to expect, before or after they arrive.
-void initMBarrier(Builder &B, Value *MBarrier);
+/// A round also ends after so many \p Arrivals, of which that is one.
+void initMBarrier(Builder &B, Value *MBarrier, unsigned Arrivals = 1);
+void arrive(Builder &B, Value *MBarrier);
 void expectBytes(Builder &B, Value *MBarrier, unsigned Bytes);
 /// Stores an i32 or i64 at \p Shared in block \p Rank, and counts it in that
 /// block's \p MBarrier.
 void send(Builder &B, Value *V, Value *Shared, Value *MBarrier, Value *Rank);
 /// Waits for the round whose number has the i32 \p Parity.
-void awaitMBarrier(Builder &B, Value *MBarrier, Value *Parity);
+void awaitMBarrier(Builder &B, Value *MBarrier, Value *Parity,
+                   bool FromOtherBlocks = true);
+
+/// True in one lane of the warp, all of which must ask.
+Value *electLane(Builder &B);
+/// Starts copying the box at the three i32 \p Corner of the kernel's tensor map
+/// \p Map, and counts its bytes in \p MBarrier.
+void copyBox(Builder &B, Value *Shared, unsigned Map, ArrayRef<Value *> Corner,
+             Value *MBarrier);
+
+/// The part of a staged tile that one instruction reads.
+struct TileSlice {
+  Value *Start; ///< In shared memory.
+  unsigned Offset, SlabBytes;
+  bool Transposed;
+};
+/// A warpgroup opens a group of instructions, starts them, commits the group,
+/// and waits until at most \p Pending are left. Only the next instruction may
+/// take their sums until those have passed through that wait.
+void openProducts(Builder &B);
+/// The left operand is a slice or four pairs. Unless \p Adds, the \p Sums count
+/// as 0.
+SmallVector<Value *, 3>
+startProduct(Builder &B, DType Element,
+             const std::variant<TileSlice, ArrayRef<Value *>> &Left,
+             const TileSlice &Right, ArrayRef<Value *> Sums, bool Adds);
+void commitProducts(Builder &B);
+SmallVector<Value *, 3> awaitProducts(Builder &B, unsigned Pending,
+                                      ArrayRef<Value *> Sums);
 
 /// Lets the next kernel of the stream start, and waits until the previous one
 /// has ended and its writes are visible.

@@ -13,8 +13,18 @@ struct LoopGraph {
   static constexpr int64_t MaxPoints = 1024;
 
   /// The last loops of a tensor with a matrix instruction, counted from the
-  /// end.
-  enum TileLoop : unsigned { Depth = 1, Pair, Half, ColumnLane, RowLane };
+  /// end. Only a staged one has the last three: a lane's pairs that are
+  /// neighbours, its runs of those, and the warps.
+  enum TileLoop : unsigned {
+    Depth = 1,
+    Pair,
+    Half,
+    ColumnLane,
+    RowLane,
+    Pairs,
+    Runs,
+    Warps
+  };
 
   struct Class {
     enum ModeTy : uint8_t {

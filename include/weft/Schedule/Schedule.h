@@ -31,8 +31,10 @@ struct ScheduledTensor {
   bool Prefetched = false;
   /// It is an input that the kernel reads only once.
   bool Streamed = false;
-  /// The instruction that runs the last five loops of this sum of products.
+  /// The instruction that runs the last loops of this sum of products.
   const MatrixInstruction *Instruction = nullptr;
+  /// For a staged one, the iterations whose tiles are in shared memory at once.
+  int64_t Stages = 0;
   bool Propagated = false;
   bool Interchanged = false; ///< Its reduced loops have been moved inwards.
   Location Where, InlinedAt;

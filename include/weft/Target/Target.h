@@ -48,6 +48,11 @@ struct Target {
   double share(unsigned Rate) const { return 1e3 * Rate / CardMultiprocessors; }
   /// Whether it computes in f64 as fast as it compares and selects integers.
   bool hasFastDoubles() const { return SM == 80 || SM == 90 || SM == 100; }
+  /// The multiply-adds of 16-bit floats that a multiprocessor's tensor cores
+  /// finish in the time in which it issues one instruction.
+  double tensorRate() const {
+    return SM == 90 ? 512 : SM == 80 ? 256 : SM / 10 == 10 ? 1024 : 128;
+  }
   unsigned sharedPerBlock() const { return SharedPerSM - 1024; }
   /// The usual card of an architecture such as "sm_90".
   static Expected<Target> get(llvm::StringRef Architecture);

@@ -24,7 +24,7 @@ using AxisList = SmallVector<int64_t, 4>;
 /// Random       (seed: i64[]) -> u32. Row-major element i is word i % 4 of
 ///              Philox4x32-10 with key seed and counter (i / 4, Bits), low
 ///              words first.
-/// Mul          If Bits is 1, it is the product inside a matmul.
+/// Mul          If Bits is not 0, it is the product inside a matmul.
 /// Fma          If Bits is 1, a multiply and an add that both round.
 /// Div          If Bits is 1, the op approximate_divide, which is only in f32.
 /// Custom       Bits is the position in Graph::CustomOps.
@@ -55,7 +55,9 @@ using AxisList = SmallVector<int64_t, 4>;
 ///              would read. An index outside [0, n) writes nothing. Replace,
 ///              Sum, Prod, Min or Max; all but Replace need 4- or 8-byte types.
 /// Matmul       [batch..., m, k] by [batch..., k, n], floats of one type. If
-///              Bits is 1, Weft computes it rather than the library.
+///              Bits is not 0, Weft computes it rather than the library.
+///              Here and in its Mul, stagedBit() marks operands that must be in
+///              memory.
 struct Node {
   Op Opcode = Op::Constant;
   DType Type = DType::F32;

@@ -1,0 +1,88 @@
+//===- ChooseMatmul.cpp - The library or a kernel of our own --------------===//
+// This choice comes before fusion, so it knows only the sizes.
+#include "weft/AutoSchedule/AutoSchedule.h"
+#include "weft/Trace/MatrixInstructions.h"
+#include <cmath>
+
+using namespace weft;
+
+/// The multiply-adds that the busiest multiprocessor has, over its share of the
+/// peak, with the better of two tiles.
+static double stagedWork(const MatmulSize &M, const Target &T) {
+  constexpr double TileRows = 128, Line = 64;
+  double Least = INFINITY;
+  for (auto [Columns, Share] : {std::pair(256, 0.82), {128, 0.72}}) {
+    double Tiles =
+        M.Batch * std::ceil(M.Rows / TileRows) * std::ceil(M.Columns / Columns);
+    Least =
+        std::min(Least, std::ceil(Tiles / T.Multiprocessors) * TileRows *
+                            Columns * std::ceil(M.Depth / Line) * Line / Share);
+  }
+  return Least;
+}
+
+MatmulBy weft::chooseMatmul(ArrayRef<MatmulSize> Chain, const Target &T,
+                            bool HasLibrary, bool MayStage) {
+  // The shares of the peaks that each side reaches, and what a launch costs it.
+  // The library's includes the kernel that its neighbours then need.
+  constexpr double LibraryShare = 0.77, MisalignedLibraryShare = 0.15,
+                   LanesShare = 0.2, ScalarShare = 0.3, LibraryDRAMShare = 0.88,
+                   LibraryMicros = 3.5, LanesMicros = 1, StagesMicros = 4;
+  // The tensor cores idle for this share of the time that results take.
+  constexpr double ExposedStores = 0.6;
+  constexpr double FewRows = 64;
+  double Dram = T.share(T.Card.DRAMBytes) * T.Multiprocessors,
+         Issue = T.share(T.Card.WarpInstructions) * T.Multiprocessors,
+         Tensor = T.tensorRate() * Issue;
+  auto ResultOf = [](const MatmulSize &M) {
+    return M.Batch * M.Rows * M.Columns * sizeOf(M.Type);
+  };
+  MayStage &= llvm::any_of(MatrixInstructions, [&](const MatrixInstruction &I) {
+    return I.isStaged() && I.runsOn(T.SM);
+  });
+  double Library = 0, OwnBytes = 0, OwnCompute = 0;
+  for (const MatmulSize &M : Chain) {
+    double Work = M.Batch * M.Rows * M.Columns * M.Depth,
+           Scalar = Target::WarpSize * Issue / (M.Type == DType::F64 ? 2 : 1);
+    Library +=
+        LibraryMicros + 2 * M.CopiedBytes / Dram +
+        std::max((M.OperandBytes + ResultOf(M)) / (Dram * LibraryDRAMShare),
+                 Work / (sizeOf(M.Type) >= 4 ? LibraryShare * Scalar
+                         : M.MisalignedBytes ? MisalignedLibraryShare * Tensor
+                                             : LibraryShare * Tensor));
+    // A chain neither writes its scores nor reads its weights.
+    OwnBytes += M.OperandBytes + (&M == &Chain.back() ? 1 : -1) * ResultOf(M);
+    OwnCompute +=
+        Work / (M.Narrow ? LanesShare * Tensor : ScalarShare * Scalar);
+    MayStage &=
+        M.Narrow && std::max({M.Rows, M.Columns, M.Depth}) < INT32_MAX &&
+        (&M == &Chain.back() || M.Depth <= MatrixInstruction::MaxStaged);
+  }
+
+  const MatmulSize &First = Chain[0];
+  bool Skinny = std::min(First.Rows, First.Columns) <= FewRows;
+  if (Chain.size() > 1 && MayStage && First.Rows >= FewRows)
+    return MatmulBy::Stages;
+  if (Skinny || Chain.size() > 1) {
+    // Operands that are in memory may be staged all the same.
+    if (MayStage && Chain.size() == 1 && !First.CopiedBytes &&
+        !First.MisalignedBytes)
+      OwnCompute *= LanesShare / LibraryShare;
+    return HasLibrary &&
+                   Library < LanesMicros + std::max(OwnBytes / Dram, OwnCompute)
+               ? MatmulBy::Library
+               : MatmulBy::Lanes;
+  }
+  if (!MayStage)
+    return HasLibrary ? MatmulBy::Library : MatmulBy::Lanes;
+  double Staged = StagesMicros +
+                  2 * (First.CopiedBytes + First.MisalignedBytes) / Dram +
+                  std::max(OwnBytes / Dram,
+                           stagedWork(First, T) * T.Multiprocessors / Tensor +
+                               ExposedStores * ResultOf(First) / Dram);
+  Library += First.HasEpilogue * 2 * ResultOf(First) / Dram;
+  return !HasLibrary || ((First.HasEpilogue || First.MisalignedBytes) &&
+                         Staged < Library)
+             ? MatmulBy::Stages
+             : MatmulBy::Library;
+}

@@ -1,0 +1,213 @@
+//===- StagedTilings.cpp - Tilings for staged instructions ----------------===//
+#include "Search.h"
+#include "weft/AutoSchedule/ProductTiling.h"
+
+using namespace weft;
+using Tile = MatrixInstruction;
+
+constexpr int64_t GroupRows = 4 * Tile::Rows, Line = Tile::LineBytes / 2;
+
+void ProductProblem::findStaged(const TilingProblem &P) {
+  const Contraction &C = *P.Loops.Products;
+  FixedColumns = P.Loops.extent(C.Factors[Contraction::Columns]).isConstant();
+  for (const MatrixInstruction &I : MatrixInstructions)
+    if (I.isStaged() && I.runsOn(T.SM) && Instruction &&
+        I.Operands == Instruction->Operands && !C.Staged.empty() &&
+        llvm::all_of(C.Staged, [&](const Contraction::Operand &X) {
+          return P.F[X.Source].Type == I.Operands &&
+                 P.Buffers[X.Source].Alignment >= Target::VectorBytes;
+        }))
+      Staged = &I;
+  for (const Contraction::Operand &X : C.Staged)
+    Operands.push_back(
+        {X.IsLarge, X.Transposed,
+         X.Feeder == NoValue
+             ? 0
+             : rootShape(P.F.Nodes, X.Feeder)[P.F[X.Feeder].Axes[0]].max()});
+}
+
+std::pair<double, double>
+ProductProblem::stagedBytes(const ProductTiling &C) const {
+  // Exchanges alternate between two arrays of f32.
+  constexpr double Barriers = 2048, Exchange = 8;
+  double Stage = 0,
+         Other = Barriers +
+                 Exchange * ResultStatistics * (C.warps() + 2) * C.columns() +
+                 (C.Cluster > 1) * 4.0 * C.Cluster * C.rows() * C.columns() *
+                     Pieces * Products;
+  for (auto [IsLarge, Transposed, Own] : Operands) {
+    int64_t Deep = Own ? llvm::alignTo(Own, Tile::Depth) : C.warpDepth(),
+            Wide = !IsLarge ? C.rows()
+                   : Own    ? C.warpDepth()
+                            : C.columns();
+    (Transposed ? Wide : Deep) = llvm::alignTo(Transposed ? Wide : Deep, Line);
+    (Own && !IsLarge ? Other : Stage) +=
+        2.0 * Wide * Deep * (IsLarge ? Pieces : 1);
+  }
+  return {Stage, Other};
+}
+
+void ProductProblem::estimateStaged(ProductTiling &C) const {
+  constexpr double Lanes = Target::WarpSize, OtherRegisters = 56,
+                   MaxRegisters = 255, Reserved = 1024;
+  auto [StageBytes, OtherBytes] = stagedBytes(C);
+  double Tall = C.rows(), Wide = C.columns() * Pieces, Deep = C.warpDepth(),
+         Sums = Tall * Wide * Products / C.block(),
+         Scores = FeederDepth ? Tall * Deep / C.block() : 0;
+  // A chain has its totals beside the scores, or beside the weights and sums.
+  double Needed = OtherRegisters + Sums +
+                  (FeederDepth ? std::max(Scores, Sums + Scores / 2) : 0);
+  C.Registers = llvm::alignTo(uint64_t(std::min(Needed, MaxRegisters)), 8);
+  C.BlocksPerSM = std::min<int64_t>(
+      Target::RegistersPerSM / (C.Registers * C.block()),
+      T.SharedPerSM / (C.Stages * StageBytes + OtherBytes + Reserved));
+  double Tiles = double(Batch) * divideCeil(Rows, C.rows()) *
+                 divideCeil(Columns, C.columns()) * C.Cluster * C.Splits;
+  C.Blocks = C.Resident ? C.Resident : Tiles;
+
+  double Issue = T.share(T.Card.WarpInstructions),
+         DRAM = T.share(T.Card.DRAMBytes),
+         Busiest =
+             std::ceil(Company * Tiles / multiprocessorsFor(C.Cluster, T, K)),
+         Together = std::min<double>(Busiest, C.BlocksPerSM),
+         Steps = divideCeil(tilesToSum(C), C.ways());
+  // Each instruction reads both its tiles from shared memory.
+  double Work = Tall * Deep * (Wide * Products + FeederDepth),
+         Across = C.Turned ? C.warpRows() : C.warpColumns(),
+         Reads = 2 * Work * (1.0 / GroupRows + 1 / Across),
+         Real =
+             StageBytes *
+             (FeederDepth ? 1
+                          : (std::min<double>(Tall, Rows) + Wide * Products) /
+                                (Tall + Wide * Products));
+  double Multiply = smoothMaximum(
+             {Work / (Issue * T.tensorRate() * K.StagedTensorRate),
+              (Reads + StageBytes) / (Issue * Lanes * K.StagedSharedRate)}),
+         Softmax = C.warps() *
+                   (Scores * (SmallWork + K.ScoreInstructions) +
+                    2 * Sums * (Scores > 0)) /
+                   Issue * std::max(Needed / MaxRegisters, 1.0);
+  // A warpgroup's softmax overlaps only with the products of others.
+  double Groups = Together * C.warps() / Staged->Warps;
+  double Step = smoothMaximum(
+      {Multiply + Softmax * K.SoftmaxExposure / Groups,
+       Real / (T.share(T.Card.CacheBytes) * K.StagedCacheRate),
+       K.BoxLatency / (Together * std::max<int64_t>(C.Stages - 1, 1)),
+       K.StageTime / Together});
+  double Results = std::min<double>(Tall, Rows) * Wide,
+         Finish =
+             K.TileTime + Results * ResultBytes / (DRAM * K.StagedPortRate) +
+             (C.Splits > 1 ? 0
+                           : Tall * Wide * (ResultWork + K.SumInstructions) /
+                                 (Lanes * Issue * K.EpilogueIssueRate));
+  double Partials = C.Splits > 1 ? Tiles * Results * Products * 8 : 0;
+  C.Micros =
+      K.StagedLaunchTime + (C.Cluster > 1) * K.ProductClusterLatency +
+      (C.Splits > 1 || ResultStatistics) * K.ProductSplitTime +
+      Partials / (DRAM * T.Multiprocessors) +
+      smoothMaximum(
+          {Company * Bytes / (DRAM * K.StagedDRAMRate * T.Multiprocessors),
+           Busiest * (Steps * Step +
+                      Finish * (Together > 1 ? K.SharedFinishShare : 1))});
+}
+
+/// The widths of an instruction for an axis of \p Length, in multiples of
+/// \p Unit.
+static SmallVector<int64_t> widthsFor(int64_t Length, int64_t Unit) {
+  constexpr int64_t Narrowest = 32, Odd = 192;
+  SmallVector<int64_t> Widths;
+  int64_t Whole = llvm::alignTo(Length, Unit);
+  for (int64_t Width : powersOfTwo(Narrowest, Tile::MaxStaged))
+    if (Width < Whole)
+      Widths.push_back(Width);
+  if (Whole > Odd && Whole % Odd == 0)
+    Widths.push_back(Odd);
+  if (Whole <= Tile::MaxStaged)
+    Widths.push_back(Whole);
+  return Widths;
+}
+
+void ProductProblem::searchStaged(
+    bool MaySplit, llvm::function_ref<void(ProductTiling)> Add) const {
+  constexpr int64_t MaxSums = 128, MaxSentSums = 32, MaxStages = 8,
+                    MaxBand = 12, MaxWays = 16, MinSteps = 4, Reserved = 1024;
+  auto ChooseStages = [&](ProductTiling C) {
+    auto [Stage, Other] = stagedBytes(C);
+    int64_t Across = divideCeil(Columns, C.columns()),
+            Tiles = Batch * divideCeil(Rows, C.rows()) * Across;
+    for (int64_t Blocks : {1, 2, 3}) {
+      C.Stages = std::min<int64_t>(
+          (T.SharedPerSM / Blocks - Reserved - Other) / Stage,
+          FeederDepth ? std::min<int64_t>(3, Groups) : MaxStages);
+      C.Resident = 0;
+      if (C.Stages < (FeederDepth ? std::min<int64_t>(2, Groups) : 3))
+        return;
+      ProductTiling Priced = C;
+      estimateStaged(Priced);
+      if (Priced.BlocksPerSM < Blocks)
+        return;
+      if (int64_t Slots = Priced.BlocksPerSM * T.Multiprocessors;
+          !FeederDepth && C.ways() == 1 && Tiles > Slots)
+        C.Resident = Slots;
+      for (C.Band = FixedColumns && C.Resident ? MaxBand : 1; Across % C.Band;)
+        --C.Band;
+      if (Priced.BlocksPerSM == Blocks || Blocks == 3)
+        Add(C);
+    }
+  };
+  auto ChooseDepth = [&](ProductTiling C) {
+    int64_t Sums = C.rows() * C.columns() * Pieces * Products / C.block(),
+            Tiles = Batch * divideCeil(Rows, C.rows()) *
+                    divideCeil(Columns, C.columns());
+    if (Sums > MaxSums)
+      return;
+    for (int64_t Deep :
+         powersOfTwo(Line, Sums > MaxSentSums ? Line : Tile::MaxStaged)) {
+      C.DepthLanes = Deep;
+      ChooseStages(C);
+      for (int64_t Ways = 2;
+           Ways <= MaxWays && Company * Tiles * Ways <= 2 * T.Multiprocessors &&
+           Ways * MinSteps * Deep <= Depth && !ResultStatistics;
+           Ways *= 2) {
+        ProductTiling Shared = C;
+        if (Shared.Cluster = Ways;
+            Sums <= MaxSentSums && Ways <= std::min(T.MaxCluster, 4u))
+          ChooseStages(Shared);
+        Shared = C;
+        if (Shared.Splits = Ways; MaySplit)
+          ChooseStages(Shared);
+      }
+      if (Deep >= Depth)
+        return;
+    }
+  };
+
+  ProductTiling C{Staged};
+  if (FeederDepth) {
+    C.RowLanes = GroupRows;
+    C.ColumnLanes = llvm::alignTo(Columns, Tile::Columns);
+    C.DepthLanes = Depth;
+    for (C.RowWarps = 1; C.RowWarps <= 3 && (C.RowWarps - 1) * GroupRows < Rows;
+         ++C.RowWarps)
+      ChooseStages(C);
+    return;
+  }
+  for (bool Turned : {false, true})
+    for (auto [Groups, Unroll] : {std::pair(2, 1), {1, 1}, {2, 2}})
+      for (int64_t Width :
+           widthsFor(Turned ? Rows : Columns,
+                     Turned ? Tile::Columns : 4 * Tile::Columns)) {
+        if ((Turned && Rows > GroupRows) ||
+            (Groups * Unroll > 1 &&
+             Groups * Unroll * GroupRows / 2 >= (Turned ? Columns : Rows)))
+          continue;
+        C.Turned = Turned;
+        std::tie(C.RowLanes, C.RowWarps, C.RowUnroll, C.ColumnLanes,
+                 C.ColumnWarps, C.ColumnUnroll) =
+            Turned ? std::tuple<int64_t, int, int, int64_t, int, int>(
+                         Width, 1, 1, GroupRows, Groups, Unroll)
+                   : std::tuple<int64_t, int, int, int64_t, int, int>(
+                         GroupRows, Groups, Unroll, Width, 1, 1);
+        ChooseDepth(C);
+      }
+}

@@ -1,0 +1,161 @@
+//===- StagedOperands.cpp - Operands that are read as boxes ---------------===//
+#include "StagedOperands.h"
+#include "weft/IdModel/Boxes.h"
+#include "weft/Trace/MatrixInstructions.h"
+
+using namespace weft;
+using Reduction = Contraction::Reduction;
+
+/// The elements of 16 bits in a vector.
+constexpr int64_t Aligned = 8;
+
+/// The layout that \p V can have in memory, or none if that is misaligned.
+static std::optional<Shape> layoutOf(const Graph &G, ValueId V) {
+  for (const Output &O : G.Outputs)
+    if (O.Value == V && O.Alignment < 2 * Aligned)
+      return std::nullopt;
+    else if (O.Value == V && O.Strides)
+      return O.Strides;
+  while (G[V].Opcode == Op::Scatter)
+    V = G[V].Operands[0];
+  if (G[V].Opcode != Op::Input)
+    return G[V].Operands.empty() ? std::nullopt
+                                 : std::optional(denseStrides(G[V].Extents));
+  const Input &I = G.Inputs[G[V].Bits];
+  return I.Alignment < 2 * Aligned ? std::nullopt
+                                   : std::optional(stridesOf(G, I));
+}
+
+/// The operand \p X, from a copy whose lines are whole vectors.
+static ValueId copyAligned(Graph &G, ValueId X, DType Type) {
+  Node N = G[X];
+  if (N.Opcode == Op::Broadcast &&
+      ArrayRef(N.Extents).take_back(2) ==
+          ArrayRef(G[N.Operands[0]].Extents).take_back(2)) {
+    N.Operands = {copyAligned(G, N.Operands[0], Type)};
+    return G.add(N);
+  }
+  Shape Padded = N.Extents;
+  for (Expr &Extent : llvm::MutableArrayRef(Padded).take_back(2))
+    Extent = ceilDiv(Extent, Aligned) * Aligned;
+  Node Pad{
+      Op::Pad,
+      Type,
+      Padded,
+      {G.add({Op::Cast, Type, N.Extents, {X}}), G.add({Op::Constant, Type})}};
+  Pad.Offsets.resize(N.rank());
+  ValueId Copy = G.add({Op::Copy, Type, Padded, {G.add(Pad)}});
+  X = G.add(
+      {Op::Slice, Type, N.Extents, {Copy}, AxisList(N.rank(), 1), Pad.Offsets});
+  return G.add({Op::Cast, N.Type, N.Extents, {X}});
+}
+
+Graph weft::copyUnstageable(const Graph &Old, const Guards &Sizes) {
+  auto IsStaged = [](const Node &N) {
+    return N.Opcode == Op::Matmul && N.Bits & stagedBit(1);
+  };
+  if (llvm::none_of(Old.nodes(), IsStaged))
+    return Old;
+  // Alignment shows only where what is assumed of the sizes is spelled out.
+  Graph Known = Old.mapExprs([&](const Expr &E) { return Sizes.refine(E); });
+  Graph G = Old.withoutNodes();
+  std::vector<ValueId> Map;
+  for (Node N : Old.nodes()) {
+    bool Staged = IsStaged(N);
+    DType Type =
+        Staged && llvm::all_of(N.Operands,
+                               [&](ValueId V) {
+                                 return isExactIn(Old.nodes(), V, DType::BF16);
+                               })
+            ? DType::BF16
+            : DType::F16;
+    for (auto [Side, Operand] : llvm::enumerate(N.Operands)) {
+      ValueId Was = std::exchange(Operand, Map[Operand]);
+      if (!Staged || !(N.Bits & stagedBit(Side)))
+        continue;
+      ValueId Source = sourceOf(Known.nodes(), Was);
+      std::optional<Shape> Strides = layoutOf(Known, Source);
+      if (Known[Source].Type != Type || !Strides ||
+          (Known[Source].Opcode == Op::Cast &&
+           sizeOf(Known[Known[Source].Operands[0]].Type) == 1) ||
+          !Box::find(Known.nodes(), Was, N.rank() - 2 + Side,
+                     N.rank() - 1 - Side, *Strides))
+        Operand = copyAligned(G, Operand, Type);
+    }
+    Map.push_back(G.add(std::move(N)));
+  }
+  G.renumber(Map);
+  return G;
+}
+
+/// The root axis of \p V that has just the factors \p Wanted and \p Pieces,
+/// with the former in their order.
+static std::optional<unsigned> axisOf(const Fragment &F, const IdModel &Ids,
+                                      ValueId V, const FactorList &Wanted,
+                                      const FactorList &Pieces = {}) {
+  for (unsigned Axis = 0;
+       !Wanted.empty() && Axis < rootShape(F.Nodes, V).size(); ++Axis)
+    if (without(Ids.factors(V, Axis), Pieces) == Wanted)
+      return Axis;
+  return std::nullopt;
+}
+
+/// Whether the columns that lie between two pieces make whole boxes.
+static bool fitsPieces(const IdModel &Ids, const FactorList &Axis,
+                       const FactorList &Pieces, bool Transposed) {
+  ArrayRef<Factor> Rest = ArrayRef(Axis).drop_while(
+      [&](Factor X) { return llvm::is_contained(Pieces, X); });
+  Expr Run = 1;
+  for (Factor X : llvm::reverse(Axis)) {
+    if (llvm::is_contained(Pieces, X))
+      return Run.divisor() % (Transposed && llvm::is_contained(Rest, X)
+                                  ? MatrixInstruction::LineBytes / 2
+                                  : Aligned) ==
+             0;
+    Run = Run * Ids.extent(X);
+  }
+  return true;
+}
+
+SmallVector<Contraction::Operand>
+weft::findStagedOperands(const Fragment &F, const IdModel &Ids,
+                         const VaryingFactors &Varying, const Contraction &C,
+                         StrideLookup StridesOf) {
+  using enum Contraction::Role;
+  bool Chained = C.has(Reduction::Feeder);
+  if (C.has(Reduction::OfRows) || Chained == C.Factors[Groups].empty())
+    return {};
+  SmallVector<Contraction::Operand> Found;
+  for (auto [V, Kind] : C.Reductions) {
+    if (Kind != Reduction::Product && Kind != Reduction::Feeder)
+      continue;
+    bool Feeds = Kind == Reduction::Feeder;
+    ValueId Product = summedProduct(F.Nodes, V);
+    if (Product == NoValue || F[V].Axes.size() != 1 ||
+        (Feeds && rootShape(F.Nodes, V)[F[V].Axes[0]].max() >
+                      MatrixInstruction::MaxStaged))
+      return {};
+    for (ValueId X : F[Product].Operands) {
+      bool IsLarge = common(Varying[X], C.Factors[Rows]).empty();
+      if (Chained && !Feeds && !IsLarge)
+        continue;
+      ValueId Source = sourceOf(F.Nodes, X);
+      std::optional<unsigned> Axis =
+          !IsLarge ? axisOf(F, Ids, V, C.Factors[Rows])
+          : Feeds  ? axisOf(F, Ids, V, C.Factors[Depth], C.Factors[Groups])
+                   : axisOf(F, Ids, V, C.Factors[Columns], C.Factors[Pieces]);
+      if (!Axis || F[Source].Opcode != Op::Input || sizeOf(F[Source].Type) != 2)
+        return {};
+      std::optional<Box> One = Box::find(F.Nodes, X, *Axis, F[V].Axes[0],
+                                         StridesOf(F.Origin[Source]));
+      if (!One || !fitsPieces(Ids, Ids.factors(V, *Axis), C.Factors[Pieces],
+                              One->Transposed))
+        return {};
+      if (!llvm::is_contained(
+              llvm::map_range(Found, std::mem_fn(&Contraction::Operand::V)), X))
+        Found.push_back(
+            {X, Source, Feeds ? V : NoValue, IsLarge, One->Transposed});
+    }
+  }
+  return Found;
+}

@@ -1,0 +1,139 @@
+//===- StagedProducts.cpp - Sums of products on wgmma ---------------------===//
+// The sums of one instruction are consecutive points of their tensor, in the
+// order of its registers.
+#include "Collectives.h"
+#include "llvm/ADT/STLExtras.h"
+
+using namespace weft;
+using namespace weft::lower;
+using Tile = MatrixInstruction;
+
+static State resultsOf(ir::StepId Id, size_t Count) {
+  return llvm::map_to_vector<3>(llvm::seq<unsigned>(Count),
+                                [&](unsigned I) { return Value{Id, I}; });
+}
+
+bool Collectives::checkStaged(ValueId V) {
+  const LoopDomain &Domain = P.domain(V);
+  StringRef Name = P.Tensors[V].Instruction->Name;
+  if (!P.Tensors[V].Instruction->runsOn(K.T.SM))
+    B.fail(V, "uses " + Name + ", which sm_" + Twine(K.T.SM) + " lacks");
+  if (extentOf(Domain, LoopKind::Thread) != K.Code.Threads)
+    B.fail(V, "uses " + Name + ", so its loops must have all " +
+                  Twine(K.Code.Threads) + " threads of the block");
+  // Boxes have zeros only past the end of an axis.
+  Shape Index = Domain.index(), Extents = rootShape(F.Nodes, V);
+  for (const Condition &Real : loopsOf(V).Reduced.Mask)
+    if (Real.decide() != true && llvm::none_of(F[V].Axes, [&](int64_t Axis) {
+          return Real ==
+                 Condition::less(Domain.inLoops(Index[Axis]), Extents[Axis]);
+        }))
+      B.fail(V, "uses " + Name +
+                    ", so only the outermost split of its depth may leave "
+                    "iterations idle");
+  return !B.Failure;
+}
+
+/// Whether only \p V's innermost loop carries its sums. Nothing reads them then
+/// until that loop has ended.
+bool Collectives::mayRunOn(ValueId V) const {
+  return carries(V, B.scopes().size() - 2) && B.scopes().size() > 1;
+}
+
+State Collectives::awaitSums(const State &Sums) {
+  return resultsOf(B.add({ir::AwaitSums{0}, {Sums.size(), {DType::F32}}, Sums}),
+                   Sums.size());
+}
+
+/// Adds the product of the tiles at \p At to \p Sums, which are 0 if there are
+/// none. Clears \p Running if the instruction must end before its operands'
+/// registers are used again.
+State Collectives::multiplyStaged(ValueId V, PointId At, const State &Sums,
+                                  bool &Running) {
+  int64_t Depth = tileExtent(V, LoopGraph::Depth);
+  size_t Count = Tile::Sums * tileExtent(V, LoopGraph::Pairs) *
+                 tileExtent(V, LoopGraph::Runs);
+  std::optional<ir::SharedTile> Left = Tiles.read(V, /*Right=*/false, At),
+                                Right = Tiles.read(V, /*Right=*/true, At);
+  if (!Right) {
+    B.fail(V, "uses " + P.Tensors[V].Instruction->Name +
+                  ", so its operand along the columns must lie in memory, in "
+                  "contiguous lines at multiples of 16 bytes");
+    return State(Count, identity(V)[0]);
+  }
+  ir::Step S{ir::Wgmma{P.Tensors[V].Instruction->Operands, unsigned(Depth),
+                       Left, *Right},
+             {Count, {DType::F32}},
+             Sums};
+  Expr Row = Points[At].Loops.end()[-int(LoopGraph::RowLane)],
+       Column = Points[At].Loops.end()[-int(LoopGraph::ColumnLane)];
+  for (int64_t I = 0; !Left && I < Depth / 2; ++I)
+    S.Operands.push_back(
+        tileElement(V, loopsOf(V).LeftOperand,
+                    Points.moved(At, {Row, 0, I / 2 % 2, 0,
+                                      I / 4 * 8 + Column * 2 + I % 2})));
+  Running &= Left.has_value();
+  return resultsOf(B.add(std::move(S)), Count);
+}
+
+void Collectives::multiplyStaged(Accumulation &A) {
+  ValueId V = A.V;
+  if (!checkStaged(V))
+    return;
+  SmallVector<SmallVector<PointId>> Groups = groupPoints(V);
+  size_t Count = Tile::Sums * tileExtent(V, LoopGraph::Pairs) *
+                 tileExtent(V, LoopGraph::Runs);
+  // No other step may touch sums that are being added to, so those of all
+  // instructions are read first.
+  SmallVector<State> Sums(Groups.size() / Count);
+  for (size_t Group = 0; carries(V) && Group < Groups.size(); ++Group)
+    Sums[Group / Count].append(getCarried(V, Group));
+  A.Running = mayRunOn(V);
+  for (auto [Which, Own] : llvm::enumerate(Sums))
+    for (PointId At : Groups[Which * Count])
+      Own = multiplyStaged(V, At, Own, A.Running);
+  for (State &Own : Sums)
+    if (!A.Running)
+      Own = awaitSums(Own);
+  for (size_t I = 0; A.Running && I < Sums.size() * Groups[0].size(); ++I)
+    Tiles.leaveRunning();
+
+  for (auto [Group, Members] : llvm::enumerate(Groups)) {
+    if (Points.ownElement(V, Members[0]).Exists)
+      A.Results.push_back({Members[0], Group});
+    A.States.push_back({Sums[Group / Count][Group % Count]});
+    if (carries(V))
+      setCarried(V, Group, A.States.back());
+  }
+}
+
+void Collectives::awaitStaged(Accumulation &A) {
+  State Sums = awaitSums(
+      llvm::map_to_vector<3>(A.States, [](const State &S) { return S[0]; }));
+  for (auto [S, Sum] : llvm::zip_equal(A.States, Sums))
+    S = {Sum};
+}
+
+/// The hardware gives neighbouring lanes neighbouring pairs of columns. If the
+/// loops give a lane a run of eight, the lanes exchange their pairs.
+void Collectives::formRuns(Accumulation &A) {
+  constexpr size_t Pairs = Tile::ColumnLanes;
+  if (tileExtent(A.V, LoopGraph::Pairs) == 1)
+    return;
+  DType Type = sizeOf(F[A.V].Type) == 2 && isFloat(F[A.V].Type) ? F[A.V].Type
+                                                                : DType::F32;
+  for (size_t Run = 0; Run < A.States.size() / (2 * Pairs); ++Run) {
+    auto Sum = [&](size_t I) -> Value & {
+      return A.States[(Run / 2 * Pairs + I / 2) * Tile::Sums + Run % 2 * 2 +
+                      I % 2][0];
+    };
+    ir::Step S{ir::TransposePairs(), {2 * Pairs, {Type}}};
+    for (size_t I = 0; I < 2 * Pairs; ++I)
+      S.Operands.push_back(Sum(I));
+    ir::StepId Id = B.add(std::move(S));
+    for (unsigned I = 0; I < 2 * Pairs; ++I)
+      Sum(I) = {Id, I};
+  }
+  // What follows has no exchanges, and so may get a version without checks.
+  B.addEffect(ir::Fence());
+}

@@ -1,0 +1,71 @@
+//===- TileRings.h - The operands of staged instructions ------------------===//
+#ifndef WEFT_LIB_LOWER_TILERINGS_H
+#define WEFT_LIB_LOWER_TILERINGS_H
+
+#include "GlobalMemory.h"
+#include "SharedStorage.h"
+#include "weft/IdModel/Boxes.h"
+
+namespace weft::lower {
+/// Brings tiles to shared memory ahead of their use.
+///
+/// A tile belongs to the innermost loop that it changes with. Each such loop
+/// has a ring of stages, and each of its iterations one stage with all its
+/// tiles. The iterations are counted across the loops around it, so fetching
+/// runs on into the next round of those.
+class TileRings : PartContext {
+public:
+  TileRings(const PartContext &Context, LoopPoints &Points, StepBuilder &B,
+            SharedStorage &Storage, GlobalMemory &Global)
+      : PartContext(Context), Points(Points), B(B), Storage(Storage),
+        Global(Global) {}
+
+  /// Waits for the left or the right tile of the sum \p V at \p At. There is
+  /// none unless that operand is made of boxes of a tensor in memory.
+  std::optional<ir::SharedTile> read(ValueId V, bool Right, PointId At);
+  /// An instruction of the innermost loop goes on into the next iteration.
+  void leaveRunning() { ++Running; }
+  /// Ends the innermost open scope, and refills its ring.
+  void finishBody();
+
+private:
+  /// The boxes of one tile, each with the bytes of the tile that lie before it.
+  struct Layout {
+    ValueId Tensor;
+    int64_t Lines = 0, Bytes = 0;
+    std::vector<std::pair<Box, int64_t>> Boxes = {};
+    bool operator==(const Layout &) const = default;
+  };
+  /// One tile for all warpgroups, or one for each.
+  using Tiles = SmallVector<Layout, 2>;
+  struct Ring {
+    int64_t Stages;
+    /// The iteration, how many there are, and the first of the mbarriers.
+    Expr Round, Rounds, MBarriers;
+    /// The boxes of the current iteration, and where each set of them starts.
+    ir::Fetch Current = {};
+    std::vector<std::pair<Tiles, Expr>> Held = {};
+
+    Expr full(const Expr &At) const { return MBarriers + At % Stages * 8; }
+    Expr empty(const Expr &At) const { return full(At) + Stages * 8; }
+  };
+  LoopPoints &Points;
+  StepBuilder &B;
+  SharedStorage &Storage;
+  GlobalMemory &Global;
+  std::map<size_t, Ring> Rings; ///< By the depth of their scope.
+  unsigned Running = 0;
+
+  SourceElement elementOf(ValueId V, bool Right, PointId At, int64_t Group,
+                          const Expr &Across, const Expr &Along);
+  std::optional<Layout> layOut(ValueId V, bool Right, PointId At,
+                               int64_t Group);
+  size_t depthOf(const Tiles &Wanted) const;
+  Ring &ringAt(size_t Depth, int64_t Stages);
+  ir::Fetch::Box describe(const Layout &Tile, const Box &One);
+  Expr hold(Ring &R, const Tiles &Wanted);
+  ir::Step fetch(const Ring &R, const Expr &Round) const;
+};
+} // namespace weft::lower
+
+#endif // WEFT_LIB_LOWER_TILERINGS_H
