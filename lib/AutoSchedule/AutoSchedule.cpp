@@ -152,7 +152,8 @@ private:
 
   TilingProblem problemOf(const Fragment &F, const Frame &Loops,
                           bool MaySplit) const {
-    TilingProblem P{F, Loops, T, S.sizes(), {}, MaySplit, FixedOrder};
+    TilingProblem P{F,  Loops,    T,          S.sizes(),
+                    {}, MaySplit, FixedOrder, Refused.allowStages()};
     for (ValueId V : F.Origin)
       P.Buffers.push_back(
           {Alignments.lookup_or(V, Target::VectorBytes), InPlace.contains(V)});
@@ -350,8 +351,9 @@ Error AutoScheduler::write(ArrayRef<Job *> Parts) {
       writeTiling(Out, J->F, *J->Loops, *C.OfRows, Backwards);
     else
       writeProductTiling(Out, J->F, *J->Loops, *C.OfProducts);
-    if (Error Err = blame(J->F, Out.takeError()))
-      return Err;
+    if (Error Err = Out.takeError())
+      return C.isStaged() ? Refused.addStaged(std::move(Err))
+                          : blame(J->F, std::move(Err));
     S.Kernels.back().Choice +=
         (J == Parts[0] ? "" : " | ") +
         (C.OfRows ? C.OfRows->str() : C.OfProducts->str());

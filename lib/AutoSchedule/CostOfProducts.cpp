@@ -6,13 +6,14 @@ using namespace weft;
 using Reduction = Contraction::Reduction;
 using enum Contraction::Role;
 
-/// Roughly the instructions for an element of \p V, back to loads and sums.
+/// Roughly the instructions for an element of \p Roots, back to loads and sums.
 static double workOf(const Fragment &F, const VaryingFactors &Varying,
-                     ValueId V) {
+                     ArrayRef<ValueId> Roots) {
   std::vector<bool> Needed(F.size());
-  Needed[V] = true;
+  for (ValueId V : Roots)
+    Needed[V] = true;
   double Work = 0;
-  for (++V; V--;) {
+  for (ValueId V = F.size(); V--;) {
     if (!Needed[V] || F[V].Opcode == Op::Reduce)
       continue;
     if (isElementwise(F[V].Opcode) && !widensFloat(F.Nodes, V))
@@ -80,15 +81,17 @@ ProductProblem::ProductProblem(const TilingProblem &P, const Coefficients &K)
   ArrayRef<ValueId> Sides = F[summedProduct(F.Nodes, C.Main)].Operands;
   LargeWork = workOf(F, Varying, Sides[C.Large]);
   SmallWork = workOf(F, Varying, Sides[!C.Large]);
+  SmallVector<ValueId> Epilogue;
   for (const Contraction::Result &R : C.Results)
-    ResultWork += R.Late ? 0 : workOf(F, Varying, R.V);
+    if (!R.Late)
+      Epilogue.push_back(R.V);
   for (auto [V, Kind] : C.Reductions)
     if (Kind == Reduction::OfResults) {
-      constexpr double CombineWork = 4;
-      ResultWork += workOf(F, Varying, F[V].Operands[0]) +
-                    CombineWork * F[V].Operands.size();
+      Epilogue.append(F[V].Operands);
       ResultStatistics += F[V].Operands.size();
     }
+  constexpr double CombineWork = 3;
+  ResultWork = workOf(F, Varying, Epilogue) + CombineWork * ResultStatistics;
   findStaged(P);
 
   // What a word packs does not move the address.

@@ -11,7 +11,7 @@ void ProductProblem::findStaged(const TilingProblem &P) {
   const Contraction &C = *P.Loops.Products;
   FixedColumns = P.Loops.extent(C.Factors[Contraction::Columns]).isConstant();
   for (const MatrixInstruction &I : MatrixInstructions)
-    if (I.isStaged() && I.runsOn(T.SM) && Instruction &&
+    if (P.MayStage && I.isStaged() && I.runsOn(T.SM) && Instruction &&
         I.Operands == Instruction->Operands && !C.Staged.empty() &&
         llvm::all_of(C.Staged, [&](const Contraction::Operand &X) {
           return P.F[X.Source].Type == I.Operands &&
@@ -33,8 +33,8 @@ ProductProblem::stagedBytes(const ProductTiling &C) const {
   double Stage = 0,
          Other = Barriers +
                  Exchange * ResultStatistics * (C.warps() + 2) * C.columns() +
-                 (C.Cluster > 1) * 4.0 * C.Cluster * C.rows() * C.columns() *
-                     Pieces * Products;
+                 (C.Cluster > 1) * 4.5 * (C.Cluster + 1) * C.rows() *
+                     C.columns() * Pieces * Products;
   for (auto [IsLarge, Transposed, Own] : Operands) {
     int64_t Deep = Own ? llvm::alignTo(Own, Tile::Depth) : C.warpDepth(),
             Wide = !IsLarge ? C.rows()

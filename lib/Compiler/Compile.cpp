@@ -170,7 +170,7 @@ static void fixLayoutsAfterMatmuls(Graph &G, const Guards &Sizes) {
 /// applies.
 static Graph planMatmuls(Graph G, const std::vector<Command> *Commands,
                          const Guards &Sizes, const Target &T,
-                         const SimplifyOptions &Rewrites) {
+                         const SimplifyOptions &Rewrites, bool MayStage) {
   if (llvm::none_of(G.nodes(),
                     [](const Node &N) { return N.Opcode == Op::Matmul; }))
     return G;
@@ -184,14 +184,18 @@ static Graph planMatmuls(Graph G, const std::vector<Command> *Commands,
       G, Sizes, Rewrites.Strict, [&](ArrayRef<MatmulSize> Chain) {
         return Rewrites.FixedOrder
                    ? MatmulBy::Lanes
-                   : chooseMatmul(Chain, T, Rewrites.LibraryMatmul,
-                                  !Sizes.hasOpenSymbols());
+                   : chooseMatmul(Chain, T, Rewrites.LibraryMatmul, MayStage);
       });
 }
 
 /// Limits \p K's values, so that the next attempt makes it smaller: first by
 /// giving each part a launch of its own.
 static Error blame(Refusals &Refused, const Kernel &K, Error Why) {
+  for (const Part &P : K.Parts)
+    if (llvm::any_of(P.Tensors, [](const ScheduledTensor &T) {
+          return T.Instruction && T.Instruction->isStaged();
+        }))
+      return Refused.addStaged(std::move(Why));
   std::string Reason = llvm::toString(std::move(Why));
   Error Result = Error::success();
   for (const Part &P : K.Parts) {
@@ -219,7 +223,8 @@ Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
     return Err;
   // Rewrites remove the empty tensors, so they must see which are.
   Graph G = planMatmuls(foldSizes(M.Function, Sizes),
-                        Automatic ? nullptr : &*M.Schedule, Sizes, T, Rewrites);
+                        Automatic ? nullptr : &*M.Schedule, Sizes, T, Rewrites,
+                        Refused.allowStages() && !Sizes.hasOpenSymbols());
   if (Automatic)
     G = splitSorts(G, Sizes);
   G = simplify(std::move(G), Rewrites, Sizes);

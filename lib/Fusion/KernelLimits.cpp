@@ -41,3 +41,11 @@ Error Refusals::add(const Fragment &F, size_t Nodes, Error Why) {
   }
   return makeError(ErrorCode::Internal, Reason);
 }
+
+Error Refusals::addStaged(Error Why) {
+  Progress |= std::exchange(Stages, false);
+  // The next attempt has another graph.
+  Limits.clear();
+  return makeError(ErrorCode::Internal, "the automatic schedule is refused: " +
+                                            llvm::toString(std::move(Why)));
+}

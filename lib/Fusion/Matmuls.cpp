@@ -302,9 +302,14 @@ ValueId Assigner::sumChunks(const SoftmaxWeights &W, ValueId Scores,
   ValueId Top = Reduce(Combiner::Max, {Scores}, Axis + 2, Each);
   double Lowest = Type == DType::F64 ? -DBL_MAX : -FLT_MAX;
   ValueId Shift = map(Op::Maximum, Type, {Top, number(Lowest, Type, Each)});
+  // Weights that are rounded to 16 bits have no use for subnormals.
+  bool Flushes = Type == DType::F32 && llvm::any_of(W.Casts, [&](ValueId V) {
+                   return sizeOf(Old[V].Type) == 2;
+                 });
   ValueId Weights =
       map(Op::Exp, Type,
-          {map(Op::Sub, Type, {Scores, view(Op::Broadcast, Shift, Tiles)})});
+          {map(Op::Sub, Type, {Scores, view(Op::Broadcast, Shift, Tiles)})},
+          Flushes);
   ValueId Mass = Reduce(Combiner::Sum, {Weights}, Axis + 2, Each);
   for (ValueId Cast : W.Casts)
     Weights = map(Op::Cast, Old[Cast].Type, {Weights});

@@ -73,6 +73,8 @@ static double ownError(const Node &N, DType T, const double *X, double Value) {
          Least = Double ? DBL_MIN : FLT_MIN;
   if (!std::isfinite(Value) || (!Value && O != Op::Lgamma))
     return 0;
+  if (O == Op::Exp && N.Bits && Unit < 2 * Least)
+    return Unit;
   switch (O) {
   case Op::Mul:
     if (computeType(T) != T ||

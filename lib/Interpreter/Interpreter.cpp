@@ -279,7 +279,7 @@ static std::pair<double, double> roundingOfWeights(const Graph &G, ValueId V) {
   for (; isView(G[V].Opcode) || G[V].Opcode == Op::Cast; V = G[V].Operands[0])
     if (G[V].Type == DType::BF16 || G[V].Type == DType::F16)
       Rounding = G[V].Type == DType::BF16
-                     ? std::pair(0x1p-7, Rounding.second)
+                     ? std::pair(0x1p-7, std::max(Rounding.second, 0x1p-125))
                      : std::pair(std::max(Rounding.first, 0x1p-10), 0x1p-24);
   bool Normalised =
       G[V].Opcode == Op::Div && G[G[V].Operands[0]].Opcode == Op::Exp;

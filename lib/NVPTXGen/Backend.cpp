@@ -72,14 +72,15 @@ static Expected<std::unique_ptr<TargetMachine>> createMachine(const Module &M,
   if (!NVPTX)
     return weft::makeError(weft::ErrorCode::Internal, Problem);
   unsigned PTX = std::max(A->PTX, needsPTX81(M, A->SM) ? 81U : 0U);
-  // Code with wgmma runs on no later architecture.
+  // Code with wgmma runs on no later architecture. Its copies of registers must
+  // be coalesced, or ptxas runs the instructions one at a time.
   bool Staged = M.getFunction("llvm.nvvm.wgmma.fence.sync.aligned");
   TargetOptions Options;
   Options.AllowFPOpFusion = FPOpFusion::Strict;
   return std::unique_ptr<TargetMachine>(NVPTX->createTargetMachine(
       TT, "sm_" + std::to_string(A->SM) + (Staged ? "a" : ""),
       "+ptx" + std::to_string(PTX), Options, std::nullopt, std::nullopt,
-      CodeGenOptLevel::None));
+      Staged ? CodeGenOptLevel::Less : CodeGenOptLevel::None));
 }
 
 /// Keeps passes from taking a kernel or a custom op for a C function.

@@ -162,7 +162,8 @@ State BatchCombiner::maxAndSumExp(ArrayRef<Value *> Maxima,
     Scaled.push_back(Flushes ? emitFlushedExp(B, Gap)
                              : times(Sum, apply(Op::Exp, Gap)));
   }
-  return {Top, sum(Scaled)};
+  return {Top, sum(chainProducts(
+                   Scaled, [&](size_t I) { return !Scaled[I]->use_empty(); }))};
 }
 
 /// Returns the value that moments() subtracts from all means: the finite mean

@@ -52,6 +52,8 @@ Value *KernelEmitter::emit(const ir::Compute &S) {
     return B.CreateFAdd(B.CreateFMul(In[0], In[1]), In[2]);
   if (S.Opcode == Op::Div && S.Variant && !Math.isStrict())
     return emitApproximateQuotient(B, In[0], In[1]);
+  if (S.Opcode == Op::Exp && S.Variant && !Math.isStrict())
+    return emitFlushedExp(B, In[0]);
   // Subtracting a truth value takes one predicated instruction.
   using namespace llvm::PatternMatch;
   if (Value *Flag;

@@ -7,12 +7,22 @@ using namespace weft;
 /// The most elements that a thread keeps of a tensor with serial loops.
 constexpr int64_t MaxRegisters = 256;
 
-/// Whether rfactor has made \p L an axis of the partial result.
-static bool isLeftOver(const LoopDomain &Domain, const Nest::Loop &L) {
-  return Domain.inLoops(L.Coordinate) == L.variable() &&
-         !L.Coordinate.mentions([&](const Atom &A) {
-           return A.Kind == Atom::Variable &&
-                  !Domain.nest().findBase(A.Id)->Repeats;
+/// Whether rfactor has made \p L an axis of the partial result, or the loop
+/// that it was merged from.
+static bool isLeftOver(const LoopDomain &Domain, const Nest::Loop &L,
+                       ArrayRef<int64_t> Reduced) {
+  auto Mentions = [&](bool Repeats) {
+    return L.Coordinate.mentions([&](const Atom &A) {
+      return A.Kind == Atom::Variable &&
+             Domain.nest().findBase(A.Id)->Repeats.has_value() == Repeats;
+    });
+  };
+  if (!Mentions(/*Repeats=*/false))
+    return Domain.inLoops(L.Coordinate) == L.variable() ||
+           Mentions(/*Repeats=*/true);
+  return Mentions(/*Repeats=*/true) &&
+         llvm::none_of(Reduced, [&](int64_t Axis) {
+           return L.dependsOn(Domain.axes()[Axis].Bases);
          });
 }
 
@@ -46,7 +56,7 @@ Error Inliner::classifyLoops(ValueId V) {
       if ((Reduces && !Kept) || !Position.mentions(L.variable()))
         continue;
       T.Varies[At] = true;
-      if (Kept && OfReducedAxes[At] && !isLeftOver(Domain, L))
+      if (Kept && OfReducedAxes[At] && !isLeftOver(Domain, L, Combined))
         return refuseTensor(
             P, V, "mixes reduced and kept axes in its axis " + Twine(At));
       T.Reduced.IsReduced[At] &= !Kept;

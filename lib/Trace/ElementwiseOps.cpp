@@ -108,6 +108,16 @@ Tensor trace::approximateDivide(Composer &C, Operand A, Operand B) {
                 .Bits = 1});
 }
 
+static Tensor approximateExp(Composer &C, Tensor X) {
+  if (X.Type != DType::F32)
+    return C.apply(Op::Exp, {X});
+  return C.add({.Opcode = Op::Exp,
+                .Type = X.Type,
+                .Extents = X.Extents,
+                .Operands = {X.Id},
+                .Bits = 1});
+}
+
 static Tensor sign(Composer &C, Tensor X) {
   if (X.Type == DType::Bool)
     return X;
@@ -270,6 +280,9 @@ static constexpr OpInfo Ops[] = {
      "A cheaper `divide`, [within 3 ulp](numerics.md#division-and-square-root) "
      "in `f32`",
      rule<approximateDivide>},
+    {"approximate_exp", "x",
+     "A cheaper `exp`, which may give 0 for a subnormal result in `f32`",
+     rule<approximateExp>},
     {"relu", "x", "`maximum(x, 0)`", rule<relu>},
     {"square", "x", "`x * x`", rule<square>},
     {"clip", "a, min=none, max=none", "`minimum(maximum(a, min), max)`",

@@ -129,6 +129,7 @@ struct TilingProblem {
   bool MaySplit;
   /// Whether the order of each sum may depend on nothing but its length.
   bool FixedOrder = false;
+  bool MayStage = true;
   /// The work of the launch that a contraction will share, over its own.
   double Company = 1;
 };

@@ -34,6 +34,10 @@ public:
   /// Limits each fragment that computes a value of \p F to \p Nodes nodes, and
   /// returns \p Why as an internal error.
   Error add(const Fragment &F, size_t Nodes, Error Why);
+  /// Rules out staged instructions instead. Cutting a large matmul smaller
+  /// would store all its terms.
+  Error addStaged(Error Why);
+  bool allowStages() const { return Stages; }
   const Limit *find(ValueId V) const {
     auto Found = Limits.find(V);
     return Found == Limits.end() ? nullptr : &Found->second;
@@ -44,7 +48,7 @@ public:
 
 private:
   llvm::DenseMap<ValueId, Limit> Limits;
-  bool Progress = false;
+  bool Progress = false, Stages = true;
 };
 } // namespace weft
 
