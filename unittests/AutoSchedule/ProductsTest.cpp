@@ -57,7 +57,7 @@ TEST(ProductsTest, KernelsSuitEveryArchitecture) {
 
 TEST(ProductsTest, LayoutsDoNotTellWhoMultiplies) {
   for (StringRef Result : {"a @ b", "exp(a @ b) + c", "transpose(a @ b) * 2",
-                           "softmax(a @ b) @ transpose(b)"}) {
+                           "exp(a @ b) @ transpose(b)"}) {
     std::string Text =
         program("a: f32[512, 256] order [1, 0], b: f32[256, 384] order [1, 0], "
                 "c: f32[512, 384] order [1, 0]",
