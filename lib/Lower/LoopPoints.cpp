@@ -110,6 +110,17 @@ const Element &LoopPoints::element(IndexId Index, PointId At) {
         !(Value.min() >= 0 && (Base.Extent - Value - 1).isNonNegative()))
       Assumed.push_back({Value, Base.Extent});
   }
+  // Where unrolled loops decide that only idle points have the element, as for
+  // the other piece of a concatenation, none needs it.
+  if (!Assumed.empty()) {
+    Point Unrolled{Here.Of, {}, Here.Bases};
+    for (auto [Base, Value] : llvm::zip_equal(Here.Of->Bases, Unrolled.Bases))
+      Value = Value.isConstant() ? Value : Base.variable();
+    for (auto [I, Extent] : llvm::zip_equal(Symbolic.Index, Symbolic.Extents))
+      if (Expr Real = Unrolled.evaluate(I);
+          Real.max() < 0 || Real.min() >= Extent.max())
+        E.Exists.reset();
+  }
   std::ranges::sort(Assumed, {},
                     [](auto &Range) { return Range.first.hash(); });
   for (const auto &[Value, Extent] : Assumed)

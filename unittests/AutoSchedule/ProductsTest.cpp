@@ -90,6 +90,14 @@ TEST(ProductsTest, RepeatedHeadsMayLeaveRowsOfATileIdle) {
   checkRoundTrip(Text, {.Compile = Invariant});
 }
 
+TEST(ProductsTest, PiecesOfAResultMayEndInsideATile) {
+  std::string Text = program("x: bf16[2, 17, 16], w: bf16[2, 16, 12]",
+                             "y = x @ w; return concatenate([y, -y], 2)");
+  for (unsigned Candidate = 0; Candidate < 16; ++Candidate)
+    checkProgram(Text, {.Compile = {.Candidate = Candidate,
+                                    .CutRefusedKernels = false}});
+}
+
 TEST(ProductsTest, BitFieldsKeepTheirSigns) {
   for (StringRef Field : {"w & -1", "w & 127", "(w >> 4) + -3", "(w >> 2) & 63",
                           "(w << 4) >> 4", "(w >> 1) - 100"})

@@ -96,6 +96,7 @@ static std::vector<Case> simplerCases(const Case &C) {
     Copy().Parameters[I].Text = "f32" + D.Text.substr(Open);
   }
   Cases.emplace_back(C).Resize = 0;
+  Cases.emplace_back(C).General = false;
   Cases.emplace_back(C).Options.Strict = false;
   Cases.emplace_back(C).Options.AliasViews = false;
   Cases.emplace_back(C).Options.BatchInvariant = false;

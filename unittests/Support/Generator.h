@@ -90,6 +90,7 @@ private:
   Value define(StringRef Pattern, std::initializer_list<string> Parts);
   Expr size(StringRef Symbol, std::initializer_list<int64_t> Choices);
   Value converted(const Value &X, DType Type);
+  Value disturbed(const Value &X);
   Value stored(DType Type, const Shape &Extents);
   Value codes(const Shape &Extents, int64_t Axis);
   Value blocksOfNibbles(const Expr &Columns, const Expr &Depth);

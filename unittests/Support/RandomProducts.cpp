@@ -39,6 +39,13 @@ Value Generator::converted(const Value &X, DType Type) {
                         : define("astype({}, {})", {X.Name, nameOfType(Type)});
 }
 
+/// Mostly \p X. Otherwise a statement at random takes its place, or reads it.
+Value Generator::disturbed(const Value &X) {
+  if (!chance(7) || !addStatement(X) || Values.back().Extents != X.Extents)
+    return X;
+  return converted(Value(Values.back()), X.Type);
+}
+
 /// An input with the axes \p Extents after those of the batch. Where there are
 /// experts, each element of the batch picks one.
 Value Generator::stored(DType Type, const Shape &Extents) {
@@ -260,7 +267,7 @@ void Generator::addEpilogue(Value Y, int Steps) {
     break;
   case 4:
   case 5: {
-    int64_t Head = pick({4, 8, 16, 32});
+    int64_t Head = pick({4, 6, 8, 12, 16, 20, 24, 32});
     if (Count % Head || !Count)
       break;
     Shape Extents = Y.Extents;
@@ -316,6 +323,9 @@ void Generator::addLinear() {
        Depth = chance(60)
                    ? size("K", {1, 2, 3, 4, 5, 8, 16, 16, 17, 32, 64}) * 32
                    : size("K", {1, 2, 7, 8, 16, 24, 50, 72, 129, 520, 1001});
+  // The library takes only what is wide both ways.
+  if (chance(8))
+    std::tie(Rows, Columns, Depth) = std::tuple(66, 72, pick({9, 32, 40}));
   Shape Batch(pick({0, 0, 0, 0, 1, 1, 2}));
   for (Expr &E : Batch)
     E = size("B", {1, 2, 2, 3});
@@ -328,10 +338,9 @@ void Generator::addLinear() {
     Experts = input(pick({DType::I32, DType::I64}), WeightBatch).Name;
 
   Value X = activations(Usual, Own + Shape{Rows, Depth});
-  if (chance(8) && addStatement(X) && Values.back().Extents == X.Extents)
-    X = converted(Value(Values.back()), Usual);
+  X = disturbed(X);
   auto Multiply = [&](const Expr &Width) {
-    Value W = weights(Usual, Depth, Width);
+    Value W = disturbed(weights(Usual, Depth, Width));
     string Wide = nameOfType(computeType(Usual));
     switch (Usual < DType::F16 && isFloat(Usual) ? below(3) : below(14)) {
     case 0:
@@ -419,7 +428,7 @@ Value Generator::cache(const Shape &Heads, const Expr &Tokens,
   default:
     X = input(Type, {B, H, Tokens, Width});
   }
-  X = converted(X, Usual);
+  X = disturbed(converted(X, Usual));
   return Type != DType::I8
              ? X
              : define("{} * ({} / 64)",
@@ -504,7 +513,7 @@ void Generator::addAttention() {
     S = define("{} + {} @ {}",
                {S.Name, input(Usual, Heads + Shape{Rows, 16}).Name,
                 input(Usual, {16, Tokens}).Name});
-  S = converted(S, Wide);
+  S = disturbed(converted(S, Wide));
   for (int64_t Step : permutation(4)) {
     if (Step == 0 && chance(90))
       S = define(word("{}*0.125 {}*0.25 {}/8 0.2*{} {}*-0.125"), {S.Name});
@@ -523,7 +532,7 @@ void Generator::addAttention() {
                                 {S.Name, Keep, Low, nameOfType(Wide)});
     }
   }
-  Value Weights = define("softmax({})", {S.Name});
+  Value Weights = disturbed(define("softmax({})", {S.Name}));
   if (chance(85))
     Weights = converted(Weights, Usual);
   Value O = define("{} @ {}", {Weights.Name, converted(V, Weights.Type).Name});
