@@ -648,8 +648,9 @@ TEST_F(GPUTest, TheLibraryMultipliesInEveryLayout) {
                              ") {\n return layout(a @ b, order=" + C + ")\n}";
           Function F = make(Text);
           const Graph &G = F.source().Function;
-          for (auto [L, M, N, K] : {std::array<int64_t, 4>{3, 40, 24, 72},
-                                    {1, 33, 17, 9},
+          // Weft keeps the matmuls that have few rows or columns.
+          for (auto [L, M, N, K] : {std::array<int64_t, 4>{3, 80, 72, 72},
+                                    {1, 67, 65, 9},
                                     {2, 1, 5, 7},
                                     {2, 5, 1, 1},
                                     {2, 3, 4, 0},
@@ -666,13 +667,13 @@ TEST_F(GPUTest, TheLibraryMultipliesInEveryLayout) {
 }
 
 TEST_F(GPUTest, TheLibraryTakesInputsAtAnyAddress) {
-  Function F = make("func f(a: f32[40, 24], b: f32[24, 24]) {\n"
+  Function F = make("func f(a: f32[80, 24], b: f32[72, 24]) {\n"
                     " return a @ transpose(b)\n}");
   const Graph &G = F.source().Function;
   auto In = cantFail(randomInputs(G, {}, 1));
   for (size_t Offset : {1, 2, 4}) {
     DeviceTensor A(*On, In[0], {}, Offset), B(*On, In[1], {}, Offset),
-        Out(*On, HostTensor(DType::F32, {40, 24}));
+        Out(*On, HostTensor(DType::F32, {80, 72}));
     ASSERT_TRUE(succeeds(F.call(*On, {{A.ref(), B.ref()}, {Out.ref()}}, {})));
     EXPECT_EQ(cantFail(compareWithInterpreter(G, In, Out.read())).Mismatch, "");
   }

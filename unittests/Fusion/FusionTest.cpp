@@ -224,7 +224,7 @@ TEST(SegmenterTest, EachCutHasItsReason) {
       {"i: i64[6], v: f32[6]",
        "s = index_put(zeros([23]), [i], v, add); return exp(s)",
        "cut at s: any block may write any element of a scatter", 3},
-      {"a: f32[8, 16], b: f32[16, 8]", "s = a @ b; return exp(s)",
+      {"a: f32[80, 16], b: f32[16, 80]", "s = a @ b; return exp(s)",
        "cut at s: a matmul is a library call", 2},
       {"x: f32[5000]", "s = flip(x); return update(x, s)",
        "cut at s: other threads still read the input that it overwrites", 2}};
@@ -251,7 +251,7 @@ TEST(SegmenterTest, ViewsCostNoKernel) {
   std::string Text =
       program("x: f32[6, 8]", "return transpose(x)[::2], reshape(x, [48])");
   EXPECT_EQ(checkProgram(Text, {.Compile = {.AliasViews = true}}).Launches, 0u);
-  EXPECT_EQ(Compiled(program("a: f16[64, 32], b: f16[48, 64]",
+  EXPECT_EQ(Compiled(program("a: f16[64, 96], b: f16[80, 64]",
                              "return transpose(a) @ transpose(b)"))
                 .plan()
                 .Kernels.size(),
@@ -263,12 +263,12 @@ TEST(SegmenterTest, IdenticalKernelsCompileOnceAndShareTheWorkspace) {
     std::string Body = "h = x; ";
     for (int I = 0; I < Count; ++I)
       Body += "h = softmax(h @ w); ";
-    return program("x: f32[64, 64], w: f32[64, 64]", Body + "return h");
+    return program("x: f32[72, 320], w: f32[320, 320]", Body + "return h");
   };
   Compiled C(Layers(12));
   EXPECT_EQ(C.launches(), 24u);
   EXPECT_EQ(C.plan().Kernels.size(), 1u);
-  EXPECT_EQ(C.plan().WorkspaceBytes.str(), std::to_string(2 * 64 * 64 * 4));
+  EXPECT_EQ(C.plan().WorkspaceBytes.str(), std::to_string(2 * 72 * 320 * 4));
   checkProgram(Layers(4));
 }
 

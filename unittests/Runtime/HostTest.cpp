@@ -170,7 +170,7 @@ TEST(PrintedPTXTest, HasTheOldestVersionThatAllItsKernelsAllow) {
 }
 
 TEST(LibraryMatmulTest, GetsACopyOfAnInputThatIsMisalignedToItsElement) {
-  Module M = parsed(program("a: f32[64, 64]", "return a @ a"));
+  Module M = parsed(program("a: f32[96, 96]", "return a @ a"));
   for (auto [Alignment, Launches] : {std::pair(4U, 1U), {2U, 2U}}) {
     M.Function.Inputs[0].Alignment = Alignment;
     Compilation C =
