@@ -202,6 +202,8 @@ Value Evaluator::compute(ValueId V, IndexId Root, PointId At) {
 void Evaluator::publish(ValueId V, PointId At, Value Content) {
   if (hasStorage(V))
     Storage.write(V, At, Content);
+  if (!Points.ownElement(V, At).Exists)
+    return;
   if (F.IsResult[V])
     Global.store(V, At, Content, [&] {
       return Points.element(indexOf(V, 0, Points.ownIndex(V), At), At).Index;

@@ -468,12 +468,30 @@ void Collectives::exchange(ArrayRef<ValueId> Reductions) {
     Values.noteExchange();
   }
 
-  for (ValueId V : Reductions)
-    for (ValueId Sibling = V; Sibling < F.size(); ++Sibling)
-      if (areSiblings(F[Sibling], F[V]))
-        for (const Accumulation &A = Accumulations[V];
-             auto [At, Which] : A.Results)
-          Values.publish(
-              Sibling, At,
-              B.cast(A.States[Which][F[Sibling].Bits], F[Sibling].Type));
+  for (ValueId V : Reductions) {
+    // An idle point may have an index in range, at which an idle reader looks
+    // for it.
+    SmallVector<PointId> Idle;
+    for (ArrayRef<PointId> Members : groupPoints(V)) {
+      const Element &E = Points.ownElement(V, Members[0]);
+      MaybePredicate InRange = Predicate();
+      if (E.Exists)
+        continue;
+      for (auto [I, Extent] : llvm::zip_equal(E.Index, rootShape(F.Nodes, V)))
+        requireBelow(InRange, I, Extent);
+      if (InRange)
+        Idle.push_back(Members[0]);
+    }
+    for (ValueId Sibling = V; Sibling < F.size(); ++Sibling) {
+      if (!areSiblings(F[Sibling], F[V]))
+        continue;
+      DType Type = F[Sibling].Type;
+      for (const Accumulation &A = Accumulations[V];
+           auto [At, Which] : A.Results)
+        Values.publish(Sibling, At,
+                       B.cast(A.States[Which][F[Sibling].Bits], Type));
+      for (PointId At : Idle)
+        Values.publish(Sibling, At, B.constant(Type, 0));
+    }
+  }
 }

@@ -98,6 +98,12 @@ TEST(ProductsTest, PiecesOfAResultMayEndInsideATile) {
                                     .CutRefusedKernels = false}});
 }
 
+TEST(ProductsTest, IdleThreadsFindTheSlotsOfIdleSums) {
+  checkProgram(program("x: f32[1, 2], w: f32[2, 6]",
+                       "y = x @ w; "
+                       "return y + concatenate([-y[:, 3:], y[:, :3]], 1)"));
+}
+
 TEST(ProductsTest, BitFieldsKeepTheirSigns) {
   for (StringRef Field : {"w & -1", "w & 127", "(w >> 4) + -3", "(w >> 2) & 63",
                           "(w << 4) >> 4", "(w >> 1) - 100"})
