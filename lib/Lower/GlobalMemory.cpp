@@ -41,7 +41,7 @@ void GlobalMemory::store(ValueId V, PointId At, Value Content,
       require(When, Condition::equal(Here.Loops[I], 0));
   for (LoopKind Kind : {LoopKind::Grid, LoopKind::Cluster, LoopKind::Thread})
     requireNoSurplus(When, V, Kind);
-  if (!When)
+  if (!When || !E.Exists)
     return;
   bool Repeated = !When->empty(), Scatters = N.Opcode == Op::Scatter;
   for (const Condition &C : Unique)

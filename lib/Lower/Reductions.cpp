@@ -470,15 +470,32 @@ void Collectives::exchange(ArrayRef<ValueId> Reductions) {
     Values.noteExchange();
   }
 
-  for (ValueId V : Reductions)
+  for (ValueId V : Reductions) {
     if (isStaged(V))
       formRuns(Accumulations[V]);
-  for (ValueId V : Reductions)
-    for (ValueId Sibling = V; Sibling < F.size(); ++Sibling)
-      if (areSiblings(F[Sibling], F[V]))
-        for (const Accumulation &A = Accumulations[V];
-             auto [At, Which] : A.Results)
-          Values.publish(
-              Sibling, At,
-              B.cast(A.States[Which][F[Sibling].Bits], F[Sibling].Type));
+    // An idle point may have an index in range, at which an idle reader looks
+    // for it.
+    SmallVector<PointId> Idle;
+    for (ArrayRef<PointId> Members : groupPoints(V)) {
+      const Element &E = Points.ownElement(V, Members[0]);
+      MaybePredicate InRange = Predicate();
+      if (E.Exists)
+        continue;
+      for (auto [I, Extent] : llvm::zip_equal(E.Index, rootShape(F.Nodes, V)))
+        requireBelow(InRange, I, Extent);
+      if (InRange)
+        Idle.push_back(Members[0]);
+    }
+    for (ValueId Sibling = V; Sibling < F.size(); ++Sibling) {
+      if (!areSiblings(F[Sibling], F[V]))
+        continue;
+      DType Type = F[Sibling].Type;
+      for (const Accumulation &A = Accumulations[V];
+           auto [At, Which] : A.Results)
+        Values.publish(Sibling, At,
+                       B.cast(A.States[Which][F[Sibling].Bits], Type));
+      for (PointId At : Idle)
+        Values.publish(Sibling, At, B.constant(Type, 0));
+    }
+  }
 }

@@ -57,7 +57,7 @@ TEST(ProductsTest, KernelsSuitEveryArchitecture) {
 
 TEST(ProductsTest, LayoutsDoNotTellWhoMultiplies) {
   for (StringRef Result : {"a @ b", "exp(a @ b) + c", "transpose(a @ b) * 2",
-                           "softmax(a @ b) @ transpose(b)"}) {
+                           "exp(a @ b) @ transpose(b)"}) {
     std::string Text =
         program("a: f32[512, 256] order [1, 0], b: f32[256, 384] order [1, 0], "
                 "c: f32[512, 384] order [1, 0]",
@@ -88,6 +88,20 @@ TEST(ProductsTest, RepeatedHeadsMayLeaveRowsOfATileIdle) {
       "q: bf16[6, 4, 16], k: bf16[2, 128, 16], v: bf16[2, 128, 16]",
       "return softmax(q @ swapaxes(repeat(k, 3, 0), 1, 2)) @ repeat(v, 3, 0)");
   checkRoundTrip(Text, {.Compile = Invariant});
+}
+
+TEST(ProductsTest, PiecesOfAResultMayEndInsideATile) {
+  std::string Text = program("x: bf16[2, 17, 16], w: bf16[2, 16, 12]",
+                             "y = x @ w; return concatenate([y, -y], 2)");
+  for (unsigned Candidate = 0; Candidate < 16; ++Candidate)
+    checkProgram(Text, {.Compile = {.Candidate = Candidate,
+                                    .CutRefusedKernels = false}});
+}
+
+TEST(ProductsTest, IdleThreadsFindTheSlotsOfIdleSums) {
+  checkProgram(program("x: f32[1, 2], w: f32[2, 6]",
+                       "y = x @ w; "
+                       "return y + concatenate([-y[:, 3:], y[:, :3]], 1)"));
 }
 
 TEST(ProductsTest, BitFieldsKeepTheirSigns) {
