@@ -154,7 +154,7 @@ void ProductSearch::chooseWarps(ProductTiling C) {
 
 void ProductSearch::chooseBlocks(ProductTiling C) {
   constexpr int64_t MaxCluster = 8, MaxSplits = 128, FewWarps = 4,
-                    EnoughWaves = 16;
+                    EnoughWaves = 16, EnoughTiles = 4;
   if (Given.FixedOrder) {
     C.Splits = chained() && MaySplit ? 2 : 1;
     return add(C);
@@ -168,6 +168,8 @@ void ProductSearch::chooseBlocks(ProductTiling C) {
     return;
   if (!chained() || C.DepthWarps == 1 || C.DepthWarps < P.Groups)
     add(C);
+  if (!chained() && P.Company * Tiles >= EnoughTiles * P.T.Multiprocessors)
+    return;
   for (int64_t Ways : powersOfTwo(2, std::min(Steps, MaxSplits))) {
     ProductTiling Shared = C;
     if (Shared.Cluster = Ways;
@@ -205,14 +207,17 @@ weft::enumerateProductTilings(const TilingProblem &Given,
   ProductSearch Search{
       Given, P,
       Given.MaySplit && !Roles.readsAcrossPieces() && !P.RowStatistics, All};
-  if (P.Staged && !getenv("WEFT_NOSTAGE"))
+  // With one row, the tensor cores pay only where they also unpack.
+  bool Plain = P.Rows == 1 && !P.FeederDepth && !P.LargeWork &&
+               P.LargeBytes >= 2 * P.Products && !Given.FixedOrder &&
+               !P.ResultStatistics;
+  if (P.Staged && !Plain)
     P.searchStaged(Search.MaySplit, [&](ProductTiling C) { Search.add(C); });
   // The other tilings serve few rows, and cannot reduce their results.
   bool Alone =
       !Search.Found.empty() && llvm::any_of(Given.F.Nodes, isStagedProduct);
   if (!Alone && !P.ResultStatistics) {
-    if (P.Instruction &&
-        !(getenv("WEFT_FMA") && P.Rows == 1 && P.LargeWork == 0))
+    if (P.Instruction && !Plain)
       Search.chooseLanes({P.Instruction});
     if (!P.Instruction || !Given.FixedOrder)
       Search.chooseLanes({});

@@ -162,7 +162,7 @@ void ProductProblem::searchStaged(
     if (Sums > MaxSums)
       return;
     for (int64_t Deep :
-         powersOfTwo(Line, Sums > MaxSentSums ? Line : Tile::MaxStaged)) {
+         powersOfTwo(Line, Sums > MaxSums / 2 ? Line : Tile::MaxStaged)) {
       C.DepthLanes = Deep;
       ChooseStages(C);
       for (int64_t Ways = 2;

@@ -177,7 +177,7 @@ std::string Printer::fields(const Step &S) {
                    text(Own->Right), In);
   if (auto *Own = S.as<AwaitSums>())
     return formatv("all but {} {}", Own->Pending, In);
-  if (auto *Own = S.as<AwaitBoxes>())
+  if (auto *Own = S.as<AwaitRound>())
     return formatv("mbarrier {}, parity {}", text(Own->MBarrier),
                    text(Own->Parity));
   if (auto *Own = S.as<Release>())

@@ -61,7 +61,7 @@ static auto exprsOf(Wgmma &S) { return std::tie(S.Left, S.Right.Start); }
 static auto exprsOf(Fetch &S) {
   return std::tie(S.When, S.Empty, S.Parity, S.Full, S.Boxes);
 }
-static auto exprsOf(AwaitBoxes &S) { return std::tie(S.MBarrier, S.Parity); }
+static auto exprsOf(AwaitRound &S) { return std::tie(S.MBarrier, S.Parity); }
 static auto exprsOf(Release &S) { return std::tie(S.MBarrier, S.When); }
 static auto exprsOf(Versions &S) { return std::tie(S.Interior); }
 static auto exprsOf(auto &) { return std::tie(); }

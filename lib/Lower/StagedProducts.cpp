@@ -92,6 +92,12 @@ void Collectives::multiplyStaged(Accumulation &A) {
   for (auto [Which, Own] : llvm::enumerate(Sums))
     for (PointId At : Groups[Which * Count])
       Own = multiplyStaged(V, At, Own, A.Running);
+  if (llvm::any_of(llvm::seq<ValueId>(V + 1, F.size()),
+                   [&](ValueId Later) { return isStaged(Later); }) &&
+      !carries(V))
+    Tiles.awaitTurn();
+  else
+    Tiles.passTurn();
   for (State &Own : Sums)
     if (!A.Running)
       Own = awaitSums(Own);

@@ -215,6 +215,10 @@ Error Attempt::commit() {
     describe(V);
     K.Prefetches |= isPrefetched(V);
   }
+  if (Tiles.TookTurns)
+    K.Notes.Remarks.push_back(
+        {ir::Pass::TakeTurns,
+         "one warpgroup at a time does the work between two products"});
   if (Bounded)
     K.Notes.Remarks.push_back(
         {ir::Pass::Skip,

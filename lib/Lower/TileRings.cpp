@@ -119,16 +119,22 @@ size_t TileRings::depthOf(const Tiles &Wanted) const {
   return Depth;
 }
 
+std::pair<Expr, Expr> TileRings::countRounds(size_t Depth) const {
+  Expr Round, Rounds = 1;
+  for (size_t I = 1; I <= Depth; ++I) {
+    const StepBuilder::Scope &Loop = B.scopes()[I];
+    Round = Round * (Loop.Count - Loop.Start) + Loop.Variable - Loop.Start;
+    Rounds = Rounds * (Loop.Count - Loop.Start);
+  }
+  return {Round, Rounds};
+}
+
 /// Opens the ring if it is new, and waits for its current stage.
 TileRings::Ring &TileRings::ringAt(size_t Depth, int64_t Stages) {
   if (auto Open = Rings.find(Depth); Open != Rings.end())
     return Open->second;
-  Ring R{Stages, 0, 1};
-  for (size_t I = 1; I <= Depth; ++I) {
-    const StepBuilder::Scope &Loop = B.scopes()[I];
-    R.Round = R.Round * (Loop.Count - Loop.Start) + Loop.Variable - Loop.Start;
-    R.Rounds = R.Rounds * (Loop.Count - Loop.Start);
-  }
+  auto [Round, Rounds] = countRounds(Depth);
+  Ring R{Stages, Round, Rounds};
   // A whole inner loop hides the fetch for an outer one.
   R.Stages = std::clamp<int64_t>(
       R.Rounds.max(), 1,
@@ -138,7 +144,7 @@ TileRings::Ring &TileRings::ringAt(size_t Depth, int64_t Stages) {
     B.Result.MBarriers.append({{unsigned(R.full(Stage).constant())},
                                {unsigned(R.empty(Stage).constant()),
                                 K.Code.Threads / Target::WarpSize}});
-  B.addEffect(ir::AwaitBoxes{R.full(R.Round), R.Round / R.Stages % 2});
+  B.addEffect(ir::AwaitRound{R.full(R.Round), R.Round / R.Stages % 2});
   return Rings[Depth] = std::move(R);
 }
 
@@ -235,8 +241,30 @@ ir::Step TileRings::fetch(const Ring &R, const Expr &Round) const {
   return S;
 }
 
+void TileRings::awaitTurn() {
+  size_t Depth = B.scopes().size() - 1;
+  if (Turn || !Depth || K.Code.Threads != 2 * GroupThreads ||
+      !K.Code.runs(ir::Pass::TakeTurns) || getenv("WEFT_NOTURN"))
+    return;
+  Expr First = Storage.allocate(2, DType::I64) * 8,
+       Group = Thread / GroupThreads;
+  for (unsigned Offset : {0, 8})
+    B.Result.MBarriers.push_back(
+        {unsigned(First.constant() + Offset), GroupThreads / Target::WarpSize});
+  B.addEffect(ir::AwaitRound{First + Group * 8,
+                             (countRounds(Depth).first + 1 - Group) % 2});
+  Turn = {First + 8 - Group * 8, Depth};
+  TookTurns = true;
+}
+
+void TileRings::passTurn() {
+  if (Turn && Turn->second == B.scopes().size() - 1)
+    B.addEffect(ir::Release{std::exchange(Turn, std::nullopt)->first});
+}
+
 void TileRings::finishBody() {
   size_t Depth = B.scopes().size() - 1;
+  passTurn();
   auto Open = Rings.find(Depth);
   bool Lags = Running && Open != Rings.end() && Open->second.Stages > 1;
   if (unsigned Count = std::exchange(Running, 0))

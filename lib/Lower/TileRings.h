@@ -25,6 +25,12 @@ public:
   std::optional<ir::SharedTile> read(ValueId V, bool Right, PointId At);
   /// An instruction of the innermost loop goes on into the next iteration.
   void leaveRunning() { ++Running; }
+  /// This is the pass `take_turns`. Two warpgroups that start together would
+  /// both multiply, and then both leave the tensor cores idle. So only one at a
+  /// time does the work between two products of a loop.
+  void awaitTurn();
+  void passTurn();
+  bool TookTurns = false;
   /// Ends the innermost open scope, and refills its ring.
   void finishBody();
 
@@ -55,12 +61,17 @@ private:
   GlobalMemory &Global;
   std::map<size_t, Ring> Rings; ///< By the depth of their scope.
   unsigned Running = 0;
+  /// While a warpgroup has the turn, the other's mbarrier and the scope's
+  /// depth.
+  std::optional<std::pair<Expr, size_t>> Turn;
 
   SourceElement elementOf(ValueId V, bool Right, PointId At, int64_t Group,
                           const Expr &Across, const Expr &Along);
   std::optional<Layout> layOut(ValueId V, bool Right, PointId At,
                                int64_t Group);
   size_t depthOf(const Tiles &Wanted) const;
+  /// The iteration of the scope at \p Depth, and how many it has.
+  std::pair<Expr, Expr> countRounds(size_t Depth) const;
   Ring &ringAt(size_t Depth, int64_t Stages);
   ir::Fetch::Box describe(const Layout &Tile, const Box &One);
   Expr hold(Ring &R, const Tiles &Wanted);

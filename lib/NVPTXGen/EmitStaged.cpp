@@ -21,7 +21,7 @@ void KernelEmitter::emit(const ir::Fetch &S) {
       Own[2] = B.CreateSelect(Index.emit(One.Inside), Own[2], B.getInt32(-1));
       Own.push_back(sharedByte(One.To));
     }
-    emit(ir::AwaitBoxes{S.Empty, S.Parity});
+    emit(ir::AwaitRound{S.Empty, S.Parity});
     onlyIf(gpu::electLane(B), [&] {
       gpu::expectBytes(B, Full, S.Bytes);
       for (auto [One, Own] : llvm::zip_equal(S.Boxes, Boxes))
@@ -31,7 +31,7 @@ void KernelEmitter::emit(const ir::Fetch &S) {
   });
 }
 
-void KernelEmitter::emit(const ir::AwaitBoxes &S) {
+void KernelEmitter::emit(const ir::AwaitRound &S) {
   Value *MBarrier = sharedByte(S.MBarrier);
   gpu::awaitMBarrier(B, MBarrier, narrowIndex(S.Parity),
                      /*FromOtherBlocks=*/false);

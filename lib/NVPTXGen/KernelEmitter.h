@@ -113,7 +113,7 @@ struct KernelEmitter {
     return B.CreateTrunc(Index.emit(E), B.getInt32Ty());
   }
   void emit(const ir::Fetch &S);
-  void emit(const ir::AwaitBoxes &S);
+  void emit(const ir::AwaitRound &S);
   void emit(const ir::Release &S);
   ValueList emit(const ir::Wgmma &S);
   ValueList emit(const ir::AwaitSums &S) {

@@ -138,11 +138,12 @@ Error KernelSuite::measure(const Workload &W, Candidate &C) {
   for (const Array &Tensor : llvm::concat<const Array>(Inputs, *Outputs))
     C.Bytes += Tensor.bytes();
 
-  // Nothing runs in this call, so any aligned address serves as its workspace.
+  // Nothing runs in this call, so any aligned address that a tensor map can
+  // hold serves as its workspace.
   std::vector<DLTensor> Results = views(*Outputs);
   Call Observed = Call(Views, Results).on(S.Device).with(W.Sizes);
-  Observed.Workspace = reinterpret_cast<void *>(uintptr_t(1) << 60);
-  Observed.WorkspaceBytes = size_t(1) << 56;
+  Observed.Workspace = reinterpret_cast<void *>(uintptr_t(1) << 42);
+  Observed.WorkspaceBytes = size_t(1) << 42;
   Observed.User = &C;
   Observed.Intercept = [](void *User, const WeftLaunch *Launch) {
     Candidate &Seen = *static_cast<Candidate *>(User);

@@ -267,12 +267,12 @@ struct Fetch {
 };
 
 /// Waits for the round of the mbarrier that has this parity.
-struct AwaitBoxes {
+struct AwaitRound {
   Expr MBarrier, Parity;
-  bool operator==(const AwaitBoxes &) const = default;
+  bool operator==(const AwaitRound &) const = default;
 };
 
-/// Counts this warp in the mbarrier, as one that has done with some boxes.
+/// Counts this warp as one arrival at the mbarrier.
 struct Release {
   Expr MBarrier;
   Predicate When;
