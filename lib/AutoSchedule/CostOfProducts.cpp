@@ -1,6 +1,7 @@
 //===- CostOfProducts.cpp - How long a contraction takes ------------------===//
 #include "Search.h"
 #include "weft/AutoSchedule/ProductTiling.h"
+#include "weft/IdModel/Boxes.h"
 
 using namespace weft;
 using Reduction = Contraction::Reduction;
@@ -24,6 +25,14 @@ static double workOf(const Fragment &F, const VaryingFactors &Varying,
                         Varying[Operand].size() == Varying[V].size();
   }
   return Work;
+}
+
+/// Whether the condition \p V compares a position with a size, as that does which
+/// ends the last chunk.
+static bool onlyPads(const Fragment &F, ValueId V) {
+  const Node &N = F[sourceOf(F.Nodes, V)];
+  return N.Opcode == Op::Less &&
+         llvm::is_contained({Op::Constant, Op::Size}, F[sourceOf(F.Nodes, N.Operands[1])].Opcode);
 }
 
 static const MatrixInstruction *findInstruction(const Fragment &F,
@@ -93,6 +102,9 @@ ProductProblem::ProductProblem(const TilingProblem &P, const Coefficients &K)
   constexpr double CombineWork = 3;
   ResultWork = workOf(F, Varying, Epilogue) + CombineWork * ResultStatistics;
   findStaged(P);
+  for (const Node &N : F.Nodes)
+    Masked |= FeederDepth && N.Opcode == Op::Select && N.Type >= DType::F16 &&
+              !onlyPads(F, N.Operands[0]);
 
   // What a word packs does not move the address.
   const FactorList &Inner = C.Factors[Contraction::Depth],
@@ -137,12 +149,17 @@ int64_t ProductProblem::tilesToSum(const ProductTiling &C) const {
                  : divideCeil(Depth, C.warpDepth());
 }
 
+double ProductProblem::liveSteps(const ProductTiling &C) const {
+  return std::ceil(liveShare() * divideCeil(tilesToSum(C), C.ways()));
+}
+
 namespace {
 /// What one warp does in one iteration, and afterwards.
 struct WarpEffort {
   double Instructions, Multiplies = 0, Wavefronts;
   double LargeBytes, SmallBytes;
   double Sums, Registers, Finish;
+  bool HalfLines;
 };
 } // namespace
 
@@ -176,6 +193,7 @@ static WarpEffort effortOf(const ProductProblem &P, const ProductTiling &C) {
       LargeLoads * Lanes * Width / std::min(Adjacent, Line) +
       SmallLoads * SmallLines * (C.Instruction ? std::min(Tall, 8.0) : 1);
 
+  E.HalfLines = C.Instruction && Adjacent < Line && !P.FeederDepth;
   E.Instructions =
       LoopInstructions + LargeLoads + SmallLoads + Small * P.SmallWork;
   double Shuffles = 0;
@@ -243,7 +261,7 @@ void ProductProblem::estimate(ProductTiling &C) const {
                          Target::RegistersPerSM / (C.Registers * C.block()),
                          int64_t(T.SharedPerSM / Shared)});
   int64_t RowTiles = divideCeil(Rows, C.rows()),
-          Steps = divideCeil(tilesToSum(C), C.ways()) *
+          Steps = liveSteps(C) *
                   (Grouped ? divideCeil(Depth, C.warpDepth()) : 1);
   C.ReadsOnce = RowTiles * C.RowWarps == 1;
   C.Blocks = double(Batch) * RowTiles * divideCeil(Columns, C.columns()) *
@@ -273,8 +291,11 @@ void ProductProblem::estimate(ProductTiling &C) const {
   double Strip = LargeBytes / Products *
                  (C.AlongDepth ? C.warpDepth() * C.warpGroups() * C.DepthWarps
                                : C.columns());
-  double DRAMBytes =
-      Bytes * (1 + (FeederDepth ? 0 : K.ProductStripBytes / Strip));
+  if (FeederDepth)
+    Strip = E.LargeBytes * C.DepthWarps;
+  double DRAMBytes = Bytes * liveShare() *
+                     (1 + (FeederDepth ? K.ChainStripBytes : K.ProductStripBytes) / Strip +
+                      E.HalfLines * K.HalfLineOverhead);
   if (C.Splits > 1)
     DRAMBytes +=
         C.Blocks * Results * 8 * LastReductions * (FeederDepth ? 2 : 1);
@@ -285,7 +306,7 @@ void ProductProblem::estimate(ProductTiling &C) const {
          Busiest = std::ceil(Company * C.Blocks /
                              multiprocessorsFor(C.Cluster, T, K)),
          Warps = Busiest * C.warps();
-  double Life = Steps * K.ProductMemoryLatency +
+  double Life = Steps * (FeederDepth ? K.ChainMemoryLatency : K.ProductMemoryLatency) +
                 Transfer * (Steps > 1 ? K.LoopTransferShare : 1) +
                 Instructions * K.ProductInstructionLatency +
                 RowStatistics * K.StatisticLatency +
@@ -296,7 +317,8 @@ void ProductProblem::estimate(ProductTiling &C) const {
        Warps * Steps * E.Multiplies / (Issue * T.tensorRate() * K.TensorRate),
        Warps * Steps * E.Wavefronts / (Issue * K.ProductWavefrontRate),
        std::ceil(Busiest / C.BlocksPerSM) * Life});
-  C.Micros = K.ProductLaunchTime + Limit + (C.Splits > 1) * K.ProductSplitTime +
+  C.Micros = K.ProductLaunchTime + Limit +
+ (C.Cluster - 1) * Results * LastReductions / C.block() * K.ReceivedSumTime + (C.Splits > 1) * K.ProductSplitTime +
              (Busiest > C.BlocksPerSM ? Life : Life / Steps) * K.TailShare +
              (Steps > 1 && T.EarlyLaunch && !FeederDepth) * K.LateLoadTime;
 }

@@ -70,45 +70,36 @@ void ProductProblem::estimateStaged(ProductTiling &C) const {
          Busiest =
              std::ceil(Company * Tiles / multiprocessorsFor(C.Cluster, T, K)),
          Together = std::min<double>(Busiest, C.BlocksPerSM),
-         Steps = divideCeil(tilesToSum(C), C.ways());
+         Steps = liveSteps(C);
   // Each instruction reads both its tiles from shared memory.
   double Work = Tall * Deep * (Wide * Products + FeederDepth),
          Across = C.Turned ? C.warpRows() : C.warpColumns(),
          Reads = 2 * Work * (1.0 / GroupRows + 1 / Across),
-         Real =
-             StageBytes *
-             (FeederDepth ? 1
-                          : (std::min<double>(Tall, Rows) + Wide * Products) /
-                                (Tall + Wide * Products));
+         Overhang = FeederDepth ? 0 : std::max(Tall - Rows, 0.0) * Deep * SmallBytes;
   double Multiply = smoothMaximum(
              {Work / (Issue * T.tensorRate() * K.StagedTensorRate),
               (Reads + StageBytes) / (Issue * Lanes * K.StagedSharedRate)}),
-         Softmax = C.warps() *
-                   (Scores * (SmallWork + K.ScoreInstructions) +
-                    2 * Sums * (Scores > 0)) /
+         Softmax = C.warps() * (Scores * (SmallWork + K.ScoreInstructions) + 2 * Sums * (Scores > 0)) /
                    Issue * std::max(Needed / MaxRegisters, 1.0);
   // A warpgroup's softmax overlaps only with the products of others.
-  double Groups = Together * C.warps() / Staged->Warps;
+  double Overlap = Together * (C.RowWarps > 1 ? K.TurnOverlap : 1);
   double Step = smoothMaximum(
-      {Multiply + Softmax * K.SoftmaxExposure / Groups,
-       Real / (T.share(T.Card.CacheBytes) * K.StagedCacheRate),
+      {Multiply, Softmax, FeederDepth ? (Multiply + Softmax * K.LoneSoftmaxTime) / Overlap : 0,
+       (StageBytes + Overhang * K.OverhangLines) / (T.share(T.Card.CacheBytes) * K.StagedCacheRate),
        K.BoxLatency / (Together * std::max<int64_t>(C.Stages - 1, 1)),
        K.StageTime / Together});
   double Results = std::min<double>(Tall, Rows) * Wide,
-         Finish =
-             K.TileTime + Results * ResultBytes / (DRAM * K.StagedPortRate) +
-             (C.Splits > 1 ? 0
-                           : Tall * Wide * (ResultWork + K.SumInstructions) /
-                                 (Lanes * Issue * K.EpilogueIssueRate));
+         Finish = K.TileTime + !C.Resident * K.FirstBoxTime +
+                  Results * ResultBytes / (DRAM * K.StagedPortRate) +
+                  (C.Splits > 1 ? 0 : Tall * Wide * (ResultWork + K.SumInstructions) /
+                      (Lanes * Issue * K.EpilogueIssueRate));
   double Partials = C.Splits > 1 ? Tiles * Results * Products * 8 : 0;
   C.Micros =
-      K.StagedLaunchTime + (C.Cluster > 1) * K.ProductClusterLatency +
+      K.StagedLaunchTime + (C.Cluster - 1) * Sums * K.ReceivedSumTime +
       (C.Splits > 1 || ResultStatistics) * K.ProductSplitTime +
       Partials / (DRAM * T.Multiprocessors) +
-      smoothMaximum(
-          {Company * Bytes / (DRAM * K.StagedDRAMRate * T.Multiprocessors),
-           Busiest * (Steps * Step +
-                      Finish * (Together > 1 ? K.SharedFinishShare : 1))});
+      smoothMaximum({Company * Bytes / (DRAM * K.StagedDRAMRate * T.Multiprocessors),
+                     Busiest * (Steps * Step + Finish * (Together > 1 ? K.SharedFinishShare : 1))});
 }
 
 /// The widths of an instruction for an axis of \p Length, in multiples of
@@ -171,7 +162,7 @@ void ProductProblem::searchStaged(
            Ways *= 2) {
         ProductTiling Shared = C;
         if (Shared.Cluster = Ways;
-            Sums <= MaxSentSums && Ways <= std::min(T.MaxCluster, 4u))
+            Sums <= MaxSentSums && Ways <= std::min(T.MaxCluster, 2u))
           ChooseStages(Shared);
         Shared = C;
         if (Shared.Splits = Ways; MaySplit)
@@ -183,11 +174,13 @@ void ProductProblem::searchStaged(
   };
 
   ProductTiling C{Staged};
+  if (FeederDepth && Rows <= Tile::Rows)
+    return;
   if (FeederDepth) {
     C.RowLanes = GroupRows;
     C.ColumnLanes = llvm::alignTo(Columns, Tile::Columns);
     C.DepthLanes = Depth;
-    for (C.RowWarps = 1; C.RowWarps <= 3 && (C.RowWarps - 1) * GroupRows < Rows;
+    for (C.RowWarps = 1; C.RowWarps <= 2 && (C.RowWarps - 1) * GroupRows < Rows;
          ++C.RowWarps)
       ChooseStages(C);
     return;

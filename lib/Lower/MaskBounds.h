@@ -10,8 +10,8 @@ namespace weft::lower {
 /// loop. There is at least one iteration, and all threads of a block have the
 /// same.
 ///
-/// The pass `skip` tests each iteration instead, which serves any mask. That
-/// will not do for tiles that are fetched ahead.
+/// This is the first half of the pass `skip`. The second tests each iteration,
+/// which serves any mask, but not tiles that are fetched ahead.
 std::pair<Expr, Expr> boundByMasks(const PartContext &Context,
                                    LoopPoints &Points, StepBuilder &B,
                                    Evaluator &Values, unsigned LoopClass,

@@ -90,8 +90,12 @@ void Attempt::emitLoop(const ItemList &Items, size_t Depth) {
   const Nest::Loop *Outer = std::exchange(Innermost, &L);
   std::pair<Expr, Expr> Range(0, L.Extent);
   auto Inside = llvm::map_to_vector(Items, [](const Item *I) { return I->V; });
-  if (!Depth && K.Code.Cluster == 1 && K.Code.runs(ir::Pass::Skip) &&
-      llvm::any_of(Inside, [&](ValueId V) { return isStaged(V); }))
+  // An exchange within the cluster counts its rounds from 0.
+  auto Exchanges = [&](const Item *I) {
+    return I->Finishes && llvm::any_of(llvm::zip_equal(P.domain(I->V).loops(), loopsOf(I->V).Reduced.IsReduced),
+        [](auto Loop) { return std::get<0>(Loop).Kind == LoopKind::Cluster && std::get<1>(Loop); });
+  };
+  if (!Depth && K.Code.runs(ir::Pass::Skip) && llvm::none_of(Items, Exchanges) && !getenv("WEFT_NOBOUND"))
     Range = boundByMasks(*this, Points, B, Values, Items[0]->Loops[0], Inside);
   Bounded |= Range != std::pair<Expr, Expr>(0, L.Extent);
   B.beginLoop(L.variable(), Range.first, Range.second);

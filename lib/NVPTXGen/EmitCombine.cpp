@@ -52,6 +52,9 @@ Value *BatchCombiner::total(ArrayRef<Value *> Batch, Op Opcode, DType As) {
   for (size_t I = 0; I + 1 < Of.size(); I += 2)
     Of.push_back(Math.emit(Opcode, As, As, {Of[I], Of[I + 1]}));
   Value *V = Of.back();
+  if (As == DType::Bool && LaneMask == Target::WarpSize - 1 &&
+      (Opcode == Op::Or || Opcode == Op::Maximum))
+    return gpu::anyLane(B, V);
   for (unsigned Mask = Target::WarpSize / 2; Mask; Mask /= 2) {
     if (!(LaneMask & Mask))
       continue;

@@ -22,6 +22,7 @@ struct KernelEmitter {
   /// Whether what the kernel only reads is constant from its start.
   bool Invariant;
   const ir::LiveRanges Ranges{Part};
+  const bool HasMma = Part.contains<ir::Mma>(Part.Body);
 
   std::vector<ValueList> Values = std::vector<ValueList>(Part.Steps.size());
   /// The step that is being emitted, and the values of its operands.

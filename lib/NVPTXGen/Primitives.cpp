@@ -104,6 +104,10 @@ Value *weft::gpu::shuffleUp(Builder &B, Value *V, unsigned Distance) {
   return shuffle(B, Intrinsic::nvvm_shfl_sync_up_i32, V, Distance, /*Clamp=*/0);
 }
 
+Value *weft::gpu::anyLane(Builder &B, Value *Holds) {
+  return B.CreateIntrinsic(Intrinsic::nvvm_vote_any_sync, {B.getInt32(~0U), Holds});
+}
+
 Value *weft::gpu::computeInAssembly(Builder &B, Type *Result, StringRef Text,
                                     StringRef Constraints,
                                     ArrayRef<Value *> Operands) {
@@ -138,7 +142,7 @@ SmallVector<Value *, 3> weft::gpu::multiplyTiles(Builder &B,
   });
 }
 
-Value *weft::gpu::loadOnce(Builder &B, Value *Global) {
+Value *weft::gpu::loadOnce(Builder &B, Value *Global, bool FetchesAround) {
   Value *Policy = computeInAssembly(
       B, B.getInt64Ty(), "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;",
       "=l");
@@ -149,7 +153,7 @@ Value *weft::gpu::loadOnce(Builder &B, Value *Global) {
   Value *Words = B.CreateCall(
       InlineAsm::get(Signature,
                      std::string("ld.global.L1::no_allocate.L2::cache_hint") +
-                         (getenv("WEFT_L2") ? ".L2::256B" : "") +
+                         (FetchesAround && !getenv("WEFT_L2") ? ".L2::256B" : "") +
                          ".v4.b32 "
                          "{$0, $1, $2, $3}, [$4], $5;",
                      "=r,=r,=r,=r,l,l", /*hasSideEffects=*/true),

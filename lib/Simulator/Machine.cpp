@@ -213,6 +213,12 @@ static uint32_t shuffleUp(Thread &T, Site Where, uint32_t /*Members*/,
                  T.lane() - (T.lane() < Distance ? 0 : Distance));
 }
 
+static uint32_t anyLane(Thread &T, Site Where, uint32_t /*Members*/, uint32_t Holds) {
+  ArrayRef All(T.warp().Values[T.warp().Turn], T.warp().Shuffle.Size);
+  shuffle(T, Where, Holds, 0);
+  return llvm::is_contained(All, 1);
+}
+
 void sim::syncWarp(Thread &T, Site Where) { shuffle(T, Where, 0, 0); }
 
 static void clusterArriveRelaxed(Thread &T) {
@@ -389,6 +395,7 @@ ArrayRef<Import> sim::operations() {
       {"nvvm.barrier.cta.sync.aligned.all", (void *)barrier},
       {"nvvm.bar.warp.sync", (void *)syncWarp},
       {"nvvm.shfl.sync.bfly.i32", (void *)shuffleXor},
+      {"nvvm.vote.any.sync", (void *)anyLane},
       {"nvvm.shfl.sync.up.i32", (void *)shuffleUp},
       {"createpolicy.fractional", (void *)createPolicy},
       {"ld.global.L1::no_allocate", (void *)loadOnce},

@@ -83,6 +83,8 @@ struct ProductProblem {
   /// The instructions for one element of each operand, and of a result.
   double LargeWork = 0, SmallWork = 0, ResultWork = 0;
   int64_t RowStatistics = 0, GroupStatistics = 0, ResultStatistics = 0;
+  /// Whether a mask, other than the end of the depth, excludes some scores.
+  bool Masked = false;
   /// The bytes that are loaded and stored for one result.
   double ResultBytes = 0;
 
@@ -98,6 +100,9 @@ struct ProductProblem {
 
   /// How many tiles of \p C the depth or the groups make.
   int64_t tilesToSum(const ProductTiling &C) const;
+  /// The iterations of one of \p C's warps that a mask is likely to leave.
+  double liveSteps(const ProductTiling &C) const;
+  double liveShare() const { return Masked ? K.MaskedShare : 1; }
   void estimate(ProductTiling &C) const;
 
   // StagedTilings.cpp

@@ -35,6 +35,9 @@ void syncWarp(Builder &B);
 Value *shuffleXor(Builder &B, Value *V, unsigned Mask);
 Value *shuffleUp(Builder &B, Value *V, unsigned Distance);
 
+/// Whether the i1 \p Holds in any of a warp's 32 lanes.
+Value *anyLane(Builder &B, Value *Holds);
+
 /// The result of PTX that has no effect, and that the simulator knows.
 Value *computeInAssembly(Builder &B, llvm::Type *Result, StringRef Text,
                          StringRef Constraints,
@@ -47,8 +50,9 @@ SmallVector<Value *, 3> multiplyTiles(Builder &B, ArrayRef<Value *> Left,
                                       ArrayRef<Value *> Sums);
 
 /// Loads four aligned i32 that will not be read again, so that they displace
-/// nothing in L1 and are the first to leave L2.
-Value *loadOnce(Builder &B, Value *Global);
+/// nothing in L1 and are the first to leave L2. With \p FetchesAround, L2 gets
+/// their whole 256 bytes.
+Value *loadOnce(Builder &B, Value *Global, bool FetchesAround);
 
 /// Copies 4, 8 or 16 aligned bytes, which are zeros unless \p Reads. They
 /// arrive when the issuing thread has committed their group and waited until at

@@ -13,7 +13,7 @@ struct Rates {
   /// reach are those of a Hopper card.
   static constexpr Rates estimate(unsigned Multiprocessors, unsigned MHz,
                                   double PeakDRAMBytes) {
-    constexpr double DRAMShare = 0.8857, CacheBytesPerCycle = 32,
+    constexpr double DRAMShare = 0.8857, CacheBytesPerCycle = 36.2,
                      InstructionsPerCycle = 3.8;
     double Cycles = Multiprocessors * (MHz / 1e3);
     return {unsigned(DRAMShare * PeakDRAMBytes) + 1,
