@@ -431,7 +431,10 @@ Expected<Frame> Frame::analyse(const Fragment &F, StrideLookup StridesOf,
                                    A.Displaced, Sizes, FixedOrder);
   if (R.Products && (FixedOrder || A.prefersContraction()))
     return std::move(R);
-  if (FixedOrder && HasMatmuls && llvm::count_if(F.Nodes, isCollective) > 1)
+  // Only a matmul that is no contraction even alone may be a plain reduction.
+  if (FixedOrder && HasMatmuls &&
+      llvm::count_if(llvm::seq(F.size()),
+                     [&](ValueId V) { return A.isAnchor(V); }) > 1)
     return invalidSchedule("a matmul would change the order of its sums");
   if (Error Err = A.findRows()) {
     if (!R.Products)

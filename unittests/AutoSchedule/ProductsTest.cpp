@@ -135,6 +135,7 @@ static std::vector<uint8_t> firstRow(Function &F, int64_t Batch) {
 TEST(BatchInvarianceTest, ARowHasTheSameBitsInAnyBatch) {
   std::pair<StringRef, StringRef> Programs[] = {
       {"x: f32[B, 600], w: f32[24, 600]", "return x @ transpose(w)"},
+      {"x: f32[B, 40], w: f32[40, 4]", "return x @ w, -w"},
       {"x: f32[B, 300], w: f32[300, 24]", "return x @ w"},
       {"x: bf16[B, 1024], w: bf16[16, 1024]",
        "return matmul(x, transpose(w), f32)"},
