@@ -141,6 +141,9 @@ void CostModel::countWork() {
     }
     bool PerElement = Role.HasInner || Loops.References[0].Inner.empty();
     Gathers |= PerElement && N.Opcode == Op::Gather;
+    Branches |= PerElement && N.Type == DType::F32 && N.Bits == 0 &&
+                llvm::is_contained({Op::Div, Op::Reciprocal, Op::Sin, Op::Cos},
+                                   N.Opcode);
     (PerElement ? Work : RowWork) += instructionsOf(N, K);
     Rework += Kept[V] ? instructionsOf(N, K) : 0;
   }
@@ -268,6 +271,7 @@ double CostModel::Trial::registers() const {
   if (Model.Batches && C.Keep != Tiling::Shared)
     Batch = K.BatchRegisters + Model.Batches * G.Elements +
             G.Rows * Model.States +
+            Model.Branches * K.BranchElementRegisters * G.Elements +
             (Live && C.Cluster > 1
                  ? K.ClusterStateRegisters * Model.States + C.InnerUnroll + Ends
                  : 0);

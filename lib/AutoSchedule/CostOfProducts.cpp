@@ -2,6 +2,7 @@
 #include "Search.h"
 #include "weft/AutoSchedule/ProductTiling.h"
 #include "weft/IdModel/Boxes.h"
+#include "llvm/ADT/DenseSet.h"
 
 using namespace weft;
 using Reduction = Contraction::Reduction;
@@ -27,12 +28,13 @@ static double workOf(const Fragment &F, const VaryingFactors &Varying,
   return Work;
 }
 
-/// Whether the condition \p V compares a position with a size, as that does which
-/// ends the last chunk.
+/// Whether the condition \p V compares a position with a size, as that does
+/// which ends the last chunk.
 static bool onlyPads(const Fragment &F, ValueId V) {
   const Node &N = F[sourceOf(F.Nodes, V)];
   return N.Opcode == Op::Less &&
-         llvm::is_contained({Op::Constant, Op::Size}, F[sourceOf(F.Nodes, N.Operands[1])].Opcode);
+         llvm::is_contained({Op::Constant, Op::Size},
+                            F[sourceOf(F.Nodes, N.Operands[1])].Opcode);
 }
 
 static const MatrixInstruction *findInstruction(const Fragment &F,
@@ -261,8 +263,8 @@ void ProductProblem::estimate(ProductTiling &C) const {
                          Target::RegistersPerSM / (C.Registers * C.block()),
                          int64_t(T.SharedPerSM / Shared)});
   int64_t RowTiles = divideCeil(Rows, C.rows()),
-          Steps = liveSteps(C) *
-                  (Grouped ? divideCeil(Depth, C.warpDepth()) : 1);
+          Steps =
+              liveSteps(C) * (Grouped ? divideCeil(Depth, C.warpDepth()) : 1);
   C.ReadsOnce = RowTiles * C.RowWarps == 1;
   C.Blocks = double(Batch) * RowTiles * divideCeil(Columns, C.columns()) *
              C.Cluster * C.Splits;
@@ -293,9 +295,10 @@ void ProductProblem::estimate(ProductTiling &C) const {
                                : C.columns());
   if (FeederDepth)
     Strip = E.LargeBytes * C.DepthWarps;
-  double DRAMBytes = Bytes * liveShare() *
-                     (1 + (FeederDepth ? K.ChainStripBytes : K.ProductStripBytes) / Strip +
-                      E.HalfLines * K.HalfLineOverhead);
+  double DRAMBytes =
+      Bytes * liveShare() *
+      (1 + (FeederDepth ? K.ChainStripBytes : K.ProductStripBytes) / Strip +
+       E.HalfLines * K.HalfLineOverhead);
   if (C.Splits > 1)
     DRAMBytes +=
         C.Blocks * Results * 8 * LastReductions * (FeederDepth ? 2 : 1);
@@ -306,11 +309,13 @@ void ProductProblem::estimate(ProductTiling &C) const {
          Busiest = std::ceil(Company * C.Blocks /
                              multiprocessorsFor(C.Cluster, T, K)),
          Warps = Busiest * C.warps();
-  double Life = Steps * (FeederDepth ? K.ChainMemoryLatency : K.ProductMemoryLatency) +
-                Transfer * (Steps > 1 ? K.LoopTransferShare : 1) +
-                Instructions * K.ProductInstructionLatency +
-                RowStatistics * K.StatisticLatency +
-                (C.Cluster > 1) * K.ProductClusterLatency;
+  double Life =
+      Steps * (FeederDepth ? K.ChainMemoryLatency : K.ProductMemoryLatency) +
+      Transfer * (Steps > 1 ? K.LoopTransferShare : 1) +
+      Instructions * (FeederDepth ? K.ChainInstructionLatency
+                                  : K.ProductInstructionLatency) +
+      RowStatistics * K.StatisticLatency +
+      (C.Cluster > 1) * K.ProductClusterLatency;
   double Limit = smoothMaximum(
       {Company * DRAMBytes / (DRAM * K.ProductDRAMRate * T.Multiprocessors),
        Busiest * Transfer, Warps * Instructions / (Issue * K.ProductIssueRate),
@@ -318,7 +323,10 @@ void ProductProblem::estimate(ProductTiling &C) const {
        Warps * Steps * E.Wavefronts / (Issue * K.ProductWavefrontRate),
        std::ceil(Busiest / C.BlocksPerSM) * Life});
   C.Micros = K.ProductLaunchTime + Limit +
- (C.Cluster - 1) * Results * LastReductions / C.block() * K.ReceivedSumTime + (C.Splits > 1) * K.ProductSplitTime +
+             (C.Cluster - 1) * Results * LastReductions / C.block() *
+                 K.ReceivedSumTime +
+             (C.Splits > 1) * K.ProductSplitTime +
+             std::log2(C.Splits) * K.SplitDoublingTime +
              (Busiest > C.BlocksPerSM ? Life : Life / Steps) * K.TailShare +
              (Steps > 1 && T.EarlyLaunch && !FeederDepth) * K.LateLoadTime;
 }

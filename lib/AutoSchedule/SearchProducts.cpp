@@ -186,21 +186,14 @@ void ProductSearch::add(ProductTiling C) {
   constexpr double MaxRatio = 1.6;
   P.estimate(C);
   Best = std::min(Best, C.Micros);
-  if (All || C.Micros <= (getenv("WEFT_SWEEP") ? 2 : MaxRatio) * Best)
+  if (All || C.Micros <= MaxRatio * Best)
     Found.push_back(C);
 }
 
 std::vector<ProductTiling>
-weft::enumerateProductTilings(const TilingProblem &Given,
-                              const Coefficients &K0, bool All) {
-  bool Sweep = getenv("WEFT_SWEEP"); // EXPERIMENT
-  size_t MaxCandidates = Sweep ? atoi(getenv("WEFT_SWEEP")) : 32,
-         MaxOfFamily = Sweep ? 1 : 2;
-  Coefficients K = K0;
-#define FITTED(Name, Value)                                                    \
-  if (const char *E = getenv("K_" #Name))                                      \
-    K.Name = atof(E);
-#include "weft/AutoSchedule/Coefficients.def"
+weft::enumerateProductTilings(const TilingProblem &Given, const Coefficients &K,
+                              bool All) {
+  constexpr size_t MaxCandidates = 24, MaxOfFamily = 1;
   ProductProblem P(Given, K);
   // A second kernel has the sums alone, each at its own position.
   const Contraction &Roles = *Given.Loops.Products;
@@ -219,7 +212,8 @@ weft::enumerateProductTilings(const TilingProblem &Given,
   if (!Alone && !P.ResultStatistics) {
     if (P.Instruction && !Plain)
       Search.chooseLanes({P.Instruction});
-    if (!P.Instruction || !Given.FixedOrder)
+    // Without the instruction, each row of a chain loads the operands anew.
+    if (!P.Instruction || !(Given.FixedOrder || (P.FeederDepth && P.Rows > 1)))
       Search.chooseLanes({});
   }
 

@@ -75,31 +75,40 @@ void ProductProblem::estimateStaged(ProductTiling &C) const {
   double Work = Tall * Deep * (Wide * Products + FeederDepth),
          Across = C.Turned ? C.warpRows() : C.warpColumns(),
          Reads = 2 * Work * (1.0 / GroupRows + 1 / Across),
-         Overhang = FeederDepth ? 0 : std::max(Tall - Rows, 0.0) * Deep * SmallBytes;
+         Overhang =
+             FeederDepth ? 0 : std::max(Tall - Rows, 0.0) * Deep * SmallBytes;
   double Multiply = smoothMaximum(
              {Work / (Issue * T.tensorRate() * K.StagedTensorRate),
               (Reads + StageBytes) / (Issue * Lanes * K.StagedSharedRate)}),
-         Softmax = C.warps() * (Scores * (SmallWork + K.ScoreInstructions) + 2 * Sums * (Scores > 0)) /
+         Softmax = C.warps() *
+                   (Scores * (SmallWork + K.ScoreInstructions) +
+                    2 * Sums * (Scores > 0)) /
                    Issue * std::max(Needed / MaxRegisters, 1.0);
   // A warpgroup's softmax overlaps only with the products of others.
   double Overlap = Together * (C.RowWarps > 1 ? K.TurnOverlap : 1);
   double Step = smoothMaximum(
-      {Multiply, Softmax, FeederDepth ? (Multiply + Softmax * K.LoneSoftmaxTime) / Overlap : 0,
-       (StageBytes + Overhang * K.OverhangLines) / (T.share(T.Card.CacheBytes) * K.StagedCacheRate),
+      {Multiply, Softmax,
+       FeederDepth ? (Multiply + Softmax * K.LoneSoftmaxTime) / Overlap : 0,
+       (StageBytes + Overhang * K.OverhangLines) /
+           (T.share(T.Card.CacheBytes) * K.StagedCacheRate),
        K.BoxLatency / (Together * std::max<int64_t>(C.Stages - 1, 1)),
        K.StageTime / Together});
   double Results = std::min<double>(Tall, Rows) * Wide,
-         Finish = K.TileTime + !C.Resident * K.FirstBoxTime +
-                  Results * ResultBytes / (DRAM * K.StagedPortRate) +
-                  (C.Splits > 1 ? 0 : Tall * Wide * (ResultWork + K.SumInstructions) /
-                      (Lanes * Issue * K.EpilogueIssueRate));
+         Finish =
+             K.TileTime + !C.Resident * K.FirstBoxTime +
+             Results * ResultBytes / (DRAM * K.StagedPortRate) +
+             (C.Splits > 1 ? 0
+                           : Tall * Wide * (ResultWork + K.SumInstructions) /
+                                 (Lanes * Issue * K.EpilogueIssueRate));
   double Partials = C.Splits > 1 ? Tiles * Results * Products * 8 : 0;
   C.Micros =
       K.StagedLaunchTime + (C.Cluster - 1) * Sums * K.ReceivedSumTime +
       (C.Splits > 1 || ResultStatistics) * K.ProductSplitTime +
       Partials / (DRAM * T.Multiprocessors) +
-      smoothMaximum({Company * Bytes / (DRAM * K.StagedDRAMRate * T.Multiprocessors),
-                     Busiest * (Steps * Step + Finish * (Together > 1 ? K.SharedFinishShare : 1))});
+      smoothMaximum(
+          {Company * Bytes / (DRAM * K.StagedDRAMRate * T.Multiprocessors),
+           Busiest * (Steps * Step +
+                      Finish * (Together > 1 ? K.SharedFinishShare : 1))});
 }
 
 /// The widths of an instruction for an axis of \p Length, in multiples of

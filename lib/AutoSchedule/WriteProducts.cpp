@@ -459,8 +459,7 @@ SmallVector<std::string> ProductWriter::findStreamed() const {
     for (const Access &A : Loops.Accesses)
       if (!A.IsStore && A.ElementBytes <= 2 &&
           A.movesAlong(Roles.Factors[Contraction::Rows]) &&
-          A.movesAlong(Roles.Factors[Contraction::Columns]) &&
-          !getenv("WEFT_NOPRE"))
+          A.movesAlong(Roles.Factors[Contraction::Columns]))
         return {name(A.Tensor)};
   if (const Access *Large = C.ReadsOnce ? Loops.largeOperand() : nullptr)
     for (const Access &A : Loops.Accesses)

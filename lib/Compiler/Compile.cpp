@@ -244,8 +244,6 @@ Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
       foldSizes(G, Now).nodes() != G.nodes())
     return run(M, Now, T, Options, Refused);
 
-  if (getenv("WEFT_DUMP")) // EXPERIMENT
-    llvm::errs() << printModule({G, Scheduled->Result.Commands});
   Expected<Plan> Planned =
       lowerSchedule(Scheduled->Result, T, [&](const Kernel &K, Error Why) {
         return Automatic ? blame(Refused, K, std::move(Why)) : std::move(Why);

@@ -2,6 +2,7 @@
 #include "weft/Fusion/Simplify.h"
 #include "weft/IdModel/Fragment.h"
 #include "llvm/ADT/DenseSet.h"
+#include <cmath>
 
 using namespace weft;
 
@@ -48,6 +49,7 @@ struct Rewriter {
   ValueId make(Node N);
   std::optional<ValueId> foldView(Node N);
   std::optional<ValueId> foldElementwise(Node N);
+  std::optional<ValueId> divideByProducts(const Node &N);
   std::optional<ValueId> foldConcatenate(Node N);
   std::optional<ValueId> foldReduce(Node N);
   std::optional<ValueId> mergeMaxAndSum(const Node &N);
@@ -125,6 +127,8 @@ std::optional<ValueId> Rewriter::foldElementwise(Node N) {
         return map(Op::Cast, N.Type, Inner->Operands);
     }
   }
+  if (std::optional<ValueId> Quotient = divideByProducts(N))
+    return Quotient;
   // Compute first and broadcast afterwards.
   Shape Small(N.rank(), 1);
   bool HasBroadcast = false;
@@ -145,6 +149,44 @@ std::optional<ValueId> Rewriter::foldElementwise(Node N) {
             : view(Op::Broadcast, G[V].Operands[0], Small);
   std::swap(N.Extents, Small);
   return view(Op::Broadcast, make(N), Small);
+}
+
+/// A dividend of 16 bits or fewer has an exact product with the leading bits of
+/// a constant's reciprocal, and one fma adds the rest. That mostly gives the
+/// correctly rounded quotient, and there are few enough dividends to try all.
+std::optional<ValueId> Rewriter::divideByProducts(const Node &N) {
+  if (N.Opcode != Op::Div || N.Type != DType::F32 || Options.Scheduled)
+    return std::nullopt;
+  Node Cast = G[N.Operands[0]], Divisor = G[N.Operands[1]];
+  if (Cast.Opcode != Op::Cast || Divisor.Opcode != Op::Constant)
+    return std::nullopt;
+  DType From = G[Cast.Operands[0]].Type;
+  unsigned Bits = 8 * sizeOf(From);
+  if (Bits > 16 || Sizes.hint(product(N.Extents)) >> Bits == 0)
+    return std::nullopt;
+
+  float Y = decodeFloat(Divisor.Bits, N.Type);
+  if (!std::isnormal(Y) || !std::isnormal(1 / Y))
+    return std::nullopt;
+  int Significant = From == DType::BF16  ? 8
+                    : From == DType::F16 ? 11
+                                         : Bits,
+      Unit = std::ilogb(1 / Y) + Significant - 23;
+  // A product with the least bf16 must not underflow.
+  Unit = From == DType::BF16 ? std::max(Unit, -16) : Unit;
+  float High = std::ldexp(std::trunc(std::ldexp(1.0 / Y, -Unit)), Unit),
+        Low = 1.0 / Y - High;
+  for (uint64_t Code = 0; Code >> Bits == 0; ++Code) {
+    float X = isFloat(From) ? decodeFloat(Code, From) : Code;
+    if (!std::isnan(X) && std::bit_cast<uint32_t>(std::fma(X, Low, X * High)) !=
+                              std::bit_cast<uint32_t>(X / Y))
+      return std::nullopt;
+  }
+  auto Full = [&](float Value) {
+    return constant(N.Type, N.Extents, encodeFloat(Value, N.Type));
+  };
+  ValueId Leading = map(Op::Mul, N.Type, {N.Operands[0], Full(High)});
+  return map(Op::Fma, N.Type, {N.Operands[0], Full(Low), Leading});
 }
 
 std::optional<ValueId> Rewriter::foldConcatenate(Node N) {

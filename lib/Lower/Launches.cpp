@@ -140,8 +140,7 @@ void LaunchBuilder::addKernel(KernelBuilder &K, const Kernel &Scheduled,
   // once, and one might then not fit, so it does not launch early.
   bool Early = T.EarlyLaunch && K.Code.runs(ir::Pass::EarlyLaunch) &&
                !(K.Code.Cluster > 1 && K.Prefetches);
-  if (Early && (CallHasBegun || getenv("WEFT_EARLYALL")) &&
-      !getenv("WEFT_NOEARLY"))
+  if (Early && CallHasBegun)
     markSettled(K.Code, Next);
   CallHasBegun |= Sizes.implies(Condition::less(0, Next.Grid));
 

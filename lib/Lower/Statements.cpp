@@ -92,10 +92,15 @@ void Attempt::emitLoop(const ItemList &Items, size_t Depth) {
   auto Inside = llvm::map_to_vector(Items, [](const Item *I) { return I->V; });
   // An exchange within the cluster counts its rounds from 0.
   auto Exchanges = [&](const Item *I) {
-    return I->Finishes && llvm::any_of(llvm::zip_equal(P.domain(I->V).loops(), loopsOf(I->V).Reduced.IsReduced),
-        [](auto Loop) { return std::get<0>(Loop).Kind == LoopKind::Cluster && std::get<1>(Loop); });
+    return I->Finishes &&
+           llvm::any_of(llvm::zip_equal(P.domain(I->V).loops(),
+                                        loopsOf(I->V).Reduced.IsReduced),
+                        [](auto Loop) {
+                          return std::get<0>(Loop).Kind == LoopKind::Cluster &&
+                                 std::get<1>(Loop);
+                        });
   };
-  if (!Depth && K.Code.runs(ir::Pass::Skip) && llvm::none_of(Items, Exchanges) && !getenv("WEFT_NOBOUND"))
+  if (!Depth && K.Code.runs(ir::Pass::Skip) && llvm::none_of(Items, Exchanges))
     Range = boundByMasks(*this, Points, B, Values, Items[0]->Loops[0], Inside);
   Bounded |= Range != std::pair<Expr, Expr>(0, L.Extent);
   B.beginLoop(L.variable(), Range.first, Range.second);

@@ -244,7 +244,7 @@ ir::Step TileRings::fetch(const Ring &R, const Expr &Round) const {
 void TileRings::awaitTurn() {
   size_t Depth = B.scopes().size() - 1;
   if (Turn || !Depth || K.Code.Threads != 2 * GroupThreads ||
-      !K.Code.runs(ir::Pass::TakeTurns) || getenv("WEFT_NOTURN"))
+      !K.Code.runs(ir::Pass::TakeTurns))
     return;
   Expr First = Storage.allocate(2, DType::I64) * 8,
        Group = Thread / GroupThreads;

@@ -100,7 +100,7 @@ Value *KernelEmitter::load(const Access &A, DType Type, Value *Address) {
   // Narrower loads share their sectors with others, and so need L1. A matrix
   // instruction's lanes take only half a line of each row at a time.
   if (Bytes == Target::VectorBytes && mayOverread(A) &&
-      !getenv("WEFT_NOHINT") && Code.Parameters[A.Buffer].Streamed)
+      Code.Parameters[A.Buffer].Streamed)
     return B.CreateBitCast(gpu::loadOnce(B, Address, HasMma),
                            memoryType(Type, A.Lanes.size()));
   llvm::LoadInst *Load = B.CreateAlignedLoad(memoryType(Type, A.Lanes.size()),

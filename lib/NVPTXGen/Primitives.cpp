@@ -105,7 +105,8 @@ Value *weft::gpu::shuffleUp(Builder &B, Value *V, unsigned Distance) {
 }
 
 Value *weft::gpu::anyLane(Builder &B, Value *Holds) {
-  return B.CreateIntrinsic(Intrinsic::nvvm_vote_any_sync, {B.getInt32(~0U), Holds});
+  return B.CreateIntrinsic(Intrinsic::nvvm_vote_any_sync,
+                           {B.getInt32(~0U), Holds});
 }
 
 Value *weft::gpu::computeInAssembly(Builder &B, Type *Result, StringRef Text,
@@ -153,7 +154,7 @@ Value *weft::gpu::loadOnce(Builder &B, Value *Global, bool FetchesAround) {
   Value *Words = B.CreateCall(
       InlineAsm::get(Signature,
                      std::string("ld.global.L1::no_allocate.L2::cache_hint") +
-                         (FetchesAround && !getenv("WEFT_L2") ? ".L2::256B" : "") +
+                         (FetchesAround ? ".L2::256B" : "") +
                          ".v4.b32 "
                          "{$0, $1, $2, $3}, [$4], $5;",
                      "=r,=r,=r,=r,l,l", /*hasSideEffects=*/true),

@@ -213,7 +213,8 @@ static uint32_t shuffleUp(Thread &T, Site Where, uint32_t /*Members*/,
                  T.lane() - (T.lane() < Distance ? 0 : Distance));
 }
 
-static uint32_t anyLane(Thread &T, Site Where, uint32_t /*Members*/, uint32_t Holds) {
+static uint32_t anyLane(Thread &T, Site Where, uint32_t /*Members*/,
+                        uint32_t Holds) {
   ArrayRef All(T.warp().Values[T.warp().Turn], T.warp().Shuffle.Size);
   shuffle(T, Where, Holds, 0);
   return llvm::is_contained(All, 1);

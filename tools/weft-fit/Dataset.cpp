@@ -53,6 +53,10 @@ static Expected<unsigned> findProblem(StringRef Program, Sweep &S) {
                             /*MayStage=*/true);
       });
   G = simplify(G, {.LibraryMatmul = true}, Guards());
+  // Sorts have an estimate of their own.
+  if (llvm::any_of(G.nodes(),
+                   [](const Node &N) { return N.Opcode == Op::Sort; }))
+    return 0;
   if (Error Err = scheduleAutomatically(G, Guards(), S.T, /*AliasViews=*/false,
                                         /*Candidate=*/0, Refused, Copy)
                       .takeError())

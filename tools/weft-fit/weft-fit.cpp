@@ -171,14 +171,6 @@ EXAMPLE: weft-fit bench/sweeps/*.jsonl --fit
     if (!Write.empty())
       writeCoefficients(Write, K);
   }
-  if (getenv("WEFT_DUMP")) // EXPERIMENT
-    for (Sweep &S : Data.Sweeps) {
-      outs() << "## " << S.Name << "\n";
-      std::ranges::sort(S.Samples, {}, &Sweep::Sample::Micros);
-      for (auto &One : S.Samples)
-        outs() << formatv("{0:f1} {1}\n", One.Micros,
-                          std::visit([](auto &C) { return C.str(); }, One.C));
-    }
   if (Ablate)
     printAblations(Data);
   return 0;

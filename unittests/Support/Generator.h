@@ -124,6 +124,8 @@ private:
   int64_t Budget = 0;
   DType Usual = DType::F32;
   bool Symbolic = false, OddLayouts = false, Products = false;
+  /// Whether the products are large enough for staged instructions.
+  bool Large = false;
   ProgramText P;
   std::vector<Value> Values;
   /// The values from here on were made by schedule commands.

@@ -130,7 +130,7 @@ Value Generator::weights(DType Type, const Expr &Depth, const Expr &Columns) {
   int64_t Deep = AlongDepth ? -1 : -2;
   Value W;
   if (!isFloat(Type) || Type < DType::F16 || Depth.divisor() % 32 ||
-      chance(40)) {
+      chance(Large ? 90 : 40)) {
     W = stored(chance(85) ? Type : pick({DType::I8, DType::F8E4M3, DType::F16}),
                Extents);
   } else if (AlongDepth && chance(15)) {
@@ -326,6 +326,11 @@ void Generator::addLinear() {
   // The library takes only what is wide both ways.
   if (chance(8))
     std::tie(Rows, Columns, Depth) = std::tuple(66, 72, pick({9, 32, 40}));
+  if (Large) {
+    Rows = size("M", {16, 65, 70, 100, 128, 129, 200, 260, 520});
+    Columns = size("N", {9, 9, 12, 16, 24, 33, 48}) * 8 + chance(10);
+    Depth = size("K", {1, 2, 5, 8, 9, 16, 25, 40, 64}) * 8 + chance(10);
+  }
   Shape Batch(pick({0, 0, 0, 0, 1, 1, 2}));
   for (Expr &E : Batch)
     E = size("B", {1, 2, 2, 3});
@@ -482,6 +487,10 @@ void Generator::addAttention() {
                                        256, 333, 512, 1030}),
        Depth = pick({8, 16, 16, 20, 32, 32, 64, 64, 80, 128}),
        Width = chance(75) ? Depth : pick({1, 5, 8, 24, 48, 128});
+  if (Large) {
+    Rows = size("M", {17, 64, 64, 65, 100, 128, 130, 200});
+    Depth = chance(10) ? pick({192, 256}) : Depth;
+  }
   Form = Form == 3 && !Tokens.isConstant() ? 0 : Form;
   string Pages =
       Form == 4 ? input(DType::I32, {Heads[0], Tokens / 8}).Name : "";
@@ -543,9 +552,11 @@ void Generator::addAttention() {
 
 ProgramText Generator::runProducts() {
   // This keeps the simulator's time near the compiler's.
-  constexpr int64_t MaxProducts = 600000;
+  constexpr int64_t MaxProducts = 600000, MaxStagedProducts = 3000000;
+  bool Large = mixHash(State, 3) % 3 == 0;
   while (true) {
     Generator Trial(State = mixHash(State, 2), Scheduled);
+    Trial.Large = Large;
     Trial.drawProducts();
     Graph G = cantFail(parseModule(Trial.P.str())).Function;
     Guards Sizes(Trial.P.Sizes);
@@ -555,7 +566,8 @@ ProgramText Generator::runProducts() {
       Fits &=
           Sizes.hint(product(N.Extents) * (N.Opcode == Op::Matmul
                                                ? G[N.Operands[0]].Extents.back()
-                                               : 1)) <= MaxProducts;
+                                               : 1)) <=
+          (Large ? MaxStagedProducts : MaxProducts);
     if (Fits)
       return Trial.P;
   }
@@ -568,12 +580,15 @@ void Generator::drawProducts() {
                              DType::F16, DType::F32})
                      : pick({DType::F64, DType::I32, DType::I8, DType::I64,
                              DType::F8E4M3});
+  Usual = Large ? pick({DType::BF16, DType::F16}) : Usual;
   Symbolic = chance(25);
   OddLayouts = chance(25);
   if (Scheduled)
     return addTensorized();
   int Kind = below(100);
-  Kind < 52 ? addLinear() : Kind < 60 ? addGroupSums() : addAttention();
+  Kind < 52             ? addLinear()
+  : Kind < 60 && !Large ? addGroupSums()
+                        : addAttention();
   for (int Count = chance(20) ? 1 + below(2) : 0; Count--;)
     addStatement(Value(Values.back()));
   addResults();

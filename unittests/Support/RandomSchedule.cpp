@@ -196,8 +196,13 @@ void Generator::addTensorized() {
        Depth = chance(50) ? size("K", {1, 2, 3}) * 32
                           : size("K", {3, 16, 24, 48, 65}),
        Columns = size("N", {3, 8, 16, 20, 32});
-  Value X = chance(70) ? input(Type, {Rows, Depth})
-                       : activations(Type, {Rows, Depth}),
+  if (Large) {
+    Rows = size("M", {8, 64, 70, 128, 200});
+    Depth = size("K", {1, 8, 9, 16, 24, 40}) * 8;
+    Columns = size("N", {1, 4, 8, 9, 16}) * 8;
+  }
+  Value X = chance(Large ? 95 : 70) ? input(Type, {Rows, Depth})
+                                    : activations(Type, {Rows, Depth}),
         W = weights(Type, Depth, Columns);
   Value Sum =
       define(chance(50) ? "{} @ {}"
@@ -216,9 +221,11 @@ void Generator::addTensorized() {
   // The loops start as rows, depth and columns. Each is split in two.
   string Name = Sum.Name;
   bool Tall = chance(50);
-  Add("split({}, 2, {})", {Name, Tall ? "8" : "16"});
-  Add("split({}, 1, 16)", {Name});
-  Add("split({}, 0, {})", {Name, Tall ? "16" : "8"});
+  string Left = Large ? "64" : "16",
+         Right = Large ? word("8 24 32 64 64 128") : "8";
+  Add("split({}, 2, {})", {Name, Tall ? Right : Left});
+  Add("split({}, 1, {})", {Name, Large ? word("16 64 64 64 128") : "16"});
+  Add("split({}, 0, {})", {Name, Tall ? Left : Right});
   AxisList Order = chance(75) ? AxisList{0, 2, 1} : permutation(3);
   for (int64_t &Loop : Order)
     Loop *= 2;
@@ -232,12 +239,15 @@ void Generator::addTensorized() {
       Add("parallelize({}, {}, {})",
           {Name, text(Loop),
            word(Loop < 2 ? "grid grid thread unroll"
+                : Large  ? "serial serial serial unroll cluster"
                          : "thread unroll cluster")});
   bool Follows = chance(30);
   if (Follows)
     Add("propagate({})", {Name});
-  Add("tensorize({}, mma_{})",
-      {Name, nameOf(chance(97) ? Type : DType::F16).str()});
+  Add("tensorize({}, {}mma_{}{})",
+      {Name, Large ? "wg" : "", nameOf(chance(97) ? Type : DType::F16).str(),
+       Large ? fill(", stages={}, run={}", {word("1 2 3 4"), word("2 2 8")})
+             : ""});
   if (chance(20))
     Add("partial = rfactor({}, [{}-1])", {Name, chance(50) ? "2, " : ""});
   if (!Follows && chance(70))

@@ -75,6 +75,9 @@ private:
   unsigned Batches = 0;
   /// Whether the elements' loads wait for their indices.
   bool Gathers = false;
+  /// Whether the elements branch to slow paths, across which ptxas neither
+  /// reorders nor recomputes.
+  bool Branches = false;
   using Walk = std::tuple<const Frame::Access *, FactorList, int64_t>;
   std::map<Walk, int64_t> Widths;
   std::map<Walk, std::pair<double, double>> Footprints;

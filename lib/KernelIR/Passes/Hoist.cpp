@@ -219,7 +219,7 @@ std::string ir::pinStreams(Part &P, const Kernel &K) {
     if (!P[Id].as<Versions>())
       Blocks.append(P[Id].blocks());
   });
-  if (K.Threads % Target::WarpSize == 0 && !getenv("WEFT_NOPIN"))
+  if (K.Threads % Target::WarpSize == 0)
     for (Block *Within : Blocks)
       loadAhead(P, *Within, {SyncWarp()}, [&](const Step &S) {
         return BufferOf(S).Streamed && !BufferOf(S).Written;
