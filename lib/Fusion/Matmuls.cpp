@@ -362,10 +362,12 @@ std::optional<ValueId> Assigner::chunkSoftmax(ValueId V) {
     return std::nullopt;
   // A warpgroup holds the scores of a chunk beside two sums for each column.
   constexpr int64_t StagedChunk = 128;
-  if (ChainBits & stagedBit(1))
-    Chunk = Columns.constant() <= StagedChunk && Depth.max() > StagedChunk / 2
-                ? StagedChunk
-                : StagedChunk / 2;
+  if (ChainBits & stagedBit(1)) {
+    Chunk = Columns.constant() <= StagedChunk ? StagedChunk : StagedChunk / 2;
+    // The tiles are fetched in a loop over the chunks, which must exist.
+    while (Chunk > MatrixInstruction::Depth && Chunk >= Depth.max())
+      Chunk /= 2;
+  }
 
   ValueId Scores = maskPadding(PadScores(), Depth);
   for (ValueId View : W->Views) {

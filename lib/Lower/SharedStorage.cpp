@@ -377,6 +377,9 @@ std::optional<Value> SharedStorage::read(ValueId V, IndexId Root, PointId At) {
   if (SameThread && isFetched(V))
     for (auto [Loop, Extent] : llvm::zip_equal(Held.Loops, Held.Extents))
       requireBelow(When, (*Wanted)[Loop], Extent);
+  // A surplus thread would read the slot of another, too.
+  if (SameThread && Readers != K.Code.Threads)
+    requireNoSurplus(When, B.Current, LoopKind::Thread);
   Expr Slot = Held.slot(*Wanted, When);
   if (!SameThread)
     choosePadding(V, Slot);
