@@ -464,6 +464,8 @@ Error AutoScheduler::run() {
       });
   IsRead = std::move(Cut.IsRead);
   Done.Cuts = std::move(Cut.Cuts);
+  if (!Refused.allowStages())
+    Done.Cuts.push_back({G.Outputs[0].Value, Refused.whyNoStages().str()});
 
   for (ArrayRef<Segment> Rest = Cut.Segments; !Rest.empty();) {
     ArrayRef<Segment> Level = Rest.take_while(

@@ -142,7 +142,9 @@ std::optional<Reduction::KindTy> Matcher::kindOf(ValueId V) const {
                              : std::nullopt;
   if (Is(Over, {Depth}) && Is(Kept, {Batch, Rows, Groups}))
     return Reduction::OfGroup;
-  if (Is(Over, {Groups}) && Is(Kept, {Batch, Rows, Columns}))
+  if (Is(Over, {Groups}) &&
+      (Is(Kept, {Batch, Rows, Columns}) ||
+       (Is(Kept, {Batch, Rows}) && F[V].Combine == Combiner::MaxSumExp)))
     return Reduction::Total;
   // A warp that computes a feeder must have a use for it in all columns.
   constexpr int64_t MaxColumns = 256;
@@ -279,7 +281,10 @@ bool Matcher::matchResults() {
       return false;
     if (F[V].Opcode == Op::Reduce || Late)
       continue;
-    if (AnyDisplaced ? !matchDisplaced(R) : !isSameSet(Ids.factors(V), Out))
+    bool OfRow = C.has(Reduction::Feeder) &&
+                 isSameSet(Ids.factors(V), C.factors({Batch, Rows}));
+    if (AnyDisplaced ? !matchDisplaced(R)
+                     : !OfRow && !isSameSet(Ids.factors(V), Out))
       return false;
   }
   const FactorList &Unrolled = C.Factors[Pieces];

@@ -43,9 +43,9 @@ Error Refusals::add(const Fragment &F, size_t Nodes, Error Why) {
 }
 
 Error Refusals::addStaged(Error Why) {
-  Progress |= std::exchange(Stages, false);
+  Progress |= allowStages();
+  NoStages = "the automatic schedule is refused: " + toString(std::move(Why));
   // The next attempt has another graph.
   Limits.clear();
-  return makeError(ErrorCode::Internal, "the automatic schedule is refused: " +
-                                            llvm::toString(std::move(Why)));
+  return makeError(ErrorCode::Internal, NoStages);
 }

@@ -22,6 +22,14 @@ struct SoftmaxWeights {
   ValueId Scores, Quotient;
   /// The views and the casts between the quotient and the matmul, in order.
   SmallVector<ValueId> Views, Casts;
+  /// The maximum and the sum of each row, in the order of `max_sum_exp`.
+  std::array<ValueId, 2> Statistics;
+};
+
+/// That softmax in chunks, each under its own maximum. The tensors have the
+/// axes batch..., chunk, row and element.
+struct ChunkedWeights {
+  ValueId Weights, Top, Mass;
 };
 
 /// Values of the old graph are called V, and all others are of the new one.
@@ -58,12 +66,16 @@ struct Assigner {
   ValueId cut(ValueId V, const Range &R);
   ValueId resize(ValueId V, const Range &R, bool Below, unsigned Depth = 0);
   std::optional<ValueId> pushSlice(ValueId V, ArrayRef<double> Sliced);
-  bool isRowStatistic(ValueId V, Combiner Combine, ValueId Of) const;
+  ValueId findRowStatistic(ValueId V, Combiner Combine, ValueId Of) const;
   std::optional<SoftmaxWeights> matchSoftmax(ValueId V) const;
   ValueId maskPadding(ValueId Scores, const Expr &Length);
-  ValueId sumChunks(const SoftmaxWeights &W, ValueId Scores, ValueId Values,
-                    int64_t Chunk);
-  std::optional<ValueId> chunkSoftmax(ValueId V);
+  ChunkedWeights weighChunks(const SoftmaxWeights &W, ValueId Scores,
+                             int64_t Chunk);
+  std::optional<ChunkedWeights> chunkSoftmax(ValueId V,
+                                             const SoftmaxWeights &W);
+  ValueId total(const ChunkedWeights &C, ValueId Terms, unsigned Component = 1);
+  std::optional<ValueId> sumChunks(ValueId V);
+  std::optional<ValueId> totalStatistic(ValueId V, ValueId Matmul);
   Graph run();
 };
 } // namespace
@@ -213,17 +225,20 @@ std::optional<ValueId> Assigner::pushSlice(ValueId V, ArrayRef<double> Sliced) {
 }
 
 /// Whether \p V repeats, along the last axis, a reduction of \p Of over it.
-bool Assigner::isRowStatistic(ValueId V, Combiner Combine, ValueId Of) const {
+ValueId Assigner::findRowStatistic(ValueId V, Combiner Combine,
+                                   ValueId Of) const {
   Shape Kept = Old[Of].Extents;
   Kept.back() = 1;
   if (Old[V].Opcode != Op::Broadcast || Uses[V] > 1 ||
       Old[V = Old[V].Operands[0]].Extents != Kept)
-    return false;
-  if (Old[V].Opcode == Op::Reshape && Uses[V] == 1)
+    return NoValue;
+  if (Old[V].Opcode == Op::Reshape)
     V = Old[V].Operands[0];
   const Node &N = Old[V];
-  return N.Opcode == Op::Reduce && N.Combine == Combine && Uses[V] == 1 &&
-         N.Operands[0] == Of && N.Axes == AxisList{Old[Of].rank() - 1};
+  return N.Opcode == Op::Reduce && N.Combine == Combine &&
+                 N.Operands[0] == Of && N.Axes == AxisList{Old[Of].rank() - 1}
+             ? V
+             : NoValue;
 }
 
 std::optional<SoftmaxWeights> Assigner::matchSoftmax(ValueId V) const {
@@ -242,14 +257,16 @@ std::optional<SoftmaxWeights> Assigner::matchSoftmax(ValueId V) const {
   W.Quotient = V;
   ValueId Exp = Old[V].Operands[0];
   if (Uses[V] > 1 || Old[V].Type < DType::F32 || Old[Exp].Opcode != Op::Exp ||
-      Uses[Exp] != 2 || !isRowStatistic(Old[V].Operands[1], Combiner::Sum, Exp))
+      Uses[Exp] != 2)
     return std::nullopt;
   ValueId Shifted = Old[Exp].Operands[0];
   if (Old[Shifted].Opcode != Op::Sub || Uses[Shifted] > 1)
     return std::nullopt;
   W.Scores = Old[Shifted].Operands[0];
-  if (Uses[W.Scores] != 2 ||
-      !isRowStatistic(Old[Shifted].Operands[1], Combiner::Max, W.Scores))
+  W.Statistics = {
+      findRowStatistic(Old[Shifted].Operands[1], Combiner::Max, W.Scores),
+      findRowStatistic(Old[V].Operands[1], Combiner::Sum, Exp)};
+  if (Uses[W.Scores] != 2 || llvm::is_contained(W.Statistics, NoValue))
     return std::nullopt;
   return W;
 }
@@ -270,36 +287,27 @@ ValueId Assigner::maskPadding(ValueId Scores, const Expr &Length) {
               number(-INFINITY, Type, All)});
 }
 
-/// The product of softmax(\p Scores) and \p Values, whose depth is a whole
-/// number of chunks.
-ValueId Assigner::sumChunks(const SoftmaxWeights &W, ValueId Scores,
-                            ValueId Values, int64_t Chunk) {
+/// \p Scores must have a whole number of chunks.
+ChunkedWeights Assigner::weighChunks(const SoftmaxWeights &W, ValueId Scores,
+                                     int64_t Chunk) {
   DType Type = G[Scores].Type;
-  Shape From = G[Scores].Extents;
-  int64_t Axis = From.size() - 2;
-  Expr Rows = From[Axis], Chunks = *exactDiv(From.back(), Chunk),
-       Columns = G[Values].Extents.back();
-  auto Batched = [&](std::initializer_list<Expr> Inner) {
-    Shape All(ArrayRef(From).drop_back(2));
-    All.append(Inner);
-    return All;
-  };
-  auto Reduce = [&](Combiner Combine, SmallVector<ValueId, 3> Operands,
-                    int64_t Over, Shape Extents) {
-    uint64_t Last = Operands.size() - 1;
-    return G.add(
-        {Op::Reduce, Type, Extents, Operands, {Over}, {}, Last, Combine});
-  };
+  Shape Tiles = G[Scores].Extents;
+  int64_t Axis = Tiles.size() - 2;
+  Tiles.back() = *exactDiv(Tiles.back(), Chunk);
+  Tiles.push_back(Chunk);
+  Scores = view(Op::Reshape, Scores, Tiles);
   AxisList Order = axisRange(0, Axis + 3);
   std::swap(Order[Axis], Order[Axis + 1]);
-  Shape Tiles = Batched({Chunks, Rows, Chunk}),
-        Each = Batched({Chunks, Rows, 1}),
-        Sums = Batched({Chunks, Rows, Columns});
-  Scores = view(Op::Reshape, Scores, Batched({Rows, Chunks, Chunk}));
+  std::swap(Tiles[Axis], Tiles[Axis + 1]);
   Scores = view(Op::Permute, Scores, Tiles, Order);
+  Shape Each = Tiles;
+  Each.back() = 1;
+  auto Reduce = [&](Combiner Combine, ValueId X) {
+    return G.add({Op::Reduce, Type, Each, {X}, {Axis + 2}, {}, 0, Combine});
+  };
 
   // A chunk that is masked whole must get the weights 0 rather than NaN.
-  ValueId Top = Reduce(Combiner::Max, {Scores}, Axis + 2, Each);
+  ValueId Top = Reduce(Combiner::Max, Scores);
   double Lowest = Type == DType::F64 ? -DBL_MAX : -FLT_MAX;
   ValueId Shift = map(Op::Maximum, Type, {Top, number(Lowest, Type, Each)});
   // Weights that are rounded to 16 bits have no use for subnormals.
@@ -310,26 +318,15 @@ ValueId Assigner::sumChunks(const SoftmaxWeights &W, ValueId Scores,
       map(Op::Exp, Type,
           {map(Op::Sub, Type, {Scores, view(Op::Broadcast, Shift, Tiles)})},
           Flushes);
-  ValueId Mass = Reduce(Combiner::Sum, {Weights}, Axis + 2, Each);
+  ValueId Mass = Reduce(Combiner::Sum, Weights);
   for (ValueId Cast : W.Casts)
     Weights = map(Op::Cast, Old[Cast].Type, {Weights});
-  Values = view(Op::Reshape, Values, Batched({Chunks, Chunk, Columns}));
-  Node Product{Op::Matmul,
-               Type,
-               Sums,
-               {map(Op::Cast, Type, {Weights}), map(Op::Cast, Type, {Values})}};
-  Product.Bits = ChainBits & ~stagedBit(0);
-
-  auto Total = [&](ValueId Terms) {
-    return Reduce(Combiner::MaxSumExp, {view(Op::Broadcast, Top, Sums), Terms},
-                  Axis, Batched({Rows, Columns}));
-  };
-  ValueId Divisor = Total(view(Op::Broadcast, Mass, Sums));
-  return map(Op::Div, Type, {Total(G.add(Product)), Divisor},
-             Old[W.Quotient].Bits);
+  return {map(Op::Cast, Type, {Weights}), Top, Mass};
 }
 
-std::optional<ValueId> Assigner::chunkSoftmax(ValueId V) {
+/// Chunks the weights \p W of the matmul \p V, if that pays.
+std::optional<ChunkedWeights> Assigner::chunkSoftmax(ValueId V,
+                                                     const SoftmaxWeights &W) {
   // A warp holds the sums of all columns, and one chunk of each large operand.
   constexpr int64_t MaxColumns = 256, ChunkElements = 2048;
   const Node &N = Old[V];
@@ -341,16 +338,15 @@ std::optional<ValueId> Assigner::chunkSoftmax(ValueId V) {
   int64_t Chunk = std::clamp<int64_t>(
       llvm::bit_floor(uint64_t(ChunkElements / Columns.constant())),
       MatrixInstruction::Depth, 2 * MatrixInstruction::Depth);
-  std::optional<SoftmaxWeights> W = matchSoftmax(N.Operands[0]);
-  if (!W || (Depth.isConstant() && Depth.constant() <= Chunk) ||
-      Old[W->Scores].Type != computeType(N.Type))
+  if ((Depth.isConstant() && Depth.constant() <= Chunk) ||
+      Old[W.Scores].Type != computeType(N.Type))
     return std::nullopt;
 
   Expr Padded;
   auto PadScores = [&] {
     Padded = ceilDiv(Depth, Chunk) * Chunk;
     Reached.clear();
-    return resize(W->Scores, {Old[W->Scores].rank() - 1, 0, Padded},
+    return resize(W.Scores, {Old[W.Scores].rank() - 1, 0, Padded},
                   /*Below=*/false);
   };
   // This first pass only finds the matmuls behind the scores.
@@ -370,14 +366,72 @@ std::optional<ValueId> Assigner::chunkSoftmax(ValueId V) {
   }
 
   ValueId Scores = maskPadding(PadScores(), Depth);
-  for (ValueId View : W->Views) {
+  for (ValueId View : W.Views) {
     Shape Extents = Old[View].Extents;
     Extents.back() = Padded;
     Scores = view(Old[View].Opcode, Scores, Extents, Old[View].Axes);
   }
-  ValueId Values =
-      resize(N.Operands[1], {N.rank() - 2, 0, Padded}, /*Below=*/true);
-  return map(Op::Cast, N.Type, {sumChunks(*W, Scores, Values, Chunk)});
+  return weighChunks(W, Scores, Chunk);
+}
+
+/// Rescales the chunks' \p Terms to their common maximum, and adds them.
+ValueId Assigner::total(const ChunkedWeights &C, ValueId Terms,
+                        unsigned Component) {
+  Shape Extents = G[Terms].Extents;
+  int64_t Axis = Extents.size() - 3;
+  ValueId Top = view(Op::Broadcast, C.Top, Extents);
+  Extents.erase(Extents.begin() + Axis);
+  return G.add({Op::Reduce,
+                G[Terms].Type,
+                Extents,
+                {Top, Terms},
+                {Axis},
+                {},
+                Component,
+                Combiner::MaxSumExp});
+}
+
+/// The matmul \p V as a sum over chunks, if a softmax weighs it.
+std::optional<ValueId> Assigner::sumChunks(ValueId V) {
+  const Node &N = Old[V];
+  std::optional<SoftmaxWeights> W = matchSoftmax(N.Operands[0]);
+  std::optional<ChunkedWeights> C = W ? chunkSoftmax(V, *W) : std::nullopt;
+  if (!C)
+    return std::nullopt;
+  DType Type = G[C->Weights].Type;
+  Shape Sums = G[C->Weights].Extents, Tiles = Sums;
+  Tiles.end()[-2] = Sums.back();
+  Tiles.back() = Sums.back() = N.Extents.back();
+  ValueId Values = resize(N.Operands[1],
+                          {N.rank() - 2, 0, Tiles.end()[-3] * Tiles.end()[-2]},
+                          /*Below=*/true);
+  Values = map(Op::Cast, Type, {view(Op::Reshape, Values, Tiles)});
+  Node Product{Op::Matmul, Type, Sums, {C->Weights, Values}};
+  Product.Bits = ChainBits & ~stagedBit(0);
+  ValueId Divisor = total(*C, view(Op::Broadcast, C->Mass, Sums));
+  return map(Op::Cast, N.Type,
+             {map(Op::Div, Type, {total(*C, G.add(Product)), Divisor},
+                  Old[W->Quotient].Bits)});
+}
+
+/// The maximum or the sum \p V of the softmax that weighs \p Matmul, from the
+/// same chunks. A log-sum-exp beside attention thus needs no scores of its own.
+std::optional<ValueId> Assigner::totalStatistic(ValueId V, ValueId Matmul) {
+  SoftmaxWeights W = *matchSoftmax(Old[Matmul].Operands[0]);
+  if (llvm::any_of(W.Views, [&](ValueId View) {
+        return Old[View].Opcode != Op::Reshape;
+      }))
+    return std::nullopt;
+  std::optional<ChunkedWeights> C = chunkSoftmax(Matmul, W);
+  if (!C)
+    return std::nullopt;
+  DType Type = Old[V].Type;
+  ValueId Result = total(*C, C->Mass, 0);
+  // An infinite maximum makes the sum NaN.
+  if (V == W.Statistics[1])
+    Result = map(Op::Add, Type,
+                 {total(*C, C->Mass), map(Op::Sub, Type, {Result, Result})});
+  return view(Op::Reshape, Result, Old[V].Extents);
 }
 
 Graph Assigner::run() {
@@ -394,6 +448,12 @@ Graph Assigner::run() {
                     (isView(Kind) && Kind != Op::Broadcast && HasEpilogue[V])))
       for (ValueId Operand : Old[V].Operands)
         HasEpilogue[Operand] = true;
+  llvm::DenseMap<ValueId, ValueId> Weighed;
+  for (auto [V, N] : llvm::enumerate(Old.nodes()))
+    if (auto W = Uses[V] && N.Opcode == Op::Matmul ? matchSoftmax(N.Operands[0])
+                                                   : std::nullopt)
+      for (ValueId Statistic : W->Statistics)
+        Weighed[Statistic] = V;
   for (ValueId V = 0; V < Old.size(); ++V) {
     Node N = Old[V];
     for (ValueId &Operand : N.Operands)
@@ -401,7 +461,9 @@ Graph Assigner::run() {
     std::optional<ValueId> Rewritten;
     if (Uses[V] && N.Opcode == Op::Matmul) {
       N.Bits = bitsFor(Choose(sizeOfMatmul(V)));
-      Rewritten = chunkSoftmax(V);
+      Rewritten = sumChunks(V);
+    } else if (Weighed.contains(V)) {
+      Rewritten = totalStatistic(V, Weighed[V]);
     } else if (Uses[V]) {
       Rewritten = pushSlice(V, Sliced);
     }

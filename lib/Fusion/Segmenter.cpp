@@ -265,11 +265,14 @@ void Segmenter::mergeNest(ValueId Outermost) {
   Nest.insert(groupOf(Outermost));
   for (ValueId Source : Values[Outermost].Sources)
     findNest(Source, MaxDepth, Nest);
-  // Groups that lie between two of the nest belong to it.
+  // Groups that lie between two of the nest belong to it, and so do further
+  // totals over its chunks.
   auto Inside = [&](ValueId V) { return Nest.contains(groupOf(V)); };
   for (size_t I = 0; I < Nest.size() && Nest.size() <= MaxGroups; ++I)
     for (ValueId Later : Groups[Nest[I]].After)
-      if (llvm::any_of(Groups[groupOf(Later)].After, Inside))
+      if (llvm::any_of(Groups[groupOf(Later)].After, Inside) ||
+          (I && G[Later].Opcode == Op::Reduce &&
+           G[Later].Combine == Combiner::MaxSumExp))
         Nest.insert(groupOf(Later));
   if (Nest.size() > 1 && Nest.size() <= MaxGroups)
     llvm::consumeError(merge(Nest.getArrayRef(), /*AsContraction=*/true));

@@ -545,6 +545,9 @@ void Generator::addAttention() {
   if (chance(85))
     Weights = converted(Weights, Usual);
   Value O = define("{} @ {}", {Weights.Name, converted(V, Weights.Type).Name});
+  if (chance(15))
+    Updates.push_back(
+        define(word("logsumexp({},-1) max({},-1)"), {S.Name}).Name);
   if (chance(25))
     O = define("swapaxes({}, 1, -2)", {converted(O, Usual).Name});
   addEpilogue(O, pick({0, 0, 0, 1}));

@@ -37,7 +37,8 @@ public:
   /// Rules out staged instructions instead. Cutting a large matmul smaller
   /// would store all its terms.
   Error addStaged(Error Why);
-  bool allowStages() const { return Stages; }
+  bool allowStages() const { return NoStages.empty(); }
+  StringRef whyNoStages() const { return NoStages; }
   const Limit *find(ValueId V) const {
     auto Found = Limits.find(V);
     return Found == Limits.end() ? nullptr : &Found->second;
@@ -48,7 +49,8 @@ public:
 
 private:
   llvm::DenseMap<ValueId, Limit> Limits;
-  bool Progress = false, Stages = true;
+  std::string NoStages;
+  bool Progress = false;
 };
 } // namespace weft
 
