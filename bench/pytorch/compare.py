@@ -4,8 +4,9 @@
     python3 compare.py --backends inductor,xla,weft --only 'rope|norm' --json results.json
 
 `weft` is `torch.compile(backend="weft")` after `import weft.torch`; `tuned` is Inductor with
-max-autotune. The floor is each input read once and each output written once, at the
-device-to-device copy bandwidth measured in the same run. PyTorch backends are timed as CUDA
+max-autotune; `library` is the expert's call where a workload names one, and else eager. The floor
+is the larger of two times, at rates of the same run: each input read once and each output written
+once at copy bandwidth, and the products at a large cuBLAS matmul's rate. PyTorch backends are timed as CUDA
 graph replays over two alternating input sets. XLA is timed as the sum of its kernel durations,
 which leaves out the gaps between its kernels and so favours it. The host can take longer to replay
 a small workload than the GPU to run it, so those get a second line with that sum for every backend.
@@ -57,15 +58,15 @@ def profile_kernels(call: Callable, wait: Callable) -> dict:
     return {"in_kernels_us": sum(durations) / CALLS, "kernels": len(durations) / CALLS}
 
 
-def verify(results: list[torch.Tensor], expected: list[torch.Tensor]) -> None:
+def verify(work: Workload, results: list[torch.Tensor], expected: list[torch.Tensor]) -> None:
     for index, (got, want) in enumerate(zip(results, expected, strict=True)):
         assert got.shape == want.shape, f"output {index} has shape {got.shape}, not {want.shape}"
         error = (got.float() - want.float()).norm() / want.float().norm()
-        assert error <= TOLERANCE.get(want.dtype, 0.01), f"output {index} is off by {error:.1e}"
+        assert error <= (work.tolerance or TOLERANCE.get(want.dtype, 0.01)), f"output {index} is off by {error:.1e}"
 
 
 def compiled(function: Callable, backend: str) -> Callable:
-    if backend == "eager":
+    if backend in ("eager", "library"):
         return function
     if backend == "tuned":
         return torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False, fullgraph=True)
@@ -76,12 +77,12 @@ def compiled(function: Callable, backend: str) -> Callable:
 
 def measure_torch(work: Workload, backend: str, sets: list[list[torch.Tensor]], expected: list[torch.Tensor]) -> dict:
     torch.compiler.reset()
-    function = compiled(work.function, backend)
+    function = compiled(work.library if backend == "library" and work.library else work.function, backend)
     began = time.perf_counter()
     results = tree_leaves(function(*sets[0]))
     torch.cuda.synchronize()
     first_call = time.perf_counter() - began
-    verify(results, expected)
+    verify(work, results, expected)
 
     def call(i: int) -> Any:
         return function(*sets[i])
@@ -98,7 +99,7 @@ def measure_xla(work: Workload, sets: list[list[torch.Tensor]], expected: list[t
     began = time.perf_counter()
     results = jax.block_until_ready(function(*arrays[0]))
     first_call = time.perf_counter() - began
-    verify([to_torch(r, e) for r, e in zip(results, expected)], expected)
+    verify(work, [to_torch(r, e) for r, e in zip(results, expected)], expected)
     profiled = profile_kernels(lambda i: function(*arrays[i]), jax.block_until_ready)
     return {"us": profiled["in_kernels_us"], "first_call_s": first_call} | profiled
 
@@ -110,11 +111,17 @@ def copy_bytes_per_us() -> float:
     return 2 * source.nbytes / min(map(replay_us, copies))
 
 
-def measure(work: Workload, backends: list[str], bandwidth: float) -> dict:
+def flops_per_us() -> float:
+    a, b = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.bfloat16)
+    a @ b.T  # cuBLAS cannot start inside a capture
+    return 2 * 8192**3 / replay_us(lambda _: a @ b.T)
+
+
+def measure(work: Workload, backends: list[str], bandwidth: float, rate: float) -> dict:
     sets = [[spec.make("cuda") for spec in work.inputs] for _ in range(2)]
     expected = tree_leaves(work.function(*sets[0]))
     row = {"name": work.name, "family": work.family}
-    row["floor_us"] = sum(t.nbytes for t in sets[0] + expected) / bandwidth
+    row["floor_us"] = max(sum(t.nbytes for t in sets[0] + expected) / bandwidth, work.flops / rate)
     for backend in backends:
         try:
             is_xla = backend == "xla"
@@ -153,7 +160,7 @@ def summarise(rows: list[dict], backends: list[str]) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--backends", default="inductor,xla,weft", help="of eager, inductor, tuned, xla, weft")
+    parser.add_argument("--backends", default="inductor,xla,weft", help="of eager, library, inductor, tuned, xla, weft")
     parser.add_argument("--only", default="", help="regular expression over family/name")
     parser.add_argument("--suite", default="workloads", help="modules that declare the workloads")
     parser.add_argument("--json", help="file for the full results")
@@ -161,11 +168,12 @@ def main() -> int:
     for module in options.suite.split(","):
         importlib.import_module(module)
     backends, bandwidth, rows = options.backends.split(","), copy_bytes_per_us(), []
+    rate = flops_per_us() if any(work.flops for work in WORKLOADS) else 1
     print(f"{torch.cuda.get_device_name()}, copy {bandwidth / 1e3:.0f} GB/s; microseconds (kernels)")
     print(f"{'':24}{'floor':>8}" + "".join(f"{b:>14}" for b in backends))
     for work in WORKLOADS:
         if re.search(options.only, f"{work.family}/{work.name}"):
-            rows.append(row := measure(work, backends, bandwidth))
+            rows.append(row := measure(work, backends, bandwidth, rate))
             print(f"{work.name:24}{row['floor_us']:8.1f}" + "".join(cell(row[b]) for b in backends), flush=True)
             if work.family == "small":
                 print(f"{'  in kernels':32}" + "".join(cell(row[b], "in_kernels_us") for b in backends))

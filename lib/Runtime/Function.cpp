@@ -4,6 +4,7 @@
 #include "Caches.h"
 #include "CallHistory.h"
 #include "Overlap.h"
+#include "weft/Runtime/MatmulFallback.h"
 #include "llvm/ADT/ScopeExit.h"
 #include <alloca.h>
 
@@ -31,6 +32,7 @@ struct Function::State {
   CallHistory History{Ports, Owner->Self->Options.MaxSpecializations,
                       Source.Schedule.has_value()};
   GrowingList<Entry> Entries = {};
+  MatmulFallback Fallback{Owner};
 
   CompileOptions optionsFor(Device &On, const Arguments &Args) const;
   Expected<const Specialization *> add(Device &On, const Arguments &Args,
@@ -233,6 +235,7 @@ struct Call {
   const Arguments &Args;
   const CallOptions &Options;
   const BadIndexPolicy &BadIndices;
+  const MatmulFallback &Fallback;
   std::optional<Error> Failure = {};
 
   Error findTensors(uint64_t *Bases) const;
@@ -289,8 +292,13 @@ Error Call::step(int32_t Index, uint32_t NumArguments,
     if (Options.Intercept)
       return makeError(ErrorCode::Unsupported,
                        "a matmul through cuBLASLt has no launch to hand over");
-    return On.matmul(Problem, reinterpret_cast<void *>(Frame[0]),
-                     Options.Queue);
+    return llvm::handleErrors(
+        On.matmul(Problem, reinterpret_cast<void *>(Frame[0]), Options.Queue),
+        [&](std::unique_ptr<Diagnostic> Why) {
+          return Why->Code == ErrorCode::Unsupported
+                     ? Fallback.run(On, Problem, Options)
+                     : Error(std::move(Why));
+        });
   }
 
   const LoadedKernel &K = *S.Kernels[Index]->Loaded;
@@ -375,7 +383,8 @@ Error Call::run(const Signature &Ports) {
 Error Function::call(Device &On, const Arguments &Args,
                      const CallOptions &Options) {
   auto Run = [&](const Specialization &S, const int64_t *Values) {
-    Call C{source().Function, S, Values, On, Args, Options, Self->BadIndices};
+    Call C{source().Function, S, Values, On, Args, Options, Self->BadIndices,
+           Self->Fallback};
     return C.run(Self->Ports);
   };
   return Self->select(On, Args, Options.MayCompile, Run);

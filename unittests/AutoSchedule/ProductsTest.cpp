@@ -104,6 +104,18 @@ TEST(ProductsTest, IdleThreadsFindTheSlotsOfIdleSums) {
                        "return y + concatenate([-y[:, 3:], y[:, :3]], 1)"));
 }
 
+TEST(ProductsTest, SurplusThreadsReadNoSlotOfAnother) {
+  checkProgram(scheduled(
+      program("x: bf16[5, 32], w: bf16[32, 32]",
+              "t = transpose(w * 2); "
+              "y = sum(astype(x, f32)[:, :, none] * astype(t, f32), 1); "
+              "return y"),
+      "split(y, 2, 16); split(y, 1, 16); split(y, 0, 8); "
+      "reorder(y, [0, 4, 2, 5, 1, 3]); parallelize(y, 2, thread); "
+      "propagate(y); tensorize(y, mma_bf16); partial = rfactor(y, [2, -1]); "
+      "inline_most()"));
+}
+
 TEST(ProductsTest, BitFieldsKeepTheirSigns) {
   for (StringRef Field : {"w & -1", "w & 127", "(w >> 4) + -3", "(w >> 2) & 63",
                           "(w << 4) >> 4", "(w >> 1) - 100"})

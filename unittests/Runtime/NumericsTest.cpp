@@ -333,6 +333,27 @@ TEST(NumericsTest, QuotientsByConstantsAreCorrectlyRounded) {
                            X, X, [&](double A, double) { return A / Divisor; });
 }
 
+TEST(NumericsTest, EveryNarrowDividendGivesTheRightQuotient) {
+  for (DType Type : {DType::BF16, DType::F16, DType::I16, DType::U8}) {
+    HostTensor X(Type, {1 << 16});
+    for (int64_t I = 0; I < X.size(); ++I)
+      X.setBits(I, I % (1 << 8 * sizeOf(Type)));
+    for (float Divisor : {0.7F, -11.3137F, 255.0F, 3e-30F, 3e30F}) {
+      HostTensor Got =
+          run(("x: " + nameOf(Type) + "[65536]").str(),
+              llvm::formatv("return astype(x, f32) / {0:e16}", double(Divisor))
+                  .str(),
+              X)[0];
+      for (int64_t I = 0; I < X.size(); ++I)
+        ASSERT_TRUE(std::isnan(X[I])
+                        ? std::isnan(Got[I])
+                        : Got.bits(I) ==
+                              encodeFloat(X[I] / Divisor, DType::F32))
+            << X[I] << " / " << Divisor;
+    }
+  }
+}
+
 TEST(NumericsTest, WholeQuotientsAreWhole) {
   HostTensor Got = run(
       "", "n = arange(1.0, 513.0); return n[:, none] * n / n[:, none]", {})[0];

@@ -52,11 +52,14 @@ testing::AssertionResult weft::ptxasAccepts(StringRef PTX,
     return testing::AssertionFailure() << "cannot run ptxas";
   FileRemover RemoveSource(Source), RemoveLog(Log);
   raw_fd_ostream(File, /*shouldClose=*/true) << PTX;
-  if (!sys::ExecuteAndWait(
-          *Ptxas, {*Ptxas, "-arch", Architecture, "-o", "/dev/null", Source},
-          std::nullopt, {std::nullopt, Log.str(), Log.str()}))
+  std::string Name = Architecture.str() + (PTX.contains("sm_90a") ? "a" : "");
+  int Status = sys::ExecuteAndWait(
+      *Ptxas, {*Ptxas, "-v", "-arch", Name, "-o", "/dev/null", Source},
+      std::nullopt, {std::nullopt, Log.str(), Log.str()});
+  std::unique_ptr<MemoryBuffer> Messages =
+      cantFail(errorOrToExpected(MemoryBuffer::getFile(Log)));
+  // This is how ptxas says that it has serialised a wgmma.
+  if (!Status && !Messages->getBuffer().contains("Performance Loss"))
     return testing::AssertionSuccess();
-  auto Messages = MemoryBuffer::getFile(Log);
-  return testing::AssertionFailure()
-         << (Messages ? (*Messages)->getBuffer().str() : "ptxas failed");
+  return testing::AssertionFailure() << Messages->getBuffer().str();
 }

@@ -1,0 +1,155 @@
+//===- StagedTest.cpp - Large matmuls and attention on wgmma --------------===//
+#include "Support/Compiled.h"
+#include "Support/Testing.h"
+#include "weft/Interpreter/Interpreter.h"
+#include "weft/Runtime/MatmulFallback.h"
+#include "llvm/AsmParser/Parser.h"
+#include "llvm/IR/InstIterator.h"
+#include "llvm/IR/Module.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/SourceMgr.h"
+
+using namespace weft;
+using llvm::formatv;
+
+static constexpr CompileOptions Own = {.CutRefusedKernels = false};
+
+namespace {
+/// A program whose sizes are M, N and K, in so many launches.
+struct Fused {
+  StringRef Inputs, Body;
+  size_t Launches = 1;
+
+  std::string at(int64_t M, int64_t N, int64_t K) const {
+    return program(formatv(false, Inputs.data(), M, N, K).str(),
+                   formatv(false, Body.data(), M, N, K).str());
+  }
+};
+} // namespace
+
+static constexpr StringRef
+    Linear = "x: bf16[{0}, {2}], w: bf16[{1}, {2}], b: bf16[{1}]",
+    Heads = "q: f16[2, {0}, {2}], k: f16[2, {1}, {2}], v: f16[2, {1}, {2}]";
+
+static const Fused Matmuls[] = {
+    {Linear, "return gelu(x @ transpose(w) + b)"},
+    {"x: f16[{2}, {0}], w: f16[{2}, {1}]", "return transpose(x) @ w"},
+    {"x: bf16[2, {0}, {2}], w: bf16[2, {2}, {1}], r: bf16[2, {0}, {1}]",
+     "return r + x @ w"},
+    {"x: bf16[{0}, {2}], g: bf16[{1}, {2}], u: bf16[{1}, {2}]",
+     "return silu(x @ transpose(g)) * (x @ transpose(u))"},
+    {Linear,
+     "y = reshape(x @ transpose(w), [{0}, -1, 2, 16]); "
+     "return stack([y[:, :, 0] - y[:, :, 1], y[:, :, 0] * y[:, :, 1]], 2)"},
+    {Linear, "y = relu(x @ transpose(w)); return y, sum(y, 0)", 2},
+    {Linear, "return max(x @ transpose(w) + b, 1)", 2}};
+
+static const Fused Attentions[] = {
+    {Heads, "return softmax(q @ swapaxes(k, 1, 2) / 8) @ v"},
+    {Heads, "s = astype(q @ swapaxes(k, 1, 2), f32) / 8; "
+            "t = where(arange({1}) <= arange({0})[:, none], s, -inf); "
+            "return astype(softmax(t), f16) @ v, logsumexp(t, -1)"},
+    {Heads, "d = arange({0})[:, none] - arange({1}); "
+            "s = tanh(astype(q @ swapaxes(k, 1, 2), f32) / 50) * 5; "
+            "return astype(softmax(where((d >= 0) & (d < 40), s, -inf)), f16) "
+            "@ v"}};
+
+static void checkStaged(const std::string &Text) {
+  EXPECT_TRUE(StringRef(Compiled(Text, {.Compile = Own}).emit("plan"))
+                  .contains(" wgmma "))
+      << Text;
+  checkRoundTrip(Text, {.Compile = Own});
+}
+
+TEST(StagedTest, RaggedMatmulsAreRight) {
+  for (const Fused &One : Matmuls)
+    checkStaged(One.at(72, 96, 72));
+  // These rows are copied to align them.
+  checkStaged(Matmuls[0].at(67, 69, 35));
+}
+
+TEST(StagedTest, RaggedAttentionIsRight) {
+  for (const Fused &One : Attentions)
+    checkStaged(One.at(70, 150, 32));
+  // So few tokens would be a single chunk.
+  checkStaged(Attentions[0].at(64, 64, 80));
+}
+
+TEST(StagedTest, NeighboursFuseAndNoInstructionIsSerialised) {
+  WEFT_REQUIRE_TOOL(hasPtxas(), "ptxas");
+  auto Check = [](const Fused &One, int64_t K) {
+    std::string Text = One.at(4096, 4096, K);
+    Compiled C(Text, {.Compile = Own});
+    EXPECT_LE(C.launches(), One.Launches) << Text;
+    EXPECT_TRUE(StringRef(C.emit("ptx")).contains("wgmma.mma_async")) << Text;
+    EXPECT_TRUE(ptxasAccepts(C.emit("ptx"), "sm_90")) << Text;
+  };
+  for (const Fused &One : Matmuls)
+    Check(One, 2048);
+  for (const Fused &One : Attentions)
+    for (int64_t Head : {64, 128})
+      Check(One, Head);
+}
+
+TEST(StagedTest, TilesThatAMaskExcludesAreNotFetched) {
+  auto BytesRead = [](const Fused &One) {
+    return checkProgram(One.at(64, 1024, 32), {.Compile = Own}).BytesRead;
+  };
+  EXPECT_LT(BytesRead(Attentions[1]), BytesRead(Attentions[0]) / 3);
+}
+
+/// Runs a matmul's kernel without the calls whose text has \p Dropped.
+static Error runWithout(StringRef Dropped) {
+  std::string Text = scheduled(program("x: bf16[64, 512], w: bf16[64, 512]",
+                                       "y = x @ transpose(w); return y"),
+                               "split(y, 1, 64); reorder(y, [1, 0, 3, 2]); "
+                               "tensorize(y, wgmma_bf16, stages=2)");
+  llvm::LLVMContext LLVM;
+  llvm::SMDiagnostic Problem;
+  auto M =
+      llvm::parseAssemblyString(Compiled(Text).emit("llvm"), Problem, LLVM);
+  for (llvm::Function &F : *M)
+    for (llvm::Instruction &I : make_early_inc_range(instructions(F)))
+      if (StringRef(formatv("{}", I).str()).contains(Dropped))
+        I.eraseFromParent();
+
+  Device &On = cantFail(testContext()->simulator());
+  Function F(testContext(), parsed(Text));
+  HostTensor Ones(DType::BF16, {64, 512});
+  DeviceTensor X(On, Ones), Y(On, HostTensor(DType::BF16, {64, 64}));
+  auto Launch = [&](const LoadedKernel &K, const Dispatch &D) {
+    return cantFail(On.load(cantFail(On.compile(*M, K.Info)), K.Info))
+        ->launch(D);
+  };
+  return F.call(On, {{X.ref(), X.ref()}, {Y.ref()}}, {.Intercept = Launch});
+}
+
+TEST(StagedTest, TheSimulatorMissesNoWaitOrFence) {
+  EXPECT_TRUE(succeeds(runWithout("nothing")));
+  for (StringRef Dropped : {"wgmma.fence", "wgmma.wait_group", "try_wait",
+                            "mbarrier.arrive.shared", "barrier.cta.sync"})
+    EXPECT_TRUE(failsWith(runWithout(Dropped), ErrorCode::Device))
+        << Dropped.str();
+}
+
+TEST(StagedTest, KernelsStandInForTheLibrary) {
+  Device &On = cantFail(testContext()->simulator());
+  Graph G =
+      parsed(program("a: f32[2, 3, 5], b: f32[5, 4]", "return a @ b")).Function;
+  std::vector<HostTensor> Inputs = cantFail(randomInputs(G, {}, 1));
+  DeviceTensor A(On, Inputs[0]), B(On, Inputs[1], {1, 5}),
+      C(On, HostTensor(DType::F32, {2, 3, 4}), {12, 1, 3});
+  ASSERT_TRUE(succeeds(MatmulFallback(testContext())
+                           .run(On,
+                                {{A.ref().Data, 15, 5, 1},
+                                 {B.ref().Data, 0, 1, 5},
+                                 {C.ref().Data, 12, 1, 3},
+                                 2,
+                                 3,
+                                 4,
+                                 5,
+                                 int64_t(DType::F32)},
+                                {})));
+  EXPECT_TRUE(
+      cantFail(compareWithInterpreter(G, Inputs, C.read(), {})).matches());
+}
