@@ -3,6 +3,9 @@
 include(CMakePackageConfigHelpers)
 
 install(TARGETS Weft EXPORT Weft LIBRARY DESTINATION lib)
+if(WEFT_BUILD_ONNX)
+  install(TARGETS WeftONNX EXPORT Weft LIBRARY DESTINATION lib)
+endif()
 install(DIRECTORY include/weft-c DESTINATION include)
 install(DIRECTORY include/weft/Embed DESTINATION include/weft)
 install(FILES include/weft/Weft.h DESTINATION include/weft)

@@ -24,7 +24,10 @@ endforeach()
 list(TRANSFORM sources PREPEND ${package}/)
 add_custom_target(WeftPython ALL DEPENDS WeftNative ${sources})
 
-if(SKBUILD)
-  install(TARGETS WeftNative Weft LIBRARY DESTINATION weft COMPONENT python)
-  install(DIRECTORY ${WEFT_NOTICES}/ DESTINATION weft/notices COMPONENT python)
+# What a wheel has besides the Python sources. Only this component installs it.
+set(libraries WeftNative Weft)
+if(WEFT_BUILD_ONNX)
+  list(APPEND libraries WeftONNX)
 endif()
+install(TARGETS ${libraries} LIBRARY DESTINATION weft COMPONENT python EXCLUDE_FROM_ALL)
+install(DIRECTORY ${WEFT_NOTICES}/ DESTINATION weft/notices COMPONENT python EXCLUDE_FROM_ALL)

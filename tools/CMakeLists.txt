@@ -10,7 +10,7 @@ set_weft_options(WeftTools)
 foreach(tool weft-opt weft-run weft-bench)
   file(GLOB sources CONFIGURE_DEPENDS ${tool}/*.cpp)
   add_executable(${tool} ${sources})
-  target_link_libraries(${tool} PRIVATE WeftTools)
+  target_link_libraries(${tool} PRIVATE WeftTools WeftPortability)
   set_weft_options(${tool})
 endforeach()
 

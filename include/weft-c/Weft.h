@@ -314,6 +314,14 @@ typedef struct WeftPluginInfo {
                                  const DLTensor *Tensors, size_t NumTensors,
                                  WeftWriteCallback Write, void *User);
   void (*ReleaseSafetensors)(WeftSafetensorsRef File);
+
+  /** Opens none of them. Without a driver there are none. */
+  size_t (*CountGPUs)(void);
+  /** A CUstream that does not synchronise with the default stream, for hosts
+   * without one. The simulator gives null. */
+  WeftError *(*CreateStream)(WeftContextRef Context, DLDevice Device,
+                             void **Stream);
+  void (*ReleaseStream)(WeftContextRef Context, DLDevice Device, void *Stream);
 } WeftPluginInfo;
 
 /** Never null, and valid while the library is loaded. */

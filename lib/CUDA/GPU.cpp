@@ -602,3 +602,11 @@ Expected<std::unique_ptr<Device>> weft::openGPU(unsigned Ordinal,
   Expected<cuda::Driver> Driver = cuda::Driver::open();
   return Driver ? Driver->openDevice(Ordinal, Queue) : Driver.takeError();
 }
+
+size_t weft::countGPUs() {
+  auto Driver = llvm::expectedToOptional(cuda::Driver::open());
+  int Count = 0;
+  for (int Id; Driver && !Driver->cuDeviceGet(&Id, Count);)
+    ++Count;
+  return Count;
+}

@@ -57,7 +57,7 @@ uint64_t BadIndexPolicy::tagFor(const Device &On, Stream Queue,
                                 bool Intercepted) const {
   auto Traps = [&] {
     // The simulator reports the index before the call returns.
-    if (On.isSimulator())
+    if (On.isSimulator() || Action == BadIndexOptions::NeverTrap)
       return false;
     if (Action == BadIndexOptions::Report)
       return !Shows && (Intercepted || On.isCapturing(Queue));

@@ -13,7 +13,7 @@ target_include_directories(Weft PUBLIC
                            $<INSTALL_INTERFACE:include>)
 target_include_directories(Weft SYSTEM PUBLIC
                            $<BUILD_INTERFACE:${WEFT_DLPACK_INCLUDE_DIR}>)
-target_link_libraries(Weft PRIVATE WeftInterpreter WeftRuntime)
+target_link_libraries(Weft PRIVATE WeftInterpreter WeftRuntime WeftPortability)
 
 # With its LLVM hidden, the library loads beside any other.
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -29,9 +29,11 @@ Error plugin::createFunction(WeftContextRef Context, WeftGraphRef Graph,
     BadIndices.Action = BadIndexOptions::NaNOrTrap;
   else if (Action == "trap")
     BadIndices.Action = BadIndexOptions::Trap;
+  else if (Action == "never_trap")
+    BadIndices.Action = BadIndexOptions::NeverTrap;
   else if (Action != "report")
     return invalidArgument("option 'bad_index' cannot be '" + Action +
-                           "'; it is report, nan_or_trap or trap");
+                           "'; it is never_trap, report, nan_or_trap or trap");
   Module Source = moduleOf(Graph);
   if (Source.Function.Outputs.empty())
     return makeError(ErrorCode::InvalidProgram, "the graph has no output");

@@ -1,5 +1,6 @@
 //===- Plugin.cpp - The table of functions, errors and contexts -----------===//
 #include "Plugin.h"
+#include "weft/CUDA/GPU.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace weft;
@@ -141,6 +142,22 @@ static Error describeCache(WeftContextRef Context, WeftCacheInfo *Info) {
   return Error::success();
 }
 
+static Error createStream(WeftContextRef Context, DLDevice Where,
+                          void **Queue) {
+  WEFT_REQUIRE(Queue);
+  return withDevice(Context, Where, nullptr, [&](Device &On) {
+    return On.createStream().moveInto(*Queue);
+  });
+}
+
+static void releaseStream(WeftContextRef Context, DLDevice Where, void *Queue) {
+  if (Queue)
+    consumeError(withDevice(Context, Where, Queue, [&](Device &On) {
+      On.destroyStream(Queue);
+      return Error::success();
+    }));
+}
+
 static Error waitFor(WeftContextRef Context, DLDevice Where, void *Queue) {
   return withDevice(Context, Where, Queue,
                     [&](Device &On) { return On.wait(Queue); });
@@ -257,6 +274,9 @@ const WeftPluginInfo *weftGetPluginInfo() {
       .ListTensors = Entry<listTensors>,
       .FindTensor = Entry<findTensor>,
       .WriteSafetensors = Entry<writeSafetensors>,
-      .ReleaseSafetensors = releaseSafetensors};
+      .ReleaseSafetensors = releaseSafetensors,
+      .CountGPUs = countGPUs,
+      .CreateStream = Entry<createStream>,
+      .ReleaseStream = releaseStream};
   return &Table;
 }

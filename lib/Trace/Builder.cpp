@@ -13,6 +13,7 @@ static constexpr std::pair<llvm::StringLiteral, ArrayRef<OpInfo> (*)()>
                   {"New tensors", creationOps},
                   {"Shapes", shapeOps},
                   {"Reductions and scans", reductionOps},
+                  {"Windows", windowOps},
                   {"Sorting", sortingOps},
                   {"Indexing", indexingOps},
                   {"Sizes and outputs", interfaceOps}};

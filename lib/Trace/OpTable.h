@@ -22,6 +22,7 @@ ArrayRef<OpInfo> elementwiseOps();
 ArrayRef<OpInfo> creationOps();
 ArrayRef<OpInfo> shapeOps();
 ArrayRef<OpInfo> reductionOps();
+ArrayRef<OpInfo> windowOps();
 ArrayRef<OpInfo> sortingOps();
 ArrayRef<OpInfo> indexingOps();
 ArrayRef<OpInfo> interfaceOps();
@@ -38,6 +39,7 @@ constexpr std::pair<llvm::StringLiteral, Combiner> ScatterOps[] = {
 Tensor concatenate(Composer &C, std::vector<Tensor> Arrays, int64_t Axis);
 Tensor index(Composer &C, Tensor X, std::vector<std::optional<Tensor>> Indices,
              bool Wrap);
+Tensor matmul(Composer &C, Tensor A, Tensor B, std::optional<DType> Wanted);
 /// Dense strides in \p Order, which must list each axis once.
 Shape stridesInOrder(Composer &C, ArrayRef<Expr> Extents,
                      ArrayRef<int64_t> Order);

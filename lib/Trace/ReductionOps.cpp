@@ -126,6 +126,22 @@ static Operand varianceAndMean(Composer &C, Tensor X, Axes Axis, bool KeepDims,
                        Operand(C.cast(Mean, floatType(X)))});
 }
 
+static Operand normalize(Composer &C, Tensor X, Axes Axis, Operand Epsilon,
+                         bool Center) {
+  X = C.cast(X, computeType(floatType(X)));
+  Tensor Variance, Mean;
+  if (Center) {
+    std::tie(Variance, Mean) = moments(C, X, Axis, true, 0);
+    X = C.apply(Op::Sub, {X, Mean});
+  } else {
+    Variance = mean(C, C.apply(Op::Mul, {X, X}), Axis, true, X.Type);
+    Mean = C.convert(0, X.Type, Variance.Extents);
+  }
+  Tensor Scale = C.apply(Op::Rsqrt, {C.apply(Op::Add, {Variance, Epsilon})});
+  return listArgument(
+      {Operand(C.apply(Op::Mul, {X, Scale})), Operand(Mean), Operand(Scale)});
+}
+
 template <bool Log> static Tensor softmax(Composer &C, Tensor X, Axes Axis) {
   AxisList Over = C.axisSet(Axis, X.rank());
   Tensor Y = C.cast(X, computeType(floatType(X)));
@@ -220,7 +236,7 @@ static Tensor runningTotal(Composer &C, Tensor X, std::optional<int64_t> Axis,
   return running<Combine>(C, C.cast(X, totalType(X, Wanted)), Axis);
 }
 
-static Tensor matmul(Composer &C, Tensor A, Tensor B,
+Tensor trace::matmul(Composer &C, Tensor A, Tensor B,
                      std::optional<DType> Wanted) {
   auto Misfit = [&] {
     return "shapes " + shapeText(A.Extents) + " and " + shapeText(B.Extents) +
@@ -296,6 +312,11 @@ static constexpr OpInfo Ops[] = {
     {"std", Corrected, "Its square root", rule<variance<true>>},
     {"var_mean", Corrected, "The list of `var` and `mean`, from one pass",
      rule<varianceAndMean>},
+    {"normalize", "x, axis=-1, epsilon=0, center=true",
+     "The list of `(x - mean) * scale`, `mean` and `scale`, which is "
+     "`rsqrt(var + epsilon)`. With `center=false` the mean is taken as 0. "
+     "Narrow floats give `f32`",
+     rule<normalize>},
     {"logsumexp", Plain, "`log(sum(exp(a)))`, without overflow",
      rule<logSumExp>},
     {"softmax", "x, axis=-1", "`exp(x) / sum(exp(x))`, without overflow",
@@ -314,7 +335,7 @@ static constexpr OpInfo Ops[] = {
      "The matrix product of the last two axes; the others broadcast. With "
      "`dtype`, both are converted to it first, so `bf16` can give `f32` and "
      "`i8` can give `i32`",
-     rule<matmul>},
+     rule<trace::matmul>},
     {"reduce",
      "join, operands, axis=none, keepdims=false, component=0, dtype=none",
      "One component of a [combined tuple](#tuples)", rule<reduceState>},

@@ -10,6 +10,8 @@ namespace weft {
 /// the GPU's primary one. Without a usable GPU the error is
 /// ErrorCode::Unsupported.
 Expected<std::unique_ptr<Device>> openGPU(unsigned Ordinal, Stream Queue);
+/// Creates no CUDA context, and gives 0 without a usable driver.
+size_t countGPUs();
 } // namespace weft
 
 #endif // WEFT_CUDA_GPU_H

@@ -17,6 +17,7 @@ struct BadIndexOptions {
     Report,
     NaNOrTrap, ///< It traps unless showsBadIndices().
     Trap,
+    NeverTrap, ///< The host asks for the report after each replay too.
   };
   ActionTy Action = Report;
   /// What the report calls the function, if not its name.

@@ -227,6 +227,16 @@ public:
     return api().Wait(get(), Device, Stream);
   }
 
+  /// A stream for hosts without one. Its get() is what calls take.
+  Expected<std::shared_ptr<void>> createStream(DLDevice Device) const {
+    void *Raw;
+    if (Error Err = api().CreateStream(get(), Device, &Raw))
+      return Err;
+    return std::shared_ptr<void>(Raw, [Owner = Handle, Device](void *Stream) {
+      api().ReleaseStream(Owner.get(), Device, Stream);
+    });
+  }
+
   /// Uninitialised memory with the device, type and layout of \p Like.
   Expected<Array> allocate(const DLTensor &Like) const {
     DLManagedTensor *Made;

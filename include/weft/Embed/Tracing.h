@@ -308,6 +308,11 @@ public:
                                &Result));
     return Value(Result, Self);
   }
+  /// Adds an op whose arguments belong to no graph, such as a `require` of
+  /// symbols, even if nothing uses it.
+  Value add(const Value &Deferred) { return Deferred.in(Self); }
+  /// The first failure so far, which compile() would return.
+  const Error &error() const { return Self->Failure; }
   /// Adds a tensor, or each of a list.
   void output(const Tensor &Result) {
     for (const Value &Item : Result.Raw.Kind == WeftArgumentList

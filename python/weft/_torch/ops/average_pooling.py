@@ -3,21 +3,21 @@
 import math
 from typing import Any
 
+import torch
+
 from weft._torch.ops.table import Op, Unsupported, translates
 from weft._torch.ops.windows import (
     Window,
     adaptive_ranges,
     adaptive_tiles,
-    corners,
-    cover,
     even_window,
     gather_windows,
     is_small,
     is_static,
-    taps,
+    settings,
     window_of,
 )
-from weft._torch.program import Value
+from weft._torch.program import Value, compute_type
 from weft._torch.sizes import Shape, Size
 
 
@@ -33,24 +33,16 @@ def _plain_window(rank: int, pooled: Value | Op, size: Any, stride: Any, padding
 
 
 def _sum_windows(x: Value, window: Window, shape: Shape) -> Value:
-    if is_small(window):
-        first, *others = (tap.widen() for _, tap in taps(x, window, shape, 0))
-        return sum(others, first)
-    first_axis = x.rank - len(window)
-    split = (*shape[:first_axis], *(n for count, w in zip(shape[first_axis:], window) for n in (count, w[0])))
-    return cover(x, window, shape, 0).reshape(split).widen().sum(range(first_axis + 1, len(split), 2)).reshape(shape)
+    wide = compute_type(x.dtype)
+    return x.derive("sum_pool", *settings(window, shape), wide, shape=shape, dtype=wide)
 
 
 def _divided(sums: Value, window: Window, source: Shape, ceil: bool, with_padding: bool, divisor: Size) -> Value:
     """`sums`, each over the number of elements in its window."""
-    count: Any = 1
-    for (size, _, padding, _), start, extent in zip(window, corners(sums, window), source[-len(window) :]):
-        if ceil or (padding and not with_padding):
-            margin = padding if with_padding else 0
-            end = (start + size).apply("minimum", extent + margin)
-            count *= sums.like(end - start.apply("maximum", -margin))
-        else:
-            count *= size
+    count: Any = math.prod(size for size, *_ in window)
+    if ceil or (not with_padding and any(padding for _, _, padding, _ in window)):
+        pooled, arguments = sums.shape[-len(window) :], settings(window, sums.shape)
+        count = sums.program.emit("window_counts", pooled, torch.int64, source, *arguments, with_padding)
     return sums * (1 / sums.like(count if divisor is None else divisor))
 
 

@@ -21,8 +21,8 @@ from weft._torch.ops.windows import (
     is_small,
     place_of,
     row_major,
+    settings,
     spans,
-    taps,
     window_of,
 )
 from weft._torch.program import Value, compute_type
@@ -44,15 +44,8 @@ def max_pool_backward(
 
 @translates(max_pool)
 def _max_pool(op: Op, x: Value, window: Window, *layout: Any) -> list[Value]:
-    starts = []
-    for axis, (_, stride, padding, dilation) in enumerate(window, x.rank - len(window)):
-        outside = (padding - op.program.iota(op.shape[axis], axis, x.rank, torch.int32) * stride).apply("maximum", 0)
-        starts.append((outside + (dilation - 1)).apply("floor_divide", dilation) * dilation)
-    best, place = x.like(-math.inf), place_of(starts, window)  # the first element that is not padding
-    for here, tap in taps(x, window, op.shape, -math.inf):
-        place = place.like(here).where((tap > best) | tap.ne(tap), place)
-        best = best.apply("maximum", tap)
-    return [best, place]
+    results = [(op.shape, x.dtype), (op.shape, torch.int32)]
+    return op.program.emit_several("max_pool", results, x, *settings(window, op.shape))
 
 
 @translates(max_pool_backward)
@@ -75,7 +68,7 @@ def _with_indices(op: Op, x: Value, window: Window) -> list[Value]:
     if not is_small(window) or not x.dtype.is_floating_point:
         raise Unsupported("a large or symbolic window, or pooling of integers")
     best, place = _max_pool(op, x, window)
-    steps = _digits(place.broadcast(op.shape), spans(window))
+    steps = _digits(place, spans(window))
     return [best, row_major([a + b for a, b in zip(corners(best, window), steps)], x.shape[-len(window) :])]
 
 
@@ -86,14 +79,14 @@ def _indexed_backward(grad: Value, indices: Value, window: Window, shape: Shape)
 
 def _maxima(rank: int) -> None:
     @translates(f"max_pool{rank}d_with_indices.default")
-    def pool(op: Op, x: Value, *settings: Any) -> list[Value]:
-        return _with_indices(op, x, window_of(rank, *settings[:4]))
+    def pool(op: Op, x: Value, *given: Any) -> list[Value]:
+        return _with_indices(op, x, window_of(rank, *given[:4]))
 
     @translates(f"max_pool{rank}d_with_indices_backward.default")
-    def pool_backward(op: Op, grad: Value, x: Value, *settings: Any) -> Value:
-        if not is_small(window := window_of(rank, *settings[:4])):
+    def pool_backward(op: Op, grad: Value, x: Value, *given: Any) -> Value:
+        if not is_small(window := window_of(rank, *given[:4])):
             raise Unsupported("a large or symbolic window")
-        return _indexed_backward(grad, settings[-1], window, op.shape)
+        return _indexed_backward(grad, given[-1], window, op.shape)
 
     @translates(f"adaptive_max_pool{rank}d.default")
     def adaptive(op: Op, x: Value, output_size: Any) -> list[Value]:

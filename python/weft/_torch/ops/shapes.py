@@ -99,16 +99,15 @@ def diagonal(op: Op, x: Value, offset: int = 0, first: int = 0, second: int = 1)
 
 @translates("unfold", view=True)
 def unfold(op: Op, x: Value, dim: int, size: Size, step: Size) -> Value:
+    if 0 in op.shape:
+        return op.program.full(op.shape, 0, op.dtype)
     if not x.rank:
         return x
     axis = x.axis(dim)
-    count = op.shape[axis]
-    shape = (*x.shape[:axis], count, size, *x.shape[axis + 1 :])
-    if size == step:
-        windows = x.slice(axis, 0, count * size).reshape(shape)
-    else:
-        windows = x.derive("take", op.program.iota(count, 0, 2) * step + op.program.iota(size, 1, 2), axis, shape=shape)
-    return windows.permute([d for d in range(len(shape)) if d != axis + 1] + [axis + 1])
+    count, order = op.shape[axis], [*(d for d in range(x.rank) if d != axis), axis]
+    x = x.permute(order)
+    windows = x.derive("windows", [size], [step], counts=[count], shape=(*x.shape[:-1], count, size))
+    return windows.permute([*map(order.index, range(len(order))), len(order)])
 
 
 @translates("flip prims.rev", cheap=True)

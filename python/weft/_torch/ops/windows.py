@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from weft._torch.sizes import Shape, Size, floor_div, plain
 # For each of the last axes: the kernel's size, stride, padding and dilation.
 Window = Sequence[tuple[int, int, int, int]]
 
-_LARGEST_WINDOW = 27  # elements, each of which is a load in the kernel's code
+_LARGEST_WINDOW = 27  # elements, each of which is a load in the code of the gradient
 
 
 def window_of(rank: int, size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1) -> Window:
@@ -56,24 +56,9 @@ def corners(pooled: Value, window: Window) -> list[Value]:
     return [pooled.program.iota(pooled.shape[a], a, pooled.rank) * stride - pad for a, (_, stride, pad, _) in axes]
 
 
-def cover(x: Value, window: Window, shape: Shape, fill: float) -> Value:
-    """`x`, padded or cut to what the windows of a result of `shape` cover."""
-    first = x.rank - len(window)
-    widths = [
-        (padding, plain((count - 1) * stride + span - padding - extent))
-        for count, extent, (_, stride, padding, _), span in zip(shape[first:], x.shape[first:], window, spans(window))
-    ]
-    return x.pad_all([(0, 0)] * first + widths, fill)
-
-
-def taps(x: Value, window: Window, shape: Shape, fill: float) -> Iterator[tuple[int, Value]]:
-    """Each place in a window, and the element that every window has there."""
-    covered = cover(x, window, shape, fill)
-    for displacements in itertools.product(*(range(0, span, w[3]) for w, span in zip(window, spans(window)))):
-        tap = covered
-        for axis, displacement, w in zip(range(x.rank - len(window), x.rank), displacements, window):
-            tap = tap.slice(axis, displacement, shape[axis], w[1])
-        yield place_of(displacements, window), tap
+def settings(window: Window, shape: Shape) -> tuple[Any, ...]:
+    """The arguments of Weft's pooling ops, for a result of `shape`."""
+    return *zip(*window), shape[-len(window) :]
 
 
 def gather_windows(grad: Value, window: Window, shape: Shape, places: Value | None = None) -> Value:

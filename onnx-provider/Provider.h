@@ -1,0 +1,20 @@
+//===- Provider.h - What ONNX Runtime sees of Weft ------------------------===//
+#ifndef WEFT_ONNX_PROVIDER_H
+#define WEFT_ONNX_PROVIDER_H
+
+#include "Device.h"
+#include <onnxruntime_cxx_api.h>
+
+namespace weft::onnx {
+constexpr const char *ProviderName = "WeftExecutionProvider";
+
+/// Runs the body of a callback, and turns an exception into a status.
+OrtStatus *guarded(const std::function<void()> &Body) noexcept;
+
+/// The provider of one session. \p Kernels and \p Logger must outlive it.
+OrtEp *createProvider(Device &On, const OrtKernelRegistry *Kernels,
+                      const OrtSessionOptions *Given, const OrtLogger *Logger);
+void releaseProvider(OrtEp *Provider);
+} // namespace weft::onnx
+
+#endif // WEFT_ONNX_PROVIDER_H
