@@ -14,4 +14,4 @@ set_source_files_properties(${rules} PROPERTIES COMPILE_OPTIONS -O0)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_link_options(WeftONNX PRIVATE LINKER:--version-script=${exports},--no-undefined)
 set_target_properties(WeftONNX PROPERTIES LINK_DEPENDS ${exports} EXPORT_NAME ONNX
-                      INSTALL_RPATH $ORIGIN)
+                      INSTALL_RPATH $ORIGIN BUILD_WITH_INSTALL_RPATH ON)

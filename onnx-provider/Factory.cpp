@@ -41,7 +41,7 @@ struct Notification : OrtSyncNotificationImpl {
 };
 
 struct Factory : OrtEpFactory, OrtDataTransferImpl {
-  Factory();
+  explicit Factory(std::string Version);
   void fillFactory();
   void fillTransfer();
   /// Null unless \p Memory is that of one of the devices.
@@ -49,6 +49,7 @@ struct Factory : OrtEpFactory, OrtDataTransferImpl {
   Accelerator &get(const OrtMemoryDevice *Memory);
   void copy(const OrtValue *From, OrtValue *To, OrtSyncStream *Queue) const;
 
+  std::string Version; ///< Of ONNX Runtime.
   std::deque<Accelerator> Devices;
 };
 } // namespace
@@ -243,9 +244,10 @@ void Factory::fillFactory() {
       if (Count != 1)
         throw Failure("a session runs on one GPU, not " +
                       std::to_string(Count));
-      Accelerator &On = static_cast<Factory *>(Self)->Devices.at(
-          Ort::GetApi().HardwareDevice_DeviceId(Chosen[0]));
-      *Made = createProvider(On, On.Kernels, Given, Logger);
+      auto &F = *static_cast<Factory *>(Self);
+      Accelerator &On =
+          F.Devices.at(Ort::GetApi().HardwareDevice_DeviceId(Chosen[0]));
+      *Made = createProvider(On, On.Kernels, F.Version, Given, Logger);
     });
   };
   ReleaseEp = [](OrtEpFactory *, OrtEp *Made) noexcept {
@@ -279,8 +281,9 @@ void Factory::fillFactory() {
       };
 }
 
-Factory::Factory()
-    : OrtEpFactory{ORT_API_VERSION}, OrtDataTransferImpl{ORT_API_VERSION} {
+Factory::Factory(std::string Version)
+    : OrtEpFactory{ORT_API_VERSION}, OrtDataTransferImpl{ORT_API_VERSION},
+      Version(std::move(Version)) {
   if (api().StructSize < sizeof(WeftPluginInfo))
     throw Failure("libWeft.so is older than libWeftONNX.so");
   const char *Simulate = std::getenv("WEFT_SIMULATE");
@@ -305,7 +308,7 @@ extern "C" OrtStatus *CreateEpFactories(const char *, const OrtApiBase *Base,
         "this ONNX Runtime is older than the one that Weft was built for");
   Ort::InitApi(API);
   return guarded([&] {
-    auto *Weft = new Factory;
+    auto *Weft = new Factory(Base->GetVersionString());
     *Made = Weft;
     *Count = 1;
     if (Weft->Devices.empty())

@@ -42,7 +42,8 @@ private:
 class Provider : public OrtEp {
 public:
   Provider(Device &On, const OrtKernelRegistry *Kernels,
-           const OrtSessionOptions *Given, const OrtLogger *Logger);
+           std::string_view Version, const OrtSessionOptions *Given,
+           const OrtLogger *Logger);
   ~Provider() {
     State.Workspace.reset();
     State.On.trim();
@@ -55,6 +56,10 @@ private:
 
   Session State;
   const OrtKernelRegistry *Kernels;
+  /// Release 1.24 names a fused node by the model's path, or else its nodes,
+  /// and by a count that starts anew with each graph that it shows. It then
+  /// refuses the session if two names are equal.
+  bool RepeatsNames, HasCompiled = false;
   /// ONNX Runtime may show a node several times.
   std::set<std::string> Logged;
 };
@@ -137,6 +142,11 @@ bool Provider::claims(Model &Scratch, Ort::ConstNode N) {
     return false;
   try {
     Scratch.add(N);
+    Ort::ConstGraph G = N.GetGraph();
+    if (RepeatsNames &&
+        (G.GetParentNode() || (HasCompiled && !G.GetModelPath().empty())))
+      throw Failure(
+          "it is in a subgraph or a function, which needs ONNX Runtime 1.25");
     return true;
   } catch (const std::exception &Cause) {
     std::string Line = "declined " + labelOf(N) + ": " + Cause.what();
@@ -174,13 +184,17 @@ void Provider::claimNodes(Ort::ConstGraph G, OrtEpGraphSupportInfo *Claims) {
 }
 
 Provider::Provider(Device &On, const OrtKernelRegistry *Kernels,
-                   const OrtSessionOptions *Given, const OrtLogger *Logger)
-    : OrtEp{ORT_API_VERSION}, State{On}, Kernels(Kernels) {
+                   std::string_view Version, const OrtSessionOptions *Given,
+                   const OrtLogger *Logger)
+    : OrtEp{ORT_API_VERSION}, State{On}, Kernels(Kernels),
+      RepeatsNames(Version.starts_with("1.24.")) {
   State.Log = [Logger](const std::string &Message) {
     Ort::Status Ignored(Ort::GetApi().Logger_LogMessage(
         Logger, ORT_LOGGING_LEVEL_INFO, ("Weft " + Message).c_str(), __FILE__,
         __LINE__, ProviderName));
   };
+  State.LogsPrograms = Ort::Logger(Logger).GetLoggingSeverityLevel() ==
+                       ORT_LOGGING_LEVEL_VERBOSE;
   readOptions(Given);
   // This says at once if the GPU is too old.
   check(State.Kernels.describe(On.Where));
@@ -199,10 +213,11 @@ Provider::Provider(Device &On, const OrtKernelRegistry *Kernels,
   Compile = [](OrtEp *Self, const OrtGraph **Bodies, const OrtNode **Fused,
                size_t Count, OrtNodeComputeInfo **Made, OrtNode **) noexcept {
     return guarded([&] {
+      auto &P = *static_cast<Provider *>(Self);
+      P.HasCompiled = true;
       for (size_t I = 0; I < Count; ++I)
-        Made[I] =
-            new Partition(static_cast<Provider *>(Self)->State,
-                          Ort::ConstGraph(Bodies[I]), Ort::ConstNode(Fused[I]));
+        Made[I] = new Partition(P.State, Ort::ConstGraph(Bodies[I]),
+                                Ort::ConstNode(Fused[I]));
     });
   };
   ReleaseNodeComputeInfos = [](OrtEp *, OrtNodeComputeInfo **Made,
@@ -213,9 +228,10 @@ Provider::Provider(Device &On, const OrtKernelRegistry *Kernels,
 }
 
 OrtEp *onnx::createProvider(Device &On, const OrtKernelRegistry *Kernels,
+                            std::string_view Version,
                             const OrtSessionOptions *Given,
                             const OrtLogger *Logger) {
-  return new Provider(On, Kernels, Given, Logger);
+  return new Provider(On, Kernels, Version, Given, Logger);
 }
 
 void onnx::releaseProvider(OrtEp *Made) {

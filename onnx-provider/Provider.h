@@ -11,9 +11,11 @@ constexpr const char *ProviderName = "WeftExecutionProvider";
 /// Runs the body of a callback, and turns an exception into a status.
 OrtStatus *guarded(const std::function<void()> &Body) noexcept;
 
-/// The provider of one session. \p Kernels and \p Logger must outlive it.
+/// The provider of one session, under the release \p Version of ONNX Runtime.
+/// \p Kernels and \p Logger must outlive it.
 OrtEp *createProvider(Device &On, const OrtKernelRegistry *Kernels,
-                      const OrtSessionOptions *Given, const OrtLogger *Logger);
+                      std::string_view Version, const OrtSessionOptions *Given,
+                      const OrtLogger *Logger);
 void releaseProvider(OrtEp *Provider);
 } // namespace weft::onnx
 

@@ -67,11 +67,12 @@ static Value qLinearMatMul(Tracer &T) {
                  T.shape(Sums));
 }
 
-static const char *declineFP8(const Node &N) {
-  for (size_t I : {0, 3, 7})
-    if (isFP8(N.input(I)->Type))
-      return "its operands are not integers";
-  return nullptr;
+static const char *declineQLinear(const Node &N) {
+  if (isFP8(N.input(0)->Type) || isFP8(N.input(3)->Type))
+    return "its operands are not integers";
+  return N.input(7)->Type == DType::U8
+             ? nullptr
+             : "releases of ONNX differ on whether a signed result saturates";
 }
 
 /// The first \p Count fields of \p Bits bits in each row of \p Bytes.
@@ -118,7 +119,7 @@ static constexpr OpInfo Ops[] = {
      nullptr, /*ReadsPacked=*/true},
     {"DynamicQuantizeLinear", "", dynamicQuantize},
     {"MatMulInteger", "", matMulInteger},
-    {"QLinearMatMul", "", qLinearMatMul, nullptr, declineFP8},
+    {"QLinearMatMul", "", qLinearMatMul, nullptr, declineQLinear},
     {"QuantizeLinear", "axis block_size output_dtype precision=0 saturate",
      quantize},
     {"com.microsoft.MatMulNBits", "K N accuracy_level bits=2|4|8 block_size",

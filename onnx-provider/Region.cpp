@@ -113,8 +113,10 @@ Region::Trace Region::trace(const Key &K, const Integers &Symbols,
                  ? layout(Y, axesBetween(0, T.rank(Y)))
                  : update(T.parameter(K.Aliases[I]), Y));
   }
-  return {K, Symbols, check(G.compile(Owner.Kernels, Owner.Compile)),
-          std::move(Names)};
+  Function Callee = check(G.compile(Owner.Kernels, Owner.Compile));
+  if (Owner.LogsPrograms)
+    Owner.Log("built this program:\n" + check(Callee.emit("graph")));
+  return {K, Symbols, std::move(Callee), std::move(Names)};
 }
 
 Expected<Function::Plan> Region::prepare(const Trace &T, const Run &R) const {

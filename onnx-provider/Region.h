@@ -13,7 +13,7 @@ struct Session {
   Device &On;
   std::function<void(const std::string &)> Log;
   Options Compile = {};
-  bool UsesGraphs = true;
+  bool UsesGraphs = true, LogsPrograms = false;
   /// A GPU reports an index out of range to whoever next uses the context. So
   /// each session has its own, and its runs take turns.
   Context Kernels = {};

@@ -23,10 +23,10 @@ def device():
     raise AssertionError("the provider has no simulator")
 
 
-def open_session(model, *, fallback=False, log=False, **options):
+def open_session(model, *, fallback=False, log_level=4, **options):
     settings = ort.SessionOptions()
     settings.intra_op_num_threads = 1
-    settings.log_severity_level = 1 if log else 4
+    settings.log_severity_level = log_level
     settings.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(not fallback)))
     settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     settings.add_provider_for_devices([device()], options)

@@ -17,8 +17,9 @@ TYPES = {"F32": np.float32, "F64": np.float64, "I64": np.int64, "BOOL": np.bool_
 
 
 def run(*command: object, status: int | None = 0, **options: Any) -> subprocess.CompletedProcess[str]:
+    options.setdefault("timeout", 900)
     done = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, errors="replace", timeout=900, check=False, **options
+        list(map(str, command)), capture_output=True, text=True, errors="replace", check=False, **options
     )
     assert status in (None, done.returncode), f"exit status {done.returncode}\n{done.stdout}{done.stderr}"
     return done

@@ -18,12 +18,14 @@ $quick || programs+=(AllTests weft-fuzz example-llama
   $(find examples -maxdepth 1 -name '*.cpp' -printf 'example-%f\n' | sed 's/\.cpp$//'))
 targets=("${programs[@]}")
 grep -q '^WEFT_BUILD_PYTHON:BOOL=ON' build/CMakeCache.txt && targets+=(WeftPython)
+libraries=(lib/libWeft.so)
+grep -q '^WEFT_BUILD_ONNX:BOOL=ON' build/CMakeCache.txt && targets+=(WeftONNX) libraries+=(lib/libWeftONNX.so)
 cmake --build build --target "${targets[@]}" -j "$(nproc)" >&2
 
 stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 mkdir -p "$stage"/build/{bin,lib}
-for file in lib/libWeft.so "${programs[@]/#/bin/}"; do
+for file in "${libraries[@]}" "${programs[@]/#/bin/}"; do
   strip -o "$stage/build/$file" "build/$file"
 done
 # Debian has Google Benchmark only as a shared library.

@@ -62,8 +62,14 @@ install_cuda() {
 }
 
 install_python() {
-  install_conda python bin/transformers python=3.12 pytorch-cpu=2.10 numpy networkx nanobind \
-    scikit-build-core pytest ruff mypy pip transformers
+  install_conda python bin/onnxruntime_test python=3.12 pytorch-cpu=2.10 numpy networkx nanobind \
+    scikit-build-core pytest ruff mypy pip transformers onnx onnxscript 'onnxruntime=1.24=*cpu'
+}
+
+# The provider loads in the release whose headers it is built with, and in later
+# ones. Only the manual's C++ example links the library.
+install_onnxruntime() {
+  install_conda onnxruntime lib/libonnxruntime.so 'onnxruntime-cpp=1.24=*cpu'
 }
 
 configure() { cmake -S "$root" --preset default "${options[@]}" "$@" >/dev/null; }

@@ -14,7 +14,9 @@ install_build_tools
 install_cuda || skip "the tests that need ptxas or cuda.h, unless a CUDA toolkit is installed"
 python=ON
 install_python || python=OFF
-configure -DWEFT_BUILD_PYTHON=$python
+onnx=ON
+install_onnxruntime || { onnx=OFF && skip "the provider for ONNX Runtime"; }
+configure -DWEFT_BUILD_PYTHON=$python -DWEFT_BUILD_ONNX=$onnx
 cmake --build build -j "$(nproc)"
 
 # The tests neither use nor fill the user's kernel cache.

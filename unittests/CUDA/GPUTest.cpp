@@ -389,6 +389,7 @@ TEST_F(FakeDriverTest, ABadIndexTrapsOnlyIfNothingElseWouldTell) {
     Seen->Capturing = Capturing;
     EXPECT_FALSE(Traps(Read, BadIndexOptions::Report));
     EXPECT_EQ(Traps(Write, BadIndexOptions::Report), Capturing == 1);
+    EXPECT_FALSE(Traps(Write, BadIndexOptions::NeverTrap));
     EXPECT_FALSE(Traps(Read, BadIndexOptions::NaNOrTrap));
     EXPECT_TRUE(Traps(Write, BadIndexOptions::NaNOrTrap));
     EXPECT_TRUE(Traps(Read, BadIndexOptions::Trap));

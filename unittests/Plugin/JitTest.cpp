@@ -214,6 +214,20 @@ TEST(JitTest, ACaptureRunsOnlyWhenItIsReplayed) {
             "the host's");
 }
 
+TEST(JitTest, CallsRunOnAStreamOfTheContext) {
+  Jit F = jit([](Tensor X) { return update(X, X + 1); }, uncached());
+  const Context &Owner = F.context();
+  DLDevice Device = Owner.bestDevice();
+  EXPECT_EQ(api().CountGPUs() > 0, Device.device_type == kDLCUDA);
+  std::shared_ptr<void> Stream = exitOnError(Owner.createStream(Device));
+  Array X = exitOnError(Owner.copy(counting({2}), Device));
+  ASSERT_FALSE(F.call({{X}, {X}, Stream.get()}));
+  ASSERT_FALSE(Owner.wait(Device, Stream.get()));
+  EXPECT_THAT(valuesOf(std::vector{X}), ElementsAre(1, 2));
+  EXPECT_EQ(Owner.createStream(gpu(api().CountGPUs())).error().code(),
+            WeftErrorUnsupported);
+}
+
 TEST(JitTest, EveryOpFunctionNamesAnOp) {
   Graph Unknown;
   Unknown.output(Value::op("nonsense", {}));

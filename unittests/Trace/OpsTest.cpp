@@ -144,6 +144,33 @@ TEST(OpsTest, Shapes) {
         "i64[3] 5 3 1; f32[4] 0 0.25 0.5 0.75"}});
 }
 
+TEST(OpsTest, Windows) {
+  expectValues(
+      {{"windows(i, 2), windows(i, 2, 2)",
+        "i32[3, 2] -7 7 7 0 0 3; i32[2, 2] -7 7 0 3"},
+       {"windows(k, 2, 2, [[1, 2]], 2, fill_value=9)", "i64[2, 2] 9 -1 -1 9"},
+       {"windows(m, [1, 1], [1, 2])", "f32[2, 2, 1, 1] 1 3 4 6"},
+       {"sum_pool(m, [2, 2]), sum_pool(m, 2, 2, counts=2)",
+        "f32[1, 2] 12 16; f32[2, 2] 3 3 9 6"},
+       {"sum_pool(m, [6, 5], padding=[2, 1])", "f32[1, 1] 21"},
+       {"max_pool(v, 3, padding=1)", "f32[4] 2.5 2.5 2.5 2.5; i32[4] 2 1 0 1"},
+       {"max_pool(full([2], -inf), 2, padding=1)",
+        "f32[3] -inf -inf -inf; i32[3] 1 0 0"},
+       {"max_pool(full([2], -inf), 30, padding=14)", "f32[1] -inf; i32[1] 14"},
+       {"window_counts([5], 3, 2, 1, counts=4)", "i64[4] 2 3 2 0"},
+       {"window_counts([5], 3, 2, 1, counts=4, padded=true)", "i64[4] 3 3 3 1"},
+       {"window_counts([4], 2, 1, 1, 2)", "i64[4] 1 2 2 1"},
+       {"convolution(m[none], m[none, :, :2])", "f32[1, 1, 2] 46 58"},
+       {"convolution(m[none], m[:, none, :2], groups=2)",
+        "f32[1, 2, 2] 5 8 41 50"},
+       {"interpolate(m, v[1:3] - 1)", "f32[2, 2] 2.5 1 5.5 4"},
+       {"interpolate(m[0], s[none], cubic=-0.75)", "f32[1] 1.40625"},
+       {"normalize(m[:, ::2])",
+        "f32[2, 2] -1 1 -1 1; f32[2, 1] 2 5; f32[2, 1] 1 1"},
+       {"normalize(m[0, :2], epsilon=3 / 2, center=false)[0]",
+        "f32[2] 0.5 1"}});
+}
+
 TEST(OpsTest, SlicesAsPythonAtAnyLength) {
   constexpr int64_t None = 99;
   auto Text = [](int64_t Bound) {
