@@ -178,7 +178,8 @@ def test_matmul_n_bits(bits, zeros, depth):
     if zeros:
         packed = RANDOM.integers(256, size=(6, -(-blocks * bits // 8)), dtype=np.uint8)
         weights["z"] = packed if zeros == "packed" else normal(6, blocks) + 8
-    node = f"com.microsoft.MatMulNBits<K = {depth}, N = 6, bits = {bits}, block_size = 32>(x, w, s, {'z' * bool(zeros)}, , b)"
+    inputs = "x, w, s, z, , b" if zeros else "x, w, s, , , b"
+    node = f"com.microsoft.MatMulNBits<K = {depth}, N = 6, bits = {bits}, block_size = 32>({inputs})"
     model = parse(f"(float[2, M, {depth}] x) => (float[2, M, 6] y) {{ y = {node} }}", **weights)
     agree(model, (normal(2, 1, depth) / 64,), (normal(2, 3, depth) / 64,), tolerance=1e-4)
 
