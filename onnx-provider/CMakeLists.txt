@@ -12,6 +12,6 @@ file(GLOB rules CONFIGURE_DEPENDS *Ops.cpp)
 set_source_files_properties(${rules} PROPERTIES COMPILE_OPTIONS -O0)
 
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
-target_link_options(WeftONNX PRIVATE LINKER:--version-script=${exports},--no-undefined)
+target_link_options(WeftONNX PRIVATE LINKER:--version-script=${exports})
 set_target_properties(WeftONNX PROPERTIES LINK_DEPENDS ${exports} EXPORT_NAME ONNX
                       INSTALL_RPATH $ORIGIN BUILD_WITH_INSTALL_RPATH ON)

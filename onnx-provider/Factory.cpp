@@ -68,8 +68,8 @@ static void addCopyKernel(Ort::KernelRegistry &Kernels, Device &On) {
       Ort::KernelContext Run(Raw);
       Ort::ConstValue From = Run.GetInput(0);
       auto To = Run.GetOutput(0, From.GetTensorTypeAndShapeInfo().GetShape());
-      On.copy(To.GetTensorMutableRawData(), ToHost ? Host : On.Where,
-              From.GetTensorRawData(), ToHost ? On.Where : Host,
+      On.copy(memoryOf(To, !ToHost), ToHost ? Host : On.Where,
+              memoryOf(From, ToHost), ToHost ? On.Where : Host,
               From.GetTensorSizeInBytes(), Run.GetGPUComputeStream());
     });
   };

@@ -46,9 +46,18 @@ static std::vector<Tensor> coordinates(Tracer &T, size_t Batch) {
   std::vector<Tensor> Indices;
   for (size_t D = 0; D < Batch; ++D)
     Indices.push_back(along(arange(Extents.at(D)), D, Extents.size() - 1));
-  for (int64_t I = 0, Count = T.fix(Extents.at(Extents.size() - 1)); I < Count;
-       ++I)
-    Indices.push_back(T[1][{"...", I}]);
+  // Exporters concatenate the coordinates. Those that count positions need no
+  // lookup and no check, which Weft sees only while they are apart.
+  size_t Last = Extents.size() - 1, Count = T.fix(Extents.at(Last));
+  const Node *From = T.producer(1);
+  bool AreApart = From && From->Info->Name == std::string_view("Concat") &&
+                  axisIn(From->integer("axis"), Last + 1) == Last &&
+                  From->Inputs.size() == Count;
+  for (size_t I = 0; AreApart && I < Count; ++I)
+    AreApart = T.equal(T.shape(T.tensorOf(*From->Inputs[I]))[Last], 1);
+  for (size_t I = 0; I < Count; ++I)
+    Indices.push_back(AreApart ? squeeze(T.tensorOf(*From->Inputs[I]), Last)
+                               : T[1][{"...", I}]);
   return Indices;
 }
 

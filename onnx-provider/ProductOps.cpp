@@ -232,7 +232,8 @@ static Value attention(Tracer &T) {
     bool IsBool = T[Mask].dtype() == DType::Bool;
     Tensor M = IsBool ? T[Mask] : astype(T[Mask], Scores.dtype());
     Shape Own = T.shape(M);
-    if (!Own.empty() && !T.equal(Own.back(), Keys)) {
+    // From opset 24 on, a short mask hides the last keys.
+    if (T->Version >= 24 && !Own.empty() && !T.equal(Own.back(), Keys)) {
       std::vector<Shape> Widths(Own.size(), Shape(2, 0));
       Widths.back()[1] = Keys - Own.back();
       if (T.less(Keys, Own.back()))

@@ -21,6 +21,15 @@ OrtStatus *onnx::guarded(const std::function<void()> &Body) noexcept {
   }
 }
 
+void *onnx::memoryOf(const OrtValue *Tensor, bool OnDevice) {
+  const OrtEpApi &API = Ort::GetEpApi();
+  if (API.MemoryDevice_GetDeviceType(API.Value_GetMemoryDevice(Tensor)) !=
+      (OnDevice ? OrtMemoryInfoDeviceType_GPU : OrtMemoryInfoDeviceType_CPU))
+    throw Failure("ONNX Runtime has put a tensor on the wrong device",
+                  WeftErrorInternal);
+  return const_cast<void *>(Ort::ConstValue(Tensor).GetTensorRawData());
+}
+
 namespace {
 /// The nodes that ONNX Runtime has fused into one.
 class Partition : public OrtNodeComputeInfo {
@@ -99,7 +108,7 @@ void Partition::compute(OrtKernelContext *Raw) {
     Ort::ConstValue X = Run.GetInput(I);
     if (!Inputs[I]->Extents)
       Extents[I] = X.GetTensorTypeAndShapeInfo().GetShape();
-    Values[Inputs[I]->Index] = {const_cast<void *>(X.GetTensorRawData()),
+    Values[Inputs[I]->Index] = {memoryOf(X, /*OnDevice=*/true),
                                 Owner.On.Where,
                                 int(Extents[I].size()),
                                 toDLPack(Inputs[I]->Type),
@@ -108,7 +117,7 @@ void Partition::compute(OrtKernelContext *Raw) {
                                 0};
   }
   auto Allocate = [&](size_t I, const Integers &Shape) {
-    return Run.GetOutput(I, Shape).GetTensorMutableRawData();
+    return memoryOf(Run.GetOutput(I, Shape), /*OnDevice=*/true);
   };
   Whole->run(Values, Allocate, Run.GetGPUComputeStream());
 }

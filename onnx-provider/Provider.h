@@ -11,6 +11,10 @@ constexpr const char *ProviderName = "WeftExecutionProvider";
 /// Runs the body of a callback, and turns an exception into a status.
 OrtStatus *guarded(const std::function<void()> &Body) noexcept;
 
+/// The memory of \p Tensor. Throws unless that is on the side that is expected,
+/// which the simulator would not notice by itself.
+void *memoryOf(const OrtValue *Tensor, bool OnDevice);
+
 /// The provider of one session, under the release \p Version of ONNX Runtime.
 /// \p Kernels and \p Logger must outlive it.
 OrtEp *createProvider(Device &On, const OrtKernelRegistry *Kernels,

@@ -122,7 +122,8 @@ static constexpr OpInfo Ops[] = {
     {"QLinearMatMul", "", qLinearMatMul, nullptr, declineQLinear},
     {"QuantizeLinear", "axis block_size output_dtype precision=0 saturate",
      quantize},
-    {"com.microsoft.MatMulNBits", "K N accuracy_level bits=2|4|8 block_size",
-     matMulNBits, nullptr, declineGroupIndices}};
+    {"com.microsoft.MatMulNBits",
+     "K N accuracy_level bits=2|4|8 block_size weight_prepacked=0", matMulNBits,
+     nullptr, declineGroupIndices}};
 
 Span<OpInfo> onnx::quantizedOps() { return Ops; }

@@ -78,7 +78,8 @@ void Tracer::trace(const Node &N) try {
   for (size_t I = 0; I < N.Outputs.size(); ++I)
     if (const Variable *V = N.Outputs[I]) {
       const Tensor &X = Results.at(I);
-      Items.emplace(V, Item{X.dtype() == V->Type ? X : astype(X, V->Type)});
+      Items.emplace(
+          V, Item{X.dtype() == V->Type ? X : astype(X, V->Type), {}, &N});
     }
 } catch (const std::exception &Cause) {
   // After a failure ops give nothing, which a rule may have tripped over.

@@ -55,6 +55,8 @@ public:
   Shape sizes(size_t I) const;
   Integers constants(size_t I);
   std::vector<double> reals(size_t I);
+  /// The node that has computed an input in this trace, or null.
+  const Node *producer(size_t I) const { return input(I).Producer; }
   /// The attribute `axes`, or in later opsets input 1.
   Integers axes() { return has(1) ? constants(1) : Current->integers("axes"); }
 
@@ -73,6 +75,7 @@ private:
   struct Item {
     Tensor Of;
     std::optional<Known> Elements = {};
+    const Node *Producer = nullptr;
   };
   const Item &input(size_t I) const;
   std::optional<Known> fold();

@@ -247,6 +247,20 @@ def test_the_cpu_runs_what_is_declined_and_the_log_says_why(capfd):
     assert sum(part.ep_name == PROVIDER for part in session.get_provider_graph_assignment_info()) == 2
 
 
+def test_the_cpu_and_the_device_share_weights_inputs_and_outputs():
+    model = parse(
+        """(float[2, 2] x) => (float[2, 2] product, float[2, 2] y, float[2, 2] z) {
+        product = MatMul(x, w)
+        flipped = ReverseSequence(product, lengths)
+        own = ReverseSequence(x, lengths)
+        y = Add(flipped, own)
+        z = Gather(y, lengths) }""",
+        w=normal(2, 2),
+        lengths=np.array([1, 1]),
+    )
+    agree(model, (normal(2, 2),), fallback=True)
+
+
 def test_an_old_opset_is_declined(capfd):
     model = parse("(float[2, 3, 4] x) => (float[2, 3, 4] y) { y = Softmax(x) }", opset=12)
     agree(model, (normal(2, 3, 4),), fallback=True, log_level=INFO)
@@ -326,6 +340,12 @@ def test_errors_are_statuses_and_the_session_lives_on():
 def test_a_bad_option_is_refused(options, message):
     with pytest.raises(Exception, match=message):
         open_session(parse("(float[2] x) => (float[2] y) { y = Exp(x) }"), **options)
+
+
+def test_running_out_of_memory_is_an_error():
+    with pytest.raises(Exception, match="cannot allocate"):
+        ort.OrtValue.ortvalue_from_shape_and_type([2**50], np.float32, "gpu", 0, device().device.vendor_id)
+    assert on_host(on_device(np.float32([7]))).tolist() == [7]
 
 
 def test_threads_share_several_sessions():

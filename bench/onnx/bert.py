@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 import torch
-from models import MODELS, Feed, largest_error
+from models import MODELS, largest_error
 
 LIBRARY = Path(os.environ.get("WEFT_BUILD_DIR", Path(__file__).parents[2] / "build")) / "lib/libWeftONNX.so"
 SIMULATED = os.environ.get("WEFT_SIMULATE") == "1"  # The models are then tiny, and the times mean nothing.
@@ -61,14 +61,19 @@ def _open_session(path: Path) -> Any:
     return ort.InferenceSession(path, options, enable_fallback=False)
 
 
-def _bind(session: Any, feed: Feed, outputs: list[Any]) -> None:
+def _on_device(array: Any) -> Any:
+    value = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype.type, "gpu", 0, NVIDIA)
+    ort.copy_tensors([ort.OrtValue.ortvalue_from_numpy(array)], [value])
+    return value
+
+
+def _bind(session: Any, feed: dict[str, Any], outputs: list[Any]) -> None:
     global _prepared
     binding = session.io_binding()
-    for name, tensor in feed.items():
-        binding.bind_cpu_input(name, tensor.numpy())  # Binding copies it to the device.
-    for output, like in zip(session.get_outputs(), outputs):
-        memory = ort.OrtValue.ortvalue_from_shape_and_type(like.shape, like.dtype.type, "gpu", 0, NVIDIA)
-        binding.bind_ortvalue_output(output.name, memory)
+    for name, array in feed.items():
+        binding.bind_ortvalue_input(name, _on_device(array))
+    for output, array in zip(session.get_outputs(), outputs):
+        binding.bind_ortvalue_output(output.name, _on_device(array))
 
     def run() -> None:
         session.run_with_iobinding(binding)
@@ -83,8 +88,8 @@ def _bert() -> Any:
     return model
 
 
-def _export_bert(path: Path, dynamo: bool) -> None:
-    _bert().export(path, dynamo)
+def _export_bert(path: Path) -> None:
+    _bert().export(path, dynamo=True)
 
 
 def _prepare_inductor(shape: tuple[int, int]) -> tuple[dict[str, Any], Any]:
@@ -118,14 +123,14 @@ def _prepare_weft(path: Path, feed: dict[str, Any]) -> tuple[float, float, Any]:
     opened = time.perf_counter()
     outputs = session.run(None, feed)
     ended = time.perf_counter()
-    _bind(session, {name: torch.from_numpy(array) for name, array in feed.items()}, outputs)
+    _bind(session, feed, outputs)
     return opened - start, ended - start, outputs[0]
 
 
-def benchmark(folder: Path, dynamo: bool) -> bool:
+def benchmark(folder: Path) -> bool:
     path, exporter, is_right = folder / "bert.onnx", _worker(), True
     peers, ours = [_worker() for _ in SHAPES], [_worker() for _ in SHAPES]
-    started = [exporter.submit(_export_bert, path, dynamo), *(worker.submit(os.getpid) for worker in ours)]
+    started = [exporter.submit(_export_bert, path), *(worker.submit(os.getpid) for worker in ours)]
     compiling = [peer.submit(_prepare_inductor, shape) for peer, shape in zip(peers, SHAPES)]
     for task in started + compiling:
         task.result()
@@ -148,8 +153,9 @@ def _check(name: str, path: Path, dynamo: bool) -> tuple[float, tuple[int, ...]]
     model = MODELS[name](SIMULATED)
     model.export(path, dynamo)
     session = _open_session(path)
-    error, feed = largest_error(model, session, path), model.feed(*model.sizes[-1])
-    _bind(session, feed, session.run(None, {name: tensor.numpy() for name, tensor in feed.items()}))
+    error = largest_error(model, session, path)
+    feed = {name: tensor.numpy() for name, tensor in model.feed(*model.sizes[-1]).items()}
+    _bind(session, feed, session.run(None, feed))
     return error, model.sizes[-1]
 
 
@@ -172,10 +178,10 @@ def check(folder: Path, dynamo: bool) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--check", action="store_true", help="compares BERT, ViT, ResNet and Llama with the CPU")
-    parser.add_argument("--torchscript", action="store_true", help="exports with PyTorch's older exporter")
+    parser.add_argument("--torchscript", action="store_true", help="lets --check use PyTorch's older exporter")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        if not (check if arguments.check else benchmark)(Path(folder), not arguments.torchscript):
+        if not (check(Path(folder), not arguments.torchscript) if arguments.check else benchmark(Path(folder))):
             sys.exit("an output is wrong")
 
 
