@@ -4,7 +4,8 @@
     python3 bench/onnx/bert.py --check    # four models against the CPU provider, with their speed
 
 A time is the median of runs that are each waited for, with inputs and outputs on the GPU. The cold time runs from
-loading the provider to the end of the first run, in a process that has no CUDA context and no cached kernel.
+loading the provider to the end of the first run, in a process that has imported PyTorch, but has no CUDA context and no
+cached kernel.
 """
 
 import argparse
@@ -111,7 +112,8 @@ def _prepare_inductor(shape: tuple[int, int]) -> tuple[dict[str, Any], Any]:
     _prepared = run
     for _ in range(3):
         run()
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"], "Inductor has not used CUDA graphs"
+    if torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]:
+        print(f"At {shape} Inductor has NOT used CUDA graphs, so its time is too high.", flush=True)
     return {name: tensor.numpy() for name, tensor in feed.items()}, wanted
 
 
