@@ -49,7 +49,7 @@ def assert_travels(folder: Path) -> None:
 
 
 def assert_the_python_examples_run(site: Path, tmp_path: Path) -> None:
-    environment = os.environ | {"PYTHONPATH": str(site), "WEFT_SIMULATE": "1", "WEFT_DEBUG": "1"}
+    environment = os.environ | {"PYTHONPATH": str(site), "WEFT_SIMULATE": "1", "WEFT_DEBUG": "1", "WEFT_CACHE_DIR": ""}
     done = run(sys.executable, "-c", BACKEND, cwd=tmp_path, env=environment)
     assert done.stdout == f"{site}/weft/__init__.py\n" and "compiled" in done.stderr
     library = site / "weft/libWeftONNX.so"
