@@ -11,7 +11,7 @@
 using namespace weft;
 
 /// The most fragments that share a launch.
-constexpr size_t MaxParts = 16;
+constexpr size_t MaxParts = 32;
 
 /// Puts each size into a class that one schedule serves well: its order of
 /// magnitude, and whether it keeps the rows of large tensors aligned.
@@ -230,7 +230,8 @@ Error AutoScheduler::checkMerge(
                      : Loops.Sorts || !mayBeBetterCut(Loops))
     return Error::success();
   if (std::optional<Choice> Best = tile(F, Loops, true).best()) {
-    if (Best->OfRows && !isSlowerThanTwoPasses(*Best->OfRows, Loops, T))
+    if (Best->OfRows && !Loops.HoldsMatrices &&
+        !isSlowerThanTwoPasses(*Best->OfRows, Loops, T))
       return Error::success();
     double Apart = 0;
     for (const Fragment &Piece : Pieces())
@@ -347,6 +348,7 @@ Error AutoScheduler::write(ArrayRef<Job *> Parts) {
     if (Backwards)
       Streamed.clear();
     const Choice &C = *J->Chosen;
+    Done.Micros += C.Micros - (J != Parts[0]) * Coefficients().LaunchTime;
     if (C.OfRows)
       writeTiling(Out, J->F, *J->Loops, *C.OfRows, Backwards);
     else
@@ -419,8 +421,8 @@ Error AutoScheduler::writeLevel(std::deque<Job> &Jobs) {
   for (Job *J : Order) {
     auto Shares = [&](ArrayRef<Job *> Parts) {
       const Choice &First = *Parts[0]->Chosen;
-      if ((First.OfRows && First.Cluster > 1) || First.isPersistent() ||
-          !First.OfRows != !J->Chosen->OfRows || !mayShareLaunch(Parts, *J))
+      if (First.isPersistent() || !First.OfRows != !J->Chosen->OfRows ||
+          !mayShareLaunch(Parts, *J))
         return false;
       // All parts get the registers and shared memory of the greediest.
       for (const Choice &C :

@@ -103,8 +103,10 @@ CostModel::CostModel(const TilingProblem &P, const Coefficients &K)
       Widest = std::max<int64_t>(Widest, Target::VectorBytes / A.ElementBytes);
 }
 
-/// The instructions that \p N takes for one element.
-static double instructionsOf(const Node &N, const Coefficients &K) {
+/// The instructions that \p V takes for one element.
+static double instructionsOf(const Fragment &F, ValueId V,
+                             const Coefficients &K) {
+  const Node &N = F[V];
   switch (N.Opcode) {
   case Op::Random:
     return K.RandomInstructions;
@@ -119,13 +121,14 @@ static double instructionsOf(const Node &N, const Coefficients &K) {
            (N.Opcode == Op::Scan ? 2 : 1);
   }
   default:
-    return isElementwise(N.Opcode) ? costOf(N.Opcode) : 0;
+    return isElementwise(N.Opcode) ? costOf(F.Nodes, V) : 0;
   }
 }
 
 void CostModel::countWork() {
   std::vector<bool> Kept = findKeptTensors(F, Loops, &LiveBytes);
   std::vector<unsigned> Depth = findDepths(F);
+  VaryingFactors Varying(F.Nodes, Loops.Ids);
   for (ValueId V = 0; V < F.size(); ++V) {
     const Node &N = F[V];
     const Frame::Role &Role = Loops.Roles[V];
@@ -144,9 +147,20 @@ void CostModel::countWork() {
     Branches |= PerElement && N.Type == DType::F32 && N.Bits == 0 &&
                 llvm::is_contained({Op::Div, Op::Reciprocal, Op::Sin, Op::Cos},
                                    N.Opcode);
-    (PerElement ? Work : RowWork) += instructionsOf(N, K);
-    Rework += Kept[V] ? instructionsOf(N, K) : 0;
+    double Instructions = instructionsOf(F, V, K);
+    (PerElement ? Work : RowWork) += Instructions;
+    Rework += Kept[V] ? Instructions : 0;
+    if (!Loops.Reductions && !Loops.Scans &&
+        isSubset(Loops.Ids.factors(V), Loops.Order))
+      SharedWork.push_back({Instructions, without(Loops.Order, Varying[V])});
   }
+}
+
+double CostModel::workWithout(const FactorList &Factors) const {
+  double Sum = 0;
+  for (const auto &[Instructions, Constant] : SharedWork)
+    Sum += isSubset(Factors, Constant) ? Instructions : 0;
+  return Sum;
 }
 
 int64_t CostModel::extent(ArrayRef<Factor> Factors) const {
@@ -356,9 +370,19 @@ CostModel::Trial::Effort CostModel::Trial::effort() const {
                   (Ragged ? States : 0)) /
                  C.InnerUnroll;
 
+  double Work = Model.Work;
+  if (!C.Outer.empty() && !C.Transposes) {
+    Factor Last = C.Outer.back(), Reused = C.Reuse.value_or(Last);
+    double InVector = 1 - 1.0 / C.Vector,
+           InUnroll = C.Reuse ? 1 - 1.0 / C.OuterUnroll : 0;
+    Work -= Model.workWithout({Last}) * InVector +
+            Model.workWithout({Reused}) * InUnroll -
+            Model.workWithout({Last, Reused}) * InVector * InUnroll;
+  }
+
   Effort E;
   E.Passes = C.Keep == Tiling::Computed ? 0 : Model.Exchanges;
-  E.PerStep = G.Elements * (Model.Work + Model.Rework * E.Passes + Masks) +
+  E.PerStep = G.Elements * (Work + Model.Rework * E.Passes + Masks) +
               Moves.Instructions + Runs;
   if (G.Steps > 1)
     E.PerStep += K.LoopInstructions * (1 + E.Passes) +

@@ -114,6 +114,11 @@ private:
   bool isCached(const Access &A) const {
     return !A.IsStore && llvm::is_contained(C.Cached, A.Tensor);
   }
+  bool isAtomic(const Access &A) const {
+    const Node &N = Model.F[A.Tensor];
+    return A.IsStore && N.Opcode == Op::Scatter &&
+           N.Combine != Combiner::Replace;
+  }
   /// Whether the rows of a transpose's tile lie end to end in \p A.
   bool hasWholeSide(const Access &A) const {
     return C.Transposes && A.stride(C.Inner.back()) == C.OuterTile;
@@ -176,11 +181,9 @@ void CostModel::TrafficCounter::addStaged(const Access &A, int64_t Width) {
 /// Counts the vectors of one thread, less those that it shares with earlier
 /// accesses.
 double CostModel::TrafficCounter::countVectors(const Access &A) {
-  int64_t Constant = A.Address.constant();
-  const Access *First = &*llvm::find_if(Loops.Accesses, [&](const Access &B) {
-    return &B == &A || (B.Tensor == A.Tensor && B.IsStore == A.IsStore &&
-                        (B.Address - A.Address).isConstant());
-  });
+  const Access *First = &*llvm::find_if(
+      Loops.Accesses, [&](const Access &B) { return B.isBeside(A); });
+  int64_t Constant = A.Middle - First->Middle;
   double Vectors = 0;
   for (int64_t I = 0; I < C.OuterUnroll; ++I) {
     int64_t Position =
@@ -230,6 +233,8 @@ void CostModel::TrafficCounter::addDirect(const Access &A) {
     if (!InEachRow && C.AlignmentClasses > 1)
       return holdInLoop(Vectors * C.Vector, A.ElementBytes);
   }
+  if (isAtomic(A))
+    Width = 1;
   if (C.CopyWidth && isCached(A))
     Width = C.CopyWidth;
   if (isCutOut(A, Width)) {
@@ -312,8 +317,9 @@ void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
     // L1 does not merge stores, so each request sends whole sectors to L2.
     double InLine = std::min<double>(Lanes, Warp) * C.Vector * Size;
     Sum.CacheBytes +=
-        Moved / std::min({1.0, Width * Size / std::min(Apart, SectorBytes),
-                          Pitch > InLine ? InLine / SectorBytes : 1});
+        Moved * (isAtomic(A) ? K.AtomicByteCost : 1) /
+        std::min({1.0, Width * Size / std::min(Apart, SectorBytes),
+                  Pitch > InLine ? InLine / SectorBytes : 1});
     return;
   }
   Sum.LoadedBytes += Moved;
@@ -321,6 +327,10 @@ void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
     Sum.CopiesAhead |= Width * Size >= MinCopyBytes;
   else
     Sum.HeldBytes += Held;
+  // L1 has what a neighbour of a stencil has brought for the same block.
+  for (const Access &B : ArrayRef(Loops.Accesses.data(), &A))
+    if (B.isBeside(A) && !isCached(A) && !Loops.Reductions)
+      Fetched = std::min(Fetched, std::abs(B.Middle - A.Middle) / Strip);
   Sum.CacheBytes +=
       A.Bytes < BytesInL1 ? Moved * K.SmallTensorMissShare : Moved * Fetched;
 }

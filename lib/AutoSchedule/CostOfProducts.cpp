@@ -19,7 +19,7 @@ static double workOf(const Fragment &F, const VaryingFactors &Varying,
     if (!Needed[V] || F[V].Opcode == Op::Reduce)
       continue;
     if (isElementwise(F[V].Opcode) && !widensFloat(F.Nodes, V))
-      Work += costOf(F[V].Opcode);
+      Work += costOf(F.Nodes, V);
     // What a broadcast repeats further down is shared by many elements.
     for (ValueId Operand : F[V].Operands)
       Needed[Operand] = Needed[Operand] || !isElementwise(F[V].Opcode) ||

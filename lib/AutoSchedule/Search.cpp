@@ -13,6 +13,8 @@ std::string Tiling::str() const {
     if (Present)
       Text += " " + Name.str() + (Value ? std::to_string(Value) : "");
   };
+  for (auto [I, Threads] : llvm::enumerate(Spread))
+    Text += (I ? "x" : " spread") + std::to_string(Threads);
   Add(HeadThreads > 1, "head", HeadThreads);
   Add(CopyWidth, "copy", CopyWidth);
   Add(Cluster > 1, "cluster", Cluster);
@@ -96,7 +98,7 @@ FactorList weft::reusableFactors(const Frame &Loops, const Tiling &C) {
     if (A.IsStore || !A.stride(X))
       return !A.IsStore && A.stride(Loops.Order.back());
     return llvm::any_of(Loops.Accesses, [&](const Access &B) {
-      return B.Tensor == A.Tensor && B.Address - A.Address == A.stride(X);
+      return B.isBeside(A) && B.Middle - A.Middle == A.stride(X);
     });
   };
   FactorList Result;
@@ -140,6 +142,12 @@ static void searchPointwise(Candidates &Found, Tiling C) {
   const CostModel &Model = Found.Model;
   const Frame &Loops = Model.Loops;
   FactorList Reusable = reusableFactors(Loops, C);
+  // Elements may also share work, such as the weights of a resampling.
+  constexpr double WorthSharing = 4;
+  for (Factor X : llvm::reverse(ArrayRef(C.Outer).drop_back(!C.Outer.empty())))
+    if (Reusable.size() < 3 && !llvm::is_contained(Reusable, X) &&
+        Model.workWithout({X}) >= WorthSharing)
+      Reusable.push_back(X);
   // The factors inside a reused one must still divide into whole vectors.
   llvm::erase_if(Reusable, [&](Factor X) {
     ArrayRef<Factor> Inside(llvm::find(C.Outer, X) + 1, C.Outer.end());
@@ -197,6 +205,8 @@ std::vector<Tiling> weft::enumerateTilings(const TilingProblem &P,
                                            const Coefficients &K, bool All) {
   if (P.Loops.Sorts)
     return searchSorts(P, K);
+  if (P.Loops.HoldsMatrices)
+    return searchMatrices(P, K);
   Candidates Found(P, K, All);
   bool HasRows = P.Loops.Reductions || P.Loops.Scans;
   if (HasRows && P.FixedOrder)

@@ -49,6 +49,9 @@ void searchRowStorage(Candidates &Found, Tiling C);
 std::vector<Tiling> tileInFixedOrder(CostModel &Model);
 /// Returns the tilings of a frame with a sort, fastest first.
 std::vector<Tiling> searchSorts(const TilingProblem &P, const Coefficients &K);
+/// The same for a frame that holds matrices.
+std::vector<Tiling> searchMatrices(const TilingProblem &P,
+                                   const Coefficients &K);
 double smoothMaximum(std::initializer_list<double> Limits);
 /// Searches flat tiles, if the layouts of large accesses conflict.
 void searchTransposes(Candidates &Found);

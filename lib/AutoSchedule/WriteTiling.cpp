@@ -79,8 +79,7 @@ struct TilingWriter {
   /// The values that are staged loads, or are read through one.
   llvm::SmallDenseSet<ValueId> IsStaged;
   /// The copies of inputs that are in shared memory, that are loaded once
-  /// before
-  /// a serial loop, and that are prefetched in each round.
+  /// before a serial loop, and that are prefetched in each round.
   SmallVector<std::string> InShared, Hoisted, EachRound;
 
   const std::string &name(ValueId V) const { return Out.S.name(F.Origin[V]); }
@@ -133,7 +132,8 @@ void TilingWriter::groupFactors(LoopWriter &W, const Frame::Reference &Ref,
       Add(*Like, InnerPieces);
       Own.erase(Like);
     }
-  Add(Own, Inner);
+  for (Factor X : Own)
+    Add(X, C.Spread.empty() ? Inner : Slot(FirstFactor + X));
   Add(C.Head, Head);
   auto Rank = [&](unsigned L) -> size_t {
     return llvm::find_if(Order, [&](auto &Entry) { return Entry.first == L; }) -
@@ -215,6 +215,11 @@ void TilingWriter::divideAmongThreads(LoopWriter &W) {
   }
   if (C.RowGap > 1)
     spreadRows(W);
+  for (auto [X, Threads] : llvm::zip(C.Inner, C.Spread)) {
+    W.split(FirstFactor + X, X == C.Inner.back() ? C.Vector : 1, Vector);
+    W.split(FirstFactor + X, Threads, LowThreads);
+    W.rename(FirstFactor + X, InnerUnroll);
+  }
   W.split(Head, C.Vector, Vector);
   W.rename(Head, HeadThreads);
   for (bool OnInner : {false, true}) {
@@ -323,8 +328,7 @@ void TilingWriter::addCache(ValueId Input) {
   else
     Followers[0].push_back(Name);
   // Scalars in registers need no barrier, but in a long loop body ptxas tends
-  // to
-  // make each round wait for their loads.
+  // to make each round wait for their loads.
   bool TwoRows =
       C.OuterUnroll > 1 && C.OuterThreads == 1 && C.Keep != Tiling::Shared;
   if (Shared || (Ahead && TwoRows && C.Cluster == 1))

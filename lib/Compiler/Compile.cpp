@@ -207,6 +207,38 @@ static Error blame(Refusals &Refused, const Kernel &K, Error Why) {
   return Result;
 }
 
+/// Leaves the simplified graph in \p G. Where it has short reductions, it is
+/// scheduled with and without them, and the faster stands.
+static Expected<AutoSchedule>
+simplifyAndSchedule(Graph &G, const std::vector<Command> *Commands,
+                    Guards Sizes, const Target &T,
+                    const CompileOptions &Options, SimplifyOptions Rewrites,
+                    Refusals &Refused) {
+  Graph Given = std::exchange(G, simplify(G, Rewrites, Sizes));
+  if (Error Err = assumeExtents(G, Sizes))
+    return Err;
+  if (Commands)
+    return applySchedule(G, *Commands, Sizes, Options.AliasViews);
+  auto Schedule = [&](const Graph &Form, Refusals &Limits) {
+    return scheduleAutomatically(Form, Sizes, T, Options.AliasViews,
+                                 Options.Candidate, Limits, {},
+                                 Options.BatchInvariant);
+  };
+  Expected<AutoSchedule> Plain = Schedule(G, Refused);
+  if (!Plain || !Refused.empty() || Options.BatchInvariant ||
+      Sizes.hasOpenSymbols() || !hasShortReductions(G))
+    return Plain;
+  Rewrites.UnrollsReductions = true;
+  Graph Unrolled = simplify(std::move(Given), Rewrites, Sizes);
+  Refusals Ignored;
+  std::optional<AutoSchedule> Other =
+      llvm::expectedToOptional(Schedule(Unrolled, Ignored));
+  if (!Other || Other->Micros >= Plain->Micros)
+    return Plain;
+  G = std::move(Unrolled);
+  return std::move(*Other);
+}
+
 Expected<Compilation::Stages>
 Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
                          const CompileOptions &Options, Refusals &Refused) {
@@ -227,15 +259,9 @@ Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
                         Refused.allowStages() && !Sizes.hasOpenSymbols());
   if (Automatic)
     G = splitSorts(G, Sizes);
-  G = simplify(std::move(G), Rewrites, Sizes);
-  if (Error Err = assumeExtents(G, Sizes))
-    return Err;
-
   Expected<AutoSchedule> Scheduled =
-      Automatic ? scheduleAutomatically(G, Sizes, T, Options.AliasViews,
-                                        Options.Candidate, Refused, {},
-                                        Options.BatchInvariant)
-                : applySchedule(G, *M.Schedule, Sizes, Options.AliasViews);
+      simplifyAndSchedule(G, Automatic ? nullptr : &*M.Schedule, Sizes, T,
+                          Options, Rewrites, Refused);
   if (!Scheduled)
     return Scheduled.takeError();
   // If the schedule has fixed a size, more rewrites may apply, so the pipeline

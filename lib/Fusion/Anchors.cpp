@@ -32,6 +32,8 @@ struct AnchorFinder {
   std::vector<Anchoring> Values = std::vector<Anchoring>(G.size());
   std::vector<Cone> Cones = std::vector<Cone>(G.size());
   std::vector<unsigned> Uses = countUses(G);
+  /// How often each element is wanted. Slices may divide one use among them.
+  std::vector<double> Reads = std::vector<double>(Uses.begin(), Uses.end());
   /// Whether a value's memory gets other content, so that none may read it.
   std::vector<bool> Overwritten = std::vector<bool>(G.size());
   /// Whether a broadcast repeats it.
@@ -85,6 +87,9 @@ void AnchorFinder::noteOperands(ValueId V) {
     store(V);
     Overwritten[N.Operands[0]] = true;
   }
+  if (N.Opcode == Op::Slice && Uses[V] == 1 && !isEmpty(N))
+    Reads[N.Operands[0]] -=
+        1 - bytesOf(N, Sizes) / bytesOf(G[N.Operands[0]], Sizes);
   for (auto [I, Operand] : llvm::enumerate(N.Operands)) {
     if (needsMemory(N, I))
       store(Operand);
@@ -114,7 +119,7 @@ void AnchorFinder::capWork(ValueId V) {
   for (;;) {
     Work = N.Opcode == Op::Reshape    ? ReshapeWork
            : N.Opcode == Op::Constant ? 0
-                                      : std::max(costOf(N.Opcode), 1u);
+                                      : std::max(costOf(G.nodes(), V), 1u);
     ValueId Costliest = NoValue;
     for (auto [I, Operand] : llvm::enumerate(N.Operands)) {
       // The pieces of a concatenation are at other positions even if equal.
@@ -212,8 +217,9 @@ bool AnchorFinder::isBetterRead(ValueId V) const {
   for (ValueId Leaf : Own.Leaves)
     Reread +=
         std::min(bytesOf(G[Leaf], Sizes), Elements * sizeOf(G[Leaf].Type));
-  return Uses[V] > 1 && (Own.Work > MaxRecomputed ||
-                         Reread > 1.5 * bytesOf(N, Sizes) + LaunchBytes);
+  return Reads[V] > 1 + 1e-9 &&
+         (Own.Work > MaxRecomputed ||
+          Reread > 1.5 * bytesOf(N, Sizes) + LaunchBytes);
 }
 
 /// What \p Anchor reads becomes an anchor in turn.

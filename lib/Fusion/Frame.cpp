@@ -69,6 +69,7 @@ struct Analysis {
   void findAccesses(StrideLookup StridesOf);
   void orderFactors(const FactorList *Among = nullptr);
   Error findRows();
+  bool findMatrices();
   bool prefersContraction() const;
 };
 } // namespace
@@ -96,7 +97,7 @@ Error Analysis::findDisplacedTensors() {
     R.Work +=
         Positions[V].size() * (N.Opcode == Op::Constant || isView(N.Opcode)
                                    ? 0
-                                   : std::max(costOf(N.Opcode), 1u));
+                                   : std::max(costOf(F.Nodes, V), 1u));
 
     SmallVector<uint64_t> Moves(N.Operands.size());
     bool Regroups = false;
@@ -253,10 +254,12 @@ void Analysis::assignRoles() {
 
 void Analysis::findAccesses(StrideLookup StridesOf) {
   constexpr size_t MaxReads = 8;
-  // A gathered position is unknown, so this models it as a large stride along
-  // each factor of the index tensor.
+  // A gathered position that depends on data is modelled as a large stride
+  // along each factor of the index tensor.
   auto Scattered = [&](ValueId V, const Shape &Root) {
     return [&, V](unsigned Operand, const Expr &) {
+      if (auto Known = estimatePosition(F.Nodes, F[V].Operands[Operand], Root))
+        return *Known;
       Shape Index = Root;
       for (ValueId At = F[V].Operands[Operand]; isView(F[At].Opcode);
            At = F[At].Operands[0])
@@ -275,10 +278,21 @@ void Analysis::findAccesses(StrideLookup StridesOf) {
         Used.push_back(Leaf.Id);
       return false;
     });
+    A.Middle = Sizes.hint(
+        A.Address.substitute([&](const Atom &Leaf) -> std::optional<Expr> {
+          if (Leaf.Kind != Atom::Variable)
+            return std::nullopt;
+          return Sizes.hint(R.Ids.extent(Leaf.Id)) / 2;
+        }));
     for (Factor X : Used) {
-      int64_t Step = Sizes.hint(A.Address.substitute(R.Ids.variable(X), 1) -
-                                Sizes.hint(A.Address));
-      A.Strides.push_back({X, std::max<int64_t>(std::abs(Step), 1)});
+      auto At = [&](int64_t I) {
+        return Sizes.hint(A.Address.substitute(R.Ids.variable(X), I));
+      };
+      // The first step of a roll may wrap around.
+      int64_t Step = std::abs(At(1) - At(0));
+      if (At(1) < At(0) && At(2) > At(1))
+        Step = At(2) - At(1);
+      A.Strides.push_back({X, std::max<int64_t>(Step, 1)});
       A.Bytes *= Sizes.extentHint(R.Ids.extent(X));
     }
     llvm::stable_sort(A.Strides,
@@ -383,6 +397,48 @@ Error Analysis::findRows() {
   return Error::success();
 }
 
+/// Reductions along different axes fit one kernel if a block holds all that
+/// lies inside the factors that none of them reduces.
+bool Analysis::findMatrices() {
+  constexpr int64_t MaxElements = 16384;
+  constexpr size_t MaxFactors = 3;
+  SmallVector<ValueId> Reductions;
+  for (ValueId V = 0; V < F.size(); ++V)
+    if (isCollective(F[V]) && (F[V].Opcode != Op::Reduce || Displaced[V]))
+      return false;
+    else if (isCollective(F[V]))
+      Reductions.push_back(V);
+  if (Reductions.size() < 2 || R.Order.empty())
+    return false;
+  ValueId Main = *llvm::max_element(Reductions, [&](ValueId A, ValueId B) {
+    return Factors[A].size() < Factors[B].size();
+  });
+  FactorList All = common(R.Order, Factors[Main]), Outer = All;
+  for (ValueId V : Reductions)
+    Outer = common(Outer, kept(V));
+  FactorList Inner = without(All, Outer);
+  if (All.size() < Factors[Main].size() || Inner.size() < 2 ||
+      Inner.size() > MaxFactors || Inner.back() != All.back() ||
+      !R.extent(Inner).isConstant() || R.extent(Inner).max() > MaxElements)
+    return false;
+  for (ValueId V = 0; V < F.size(); ++V)
+    if (isAnchor(V) &&
+        !(isSubset(Outer, Factors[V]) && isSubset(Factors[V], All)))
+      return false;
+
+  R.Outer = Outer;
+  R.Order = All;
+  R.References = {{Main, Inner}};
+  R.Reductions = Reductions.size();
+  R.LateReductions = 0;
+  R.KeepsRows = R.HoldsMatrices = true;
+  for (ValueId V = 0; V < F.size(); ++V)
+    R.Roles[V] = {.Follows = isAnchor(V) ? 0 : -1,
+                  .HasInner = !isSubset(Factors[V], Outer)};
+  assignRoles();
+  return true;
+}
+
 /// A matrix times a vector is also a plain reduction of rows. The tilings of a
 /// contraction are better where they can share the vector among long rows, or
 /// unpack the matrix on the tensor cores.
@@ -443,7 +499,7 @@ Expected<Frame> Frame::analyse(const Fragment &F, StrideLookup StridesOf,
                      [&](ValueId V) { return A.isAnchor(V); }) > 1)
     return invalidSchedule("a matmul would change the order of its sums");
   if (Error Err = A.findRows()) {
-    if (!R.Products)
+    if (!R.Products && (FixedOrder || !A.findMatrices()))
       return Err;
     llvm::consumeError(std::move(Err));
   } else {

@@ -18,6 +18,9 @@ struct Segmenter {
     SmallVector<ValueId, 2> Placed;
     /// Why a reader could not be merged into its group.
     std::string Refusal;
+    /// The input that a copy of it will overwrite, if its own kernel could do
+    /// that. No merge may then make that unsafe.
+    ValueId Replaces = NoValue;
   };
   struct Group {
     SmallVector<ValueId> Members;
@@ -43,6 +46,7 @@ struct Segmenter {
   Error check(ArrayRef<ValueId> Members, bool AsContraction,
               llvm::function_ref<std::vector<Fragment>()> Pieces) const;
   Error merge(ArrayRef<unsigned> Which, bool AsContraction = false);
+  void reserveUpdate(ValueId Copy);
   void place(ValueId Anchor);
   bool hasMatmul(unsigned Id) const {
     return llvm::any_of(Groups[Id].Members, [&](ValueId V) {
@@ -95,8 +99,10 @@ bool Segmenter::hasDetour(ArrayRef<unsigned> Among) const {
 /// that writes an element depends on that element.
 Error Segmenter::checkUpdates(const Fragment &F, const Frame &Loops) const {
   for (ValueId U = 0; U < F.size(); ++U) {
-    ValueId X =
-        llvm::find(F.Origin, Values[F.Origin[U]].Updates) - F.Origin.begin();
+    const Value &Info = Values[F.Origin[U]];
+    ValueId X = llvm::find(F.Origin, Info.Updates != NoValue ? Info.Updates
+                                                             : Info.Replaces) -
+                F.Origin.begin();
     if (!F.IsResult[U] || X == F.size())
       continue;
     bool Safe = !Loops.Products && !Loops.Roles[X].Recomputed &&
@@ -112,8 +118,9 @@ Error Segmenter::checkUpdates(const Fragment &F, const Frame &Loops) const {
                    });
       // An idle thread would report an index that is being overwritten.
       Safe &= !(Depends[V] && F[V].Opcode == Op::WrapIndex);
-      Safe &= !(Depends[V] && Repeated && V != U &&
-                (F.IsResult[V] || isCollective(F[V])));
+      bool Escapes = V == U ? Info.Updates == NoValue && Info.Readers.size() > 1
+                            : F.IsResult[V] || isCollective(F[V]);
+      Safe &= !(Depends[V] && Repeated && Escapes);
     }
     if (!Safe)
       return invalidSchedule(
@@ -201,6 +208,19 @@ Error Segmenter::merge(ArrayRef<unsigned> Which, bool AsContraction) {
   Merged.Members = std::move(Members);
   Merged.After.remove_if([&](ValueId V) { return groupOf(V) == Which[0]; });
   return Error::success();
+}
+
+/// Keeps the content of the update \p Copy out of kernels that could not write
+/// it in place, since copying it back takes another pass.
+void Segmenter::reserveUpdate(ValueId Copy) {
+  ValueId Content = G[Copy].Operands[0];
+  if (!Values[Content].IsAnchor || G[Content].Opcode == Op::Matmul)
+    return;
+  Values[Content].Replaces = Values[Copy].Updates;
+  Fragment F = fragmentOf(Content);
+  Expected<Frame> Alone = Frame::analyse(F, StridesOf, Sizes, FixedOrder);
+  if (llvm::errorToBool(Alone ? checkUpdates(F, *Alone) : Alone.takeError()))
+    Values[Content].Replaces = NoValue;
 }
 
 void Segmenter::place(ValueId Anchor) {
@@ -335,11 +355,18 @@ void Segmenter::recomputeInMatmuls(unsigned Id) {
 }
 
 Segmentation Segmenter::run() {
+  for (ValueId V = 0; V < G.size(); ++V)
+    if (Values[V].Updates != NoValue)
+      reserveUpdate(V);
   // Updates come last, as they wait for every reader of the old content.
-  for (bool Updates : {false, true})
-    for (ValueId V = 0; V < G.size(); ++V)
-      if (Values[V].IsAnchor && (Values[V].Updates != NoValue) == Updates)
-        place(V);
+  for (ValueId V = 0; V < G.size(); ++V)
+    if (Values[V].IsAnchor && Values[V].Updates == NoValue)
+      place(V);
+  for (ValueId V = 0; V < G.size(); ++V)
+    if (Values[V].IsAnchor && Values[V].Updates != NoValue) {
+      Values[G[V].Operands[0]].Replaces = NoValue;
+      place(V);
+    }
   for (ValueId V = G.size(); V--;)
     if (Values[V].IsAnchor && G[V].Opcode == Op::Reduce &&
         !looksLikeMatmul(G.nodes(), V))

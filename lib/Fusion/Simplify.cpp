@@ -16,6 +16,26 @@ static bool widens(DType From, DType To) {
          isSigned(From) <= isSigned(To);
 }
 
+static Expr reducedLength(const Graph &G, const Node &N) {
+  Expr Length = 1;
+  for (int64_t Axis : N.Axes)
+    Length = Length * G[N.Operands[0]].Extents[Axis];
+  return Length;
+}
+
+static bool isShortReduction(const Graph &G, const Node &N) {
+  constexpr int64_t MaxLength = 8;
+  return N.Opcode == Op::Reduce && N.Operands.size() == 1 &&
+         !(G[N.Operands[0]].Opcode == Op::Mul && G[N.Operands[0]].Bits) &&
+         reducedLength(G, N).isConstant() &&
+         reducedLength(G, N).constant() <= MaxLength;
+}
+
+bool weft::hasShortReductions(const Graph &G) {
+  return llvm::any_of(G.nodes(),
+                      [&](const Node &N) { return isShortReduction(G, N); });
+}
+
 namespace {
 /// One pass over a graph, which builds the next.
 struct Rewriter {
@@ -50,8 +70,10 @@ struct Rewriter {
   std::optional<ValueId> foldView(Node N);
   std::optional<ValueId> foldElementwise(Node N);
   std::optional<ValueId> divideByProducts(const Node &N);
+  std::optional<ValueId> gatherRoll(const Node &N);
   std::optional<ValueId> foldConcatenate(Node N);
   std::optional<ValueId> foldReduce(Node N);
+  ValueId unrollReduction(const Node &N);
   std::optional<ValueId> mergeMaxAndSum(const Node &N);
   std::optional<ValueId> splitScan(const Node &N);
   std::optional<ValueId> foldScatter(const Node &N);
@@ -189,6 +211,38 @@ std::optional<ValueId> Rewriter::divideByProducts(const Node &N) {
   return map(Op::Fma, N.Type, {N.Operands[0], Full(Low), Leading});
 }
 
+/// A roll reads each element once by a remainder, where its two slices would
+/// each load and a select would choose. Equal halves are better as a factor.
+std::optional<ValueId> Rewriter::gatherRoll(const Node &N) {
+  int64_t Axis = N.Axes[0];
+  if (Options.Scheduled || N.Operands.size() != 2 ||
+      !N.Extents[Axis].isConstant())
+    return std::nullopt;
+  Node Tail = G[N.Operands[0]], Head = G[N.Operands[1]];
+  if (Tail.Opcode != Op::Slice || Head.Opcode != Op::Slice ||
+      Tail.Operands != Head.Operands || Tail.Extents == Head.Extents ||
+      G[Tail.Operands[0]].Extents != N.Extents ||
+      Tail.Axes != AxisList(N.rank(), 1) || Tail.Axes != Head.Axes ||
+      Head.Offsets[Axis] != 0 || Tail.Offsets[Axis] != Head.Extents[Axis] ||
+      !Head.Extents[Axis].isConstant())
+    return std::nullopt;
+  Shape Line = {N.Extents[Axis]};
+  auto Number = [&](const Expr &E) {
+    return constant(DType::I64, Line, E.constant());
+  };
+  ValueId Moved =
+      map(Op::Add, DType::I64,
+          {G.add({Op::Iota, DType::I64, Line}), Number(Head.Extents[Axis])});
+  ValueId From = map(Op::Remainder, DType::I64, {Moved, Number(Line[0])});
+  AxisList Axes = axisRange(0, N.rank());
+  Axes[Axis] = -1;
+  return G.add({Op::Gather,
+                N.Type,
+                N.Extents,
+                {Tail.Operands[0], spread(From, Axis, N.Extents)},
+                Axes});
+}
+
 std::optional<ValueId> Rewriter::foldConcatenate(Node N) {
   // Every element tests every piece, and a kernel has only so many parameters.
   constexpr size_t MaxPieces = 16;
@@ -196,6 +250,8 @@ std::optional<ValueId> Rewriter::foldConcatenate(Node N) {
   llvm::erase_if(N.Operands, [&](ValueId V) { return isEmpty(G[V]); });
   if (N.Operands.size() == 1)
     return N.Operands[0];
+  if (std::optional<ValueId> Rolled = gatherRoll(N))
+    return Rolled;
   if (N.Operands.size() <= MaxPieces)
     return N.Operands.size() == Count ? std::nullopt : std::optional(make(N));
   SmallVector<ValueId, 3> Groups;
@@ -219,11 +275,11 @@ std::optional<ValueId> Rewriter::foldReduce(Node N) {
     return map(
         Op::Cast, N.Type,
         {constant(State, N.Extents, identityBits(N.Combine, N.Bits, State))});
-  Expr Length = 1;
-  for (int64_t Axis : N.Axes)
-    Length = Length * G[Source].Extents[Axis];
+  Expr Length = reducedLength(G, N);
   if (Length == 1 && !normalizes(N.Combine))
     return map(Op::Cast, N.Type, {view(Op::Reshape, Source, N.Extents)});
+  if (Options.UnrollsReductions && isShortReduction(G, N))
+    return unrollReduction(N);
   // Up to this length, a block can keep a row's exponentials in registers.
   constexpr int64_t LongRow = 8192;
   if (Options.Scheduled || Sizes.hint(Length) <= LongRow)
@@ -231,6 +287,29 @@ std::optional<ValueId> Rewriter::foldReduce(Node N) {
   if (Options.FixedOrder && (N.Opcode == Op::Scan || !Length.isConstant()))
     return std::nullopt;
   return N.Opcode == Op::Scan ? splitScan(N) : mergeMaxAndSum(N);
+}
+
+/// Slices can be read anywhere and computed again, which a reduction cannot.
+ValueId Rewriter::unrollReduction(const Node &N) {
+  ValueId Source = N.Operands[0];
+  DType State = computeType(G[Source].Type);
+  Node One{Op::Slice,
+           G[Source].Type,
+           G[Source].Extents,
+           {Source},
+           AxisList(G[Source].rank(), 1),
+           Shape(G[Source].rank())};
+  Shape Lengths;
+  for (int64_t Axis : N.Axes)
+    Lengths.push_back(std::exchange(One.Extents[Axis], 1));
+  ValueId Total =
+      constant(State, One.Extents, identityBits(N.Combine, 0, State));
+  for (int64_t I : llvm::seq(product(Lengths).constant())) {
+    for (auto [Axis, At] : llvm::zip_equal(N.Axes, unflatten(I, Lengths)))
+      One.Offsets[Axis] = At;
+    Total = combine(N.Combine, Total, map(Op::Cast, State, {make(One)}));
+  }
+  return view(Op::Reshape, map(Op::Cast, N.Type, {Total}), N.Extents);
 }
 
 /// Turns sum(exp(x - max(x))) into a reduction that need not wait for the

@@ -82,3 +82,85 @@ bool weft::isExactIn(ArrayRef<Node> Nodes, ValueId V, DType Type) {
   int Budget = 64;
   return ::isExactIn(Nodes, V, Type, Budget);
 }
+
+std::optional<Expr> weft::applyToIndices(Op Opcode, const Expr &A,
+                                         const Expr &B) {
+  bool Divides = B.isConstant() && B.constant() > 0;
+  switch (Opcode) {
+  case Op::Add:
+    return A + B;
+  case Op::Sub:
+    return A - B;
+  case Op::Mul:
+    return A.isConstant() || B.isConstant() ? std::optional(A * B)
+                                            : std::nullopt;
+  case Op::FloorDiv:
+    return Divides ? std::optional(A / B) : std::nullopt;
+  case Op::Remainder:
+    return Divides ? std::optional(A % B) : std::nullopt;
+  case Op::Neg:
+    return -A;
+  case Op::Abs:
+    return maximum(maximum(A, -A), 0);
+  case Op::Minimum:
+    return minimum(A, B);
+  case Op::Maximum:
+    return maximum(A, B);
+  default:
+    return std::nullopt;
+  }
+}
+
+unsigned weft::costOf(ArrayRef<Node> Nodes, ValueId V) {
+  // A constant divisor of integers becomes a multiplication.
+  constexpr unsigned ByConstant = 4;
+  const Node &N = Nodes[V];
+  bool Divides = llvm::is_contained(
+      {Op::FloorDiv, Op::TruncDiv, Op::Remainder, Op::Fmod}, N.Opcode);
+  return Divides && !isFloat(N.Type) &&
+                 Nodes[N.Operands[1]].Opcode == Op::Constant
+             ? ByConstant
+             : costOf(N.Opcode);
+}
+
+static std::optional<Expr> positionAt(ArrayRef<Node> Nodes, ValueId V,
+                                      const Shape &Index, int &Budget) {
+  const Node &N = Nodes[V];
+  if (--Budget < 0 || N.Opcode == Op::Input ||
+      !(isView(N.Opcode) || isElementwise(N.Opcode) || N.Operands.empty()))
+    return std::nullopt;
+  if (N.Opcode == Op::Iota)
+    return Index[0];
+  Shape In;
+  for (unsigned I = 0; I < N.Operands.size(); ++I)
+    if (std::optional<Expr> Known =
+            positionAt(Nodes, N.Operands[I],
+                       operandIndex(Nodes, V, I, Index, nullptr), Budget))
+      In.push_back(*Known);
+    else
+      return std::nullopt;
+  if (In.empty())
+    return N.Opcode == Op::Constant && N.Type == DType::I64 &&
+                   int64_t(N.Bits) == int32_t(N.Bits)
+               ? int64_t(N.Bits)
+               : 0;
+  if (isView(N.Opcode) || N.Opcode == Op::WrapIndex)
+    return In[0];
+  if (N.Type == DType::I64)
+    if (std::optional<Expr> Exact = applyToIndices(N.Opcode, In[0], In.back());
+        Exact && Exact->max() < INT32_MAX && Exact->min() > INT32_MIN)
+      return Exact;
+  // The scale keeps neighbours from being taken for a vector, and the offset
+  // keeps two such positions apart.
+  auto *Moving =
+      llvm::find_if(In, [](const Expr &E) { return !E.isConstant(); });
+  return Moving == In.end()                             ? 0
+         : N.Opcode == Op::Cast && N.Type == DType::I64 ? *Moving * 2 / 3 + V
+                                                        : *Moving;
+}
+
+std::optional<Expr> weft::estimatePosition(ArrayRef<Node> Nodes, ValueId V,
+                                           const Shape &Index) {
+  int Budget = 96;
+  return positionAt(Nodes, V, Index, Budget);
+}

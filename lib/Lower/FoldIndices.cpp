@@ -2,6 +2,7 @@
 // Arithmetic on `arange` stays in index expressions, where it takes 32 bits and
 // the lanes of a vector share it.
 #include "StepBuilder.h"
+#include "weft/IdModel/Dependence.h"
 #include <cmath>
 
 using namespace weft;
@@ -36,9 +37,25 @@ std::optional<Expr> StepBuilder::asIndex(Value V) const {
   return E && typeOf(V) == DType::I64 && isSmall(*E) ? E : std::nullopt;
 }
 
+/// Whether \p V is at least \p Bound, or with a \p Sign of -1, at most. A clamp
+/// proves that of any value.
+bool StepBuilder::isBounded(Value V, const Expr &Bound, int Sign,
+                            unsigned Depth) const {
+  if (std::optional<Expr> E = asIndex(V))
+    return ((*E - Bound) * Sign).isNonNegative();
+  auto *Computed = definedBy<ir::Compute>(V);
+  if (!Computed || !Depth || typeOf(V) != DType::I64 ||
+      (Computed->Opcode != Op::Maximum && Computed->Opcode != Op::Minimum))
+    return false;
+  int Bounded = llvm::count_if(Result[V.Of].Operands, [&](Value Operand) {
+    return isBounded(Operand, Bound, Sign, Depth - 1);
+  });
+  return Bounded >= ((Computed->Opcode == Op::Maximum) == (Sign > 0) ? 1 : 2);
+}
+
 bool StepBuilder::isWithin(Value V, const Expr &Extent) const {
-  std::optional<Expr> E = asIndex(V);
-  return E && E->isNonNegative() && (Extent - *E - 1).isNonNegative();
+  constexpr unsigned Depth = 3;
+  return isBounded(V, 0, 1, Depth) && isBounded(V, Extent - 1, -1, Depth);
 }
 
 Expr StepBuilder::asPosition(Value V, const Expr &Extent) {
@@ -50,34 +67,6 @@ Expr StepBuilder::asPosition(Value V, const Expr &Extent) {
   Binders.resize(Bound.size());
   Binders[Number] = Binder;
   return Expr::variable(ir::FirstBoundId + Number, Extent + !Within) - !Within;
-}
-
-static std::optional<Expr> applyToIndices(Op Opcode, const Expr &A,
-                                          const Expr &B) {
-  bool Divides = B.isConstant() && B.constant() > 0;
-  switch (Opcode) {
-  case Op::Add:
-    return A + B;
-  case Op::Sub:
-    return A - B;
-  case Op::Mul:
-    return A.isConstant() || B.isConstant() ? std::optional(A * B)
-                                            : std::nullopt;
-  case Op::FloorDiv:
-    return Divides ? std::optional(A / B) : std::nullopt;
-  case Op::Remainder:
-    return Divides ? std::optional(A % B) : std::nullopt;
-  case Op::Neg:
-    return -A;
-  case Op::Abs:
-    return maximum(maximum(A, -A), 0);
-  case Op::Minimum:
-    return minimum(A, B);
-  case Op::Maximum:
-    return maximum(A, B);
-  default:
-    return std::nullopt;
-  }
 }
 
 constexpr int64_t FixedOne = 64;

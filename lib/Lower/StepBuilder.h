@@ -85,6 +85,7 @@ private:
   std::vector<Value> Binders;
 
   std::optional<Expr> asIndex(Value V) const;
+  bool isBounded(Value V, const Expr &Bound, int Sign, unsigned Depth) const;
   std::optional<Expr> asFixedPoint(Value V, unsigned Depth) const;
 };
 } // namespace weft::lower

@@ -13,6 +13,7 @@ struct AutoSchedule {
   Schedule Result;
   std::vector<Cut> Cuts;
   unsigned Candidates = 1;
+  double Micros = 0; ///< The estimate for all generated kernels.
 };
 
 /// Sees each kernel's problem and its ranked tilings, and returns the tilings

@@ -24,6 +24,10 @@ public:
   /// each lane from its staged rows.
   double bankPasses(const Tiling &C, int64_t ElementBytes) const;
 
+  /// The instructions for one element of a pointwise frame that its neighbours
+  /// along all of \p Factors share.
+  double workWithout(const FactorList &Factors) const;
+
   const Coefficients &K;
   double Bytes = 0;         ///< The bytes that must pass through DRAM.
   int64_t Widest = 1;       ///< The most elements in a large access's vector.
@@ -66,6 +70,8 @@ private:
   /// The instructions for one element, those of them that a second pass
   /// repeats, and the instructions for one row.
   double Work = 0, Rework = 0, RowWork = 0;
+  /// Instructions, and the factors along which their value does not change.
+  SmallVector<std::pair<double, FactorList>> SharedWork;
   /// The bytes of each element that wait for a reduction.
   unsigned LiveBytes = 0;
   /// The 32-bit words of state of the reductions along rows and along columns,

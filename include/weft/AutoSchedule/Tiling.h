@@ -53,6 +53,8 @@ struct Tiling {
   int64_t Vector = 1, HeadThreads = 1;
   int64_t OuterThreads = 1, OuterUnroll = 1;
   int64_t InnerThreads = 1, InnerUnroll = 1;
+  /// If the frame holds matrices, the threads along each inner factor.
+  SmallVector<int64_t, 3> Spread;
   int64_t Cluster = 1;
   /// The blocks that share a row, whose results a second kernel combines.
   int64_t Splits = 1;

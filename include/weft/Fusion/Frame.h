@@ -46,7 +46,14 @@ struct Frame {
     double Bytes;
     unsigned ElementBytes;
     bool IsStore;
+    /// The address in the middle of all factors, where no roll wraps around.
+    int64_t Middle = 0;
 
+    /// Whether \p Other moves through the same memory in step with it.
+    bool isBeside(const Access &Other) const {
+      return Tensor == Other.Tensor && IsStore == Other.IsStore &&
+             Strides == Other.Strides;
+    }
     int64_t stride(Factor F) const;
     bool movesAlong(ArrayRef<Factor> Factors) const {
       return llvm::any_of(Factors, [&](Factor X) { return stride(X); });
@@ -72,6 +79,9 @@ struct Frame {
   /// A reduction's result is used along inner factors, so its blocks must hold
   /// their part of the operands until it is known.
   bool KeepsRows = false;
+  /// The reductions run over different ones of the inner factors. A block holds
+  /// all of those, each in loops of its own.
+  bool HoldsMatrices = false;
 
   bool isOuter(Factor F) const { return llvm::is_contained(Outer, F); }
   /// Whether the inner factors may be spread over the grid.

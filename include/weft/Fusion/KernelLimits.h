@@ -37,6 +37,7 @@ public:
   /// Rules out staged instructions instead. Cutting a large matmul smaller
   /// would store all its terms.
   Error addStaged(Error Why);
+  bool empty() const { return Limits.empty(); }
   bool allowStages() const { return NoStages.empty(); }
   StringRef whyNoStages() const { return NoStages; }
   const Limit *find(ValueId V) const {

@@ -12,6 +12,8 @@ struct SimplifyOptions {
   bool LibraryMatmul = false;
   /// No rewrite may make the order of a sum depend on the other axes' sizes.
   bool FixedOrder = false;
+  /// Whether each short reduction becomes elementwise ops on slices.
+  bool UnrollsReductions = false;
   /// Set if there is a schedule block: the names that it uses. Then these and
   /// all other named tensors survive, and no rewrite depends on sizes.
   std::optional<llvm::StringSet<>> Scheduled;
@@ -20,6 +22,9 @@ struct SimplifyOptions {
 /// Removes dead, empty and redundant nodes, pairs products with their sums
 /// and separates the buffers. Simplifying the result changes nothing.
 Graph simplify(Graph G, const SimplifyOptions &Options, const Guards &Sizes);
+
+/// Whether SimplifyOptions::UnrollsReductions would change \p G.
+bool hasShortReductions(const Graph &G);
 
 /// Adds copies, until every tensor that needs a buffer of its own has one:
 ///

@@ -41,6 +41,15 @@ ValueId summedProduct(ArrayRef<Node> Nodes, ValueId V);
 bool widensFloat(ArrayRef<Node> Nodes, ValueId V);
 /// Whether every element of \p V is a value of the 16-bit float \p Type.
 bool isExactIn(ArrayRef<Node> Nodes, ValueId V, DType Type);
+
+/// Roughly the instructions for one element of \p V.
+unsigned costOf(ArrayRef<Node> Nodes, ValueId V);
+/// The integer op \p Opcode on two indices, if an index can express it.
+std::optional<Expr> applyToIndices(Op Opcode, const Expr &A, const Expr &B);
+/// The element \p Index of the positions \p V, unless they depend on data.
+/// Those that pass through floats, as in resampling, are only roughly right.
+std::optional<Expr> estimatePosition(ArrayRef<Node> Nodes, ValueId V,
+                                     const Shape &Index);
 } // namespace weft
 
 #endif // WEFT_IDMODEL_DEPENDENCE_H
