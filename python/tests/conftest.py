@@ -1,5 +1,7 @@
 """Each test that takes `ctx` runs on the simulator, and on a GPU if there is one."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import weft.torch  # noqa: F401 (registers the backend)
@@ -18,10 +20,11 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 
 @pytest.fixture(params=["cpu", "cuda"])
-def ctx(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Context:
+def ctx(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> Context:
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     monkeypatch.setenv("WEFT_SIMULATE", str(int(request.param == "cpu")))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "graphs"))  # or a test would not trace
     monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 64)
     torch.compiler.reset()
     torch.manual_seed(0)

@@ -46,7 +46,8 @@ def same(got: Any, want: Any, *, exact: bool = False, strides: bool = False, tol
             matching = all(n <= 1 or s == t for n, s, t in zip(a.shape, a.stride(), b.stride()))
             assert matching, f"#{index} has strides {a.stride()}, not {b.stride()}"
         if not torch.equal(a, b):
-            slack = 0.0 if exact or not b.is_floating_point() else tolerance or TOLERANCE.get(b.dtype, 0.0)
+            real = b.dtype.to_real()
+            slack = 0.0 if exact or not real.is_floating_point else tolerance or TOLERANCE.get(real, 0.0)
             torch.testing.assert_close(a, b, rtol=slack, atol=slack, equal_nan=True, msg=f"#{index}: {{}}".format)
 
 

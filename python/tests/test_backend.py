@@ -242,7 +242,7 @@ def test_unknown_option_is_refused(ctx: Context) -> None:
 def test_error_names_a_file_with_the_program() -> None:
     source = "func f(x: f32[2]) {\n  return no_such_op(x)\n}\n"
     with pytest.raises(weft.Error, match="no_such_op") as raised:
-        runtime.Specialization(source, torch.device("cpu"), Options(), (), (), True).compile()
+        runtime.Specialization(source, torch.device("cpu"), Options(), (), (), True).report()
     place = re.match(r"(.*\.weft):2:", str(raised.value))
     assert place
     assert Path(place[1]).read_text() == source

@@ -150,9 +150,9 @@ def test_calls_on_streams_keep_their_places(ctx: Context, dynamic: bool) -> None
         side.wait_stream(main)
         with side:
             z = y.tanh() * x.shape[0]
-            count.add_(1)
             event.record(side)
             done = side.record_event()
+            count.add_(1)
         count.add_(1)
         event.wait(main)
         count.add_(1)
@@ -166,8 +166,9 @@ def test_calls_on_streams_keep_their_places(ctx: Context, dynamic: bool) -> None
     NOTES.clear()
     got, want = ctx.fused(fn, x, WATCHED[0].zero_()), x.sin().tanh() * 6 + x.sin()
     same((got, torch.autograd.grad(got.sum(), x)), (want, torch.autograd.grad(want.sum(), x)))
-    assert NOTES[:3] == [("wait_stream", 1), ("enter", 1), ("exit", 2)]
-    assert [note for note in NOTES if note[0] in ("record", "wait")] == [*[("record", 2)] * 2, ("wait", 3), ("wait", 4)]
+    assert NOTES[:2] == [("wait_stream", 1), ("enter", 1)]
+    assert NOTES[NOTES.index(("exit", 2)) - 1] == ("enter", 1)
+    assert [note for note in NOTES if note[0] in ("record", "wait")] == [*[("record", 1)] * 2, ("wait", 3), ("wait", 4)]
 
 
 @on_gpu

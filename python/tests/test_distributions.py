@@ -62,3 +62,46 @@ def test_bad_parameters_are_refused(ctx: Context, draw) -> None:
 def test_gumbel_softmax_is_fused(ctx: Context) -> None:
     report = explain(lambda x: torch.nn.functional.gumbel_softmax(x))(ctx.randn(4, 64))
     assert (len(report.kernels), [fallback.op for fallback in report.fallbacks]) == (1, ["aten.randint.low"])
+
+
+INTEGERS = {
+    "randint": (lambda x: torch.randint(-3, 4, x.shape, device=x.device), -3, 4),
+    "below a size": (lambda x: torch.randint(x.shape[1], x.shape, device=x.device), 0, 7),
+    "like floats": (lambda x: torch.randint_like(x, 2, 9), 2, 9),
+    "bytes": (lambda x: torch.randint_like(x, 249, 256, dtype=torch.uint8), 249, 256),
+    "wide": (lambda x: torch.randint(7 << 40, x.shape, device=x.device) >> 40, 0, 7),
+}
+
+
+@pytest.mark.parametrize("name", INTEGERS)
+def test_integers_are_uniform_and_fuse(ctx: Context, name: str) -> None:
+    (draw, low, high), x = INTEGERS[name], ctx.randn(4000, 7)
+    first, second = ctx.compile(lambda x: (draw(x), draw(x)), dynamic=True)(x)
+    values, counts = first.unique(return_counts=True)
+    same(values, torch.arange(low, high).to(draw(x)))
+    assert ((counts - 4000).abs() < 350).all()  # six deviations
+    assert abs((first == second).sum() - 4000) < 350
+    report = explain(lambda x: draw(x.sin()) + x.sin(), dynamic=True)(x)
+    assert (len(report.kernels), [fallback.op for fallback in report.fallbacks]) == (1, ["aten.randint.low"])
+
+
+def test_integers_that_the_type_cannot_hold_are_refused(ctx: Context) -> None:
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        ctx.compile(lambda x: torch.randint_like(x, 300, dtype=torch.uint8))(ctx.randn(8))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_option_draws_eagers_numbers(ctx: Context, training: bool) -> None:
+    def function(x):
+        torch.rand(3, device=x.device)  # unused, but it advances the generator
+        y = torch.nn.functional.dropout(x.sin().t(), 0.3) + torch.randn_like(x.t()) - torch.randn_like(x.t())
+        y = torch.nn.functional.dropout(y, 0.5) * torch.randint(9, y.shape, device=x.device)
+        return y + sum(DRAWS[name](y.detach()) for name in ("uniform", "exponential", "exponential", "normal_around"))
+
+    def run(fn):
+        torch.manual_seed(1)
+        y = fn(x)
+        return y, torch.autograd.grad(y.sum(), x) if training else (), torch.rand(2, device=ctx.device)
+
+    x = ctx.randn(24, 40).requires_grad_(training)
+    same(run(torch.compile(function, backend="weft", options={"fallback_random": True})), run(function))

@@ -84,6 +84,23 @@ def test_optimiser_step(ctx: Context, foreach: bool) -> None:
     same(ours, theirs)
 
 
+@pytest.mark.parametrize("foreach", [False, True])
+def test_clipped_optimiser_step_writes_its_states_in_place(ctx: Context, foreach: bool) -> None:
+    parameters = [ctx.randn(64 + 8 * i, 64).requires_grad_() for i in range(4)]
+    for parameter in parameters:
+        parameter.grad = torch.randn_like(parameter)
+    (optimiser := torch.optim.AdamW(parameters, foreach=foreach)).step()
+
+    def update() -> None:
+        nn.utils.clip_grad_norm_(parameters, 1, foreach=foreach)
+        optimiser.step()
+
+    report = explain(update)()
+    assert not report.fallbacks
+    assert sum(program.source.count("update(") for program in report.programs) >= 4 * len(parameters)
+    assert not any("layout(" in program.source for program in report.programs), "a state is stored apart"
+
+
 @pytest.mark.half_matmul
 def test_unaligned_matmul_is_padded(ctx: Context, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(rewrites, "_PADDING_COST", 0)
@@ -108,6 +125,37 @@ def test_gradient_of_loss_overwrites_the_logits(ctx: Context) -> None:
     ctx.agrees(loss, *inputs, grad=ctx.tensor(1.0), allow=["mm"], tolerance=2e-3)
 
 
+@pytest.mark.half_matmul
+@pytest.mark.parametrize("wide_softmax", [False, True])
+def test_padded_logits_with_a_bias_are_overwritten_too(
+    ctx: Context, wide_softmax: bool, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(rewrites, "_PADDING_COST", 0)
+    monkeypatch.setattr(rewrites, "_PADDING_COST_EACH", 0)
+
+    def loss(x: Tensor, w: Tensor, bias: Tensor, labels: Tensor) -> Tensor:
+        logits = F.linear(x, w, bias).flatten(0, 1)
+        return F.nll_loss(logits.log_softmax(1, torch.float32 if wide_softmax else None).float(), labels)
+
+    parameters = (ctx.randn(*shape).half().requires_grad_() for shape in ((4, 16, 8), (8197, 8), (8197,)))
+    inputs = *parameters, ctx.ints(0, 8197, 64)
+    for program in explain(loss)(*inputs).programs:
+        assert program.report["workspace_bytes"] < 64 * 8197
+        assert "layout(" not in program.source or [64, 8200] not in (out["shape"] for out in program.report["outputs"])
+    ctx.agrees(loss, *inputs, grad=ctx.tensor(1.0), allow=["mm", "addmm"], tolerance=2e-3)
+
+
+def test_pad_of_a_function_of_a_slice(ctx: Context) -> None:
+    def fn(x: Tensor, row: Tensor) -> Any:
+        y, steps = x[:, :5], torch.arange(5, device=x.device)
+        parts = y.exp() * steps + x[:, :1], y * row, y + x[:, 1:6], y.cumsum(1), y / y.sum(1, True), y.t() * 2
+        return [F.pad(part, (0, 3), value=2) for part in parts], F.pad(x[:3].sin(), (0, 0, 0, 2))
+
+    x = ctx.randn(5, 8)
+    x[:, 6:] = torch.nan
+    ctx.agrees(fn, x, ctx.randn(5))
+
+
 @pytest.mark.parametrize("differentiable_write", [False, True])
 def test_gradient_sees_an_input_from_before_its_write(ctx: Context, differentiable_write: bool) -> None:
     def fn(x: Tensor, state: Tensor) -> Tensor:
@@ -123,6 +171,7 @@ def test_backward_twice(ctx: Context) -> None:
     x, w = ctx.randn(64, 8).requires_grad_(), ctx.randn(8, 4096)
     loss = ctx.compile(lambda x: (x @ w).sin().mean())(x)
     same(torch.autograd.grad(loss, x, retain_graph=True), torch.autograd.grad(loss, x), exact=True)
+    assert "update(" in explain(lambda x: (x @ w).sin().mean())(x).programs[-1].source, "nothing was at stake"
 
 
 def test_saved_tensors_come_back_in_another_layout(ctx: Context) -> None:

@@ -32,7 +32,6 @@ _ADDED = """
 # Library calls, which their decompositions would spell out.
 _REMOVED = """
     _scaled_dot_product_flash_attention_for_cpu baddbmm _euclidean_dist _embedding_bag _fused_moving_avg_obs_fq_helper
-    view_as_complex
 """.split()
 _MOST_CANDIDATES = 128  # that `isin` compares with each element; eager's sort is quicker for many
 
@@ -182,7 +181,7 @@ def _only_for_weft(op: Any, decompose: Callable[..., Any], /, *arguments: Any, *
 
 
 @functools.cache
-def decompositions() -> dict[Any, Callable[..., Any]]:
+def decompositions(fallback_random: bool) -> dict[Any, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = dict(core_aten_decompositions())
     table |= get_decompositions([getattr(aten, name) for name in _ADDED if hasattr(aten, name)])
     table = {op: f for op, f in table.items() if not translation_of(op) and op.overloadpacket.__name__ not in _REMOVED}
@@ -203,6 +202,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten.hardshrink_backward.default: _shrink_backward,
         aten.softshrink_backward.default: _shrink_backward,
     }
+    if fallback_random:
+        table = {op: f for op, f in table.items() if torch.Tag.nondeterministic_seeded not in op.tags}
     # These take the decomposition that they amend.
     amendments: dict[str, Callable[..., Any]] = {
         "binary_cross_entropy": _binary_cross_entropy,

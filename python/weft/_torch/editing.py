@@ -26,9 +26,11 @@ def faking(node: Node) -> Iterator[None]:
 def insert(before: Node, target: Any, *arguments: Any, like: torch.Tensor | None = None, **keywords: Any) -> Node:
     """Adds a node, which is checkpointed if `before` is. Its result has the layout of `like`, if that is given."""
     with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, arguments, keywords)
+        node = before.graph.call_function(target)
+    redefine(node, target, *arguments, **keywords)  # which, unlike that call, takes a symbolic size as it is
     node.meta.update({key: before.meta[key] for key in _CHECKPOINT_MARKS if key in before.meta})
-    with faking(before):
+    # `before` itself may give no tensor.
+    with faking(next(item for item in (before, *before.all_input_nodes) if tensors_of(item))):
         if like is None:
             node.meta["val"] = target(*map_arg(arguments, traced), **map_arg(keywords, traced))
         else:

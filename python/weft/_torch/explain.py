@@ -12,7 +12,10 @@ import torch
 from torch.fx import GraphModule
 
 from weft._torch.backend import compile_module
+from weft._torch.bodies import RUNNERS
+from weft._torch.mutations import window
 from weft._torch.nodes import is_item, is_number
+from weft._torch.options import parse_options
 from weft._torch.regions import Plan
 from weft._torch.translate import Region
 from weft._torch.wrapper import Wrapper
@@ -27,7 +30,7 @@ class Program:
     source: str  # its .weft text
     sizes: dict[str, int]  # the traced value of each symbol in that text
     report: dict[str, Any]  # as from `weft-opt --emit=report`
-    calls: int = 1  # how many regions of the function are this program
+    calls: int = 1  # how many regions are this program, counting each body of a loop or a nested region once
 
     @property
     def kernels(self) -> list[dict[str, Any]]:
@@ -110,16 +113,16 @@ def explain(
                 sizes = {f"n{i}": size for i, size in enumerate(made.sizes)}
                 programs[made.source] = Program(f"{kind}_{len(programs)}", ops, made.source, sizes, made.report())
             for node, reason in plan.reasons.items():
-                if not is_item(node) and not (is_number(node) and all(map(is_number, node.all_input_nodes))):
+                is_arithmetic = is_number(node) and all(map(is_number, node.all_input_nodes))
+                if not (is_item(node) or is_arithmetic or node.target in (*RUNNERS, window, torch.empty_strided)):
                     fallbacks.append(Fallback(_name(node.target), reason))
 
         def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            return compile_module(module, inputs, options, observe)
+            return compile_module(module, inputs, parse_options(None, options), observe)
 
         torch.compiler.reset()
         try:
-            with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
-                torch.compile(function, backend=backend, dynamic=dynamic)(*arguments, **keywords)
+            torch.compile(function, backend=backend, dynamic=dynamic)(*arguments, **keywords)
         finally:
             torch.compiler.reset()
         return Explanation(list(programs.values()), fallbacks)

@@ -13,16 +13,18 @@ from torch.fx import GraphModule
 from weft._torch.nodes import storage_of
 from weft._torch.runtime import GUARDS
 
+Check = Callable[[Sequence[Any]], bool]
 
-def guarded(
-    compiled: Callable[..., Any], module: GraphModule, inputs: Sequence[Any], written: Collection[int] | None
-) -> Callable[..., Any]:
+
+def memory_check(module: GraphModule, inputs: Sequence[Any], written: Collection[int] | None) -> Check | None:
     """`written` has the positions of the inputs that `module` writes, or is None if tracing merged some into one."""
-    fits = _Memory(module, inputs, written).fits if written is None or written else None
+    return _Memory(module, inputs, written).fits if written is None or written else None
 
+
+def guarded(compiled: Callable[..., Any], fits: Check | None, uncompiled: Callable[..., Any]) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         if (forward_ad._current_level >= 0 and any(map(_has_tangent, arguments))) or (fits and not fits(arguments)):
-            return module.forward(*arguments)
+            return uncompiled(*arguments)
         return compiled(*arguments)
 
     return call

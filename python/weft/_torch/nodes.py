@@ -10,16 +10,21 @@ import torch
 from torch.fx import Graph, Node
 
 from weft._torch.program import TYPE_NAMES
-from weft._torch.sizes import SYMBOLIC, Hints, estimate, plain, shape_of, strides_of
+from weft._torch.sizes import SYMBOLIC, Hints, Shape, estimate, plain, shape_of, strides_of
+
+aten = torch.ops.aten
+
+SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
+WRITTEN = "weft_writes"  # the key under which a node's `meta` may list the tensors that it changes
 
 
 def runs_on(device: torch.device) -> bool:
     return device.type == "cuda" or (device.type == "cpu" and os.environ.get("WEFT_SIMULATE") == "1")
 
 
-def obstacle(tensor: torch.Tensor) -> str | None:
+def obstacle(tensor: torch.Tensor, *, allow_complex: bool = False) -> str | None:
     """Why no kernel could read or write such a tensor, wherever it is."""
-    if tensor.dtype not in TYPE_NAMES:
+    if tensor.dtype not in TYPE_NAMES and not (allow_complex and tensor.dtype in (torch.complex64, torch.complex128)):
         return f"a tensor of type {tensor.dtype}"
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor():
         return "a tensor that is not plain strided memory"
@@ -60,7 +65,9 @@ def storage_of(tensor: torch.Tensor) -> int | None:
 
 def written_by(node: Node) -> Iterator[Node]:
     """The arguments that the node's op changes."""
-    if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+    if WRITTEN in node.meta:
+        yield from node.meta[WRITTEN]
+    elif isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
         for position, parameter in enumerate(node.target._schema.arguments):
             if parameter.alias_info and parameter.alias_info.is_write:
                 given = node.args[position] if position < len(node.args) else node.kwargs.get(parameter.name)
@@ -78,6 +85,14 @@ def has_effect(node: Node) -> bool:
     if node.op != "call_function" or is_check(node) or any(written_by(node)):
         return False
     return node.target is torch.ops.higher_order.with_effects or node.is_impure(impure_random=False)
+
+
+def stored_layout(tensor: torch.Tensor) -> tuple[torch.dtype, Shape, Shape]:
+    """The type, the shape and the strides with which a program takes the tensor."""
+    shape, strides = shape_of(tensor), strides_of(tensor)
+    if not tensor.is_complex():
+        return tensor.dtype, shape, strides
+    return tensor.dtype.to_real(), (*shape, 2), (*(2 * stride for stride in strides), 1)
 
 
 def numbers_in(value: Any) -> Iterator[tuple[Any, str]]:
@@ -110,7 +125,8 @@ def bytes_of(node: Node, hints: Hints) -> int:
     total = 0
     for tensor in tensors_of(node):
         size = tensor.element_size()
-        for extent, stride in zip(shape_of(tensor), strides_of(tensor)) if not obstacle(tensor) else ():
+        is_plain = not obstacle(tensor, allow_complex=True)
+        for extent, stride in zip(shape_of(tensor), strides_of(tensor)) if is_plain else ():
             size *= estimate(extent, hints) if stride != 0 else 1
         total += size
     return total

@@ -7,8 +7,8 @@ from unittest import mock
 
 import torch
 from torch._functorch import config, partitioners
-from torch._functorch.compile_utils import get_aten_target
-from torch.fx import Graph, GraphModule
+from torch._functorch.compile_utils import get_aten_target, rand_ops
+from torch.fx import Graph, GraphModule, Node
 
 from weft._torch.contractions import MATMULS
 from weft._torch.editing import insert
@@ -37,14 +37,20 @@ def partition(
         view_ops=stock.view_ops.union(views),
         recomputable_ops=stock.recomputable_ops.union(cheap),
     )
-    # Equal nodes on either side of a call with side effects must stay apart.
-    merges = config.cse and not any(map(has_effect, joint.graph.nodes))
+    # Equal nodes on either side of a call with side effects must stay apart, and so must equal draws.
+    merges = config.cse and not any(has_effect(node) or _is_unlisted_draw(node) for node in joint.graph.nodes)
     with mock.patch.object(partitioners, "get_default_op_list", lambda: op_types), config.patch(cse=merges):
         forward, backward = partitioners.min_cut_rematerialization_partition(
             joint, inputs, num_fwd_outputs=num_fwd_outputs, **keywords
         )
     _save_old_contents(forward.graph, num_fwd_outputs, _mutated_storages(joint.graph))
     return forward, backward
+
+
+def _is_unlisted_draw(node: Node) -> bool:
+    """Whether the node draws random numbers, and PyTorch would still merge it with an equal one."""
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_random and get_aten_target(node) not in rand_ops and "attention" not in str(node.target)
 
 
 def _mutated_storages(joint: Graph) -> set[int | None]:

@@ -65,6 +65,7 @@ class Value:
     dtype: torch.dtype
     op: str = ""  # that defines it, unless it is an input
     arguments: tuple[Any, ...] = ()  # that op's positional ones
+    is_elementwise: bool = False  # whether that op is
     constant: Any = None  # the number that fills it
     lone: tuple[int, Value] | None = None  # an axis along which it is zero but for one element, and that element
     update: Callable[[], tuple[Value, list[Value], Value]] | None = None  # the target, coordinates and values of a put
@@ -110,7 +111,11 @@ class Value:
     def to(self, dtype: torch.dtype) -> Value:
         if dtype == torch.uint8 and self.dtype.is_floating_point:
             return self.to(torch.int64).to(dtype)  # as eager does, so it wraps where Weft's own cast would saturate
-        return self if dtype == self.dtype else self.derive("astype", dtype, dtype=dtype)
+        if dtype == self.dtype:
+            return self
+        result = self.derive("astype", dtype, dtype=dtype)
+        result.is_elementwise, result.lone = True, self.lone and (self.lone[0], self.lone[1].to(dtype))
+        return result
 
     def widen(self) -> Value:
         return self.to(compute_type(self.dtype))
@@ -169,7 +174,7 @@ class Value:
         return self.derive(op, axis=axes, keepdims=True, shape=shape, dtype=dtype or self.dtype, **keywords)
 
     def sum(self, axes: Sequence[int]) -> Value:
-        if self.lone and list(axes) == [self.lone[0]]:
+        if self.lone and list(axes) == [self.lone[0]] and self.dtype.is_floating_point:
             return self.lone[1]
         return self.reduce("sum", axes, self.dtype if self.dtype.is_floating_point else torch.int64)
 
@@ -236,7 +241,9 @@ class Program:
 
     def map(self, op: str, *operands: Value, dtype: torch.dtype | None = None) -> Value:
         shape = broadcast_shapes(*(operand.shape for operand in operands))
-        return self.emit(op, shape, dtype or operands[0].dtype, *operands)
+        result = self.emit(op, shape, dtype or operands[0].dtype, *operands)
+        result.is_elementwise = True
+        return result
 
     def full(self, shape: Sequence[Size], fill: Operand, dtype: torch.dtype) -> Value:
         fill = plain(fill)

@@ -17,6 +17,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from weft._torch.nodes import (
+    SIZE_QUERIES,
     bytes_of,
     has_effect,
     hints_of,
@@ -36,7 +37,6 @@ from weft._torch.translate import UPDATE, Region, operands_read
 
 aten = torch.ops.aten
 
-_SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
 _VIEW_SCATTERS = (aten.slice_scatter.default, aten.select_scatter.default)
 # These copy the whole storage of their first operand, where Weft makes only the result's elements.
 _STORAGE_COPIES = (*_VIEW_SCATTERS, aten.diagonal_scatter.default, aten.as_strided_scatter.default, aten.copy.default)
@@ -149,7 +149,7 @@ class Plan:
             return True
         if isinstance(number, SYMBOLIC) and free_unbacked_symbols(number.node._expr):
             return False
-        return node.target in _SIZE_QUERIES or all(item in self.known for item in node.all_input_nodes)
+        return node.target in SIZE_QUERIES or all(item in self.known for item in node.all_input_nodes)
 
     def _try(self, node: Node) -> list[Node]:
         if is_item(node) and (operand(node) not in self.reads or not tensors_of(node)):
@@ -158,7 +158,7 @@ class Plan:
             raise Unsupported("a size that depends on data")
         reads, device = operands_read(node, self.hints), self._device(node)
         for tensor in tensors_of(node) + [tensor for item in reads for tensor in tensors_of(item)]:
-            host_scalar = tensor.device.type == "cpu" and tensor.dim() == 0
+            host_scalar = tensor.device.type == "cpu" and tensor.dim() == 0 and not tensor.is_complex()
             if not host_scalar and not (tensor.device == device and runs_on(device)):
                 raise Unsupported(f"a tensor on {tensor.device}")
         if not runs_on(device) and (isinstance(traced(node), list | tuple) or is_item(node)):
@@ -233,6 +233,9 @@ class Plan:
         """Finds what has to come before each write, and the last PyTorch call that each node waits for."""
         writes = {node: [self._owner(item) for item in written_by(node)] for node in (*self.reads, *self._calls)}
         writes = {node: targets for node, targets in writes.items() if targets}
+        for call in writes.keys() & self.reasons.keys():
+            # A value that has been written to an input may live on in that input's memory.
+            writes[call] += [self._owner(operand(target, 1)) for target in writes[call] if target.target is UPDATE]
         readers: dict[Node, list[Node]] = {target: [] for targets in writes.values() for target in targets}
         aliased = set()
         for node in (*self.reads, *self._calls) if readers else ():

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from weft._torch import contractions
 from weft._torch.editing import ALIASES, insert, redefine
@@ -27,6 +27,7 @@ _DISTRIBUTIONS = {
     aten.randn.default: "normal",
     aten.randn_like.default: "normal",
 }
+_INTEGER_DRAWS = aten.randint.default, aten.randint.low, aten.randint_like.default, aten.randint_like.low_dtype
 _POOLS = {
     aten.max_pool2d_with_indices.default: (2, aten.max_pool2d_with_indices_backward.default),
     aten.max_pool3d_with_indices.default: (3, aten.max_pool3d_with_indices_backward.default),
@@ -46,12 +47,14 @@ class Rewriter:
 
     def run(self, *, training: bool) -> None:
         rules: dict[Any, Callable[[Node], None]] = {
-            **dict.fromkeys(_DISTRIBUTIONS, self._seed_random),
             **dict.fromkeys(_POOLS, self._pool_with_places),
             **dict.fromkeys(contractions.MATMULS, functools.partial(self._assign_matmul, training=training)),
             aten.convolution.default: self._split_bias,
             aten.convolution_backward.default: self._split_bias_gradient,
         }
+        if not self._options.fallback_random:
+            rules |= dict.fromkeys(_DISTRIBUTIONS, self._seed_random)
+            rules |= dict.fromkeys(_INTEGER_DRAWS, self._seed_integers)
         if training:
             rules[aten._log_softmax.default] = self._split_log_softmax
         for node in list(self._graph.nodes):
@@ -90,15 +93,31 @@ class Rewriter:
         self._graph.erase_node(node)
 
     def _seed_random(self, node: Node) -> None:
+        self._draw(node, networks.seeded, 1, _DISTRIBUTIONS[node.target])  # type: ignore[index]
+
+    def _seed_integers(self, node: Node) -> None:
+        """PyTorch keeps a range that the type cannot hold, which it refuses, and one as wide as a seed's."""
+        op: Any = node.target
+        named: Any = dict(zip((parameter.name for parameter in op._schema.arguments), node.args)) | node.kwargs
+        ends = named.get("low", 0), named["high"]
+        low, high = (traced(end) if isinstance(end, Node) else end for end in ends)
+        least, most = _whole_numbers(traced(node).dtype)
+        conditions = [low < high]
+        if traced(node).dtype != torch.int64 or (isinstance(low, int) and isinstance(high, int)):
+            conditions += [least <= low, high - 1 <= most, high - low < 2**63]
+        if all(map(statically_known_true, conditions)):
+            self._draw(node, networks.seeded_integers, 2, *ends)
+
+    def _draw(self, node: Node, function: Callable[..., Any], streams: int, *parameters: Any) -> None:
         """PyTorch draws one seed for the graph, on the device, so CUDA graph replays and checkpoints behave."""
         result = traced(node)
         if result.device not in self._seeds:
             seed = insert(node, aten.randint.low, -(2**63), 2**63 - 1, [], dtype=torch.int64, device=result.device)
             seed.meta = {"val": traced(seed)}
             self._seeds[result.device] = seed
-        self._streams += 1
-        arguments = self._streams, _DISTRIBUTIONS[node.target], list(result.shape), result.dtype  # type: ignore[index]
-        redefine(node, networks.seeded, self._seeds[result.device], *arguments)
+        arguments = self._streams + 1, *parameters, list(result.shape), result.dtype
+        self._streams += streams
+        redefine(node, function, self._seeds[result.device], *arguments)
 
     def _split_log_softmax(self, node: Node) -> None:
         x = operand(node)
@@ -204,7 +223,25 @@ class Rewriter:
                 like = torch.empty_permuted(shape, order, dtype=tensor.dtype, device=tensor.device)
             widths = [width for extra in reversed(more) for width in (0, extra)]
             self._padded[x, tuple(more)] = insert(before, aten.constant_pad_nd.default, x, widths, like=like)
+            _reduce_from_padded(x, self._padded[x, tuple(more)], more)
         return self._padded[x, tuple(more)]
+
+
+def _whole_numbers(dtype: torch.dtype) -> tuple[int, int]:
+    """The ends of the range in which the type holds every integer."""
+    if dtype.is_floating_point:
+        most = round(2 / torch.finfo(dtype).eps)
+        return -most, most
+    return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
+def _reduce_from_padded(x: Node, padded: Node, more: list[int]) -> None:
+    """Later sums of `x`, such as a bias's gradient, read the padded copy, so that `x` itself need not be stored."""
+    for user in [user for user in x.users if user.target is aten.sum.dim_IntList and user > padded]:
+        part = padded
+        for axis in (axis for axis, extra in enumerate(more) if extra):
+            part = insert(user, aten.slice.Tensor, part, axis, 0, traced(x).shape[axis])
+        user.replace_input_with(x, part)
 
 
 def _users_through_aliases(node: Node) -> list[Node]:

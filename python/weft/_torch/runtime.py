@@ -1,12 +1,15 @@
 """Loads and compiles programs, and turns their errors into exceptions."""
 
 import atexit
+import contextlib
 import functools
 import json
+import os
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
@@ -22,6 +25,7 @@ _INT, _UINT, _FLOAT = 0, 1, 2
 _TYPE_CODES = {torch.bfloat16: 4, torch.bool: 6, torch.float8_e4m3fn: 10, torch.float8_e5m2: 12}
 
 GUARDS: Any = torch._C._dynamo.guards  # has constructors of tensors that bypass the dispatcher
+view = GUARDS._reinterpret_tensor  # takes a shape, strides and an offset from the tensor's first element
 
 Layout = tuple[int, int, bool, Sequence[int], Sequence[int]]
 
@@ -36,6 +40,31 @@ def allocator(device: torch.device) -> Callable[[Sequence[int], Sequence[int], t
     if device.type == "cpu" or torch.cuda.device_count() == 1:
         return getattr(GUARDS, f"_empty_strided_{device.type}")  # type: ignore[no-any-return]
     return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def conform(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """Gives a tensor the strides it was traced with, which an op or a saved-tensor hook may have changed."""
+    if tensor.numel() == 0 or all(n == 1 or a == b for n, a, b in zip(tensor.shape, tensor.stride(), strides)):
+        return tensor
+    result = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+    distinct = tuple(slice(1) if stride == 0 else slice(None) for stride in strides)
+    result[distinct] = tensor[distinct]
+    return result
+
+
+def retype(
+    tensor: torch.Tensor, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int
+) -> torch.Tensor:
+    """Like `view`, for elements of another type. The offset counts those of the narrower type."""
+    count = dtype.itemsize // tensor.itemsize
+    if count > 1:
+        return view(view(tensor, (count,), (1,), offset).view(dtype), shape, strides, 0)  # type: ignore[no-any-return]
+    return view(view(tensor, (1,), (1,), 0).view(dtype), shape, strides, offset)  # type: ignore[no-any-return]
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    strides = (*(2 * stride for stride in tensor.stride()), 1)
+    return retype(tensor, tensor.dtype.to_real(), (*tensor.shape, 2), strides, 0)
 
 
 def _fail(source: str | None, code: int, line: int, message: str) -> NoReturn:
@@ -56,6 +85,11 @@ def _context() -> _native.Context:
     return _native.Context(functools.partial(_fail, None))
 
 
+def raise_bad_index(device: torch.device) -> None:
+    """Raises the `IndexError` of an earlier call, if there is one that no call has reported. It does not wait."""
+    _context().poll((_DEVICE_CODES[device.type], device.index or 0))
+
+
 @functools.cache
 def _report_at_exit(device: torch.device) -> None:
     """Names the function whose bad index no later call has reported. After a trap, PyTorch's error does not."""
@@ -63,7 +97,7 @@ def _report_at_exit(device: torch.device) -> None:
     @atexit.register
     def report() -> None:
         try:
-            _context().poll((_DEVICE_CODES[device.type], device.index or 0))
+            raise_bad_index(device)
         except IndexError as error:
             print(f"weft: {error}", file=sys.stderr)
         except Error:
@@ -81,7 +115,8 @@ def _load(
         _context(),
         source,
         {
-            **{name: str(int(value)) for name, value in asdict(options).items()},
+            "strict": str(int(options.strict)),
+            "batch_invariant": str(int(options.batch_invariant)),
             "label": label,
             "bad_index": "trap" if traps else "nan_or_trap",  # PyTorch reads results without asking Weft for errors.
             "library_matmul": "0",  # The matmuls that suit a library have stayed with PyTorch.
@@ -108,12 +143,24 @@ class Specialization:
     label: str = field(default="", compare=False)
     traps: bool = field(default=False, compare=False)  # even if the program's own outputs would be NaN
 
-    @functools.cached_property
+    @property
     def function(self) -> _native.Function:
         return _load(self.source, len(self.sizes), self.device, self.options, self.label, self.traps)
 
-    def compile(self) -> None:
-        self.function.prepare(self.layouts, self.sizes)
-
     def report(self) -> Any:
         return json.loads(self.function.emit("report", self.layouts, self.sizes))
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[Callable[[Specialization], None]]:
+    """Gives a function that starts to compile a program on another thread. The end of the block waits for all."""
+    started: dict[Specialization, Future[None]] = {}
+
+    def start(program: Specialization) -> None:
+        if program.representative and program not in started:
+            started[program] = pool.submit(program.function.prepare, program.layouts, program.sizes)
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        yield start
+    for compiled in started.values():
+        compiled.result()

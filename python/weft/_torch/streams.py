@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
-from torch._functorch import config
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
@@ -103,8 +102,7 @@ def compile_in_pieces(module: GraphModule, inputs: Sequence[Any], compile_piece:
             with contextlib.nullcontext() if stream is None else _handle(stream):
                 return function(*arguments)
 
-    # The pieces share one record of which saved tensors a backward pass may overwrite, so none may.
-    with torch.set_grad_enabled(torch.is_grad_enabled()), config.patch(donated_buffer=False):
+    with torch.set_grad_enabled(torch.is_grad_enabled()):
         Compile(whole).run(*tree_map_only(torch.Tensor, fake_mode.from_tensor, list(inputs)))
 
     def call(*arguments: Any) -> Any:

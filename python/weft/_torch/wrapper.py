@@ -1,11 +1,9 @@
 """Writes the straight-line Python function that carries a plan out."""
 
-import math
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +14,8 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from weft._torch import runtime
 from weft._torch.bad_indices import losing_nan, traced_function
-from weft._torch.nodes import is_item, is_number, numbers_in, obstacle, operand, traced
+from weft._torch.executable import Executable
+from weft._torch.nodes import is_item, is_number, numbers_in, obstacle, operand, stored_layout, traced
 from weft._torch.options import Options
 from weft._torch.program import Program, scalar_type
 from weft._torch.regions import Plan
@@ -34,23 +33,13 @@ _SHORTCUTS: dict[Any, Any] = {
 }
 
 
-def conform(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """Gives a tensor the strides it was traced with, which an op or a saved-tensor hook may have changed."""
-    if tensor.numel() == 0 or all(n == 1 or a == b for n, a, b in zip(tensor.shape, tensor.stride(), strides)):
-        return tensor
-    result = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
-    distinct = tuple(slice(1) if stride == 0 else slice(None) for stride in strides)
-    result[distinct] = tensor[distinct]
-    return result
-
-
 def specialize(plan: Plan, region: Region, options: Options) -> tuple[Program, runtime.Specialization]:
     def describe(key: Any) -> runtime.Layout:
         if not isinstance(key, Node):
             return runtime.layout(scalar_type(key), True, (), ())
-        tensor = traced(key)
-        shape, strides = ([estimate(n, plan.hints) for n in sizes] for sizes in (shape_of(tensor), strides_of(tensor)))
-        return runtime.layout(tensor.dtype, tensor.device.type == "cpu", shape, strides)
+        dtype, *sizes = stored_layout(traced(key))
+        shape, strides = ([estimate(n, plan.hints) for n in numbers] for numbers in sizes)
+        return runtime.layout(dtype, traced(key).device.type == "cpu", shape, strides)
 
     program = translate(region, plan.hints, plan.in_place)
     layouts = tuple(map(describe, [*program.inputs, *region.outputs, *region.updates]))
@@ -60,16 +49,13 @@ def specialize(plan: Plan, region: Region, options: Options) -> tuple[Program, r
 
 
 class Wrapper:
-    def __init__(self, module: GraphModule, plan: Plan, *, options: Options, backward: bool) -> None:
+    def __init__(self, module: GraphModule, plan: Plan, *, options: Options, any_strides: bool) -> None:
+        """With `any_strides`, no guard sees to it that the inputs have the strides that they were traced with."""
         self.programs: list[runtime.Specialization] = []
         self._plan, self._options = plan, options
-        self._globals: dict[str, Any] = {
-            "torch": torch,
-            "math": math,
-            "view": runtime.GUARDS._reinterpret_tensor,
-            "conform": conform,
-        }
-        self._label, self._losing_nan = traced_function(), losing_nan(module.graph)
+        self._constants: dict[str, Any] = {}
+        self._allocators: dict[torch.device, str] = {}
+        self._label, self._losing_nan = traced_function(), losing_nan(plan.graph)
         self._names: dict[Node, str] = {}
         self._lines: list[str] = []
         self._last_use: dict[str, int] = {}  # the line after which each variable can go
@@ -77,24 +63,23 @@ class Wrapper:
         self._optional: dict[int, Any] = {}
         self._relied_on: set[Any] = set()
         self._numbers: dict[sympy.Basic, sympy.Symbol] = {}
-        self._compiling: dict[runtime.Specialization, Future[None]] = {}
 
-        inputs = module.graph.find_nodes(op="placeholder")
+        inputs = plan.graph.find_nodes(op="placeholder")
         self._lines += [f"[{', '.join(map(self._define, inputs))}] = arguments", "arguments.clear()"]
         for node in sorted(inputs, key=lambda node: not is_number(node)):
             self._read_numbers(node)
-        for node in inputs if backward else ():
+        for node in inputs if any_strides else ():
             self._conform(node)
-        for node in module.graph.find_nodes(op="get_attr"):
-            self._names[node] = self._constant(operator.attrgetter(node.target)(module))
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as self._pool:
+        for node in plan.graph.find_nodes(op="get_attr"):
+            if node.users:
+                self._names[node] = self._constant(operator.attrgetter(node.target)(module))
+        with runtime.compiling() as start:
             for step in plan.steps:
-                self._run(step) if isinstance(step, Region) else self._call(step)
-        for compiled in self._compiling.values():
-            compiled.result()
-        self._results = f"list({self._argument(module.graph.output_node().args[0], fresh=True)})"
+                self._run(step, start) if isinstance(step, Region) else self._call(step)
+        results = plan.graph.output_node().args[0]
+        self._results = self._argument(list(results) if isinstance(results, tuple) else results, fresh=True)
 
-    def build(self) -> Callable[[list[Any]], list[Any]]:
+    def build(self, capture_obstacle: str | None) -> Executable:
         dying: dict[int, list[str]] = {}
         for name, number in self._last_use.items():
             dying.setdefault(number, []).append(name)
@@ -107,10 +92,8 @@ class Wrapper:
         source = "\n    ".join(["def call(arguments):", *body, f"return {self._results}"])
         if os.environ.get("WEFT_DEBUG") in ("2", "3"):
             print(source, file=sys.stderr)
-        exec(compile(source, "<weft>", "exec"), self._globals)
-        call: Any = self._globals.pop("call")
-        call._boxed_call = True
-        return call  # type: ignore[no-any-return]
+        allocators = (f"empty{i} = allocator({device})\n" for i, device in enumerate(self._allocators.values()))
+        return Executable("".join([*allocators, source]), self._constants, capture_obstacle)
 
     # Expressions. Each is for the line that is added next.
 
@@ -126,8 +109,8 @@ class Wrapper:
         return name
 
     def _constant(self, value: Any) -> str:
-        name = f"c{len(self._globals)}"
-        self._globals[name] = value
+        name = f"c{len(self._constants)}"
+        self._constants[name] = value
         return name
 
     def _number(self, number: Any) -> str:
@@ -159,14 +142,25 @@ class Wrapper:
             return self._variable(item)
         tensor, base = traced(item), traced(root)
         shape, strides = shape_of(tensor), strides_of(tensor)
-        offset = plain(tensor.storage_offset()) - plain(base.storage_offset())
-        text = self._variable(root)
-        if (shape, strides, offset) != (shape_of(base), strides_of(base), 0):
+        unit = min(tensor.itemsize, base.itemsize)
+        start, base_start = (plain(x.storage_offset()) * (x.itemsize // unit) for x in (tensor, base))
+        offset = start - base_start
+        text = self._unconjugated(root)
+        if (tensor.dtype, shape, strides, offset) != (base.dtype, shape_of(base), strides_of(base), 0):
             self._relied_on.add(root)
-            text = f"view({text}, {self._tuple(shape)}, {self._tuple(strides)}, {self._number(offset)})"
+            layout = f"{self._tuple(shape)}, {self._tuple(strides)}, {self._number(offset)}"
+            if tensor.dtype == base.dtype:
+                text = f"view({text}, {layout})"
+            else:
+                text = f"retype({text}, {self._constant(tensor.dtype)}, {layout})"
         elif fresh:
             text += ".detach()"
-        return text if tensor.dtype == base.dtype else f"{text}.view({self._constant(tensor.dtype)})"
+        return f"{text}.conj()" if tensor.is_conj() else text
+
+    def _unconjugated(self, node: Node) -> str:
+        """The tensor as it lies in memory. A gradient may be a lazy conjugate where the traced one was not."""
+        tensor, text = traced(node), self._variable(node)
+        return f"{text}{'.conj()' if tensor.is_conj() else ''}.resolve_conj()" if tensor.is_complex() else text
 
     # Statements
 
@@ -184,7 +178,7 @@ class Wrapper:
 
     def _conform(self, node: Node) -> None:
         tensor = traced(node)
-        if isinstance(tensor, torch.Tensor) and tensor.dim() and not obstacle(tensor):
+        if isinstance(tensor, torch.Tensor) and tensor.dim() and not obstacle(tensor, allow_complex=True):
             name, strides = self._variable(node), self._tuple(strides_of(tensor))
             self._optional[len(self._lines)] = node
             self._lines.append(f"if {name}.stride() != {strides}: {name} = conform({name}, {strides})")
@@ -204,16 +198,17 @@ class Wrapper:
         self._read_numbers(node)
         self._conform(node)
 
-    def _run(self, region: Region) -> None:
+    def _run(self, region: Region, start: Callable[[runtime.Specialization], None]) -> None:
         program, specialization = specialize(self._plan, region, self._options)
         traps = not self._losing_nan.isdisjoint([*region.outputs, *region.renamed, *region.updates.values()])
         specialization = replace(specialization, label=self._label, traps=traps)
-        function = self._constant(specialization.function.call)
+        function = self._constant(specialization)
         self.programs.append(specialization)
-        if specialization.representative and specialization not in self._compiling:
-            self._compiling[specialization] = self._pool.submit(specialization.compile)
+        start(specialization)
 
-        empty = self._constant(runtime.allocator(region.device))
+        if region.device not in self._allocators:
+            self._allocators[region.device] = self._constant(region.device)
+        empty = f"empty{list(self._allocators).index(region.device)}"
         for node in region.outputs:
             tensor = traced(node)
             layout = (
@@ -222,7 +217,7 @@ class Wrapper:
             self._lines.append(f"{self._define(node)} = {empty}({layout})")
         self._relied_on.update(region.updates)  # a program adapts to other strides, but views of what it leaves do not
         keys = [*program.inputs, *region.outputs, *region.updates, *program.symbols]
-        arguments = [self._variable(key) if isinstance(key, Node) else self._scalar(key) for key in keys]
+        arguments = [self._tensor(key) if isinstance(key, Node) else self._scalar(key) for key in keys]
         self._lines.append(f"{function}({', '.join(arguments)})")
         for node, holder in region.renamed.items():
             tensor = traced(node)
@@ -231,6 +226,9 @@ class Wrapper:
             else:
                 layout = f"{self._tuple(shape_of(tensor))}, {self._tuple(strides_of(tensor))}"
                 self._lines.append(f"{self._define(node)} = view({self._variable(holder)}, {layout}, 0)")
+
+    def _tensor(self, node: Node) -> str:
+        return f"as_real({self._unconjugated(node)})" if traced(node).is_complex() else self._variable(node)
 
     def _scalar(self, number: sympy.Basic) -> str:
         text = self._number(number)

@@ -2,6 +2,7 @@
 
 from weft._torch.ops import (
     average_pooling,
+    complexes,
     indexing,
     max_pooling,
     networks,
@@ -15,6 +16,7 @@ from weft._torch.ops import (
 
 __all__ = [
     "average_pooling",
+    "complexes",
     "indexing",
     "max_pooling",
     "networks",

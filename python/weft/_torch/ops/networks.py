@@ -1,17 +1,18 @@
 """Layers of neural networks that are written here, not decomposed: that traces faster and saves less.
 
-The plain functions are nodes that `rewrites` puts into the graph. Their bodies run only on fake tensors.
+The plain functions are nodes that `rewrites` puts into the graph. Their bodies run on fake tensors, and under compiled
+autograd.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from weft._torch.ops.table import Op, translates
-from weft._torch.program import Value, compute_type
-from weft._torch.sizes import Size, dense_order, floor_div, product, strides_of
+from weft._torch.program import Value
+from weft._torch.sizes import Size, dense_order, floor_div, plain, product, strides_of
 
 # Normalisation
 
@@ -113,11 +114,13 @@ def smooth_l1_backward(op: Op, grad: Value, x: Value, target: Value, reduction: 
 
 def softmax_statistics(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """The maximum, and the logarithm of the sum of the exponentials relative to it."""
-    return x.sum(dim, True, dtype=compute_type(x.dtype)), x.sum(dim, True, dtype=compute_type(x.dtype))
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    maximum = wide.amax(dim, True)
+    return maximum, (wide - maximum).exp().sum(dim, True).log()
 
 
 def log_softmax_from(x: Tensor, maximum: Tensor, log_sum: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.new_empty(x.shape, dtype=dtype)
+    return (x - maximum - log_sum).to(dtype).contiguous()
 
 
 @translates(softmax_statistics)
@@ -140,10 +143,33 @@ def seeded(seed: Tensor, stream: int, distribution: str, shape: Sequence[Size], 
     return seed.new_empty(shape, dtype=dtype)
 
 
+def seeded_integers(
+    seed: Tensor, stream: int, low: int, high: int, shape: Sequence[Size], dtype: torch.dtype
+) -> Tensor:
+    return seed.new_empty(shape, dtype=dtype)
+
+
+def _in_memory_order(op: Op, draw: Callable[[list[Size]], Value]) -> Value:
+    """Neighbours in memory share one round of the generator."""
+    order = dense_order(op.shape, strides_of(op.traced)) or list(range(len(op.shape)))
+    return draw([op.shape[axis] for axis in order]).permute([order.index(axis) for axis in range(len(order))])
+
+
 @translates(seeded)
 def _seeded(op: Op, seed: Value, stream: int, distribution: str, shape: Any, dtype: torch.dtype) -> Value:
-    # Neighbours in memory share one round of the generator.
-    order = dense_order(op.shape, strides_of(op.traced)) or list(range(len(op.shape)))
-    stored = [op.shape[axis] for axis in order]
-    values = seed.derive(distribution, stored, dtype, stream, shape=stored, dtype=dtype)
-    return values.permute([order.index(axis) for axis in range(len(order))])
+    return _in_memory_order(op, lambda sizes: seed.derive(distribution, sizes, dtype, stream, shape=sizes, dtype=dtype))
+
+
+@translates(seeded_integers)
+def _seeded_integers(op: Op, seed: Value, stream: int, low: Size, high: Size, *_: Any) -> Value:
+    """Takes two streams. A remainder favours small results, by under 2^-16 for a range of up to 2^48."""
+
+    def word(stream: int) -> Value:
+        return _in_memory_order(
+            op, lambda sizes: seed.derive("random_bits", sizes, stream, shape=sizes, dtype=torch.uint32)
+        )
+
+    bits = word(stream)
+    if not op.program.hints.is_within(plain(high - low), 1, 2**16):
+        bits = bits.to(torch.uint64).apply("left_shift", 32) | word(stream + 1)
+    return bits.apply("remainder", high - low).to(torch.int64).apply("add", low)

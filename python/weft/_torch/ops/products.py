@@ -8,7 +8,7 @@ import torch
 
 from weft._torch.ops.reductions import over
 from weft._torch.ops.table import Op, translates
-from weft._torch.program import Operand, Value
+from weft._torch.program import Operand, Value, compute_type
 from weft._torch.sizes import Shape, floor_div, product
 
 # Matmuls
@@ -186,9 +186,34 @@ def attention(op: Op, q: Value, k: Value, v: Value, mask: Value | None, is_causa
     if conditions:
         visible = functools.reduce(operator.and_, conditions)
         scores = scores.where(visible, -math.inf)
+    return _weighted(scores, v, None if mask is None else visible)
+
+
+def _weighted(scores: Value, v: Value, visible: Value | None) -> Value:
     result = _matmul(scores.derive("softmax", scores.rank - 1).to(v.dtype), v)
-    if mask is None:
+    if visible is None or visible.constant:
         return result
     # A query that sees no key gives zeros. Where the first key tells, that takes no reduction and so no launch.
     visible, (axis,) = over(visible, -1)
     return result.where(visible.slice(axis, 0, 1) if _is_prefix(visible) else visible.reduce("any", [axis]), 0)
+
+
+# The two matmuls of `flex_attention`, which `flex` puts into the graph. These bodies run only on fake tensors.
+
+
+def attention_scores(q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+    return q.new_empty((*q.shape[:-1], k.shape[-2]), dtype=compute_type(q.dtype))
+
+
+def attention_result(scores: torch.Tensor, v: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
+    return v.new_empty((*scores.shape[:-1], v.shape[-1]))
+
+
+@translates(attention_scores)
+def _attention_scores(op: Op, q: Value, k: Value) -> Value:
+    return _unrounded(q, _transposed(_for_each_head(k, q.shape[:-2])))
+
+
+@translates(attention_result)
+def _attention_result(op: Op, scores: Value, v: Value, visible: Value) -> Value:
+    return _weighted(scores, _for_each_head(v, scores.shape[:-2]), visible)

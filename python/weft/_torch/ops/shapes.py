@@ -1,5 +1,6 @@
 """Views, joins and new tensors."""
 
+import functools
 import itertools
 import math
 import operator
@@ -11,6 +12,8 @@ import torch
 from weft._torch.ops.table import Op, Unsupported, translates
 from weft._torch.program import Operand, Value, compute_type, replaced, scalar_type
 from weft._torch.sizes import Size, maximum, minimum, plain, shape_of
+
+_DEEPEST_EXTENSION = 64  # ops
 
 
 def position(x: Value, axis: int, index: Size, *, clamp: bool = False) -> Size:
@@ -42,9 +45,7 @@ def reshape(op: Op, x: Value, *_: Any) -> Value:
 
 @translates("view.dtype", view=True)
 def bitcast(op: Op, x: Value, dtype: torch.dtype) -> Value:
-    if dtype.itemsize != x.dtype.itemsize or torch.bool in (dtype, x.dtype):
-        raise Unsupported("a view with elements of another size")
-    return x.derive("bitcast", dtype, dtype=dtype)
+    return x.derive("view", dtype, shape=op.shape, dtype=dtype)
 
 
 @translates("expand", view=True)
@@ -149,7 +150,49 @@ def stack(op: Op, pieces: Sequence[Value], dim: int = 0) -> Value:
 @translates("constant_pad_nd", cheap=True)
 def constant_pad(op: Op, x: Value, pad: Sequence[Size], value: Operand = 0) -> Value:
     widths = list(zip(pad[::2], pad[1::2]))
+    changed = [(-1 - position, *width) for position, width in enumerate(widths) if width != (0, 0)]
+    if len(changed) == 1 and changed[0][1] == 0:
+        axis, _, more = changed[0]
+        if (whole := _before_slicing(x, axis, plain(x.shape[axis] + more))) is not None:
+            inside = op.program.iota(whole.shape[axis], x.axis(axis), x.rank) < x.shape[axis]
+            return whole.where(inside, value)
     return x.pad_all([(0, 0)] * (x.rank - len(widths)) + widths[::-1], value)
+
+
+def _before_slicing(x: Value, axis: int, extent: Size) -> Value | None:
+    """If `x` is an elementwise function of the starts of axes of this extent, the same function of the whole axes.
+
+    The compiler can write that over its operand, which it cannot do with a pad. The axis counts from the end.
+    """
+    sliced: list[Value] = []
+
+    @functools.cache
+    def extend(y: Value, depth: int) -> Value:
+        if y.rank < -axis or y.shape[axis] == 1:
+            return y
+        shape = replaced(y.shape, y.axis(axis), extent)
+        source: Any = y.arguments[0] if y.arguments else None
+        if y.op == "slice" and source.shape == shape and not any(y.arguments[1]) and set(y.arguments[2]) == {1}:
+            sliced.append(y)
+            return source  # type: ignore[no-any-return]
+        if y.op == "arange":
+            return y.program.iota(extent, dtype=y.dtype)
+        if y.constant is not None:
+            return y.program.full(shape, y.constant, y.dtype)
+        if depth and y.op == "reshape" and source.shape[axis:] == y.shape[axis:]:
+            return extend(source, depth - 1).reshape(shape)
+        if depth and y.op == "broadcast_to":
+            return extend(source, depth - 1).broadcast(shape)
+        if depth and y.is_elementwise:
+            operands = (extend(item, depth - 1) if isinstance(item, Value) else item for item in y.arguments)
+            return y.program.emit(y.op, shape, y.dtype, *operands)
+        raise Unsupported
+
+    try:
+        whole = extend(x, _DEEPEST_EXTENSION) if x.shape[axis] != 1 else None
+    except Unsupported:
+        return None
+    return whole if sliced else None
 
 
 def spread(x: Value, axis: int, extent: Size, start: Size, step: int, fill: Operand = 0) -> Value:
