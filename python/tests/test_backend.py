@@ -207,8 +207,8 @@ def test_unknown_op_with_untrue_strides(ctx: Context) -> None:
     same(ctx.compile(lambda x: column_major(x + 1) * 2)(x), (x + 1) * 2)
 
 
-def test_complex_numbers_stay_with_pytorch(ctx: Context) -> None:
-    fn, x = ctx.compile(lambda x: torch.view_as_real(torch.view_as_complex(x * 2).exp()) + 1), ctx.randn(6, 2)
+def test_other_complex_ops_stay_with_pytorch(ctx: Context) -> None:
+    fn, x = ctx.compile(lambda x: torch.view_as_real(torch.view_as_complex(x * 2).sqrt()) + 1), ctx.randn(6, 2)
     same(fn(x), fn.eager(x))
 
 

@@ -92,7 +92,7 @@ def test_op_gets_the_callers_tensor(ctx: Context, fn, dynamic):
 def test_halves_of_one_buffer_at_any_offset(ctx: Context):
     def fn(keys, values, x):
         store(keys[1], x[0])
-        store(values, keys[1] + x)
+        store(values[1:], keys[1] + x)
         return values.sum()
 
     compiled = ctx.compile(fn)

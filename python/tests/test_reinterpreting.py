@@ -76,6 +76,18 @@ def test_complex_arithmetic(ctx: Context, dtype):
     ctx.agrees(fn, z, w.t().contiguous().t(), ctx.randn(4, 3, dtype=dtype), strides=True, allow=["view_as_real"])
 
 
+def test_view_as_a_complex_type_and_exponential(ctx: Context):
+    def fn(x, angles):
+        turned = (x * 2).view(torch.complex64) * torch.exp(1j * angles)
+        return turned.view(torch.int16).view(torch.float32) + 1
+
+    inputs = ctx.randn(3, 8), ctx.randn(4)
+    ctx.agrees(fn, *inputs)
+    assert is_one_kernel(fn, *inputs)
+    extremes = ctx.tensor([[torch.inf, 0], [-torch.inf, 1], [89, 1.5], [torch.nan, 0]])
+    ctx.agrees(lambda x: torch.view_as_real(torch.view_as_complex(x).exp())[:, 0], extremes)
+
+
 def test_lazy_conjugates(ctx: Context):
     def fn(z, w):
         w.mul_(z)

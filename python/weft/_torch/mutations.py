@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map_only, tree_unflatten
 from weft._torch.editing import faking, insert, redefine
 from weft._torch.nodes import SIZE_QUERIES, WRITTEN, hints_of, is_item, operand, storage_of, tensors_of, traced
 from weft._torch.ops.table import Unsupported
+from weft._torch.program import replaced
 from weft._torch.sizes import plain, shape_of, strides_of
 from weft._torch.translate import UPDATE, operands_read
 
@@ -119,6 +120,11 @@ class _Unwrapper:
             base, tensor = memory[index], old[index]
             with faking(base):
                 part = view.regenerate_view(old)
+                if isinstance(
+                    view, auto_functionalize.SliceViewInfo
+                ):  # Its bounds count from the start of the storage.
+                    shape = replaced(tensor.shape, view.dim, view.end - view.start)
+                    part = tensor.as_strided(shape, tensor.stride(), view.start * tensor.stride(view.dim))
             offset = part.storage_offset() - tensor.storage_offset()
             if _layout(part) == _layout(tensor) and plain(offset) == 0:
                 return base

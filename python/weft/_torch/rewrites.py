@@ -17,6 +17,7 @@ from weft._torch.nodes import has_effect, hints_of, is_item, is_ours, operand, t
 from weft._torch.ops import max_pooling, networks, windows
 from weft._torch.ops.table import translation_of
 from weft._torch.options import Options
+from weft._torch.program import compute_type
 from weft._torch.sizes import dense_order, estimate, plain, shape_of, strides_of
 
 aten = torch.ops.aten
@@ -122,7 +123,7 @@ class Rewriter:
     def _split_log_softmax(self, node: Node) -> None:
         x = operand(node)
         if traced(x).dim() and 0 not in shape_of(traced(x)):
-            statistics = insert(node, networks.softmax_statistics, x, node.args[1])
+            statistics = insert(node, networks.softmax_statistics, x, node.args[1], compute_type(traced(x).dtype))
             parts = [insert(node, operator.getitem, statistics, i) for i in range(2)]
             redefine(node, networks.log_softmax_from, x, *parts, traced(node).dtype)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -76,6 +77,24 @@ def _where(op: Op, condition: Value, x: Operand, y: Operand) -> Complex:
     return Complex(a.real.where(condition, b.real), a.imag.where(condition, b.imag))
 
 
+def _exp(op: Op, z: Complex) -> Complex:
+    """The factor comes in two halves, since it may overflow where the result does not."""
+    half, is_real = (z.real * 0.5).apply("exp"), z.imag.eq(0)
+    real, imag = (z.imag.apply(name) * half * half for name in ("cos", "sin"))
+    vanishes = z.real.eq(-math.inf)
+    return Complex(real.where(~vanishes, 0), z.imag.where(is_real, imag.where(~vanishes, 0)))
+
+
+def _bitcast(op: Op, x: Value | Complex, dtype: torch.dtype) -> Value | Complex:
+    if not op.shape:
+        raise Unsupported("a view of a complex scalar as another type")
+    if isinstance(x, Complex):
+        x = x.pairs().reshape((*x.real.shape[:-1], 2 * x.real.shape[-1]))
+    shape = (*op.shape[:-1], op.shape[-1] * (2 if dtype.is_complex else 1))
+    viewed = x.derive("view", dtype.to_real(), shape=shape, dtype=dtype.to_real())
+    return Complex.of(viewed.reshape((*op.shape, 2))) if dtype.is_complex else viewed
+
+
 translates("view_as_complex", view=True)(lambda op, x: Complex.of(x))
 translates("view_as_real", view=True)(lambda op, z: z.pairs())
 translates("_conj", view=True)(lambda op, z: Complex(z.real, -z.imag))
@@ -93,6 +112,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "add": _add,
     "sub": functools.partial(_add, name="subtract"),
     "where": _where,
+    "exp": _exp,
     "abs": lambda op, z: z.real.apply("hypot", z.imag),
     "angle": lambda op, z: z.imag.apply("arctan2", z.real),
 }
@@ -102,8 +122,10 @@ def function_for(target: Any) -> Callable[..., Any]:
     """The translation of an op that has one for real numbers, where it takes or gives complex ones."""
     translation, name = translation_of(target), getattr(target, "overloadpacket", target).__name__
     assert translation
+    if translation is TRANSLATIONS["view.dtype"]:
+        return _bitcast
     if name in _OWN or name in _FORMULAS:
         return _FORMULAS.get(name, translation.function)
-    if name in _PROMOTING or name in _MOVING or (translation.view and translation is not TRANSLATIONS["view.dtype"]):
+    if name in _PROMOTING or name in _MOVING or translation.view:
         return functools.partial(_partwise, translation.function, name in _PROMOTING)
     raise Unsupported("an op that Weft has only for real numbers")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from weft._torch.ops.indexing import put
-from weft._torch.ops.table import Op, Unsupported, translates
+from weft._torch.ops.table import Op, Unsupported, fake_only, translates
 from weft._torch.ops.windows import (
     Window,
     adaptive_tiles,
@@ -33,13 +33,13 @@ from weft._torch.sizes import Shape, Size
 
 def max_pool(x: Tensor, window: Window, shape: Sequence[Size], strides: Sequence[Size]) -> tuple[Tensor, Tensor]:
     """The maxima, and the `place` of each."""
-    return x.new_empty_strided(shape, strides), x.new_empty_strided(shape, strides, dtype=torch.int8)
+    return fake_only(x).new_empty_strided(shape, strides), x.new_empty_strided(shape, strides, dtype=torch.int8)
 
 
 def max_pool_backward(
     grad: Tensor, places: Tensor, window: Window, shape: Sequence[Size], strides: Sequence[Size]
 ) -> Tensor:
-    return grad.new_empty_strided(shape, strides)
+    return fake_only(grad).new_empty_strided(shape, strides)
 
 
 @translates(max_pool)

@@ -1,7 +1,7 @@
 """Layers of neural networks that are written here, not decomposed: that traces faster and saves less.
 
-The plain functions are nodes that `rewrites` puts into the graph. Their bodies run on fake tensors, and under compiled
-autograd.
+The plain functions are nodes that `rewrites` puts into the graph. Their bodies run on fake tensors, and under
+compiled autograd, which takes no calls of methods.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from weft._torch.ops.table import Op, translates
+from weft._torch.ops.table import Op, fake_only, translates
 from weft._torch.program import Value
 from weft._torch.sizes import Size, dense_order, floor_div, plain, product, strides_of
+
+aten = torch.ops.aten
 
 # Normalisation
 
@@ -112,20 +114,20 @@ def smooth_l1_backward(op: Op, grad: Value, x: Value, target: Value, reduction: 
 # Log-softmax in two steps, so that the backward pass can redo the second alone
 
 
-def softmax_statistics(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+def softmax_statistics(x: Tensor, dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The maximum, and the logarithm of the sum of the exponentials relative to it."""
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    maximum = wide.amax(dim, True)
-    return maximum, (wide - maximum).exp().sum(dim, True).log()
+    wide = aten._to_copy(x, dtype=dtype)
+    maximum = aten.amax(wide, [dim], True)
+    return maximum, aten.logsumexp(wide - maximum, [dim], True)
 
 
-def log_softmax_from(x: Tensor, maximum: Tensor, log_sum: Tensor, dtype: torch.dtype) -> Tensor:
-    return (x - maximum - log_sum).to(dtype).contiguous()
+def log_softmax_from(x: Tensor, maximum: Tensor, log_sum: Tensor, dtype: torch.dtype) -> Any:
+    return aten._to_copy(x - maximum - log_sum, dtype=dtype, memory_format=torch.contiguous_format)
 
 
 @translates(softmax_statistics)
-def _softmax_statistics(op: Op, x: Value, dim: int) -> list[Value]:
-    x = x.widen()
+def _softmax_statistics(op: Op, x: Value, dim: int, dtype: torch.dtype) -> list[Value]:
+    x = x.to(dtype)
     maximum = x.reduce("max", [x.axis(dim)])
     return [maximum, (x - maximum).apply("exp").sum([x.axis(dim)]).apply("log")]
 
@@ -140,13 +142,13 @@ def _log_softmax_from(op: Op, x: Value, maximum: Value, log_sum: Value, dtype: t
 
 def seeded(seed: Tensor, stream: int, distribution: str, shape: Sequence[Size], dtype: torch.dtype) -> Tensor:
     """A pure function of the seed, which can be redone and captured."""
-    return seed.new_empty(shape, dtype=dtype)
+    return fake_only(seed).new_empty(shape, dtype=dtype)
 
 
 def seeded_integers(
     seed: Tensor, stream: int, low: int, high: int, shape: Sequence[Size], dtype: torch.dtype
 ) -> Tensor:
-    return seed.new_empty(shape, dtype=dtype)
+    return fake_only(seed).new_empty(shape, dtype=dtype)
 
 
 def _in_memory_order(op: Op, draw: Callable[[list[Size]], Value]) -> Value:
