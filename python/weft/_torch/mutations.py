@@ -123,7 +123,7 @@ class _Unwrapper:
                 if isinstance(
                     view, auto_functionalize.SliceViewInfo
                 ):  # Its bounds count from the start of the storage.
-                    shape = replaced(tensor.shape, view.dim, view.end - view.start)
+                    shape = replaced(tensor.shape, int(view.dim), view.end - view.start)
                     part = tensor.as_strided(shape, tensor.stride(), view.start * tensor.stride(view.dim))
             offset = part.storage_offset() - tensor.storage_offset()
             if _layout(part) == _layout(tensor) and plain(offset) == 0:
