@@ -3,8 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Context, same
+from harness import Context, on_gpu, same
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from weft._torch import passes, rewrites, runtime
 from weft.torch import explain
 
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
@@ -120,6 +121,87 @@ def test_declared_range_of_rows_is_kept(ctx: Context):
     same(fn(x, w), x @ w)
     with torch.compiler.set_stance("fail_on_recompile"):
         same(fn(x := ctx.randn(100, 16), w), x @ w)
+
+
+# Large matmuls
+
+
+@pytest.fixture
+def sm_90(ctx: Context):
+    if ctx.device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs an sm_90")
+
+
+@pytest.mark.half_matmul
+def test_large_matmul_is_taken_only_with_an_epilogue(ctx: Context, sm_90):
+    a, b = ctx.randn(72, 80, dtype=BF16), ctx.randn(80, 72, dtype=BF16)
+    assert not left_to_pytorch(lambda a, b: (y := a @ b, y.t().relu(), y.sum(0)), a, b)
+    for fn in lambda a, b: (a @ b).t(), lambda a, b: (y := a @ b).relu() + y.median():
+        assert "aten.mm.default" in left_to_pytorch(fn, a, b)
+    assert left_to_pytorch(lambda a, b: (a @ b @ a).relu(), a, b) == ["aten.mm.default"]
+    assert left_to_pytorch(lambda a, b: (a @ b).relu(), a.float(), b.float()) == ["aten.mm.default"]
+
+
+def gated_layer(x, gate, up, bias, down):
+    normed = F.rms_norm(x, x.shape[-1:])
+    return x + F.linear(F.silu(F.linear(normed, gate)) * F.linear(normed, up, bias), down)
+
+
+@pytest.mark.half_matmul
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_large_matmuls_join_their_readers_in_both_passes(ctx: Context, sm_90, dynamic):
+    def fn(*inputs):
+        return gated_layer(*(x.half() for x in inputs)).float()
+
+    shapes = (2, 36, 80), (96, 80), (96, 80), (96,), (80, 96)
+    inputs = [(ctx.randn(*shape) / 9).requires_grad_() for shape in shapes]
+    ctx.agrees(ctx.compile(fn, dynamic), *inputs, grad=ctx.randn(2, 36, 80) / 9, tolerance=1e-2)
+    forward = [program for program in explain(fn)(*inputs).programs if program.name.startswith("forward")]
+    assert [program.source.count("matmul(") for program in forward] == [0, 2, 1]
+
+
+@pytest.mark.half_matmul
+def test_large_matmuls_do_not_raise_the_peak(ctx: Context, sm_90, monkeypatch):
+    """The report stands for a compiler that keeps the product, with much else, in its workspace."""
+    monkeypatch.setattr(passes, "_NOTABLE_BYTES", 2**20)
+    inputs = ctx.randn(72, 80, dtype=BF16), ctx.randn(80, 72, dtype=BF16)
+    for size, expected in (0, []), (2**21, ["aten.mm.default"]):
+
+        def report(program, size=size):
+            return {"kernels": [], "workspace_bytes": size * ("matmul(" in program.source)}
+
+        monkeypatch.setattr(runtime.Specialization, "report", report)
+        assert left_to_pytorch(lambda a, b: (a @ b).relu(), *inputs) == expected
+
+
+@pytest.mark.half_matmul
+@pytest.mark.parametrize("length", [72, 77])
+def test_long_spelled_out_attention_is_one_program(ctx: Context, sm_90, length, monkeypatch):
+    monkeypatch.setattr(rewrites, "_PADDING_COST", 0)
+    monkeypatch.setattr(rewrites, "_PADDING_COST_EACH", 0)
+
+    def fn(q, k, v):
+        visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril()
+        return (q @ k.mT / 9).masked_fill(~visible, -torch.inf).softmax(-1, dtype=F32).to(q.dtype) @ v
+
+    inputs = [ctx.randn(1, 2, length, 80, dtype=BF16) for _ in range(3)]
+    ctx.agrees(fn, *inputs)
+    (program,) = explain(fn)(*inputs).programs
+    assert program.source.count("matmul(") == 2 and "pad(" not in program.source
+
+
+@on_gpu
+@pytest.mark.half_matmul
+def test_large_matmul_in_a_captured_graph(ctx: Context, sm_90):
+    """The compiler may give the one with few tiles to cuBLASLt."""
+    fn = ctx.compile(lambda a, b: ((a @ b).relu(), (b @ a).relu()))
+    a, b = ctx.ints(-1, 2, 128, 4096, dtype=F16), ctx.ints(-1, 2, 4096, 128, dtype=F16)
+    fn(a, b)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = fn(a, b)
+    a.neg_()
+    graph.replay()
+    same(got, fn.eager(a, b), exact=True)
 
 
 # Attention

@@ -1,16 +1,17 @@
 """Decides which matmuls and which calls of attention Weft computes. The rest are PyTorch's library calls.
 
-Weft takes those that memory bounds, where fusion saves more than the libraries' tiling would.
+Weft takes those that memory bounds, where fusion saves more than the libraries' tiling would. On sm_90 it also takes
+the large ones that have neighbours to fuse with, and the compiler chooses between its own kernels and cuBLASLt.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import (
     StrictMinMaxConstraint,
@@ -20,9 +21,10 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from weft._torch.nodes import is_ours, operand, traced
+from weft._torch.nodes import SIZE_QUERIES, hints_of, is_ours, operand, tensors_of, traced
+from weft._torch.ops import products
 from weft._torch.ops.table import translation_of
-from weft._torch.sizes import Hints, dense_order, estimate, plain, shape_of, strides_of
+from weft._torch.sizes import Hints, dense_order, estimate, plain, product, shape_of, strides_of
 
 aten = torch.ops.aten
 
@@ -36,12 +38,14 @@ MATMULS = (
 )
 ATTENTION = aten.scaled_dot_product_attention.default
 
+_COPIES = aten._to_copy.default, aten.clone.default
 _MOST_ROWS = 64
 _WIDEST_HEAD = 256  # of which a warp can hold the sums
 # Without the tensor cores, Weft does this many multiply-adds in the time that it takes to read a byte, and this many in
 # the time that a separate library call costs.
 _WORK_PER_BYTE, _WORK_PER_CALL = 3, 2**25
-_TAKEN = "weft_takes"
+_TAKEN, _LARGE = "weft_takes", "weft_takes_large"
+_HALVES = {torch.float16}, {torch.bfloat16}
 
 
 def _has_declared_ranges(size: torch.SymInt) -> bool:
@@ -64,8 +68,7 @@ def _is_short(*sizes: Any) -> bool:
 
 def _source_type(node: Node) -> torch.dtype:
     """The type of the node's values before they were widened."""
-    translation = translation_of(node.target)
-    copies = node.target in (aten._to_copy.default, aten.clone.default) or (translation and translation.view)
+    copies = node.target in _COPIES or _is_view(node)
     if copies and isinstance(source := traced(operand(node)), Tensor) and source.itemsize <= traced(node).itemsize:
         return _source_type(operand(node))
     return traced(node).dtype  # type: ignore[no-any-return]
@@ -82,16 +85,106 @@ def is_skinny(matmul: Node, hints: Hints) -> bool:
     moved = count * (rows * depth + depth * columns + rows * columns) * a.itemsize
     work = count * rows * depth * columns * (2 if a.itemsize == 8 else 1)
     is_light = work <= moved * _WORK_PER_BYTE + _WORK_PER_CALL
-    return (is_light or types in ({torch.float16}, {torch.bfloat16})) and _is_short(a.shape[-2], b.shape[-1])
+    return (is_light or types in _HALVES) and _is_short(a.shape[-2], b.shape[-1])
 
 
 def take(matmul: Node) -> None:
     matmul.meta[_TAKEN] = True
 
 
+def is_taken(matmul: Node) -> bool:
+    return _TAKEN in matmul.meta or is_large(matmul)
+
+
 def is_library_matmul(node: Node) -> bool:
     is_outer = node.target in (aten.mm.default, aten.bmm.default) and shape_of(traced(operand(node)))[-1] == 1
-    return node.target in MATMULS and _TAKEN not in node.meta and not is_outer
+    return node.target in MATMULS and not is_taken(node) and not is_outer
+
+
+# Large matmuls
+
+
+def _has_warpgroup_mma(device: torch.device) -> bool:
+    """The simulator is an sm_90."""
+    return device.type == "cpu" or torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def _suits_warpgroups(node: Node) -> bool:
+    if node.target not in (aten.mm.default, aten.bmm.default, aten.addmm.default) or not is_ours(traced(node)):
+        return False
+    operands = [operand(node, position) for position in (-2, -1)]
+    types = {traced(node).dtype} if traced(node).itemsize == 2 else set(map(_source_type, operands))
+    is_sized = not free_unbacked_symbols(list(map(traced, operands)))
+    return types in _HALVES and is_sized and _has_warpgroup_mma(traced(node).device)
+
+
+def _is_view(node: Node) -> bool:
+    translation = translation_of(node.target)
+    return bool(translation and translation.view)
+
+
+def _readers(node: Node) -> Iterator[Node]:
+    """The ops that read its elements, through any views."""
+    for user in node.users:
+        if _is_view(user):
+            yield from _readers(user)
+        elif user.op != "output" and user.target not in SIZE_QUERIES:
+            yield user
+
+
+def _can_be_epilogue(node: Node) -> bool:
+    is_product = node.target in (*MATMULS, torch.ops.weft.attention.default, *products.FLEX)
+    return bool(translation_of(node.target)) and not is_product
+
+
+def take_large_matmuls(graph: Graph) -> None:
+    """Takes those whose result is read, and only by ops that Weft translates."""
+    hints = hints_of(graph)
+    for node in graph.nodes:
+        if is_library_matmul(node) and _suits_warpgroups(node) and traced(node).itemsize == 2:
+            readers = list(_readers(node))
+            is_wide = all(estimate(size, hints) > _MOST_ROWS for size in shape_of(traced(node))[-2:])
+            if is_wide and readers and all(map(_can_be_epilogue, readers)):
+                node.meta[_LARGE] = True
+
+
+def is_large(node: Node) -> bool:
+    """Whether Weft has taken it for the sake of its epilogue."""
+    return bool(node.meta.get(_LARGE))
+
+
+def set_large(matmuls: Sequence[Node], taken: bool) -> None:
+    for matmul in matmuls:
+        matmul.meta[_LARGE] = taken
+
+
+def take_spelled_out_attention(graph: Graph) -> None:
+    """Takes each matmul of a softmax, and the matmul that gives the scores."""
+    for second in graph.nodes:
+        if second.target is aten.addmm.default or not _suits_warpgroups(second):
+            continue
+        weights, width = operand(second), shape_of(traced(second))[-1]
+        while len(weights.users) == 1 and (_is_view(weights) or weights.target in _COPIES):
+            weights = operand(weights)
+        is_softmax = weights.target is aten._softmax.default and weights.args[1] in (-1, traced(weights).dim() - 1)
+        fits = isinstance(width, int) and width <= _WIDEST_HEAD
+        if is_softmax and fits and len(weights.users) == 1 and (firsts := _products_behind(weights)):
+            for matmul in *firsts, second:
+                take(matmul)
+
+
+def _products_behind(softmax: Node) -> list[Node]:
+    """The matmuls of which its operand is an elementwise function."""
+    count, found, seen = product(shape_of(traced(softmax))), [], [operand(softmax)]
+    for node in seen:
+        if len(tensors_of(node)) != 1 or product(shape_of(tensors_of(node)[0])) != count:
+            continue
+        is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target in _COPIES
+        if _suits_warpgroups(node):
+            found.append(node)
+        elif _is_view(node) or (is_pointwise and translation_of(node.target)):
+            seen += (item for item in node.all_input_nodes if item not in seen)
+    return found
 
 
 # Attention

@@ -10,7 +10,7 @@ import torch
 from torch._inductor.output_code import OutputCode
 from torch.fx import Graph, GraphModule, Node
 
-from weft._torch import cuda_graphs
+from weft._torch import contractions, cuda_graphs
 from weft._torch.bad_indices import traced_function
 from weft._torch.bodies import compile_bodies
 from weft._torch.executable import Boxed, Executable, serialize
@@ -18,12 +18,15 @@ from weft._torch.flex import inline_flex_attention
 from weft._torch.mutations import write_in_place
 from weft._torch.options import Options
 from weft._torch.regions import Plan
-from weft._torch.reuse import reuse_memory
+from weft._torch.reuse import Peak, reuse_memory
 from weft._torch.rewrites import Rewriter
 from weft._torch.translate import Region
 from weft._torch.wrapper import Wrapper, specialize
 
 Observer = Callable[[str, Plan, Wrapper], None]
+
+# A saving of memory that is worth a fusion. The compiler's scratch space for cuBLASLt stays below it.
+_NOTABLE_BYTES, _NOTABLE_SHARE = 48 * 2**20, 0.01
 
 
 class CompiledPass(OutputCode):
@@ -109,12 +112,29 @@ class PassCompiler:
         inline_flex_attention(module, graph)
         write_in_place(module, graph, shares_results=shares_results)
         compile_bodies(module, graph, lower_body)
-        plan = Plan(graph, inference=shares_results)
-        reuse_memory(plan, donated, lambda region: specialize(plan, region, self._options)[1])
+        contractions.take_large_matmuls(graph)
+        plan = self._plan(graph, donated, shares_results)
         wrapper = Wrapper(module, plan, options=self._options, any_strides=is_body or kind == "backward")
         if self._observe:
             self._observe(kind, plan, wrapper)
         return plan, wrapper.build(cuda_graphs.obstacle_in(plan) if self._options.cuda_graphs else None)
+
+    def _plan(self, graph: Graph, donated: Collection[Node], shares_results: bool) -> Plan:
+        """A region holds all its tensors at once, so PyTorch gets large matmuls back if that lowers the peak."""
+
+        def attempt() -> tuple[Plan, Peak]:
+            plan = Plan(graph, inference=shares_results)
+            return plan, reuse_memory(plan, donated, lambda region: specialize(plan, region, self._options)[1])
+
+        plan, peak = attempt()
+        while peak.large_matmuls and peak.size > _NOTABLE_BYTES:
+            contractions.set_large(peak.large_matmuls, False)
+            other, lower = attempt()
+            if peak.size - lower.size < max(_NOTABLE_BYTES, _NOTABLE_SHARE * peak.size):
+                contractions.set_large(peak.large_matmuls, True)
+                break
+            plan, peak = other, lower
+        return plan
 
 
 def _metadata() -> Any:

@@ -4,6 +4,9 @@ PyTorch's calls keep their order. Every other node waits until one of them, or t
 goes into a region with whatever else is best done while the same tensors are being read. No node
 crosses a call that has side effects, and none moves ahead of an assertion.
 
+A large matmul that Weft takes keeps its place among the calls: its operands are stored before that place, and it joins
+the next region. So a region, whose tensors all stay allocated until it ends, never spans a chain of them.
+
 A tensor that is stored has the strides it was traced with, so that any traced view of it is a change of metadata.
 """
 
@@ -16,6 +19,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from weft._torch.contractions import is_large
 from weft._torch.nodes import (
     SIZE_QUERIES,
     bytes_of,
@@ -77,7 +81,8 @@ class Plan:
         self._bytes = functools.cache(functools.partial(bytes_of, hints=self.hints))
         self._update_before_effects()
         self._classify()
-        self._calls = sorted(self.reasons, key=self._order.__getitem__)
+        self.large_matmuls = list(filter(is_large, self.reads))
+        self._calls = sorted([*self.reasons, *self.large_matmuls], key=self._order.__getitem__)
         self._results = {self.root(node) for node in graph.output_node().all_input_nodes}
         self._operands = {self.root(node) for call in self._calls for node in call.all_input_nodes}
         self._drop_dead_nodes()
@@ -262,7 +267,7 @@ class Plan:
                 barrier = [node]
             elif node not in self.reasons and node not in self.known:
                 earlier = (*node.all_input_nodes, *after.get(node, ()), *(barrier if node in self.reads else ()))
-                self._waits[node] = max((self._waits.get(item, -1) for item in earlier), default=-1)
+                self._waits[node] = max(self._waits.get(item, -1) for item in (node, *earlier))
         for write in (write for write in writes if write in self.reads):
             last = next((self._waits[call] for call in effects if self._order[call] > self._order[write]), end) - 1
             waits = [last if other.target is UPDATE else self._waits[other] for other in self._before[write]]
@@ -295,6 +300,7 @@ class Plan:
         updates = [node for node in self.reads if node.target is UPDATE]
         # Results that follow from PyTorch's calls are best finished early, which frees what those calls returned.
         self._sinks = [node for node in self.reads if node in self._results - self._operands or node.target is UPDATE]
+        self._sinks += filter(self._pending, self.large_matmuls)  # which frees their operands
         self._sinks = sorted(
             (node for node in self._sinks if self._waits[node] >= 0), key=self._waits.__getitem__, reverse=True
         )
@@ -307,7 +313,8 @@ class Plan:
                         break
                     targets += self._needs(later)
                 self._flush(targets, now)
-            self.steps.append(call)
+            if call in self.reasons:
+                self.steps.append(call)
         end = len(self._calls)
         late = [node for node in updates if self._waits[node] == end]
         first = [item for node in late for item in (self.root(operand(node, 1)), *self._before[node])]

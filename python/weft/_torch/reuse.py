@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
@@ -19,10 +20,16 @@ _MOST_TRIALS = 8
 _WORTH_A_KERNEL = 0.05  # the share of the peak that a region must save by being cut in two
 
 
-def reuse_memory(plan: Plan, donated: Collection[Node], specialize: Callable[[Region], Specialization]) -> None:
+class Peak(NamedTuple):
+    size: int
+    large_matmuls: list[Node]  # of the step at which it is reached
+
+
+def reuse_memory(plan: Plan, donated: Collection[Node], specialize: Callable[[Region], Specialization]) -> Peak:
     """Works on the step with the most memory in use, its workspace included, for as long as that helps.
 
-    `donated` are the graph's inputs that nobody else will read again.
+    `donated` are the graph's inputs that nobody else will read again. The peak leaves workspaces out if there
+    is nothing to decide.
     """
     end = len(plan.steps)
     born: dict[int | None, int] = {}
@@ -71,16 +78,20 @@ def reuse_memory(plan: Plan, donated: Collection[Node], specialize: Callable[[Re
         reports = [report(specialize(region)) for region in regions]
         return sum(len(r["kernels"]) for r in reports), max(r["workspace_bytes"] for r in reports)
 
-    if not any(any(options(time)) for time in pieces):
-        return
+    if not plan.large_matmuls and not any(any(options(time)) for time in pieces):
+        return Peak(max(in_use, default=0), [])
     # Scheduling a region takes time, so a bound stands for its workspace until that bound would make the peak.
     workspace = {time: _largest_workspace(plan, regions[0]) for time, regions in pieces.items()}
     unmeasured = set(pieces)
-    for _ in range(_MOST_TRIALS):
+
+    def peak() -> int:
         while (time := max(range(end), key=lambda t: in_use[t] + workspace.get(t, 0))) in unmeasured:
             unmeasured.remove(time)
             workspace[time] = measure(pieces[time])[1]
-        if time not in pieces or not (pairs := list(options(time))):
+        return time
+
+    for _ in range(_MOST_TRIALS):
+        if (time := peak()) not in pieces or not (pairs := list(options(time))):
             break
         old, new = max(pairs, key=lambda pair: bytes_of(pair[0], plan.hints))
         refused.add((old, new))
@@ -97,6 +108,9 @@ def reuse_memory(plan: Plan, donated: Collection[Node], specialize: Callable[[Re
             pieces[time], workspace[time] = trial, needed
             in_use[time] -= size
     plan.steps = [piece for time, step in enumerate(plan.steps) for piece in pieces.get(time, [step])]
+    time = peak()
+    matmuls = [node for region in pieces.get(time, ()) for node in region.nodes if node in plan.large_matmuls]
+    return Peak(in_use[time] + workspace.get(time, 0), matmuls)
 
 
 def _largest_workspace(plan: Plan, region: Region) -> int:

@@ -33,6 +33,7 @@ _POOLS = {
     aten.max_pool2d_with_indices.default: (2, aten.max_pool2d_with_indices_backward.default),
     aten.max_pool3d_with_indices.default: (3, aten.max_pool3d_with_indices_backward.default),
 }
+_PADDED = aten.mm.default, aten.bmm.default, aten.addmm.default
 # cuBLAS is several times slower on rows that do not start at multiples of 16 bytes. Padding them costs about as much as
 # this many slow multiply-adds for each element that is copied, and this many for the launches.
 _PADDING_COST_EACH, _PADDING_COST = 128, 10**9
@@ -58,6 +59,8 @@ class Rewriter:
             rules |= dict.fromkeys(_INTEGER_DRAWS, self._seed_integers)
         if training:
             rules[aten._log_softmax.default] = self._split_log_softmax
+        else:
+            contractions.take_spelled_out_attention(self._graph)
         for node in list(self._graph.nodes):
             if has_effect(node):
                 self._padded.clear()
@@ -178,7 +181,7 @@ class Rewriter:
         # In training the backward pass needs the operands in memory, so little would fuse.
         if not training and contractions.is_skinny(node, self._hints):
             contractions.take(node)
-        elif node.target in (aten.mm.default, aten.bmm.default, aten.addmm.default):
+        elif node.target in _PADDED and not contractions.is_taken(node):
             self._align_matmul(node)
 
     def _align_matmul(self, node: Node) -> None:

@@ -106,7 +106,7 @@ def _report_at_exit(device: torch.device) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _load(
-    source: str, symbols: int, device: torch.device, options: Options, label: str, traps: bool
+    source: str, symbols: int, device: torch.device, options: Options, library: bool, label: str, traps: bool
 ) -> _native.Function:
     if device.type == "cuda" and torch.cuda.is_initialized():
         _report_at_exit(device)
@@ -119,7 +119,7 @@ def _load(
             "batch_invariant": str(int(options.batch_invariant)),
             "label": label,
             "bad_index": "trap" if traps else "nan_or_trap",  # PyTorch reads results without asking Weft for errors.
-            "library_matmul": "0",  # The matmuls that suit a library have stayed with PyTorch.
+            "library_matmul": str(int(library)),
         },
         [f"n{i}" for i in range(symbols)],
         (_DEVICE_CODES[device.type], device.index or 0),
@@ -139,13 +139,14 @@ class Specialization:
     layouts: tuple[Layout, ...]
     sizes: tuple[int, ...]
     representative: bool  # no size is a guess
+    library: bool = False  # the compiler may call cuBLASLt
     # These say what happens on an index out of range, and change no kernel.
     label: str = field(default="", compare=False)
     traps: bool = field(default=False, compare=False)  # even if the program's own outputs would be NaN
 
     @property
     def function(self) -> _native.Function:
-        return _load(self.source, len(self.sizes), self.device, self.options, self.label, self.traps)
+        return _load(self.source, len(self.sizes), self.device, self.options, self.library, self.label, self.traps)
 
     def report(self) -> Any:
         return json.loads(self.function.emit("report", self.layouts, self.sizes))

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from weft._torch.contractions import is_library_matmul
+from weft._torch.contractions import is_large, is_library_matmul
 from weft._torch.nodes import is_number, obstacle, operand, stored_layout, tensors_of, traced
 from weft._torch.ops import complexes
 from weft._torch.ops.complexes import Complex
@@ -69,7 +69,9 @@ def _translate(program: Program, node: Node, values: Mapping[Node, Any], in_plac
     arguments: Any = map_aggregate(node.args, argument)
     keywords: Any = map_aggregate(node.kwargs, argument)
     scalars = tuple(map(_is_host_scalar, node.args))
-    op = Op(program, result, shape_of(first), first.dtype, first.device.type == "cuda", scalars, in_place)
+    op = Op(
+        program, result, shape_of(first), first.dtype, first.device.type == "cuda", scalars, in_place, is_large(node)
+    )
     is_complex = any(tensor.is_complex() for item in (node, *node.all_input_nodes) for tensor in tensors_of(item))
     made = (complexes.function_for(node.target) if is_complex else translation.function)(op, *arguments, **keywords)
     return list(map(finish, made, result)) if isinstance(result, list | tuple) else finish(made, result)

@@ -16,6 +16,7 @@ from weft._torch import runtime
 from weft._torch.bad_indices import losing_nan, traced_function
 from weft._torch.executable import Executable
 from weft._torch.nodes import is_item, is_number, numbers_in, obstacle, operand, stored_layout, traced
+from weft._torch.ops.products import FLEX
 from weft._torch.options import Options
 from weft._torch.program import Program, scalar_type
 from weft._torch.regions import Plan
@@ -45,7 +46,9 @@ def specialize(plan: Plan, region: Region, options: Options) -> tuple[Program, r
     layouts = tuple(map(describe, [*program.inputs, *region.outputs, *region.updates]))
     sizes = tuple(estimate(size, plan.hints) for size in program.symbols)
     known = all(size.free_symbols <= plan.hints.keys() for size in program.symbols)
-    return program, runtime.Specialization(program.source(), region.device, options, layouts, sizes, known)
+    # A library would store the scores of `flex_attention`.
+    library = not options.batch_invariant and not any(node.target in FLEX for node in region.nodes)
+    return program, runtime.Specialization(program.source(), region.device, options, layouts, sizes, known, library)
 
 
 class Wrapper:

@@ -101,8 +101,12 @@ def mm(op: Op, a: Value, b: Value) -> Value:
 
 @translates("addmm.default baddbmm.default")
 def addmm(op: Op, addend: Value, a: Value, b: Value, *, beta: Operand = 1, alpha: Operand = 1) -> Value:
-    """Rounds once. An operand whose factor is 0 is not read, so NaN there does no harm."""
-    total = op.program.full(op.shape, 0, op.dtype).widen() if alpha == 0 else _unrounded(a, b)
+    """An operand whose factor is 0 is not read, so NaN there does no harm."""
+    if alpha == 0:
+        total = op.program.full(op.shape, 0, op.dtype).widen()
+    else:
+        # cuBLASLt would multiply widened operands without the tensor cores, so a large product is rounded first.
+        total = _matmul(a, b).widen() if op.is_large_matmul else _unrounded(a, b)
     total = total if alpha == 1 else total * alpha
     return total if beta == 0 else total + (addend if beta == 1 else addend.widen() * beta)
 
@@ -207,6 +211,9 @@ def attention_scores(q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
 
 def attention_result(scores: torch.Tensor, v: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
     return v.new_empty((*scores.shape[:-1], v.shape[-1]))
+
+
+FLEX = attention_scores, attention_result
 
 
 @translates(attention_scores)

@@ -26,6 +26,7 @@ class Op:
     on_gpu: bool  # eager's kernels for the GPU and the CPU round in different places
     scalars: tuple[bool, ...]  # which positional arguments are numbers, or tensors of rank 0 on the host
     in_place: bool  # its result is copied back to the input that it started from
+    is_large_matmul: bool
 
 
 @dataclass(frozen=True)
@@ -65,4 +66,4 @@ def translation_of(target: Any) -> Translation | None:
         name = str(target).removeprefix("aten.")
         packet = name.rpartition(".")[0] if isinstance(target, torch._ops.OpOverload) else name
         return TRANSLATIONS.get(name) or TRANSLATIONS.get(packet)
-    return TRANSLATIONS.get(target)
+    return None if isinstance(target, str) else TRANSLATIONS.get(target)  # An input may be named like an op.
