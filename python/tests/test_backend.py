@@ -207,8 +207,8 @@ def test_unknown_op_with_untrue_strides(ctx: Context) -> None:
     same(ctx.compile(lambda x: column_major(x + 1) * 2)(x), (x + 1) * 2)
 
 
-def test_complex_numbers_stay_with_pytorch(ctx: Context) -> None:
-    fn, x = ctx.compile(lambda x: torch.view_as_real(torch.view_as_complex(x * 2).exp()) + 1), ctx.randn(6, 2)
+def test_other_complex_ops_stay_with_pytorch(ctx: Context) -> None:
+    fn, x = ctx.compile(lambda x: torch.view_as_real(torch.view_as_complex(x * 2).sqrt()) + 1), ctx.randn(6, 2)
     same(fn(x), fn.eager(x))
 
 
@@ -242,7 +242,7 @@ def test_unknown_option_is_refused(ctx: Context) -> None:
 def test_error_names_a_file_with_the_program() -> None:
     source = "func f(x: f32[2]) {\n  return no_such_op(x)\n}\n"
     with pytest.raises(weft.Error, match="no_such_op") as raised:
-        runtime.Specialization(source, torch.device("cpu"), Options(), (), (), True).compile()
+        runtime.Specialization(source, torch.device("cpu"), Options(), (), (), True).report()
     place = re.match(r"(.*\.weft):2:", str(raised.value))
     assert place
     assert Path(place[1]).read_text() == source

@@ -4,6 +4,9 @@ PyTorch's calls keep their order. Every other node waits until one of them, or t
 goes into a region with whatever else is best done while the same tensors are being read. No node
 crosses a call that has side effects, and none moves ahead of an assertion.
 
+A large matmul that Weft takes keeps its place among the calls: its operands are stored before that place, and it joins
+the next region. So a region, whose tensors all stay allocated until it ends, never spans a chain of them.
+
 A tensor that is stored has the strides it was traced with, so that any traced view of it is a change of metadata.
 """
 
@@ -16,7 +19,9 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from weft._torch.contractions import is_large
 from weft._torch.nodes import (
+    SIZE_QUERIES,
     bytes_of,
     has_effect,
     hints_of,
@@ -36,7 +41,6 @@ from weft._torch.translate import UPDATE, Region, operands_read
 
 aten = torch.ops.aten
 
-_SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
 _VIEW_SCATTERS = (aten.slice_scatter.default, aten.select_scatter.default)
 # These copy the whole storage of their first operand, where Weft makes only the result's elements.
 _STORAGE_COPIES = (*_VIEW_SCATTERS, aten.diagonal_scatter.default, aten.as_strided_scatter.default, aten.copy.default)
@@ -77,7 +81,8 @@ class Plan:
         self._bytes = functools.cache(functools.partial(bytes_of, hints=self.hints))
         self._update_before_effects()
         self._classify()
-        self._calls = sorted(self.reasons, key=self._order.__getitem__)
+        self.large_matmuls = list(filter(is_large, self.reads))
+        self._calls = sorted([*self.reasons, *self.large_matmuls], key=self._order.__getitem__)
         self._results = {self.root(node) for node in graph.output_node().all_input_nodes}
         self._operands = {self.root(node) for call in self._calls for node in call.all_input_nodes}
         self._drop_dead_nodes()
@@ -149,7 +154,7 @@ class Plan:
             return True
         if isinstance(number, SYMBOLIC) and free_unbacked_symbols(number.node._expr):
             return False
-        return node.target in _SIZE_QUERIES or all(item in self.known for item in node.all_input_nodes)
+        return node.target in SIZE_QUERIES or all(item in self.known for item in node.all_input_nodes)
 
     def _try(self, node: Node) -> list[Node]:
         if is_item(node) and (operand(node) not in self.reads or not tensors_of(node)):
@@ -158,7 +163,7 @@ class Plan:
             raise Unsupported("a size that depends on data")
         reads, device = operands_read(node, self.hints), self._device(node)
         for tensor in tensors_of(node) + [tensor for item in reads for tensor in tensors_of(item)]:
-            host_scalar = tensor.device.type == "cpu" and tensor.dim() == 0
+            host_scalar = tensor.device.type == "cpu" and tensor.dim() == 0 and not tensor.is_complex()
             if not host_scalar and not (tensor.device == device and runs_on(device)):
                 raise Unsupported(f"a tensor on {tensor.device}")
         if not runs_on(device) and (isinstance(traced(node), list | tuple) or is_item(node)):
@@ -233,6 +238,9 @@ class Plan:
         """Finds what has to come before each write, and the last PyTorch call that each node waits for."""
         writes = {node: [self._owner(item) for item in written_by(node)] for node in (*self.reads, *self._calls)}
         writes = {node: targets for node, targets in writes.items() if targets}
+        for call in writes.keys() & self.reasons.keys():
+            # A value that has been written to an input may live on in that input's memory.
+            writes[call] += [self._owner(operand(target, 1)) for target in writes[call] if target.target is UPDATE]
         readers: dict[Node, list[Node]] = {target: [] for targets in writes.values() for target in targets}
         aliased = set()
         for node in (*self.reads, *self._calls) if readers else ():
@@ -259,7 +267,7 @@ class Plan:
                 barrier = [node]
             elif node not in self.reasons and node not in self.known:
                 earlier = (*node.all_input_nodes, *after.get(node, ()), *(barrier if node in self.reads else ()))
-                self._waits[node] = max((self._waits.get(item, -1) for item in earlier), default=-1)
+                self._waits[node] = max(self._waits.get(item, -1) for item in (node, *earlier))
         for write in (write for write in writes if write in self.reads):
             last = next((self._waits[call] for call in effects if self._order[call] > self._order[write]), end) - 1
             waits = [last if other.target is UPDATE else self._waits[other] for other in self._before[write]]
@@ -292,6 +300,7 @@ class Plan:
         updates = [node for node in self.reads if node.target is UPDATE]
         # Results that follow from PyTorch's calls are best finished early, which frees what those calls returned.
         self._sinks = [node for node in self.reads if node in self._results - self._operands or node.target is UPDATE]
+        self._sinks += filter(self._pending, self.large_matmuls)  # which frees their operands
         self._sinks = sorted(
             (node for node in self._sinks if self._waits[node] >= 0), key=self._waits.__getitem__, reverse=True
         )
@@ -304,7 +313,8 @@ class Plan:
                         break
                     targets += self._needs(later)
                 self._flush(targets, now)
-            self.steps.append(call)
+            if call in self.reasons:
+                self.steps.append(call)
         end = len(self._calls)
         late = [node for node in updates if self._waits[node] == end]
         first = [item for node in late for item in (self.root(operand(node, 1)), *self._before[node])]

@@ -1,17 +1,20 @@
 """Layers of neural networks that are written here, not decomposed: that traces faster and saves less.
 
-The plain functions are nodes that `rewrites` puts into the graph. Their bodies run only on fake tensors.
+The plain functions are nodes that `rewrites` puts into the graph. Their bodies run on fake tensors, and under
+compiled autograd, which takes no calls of methods.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from weft._torch.ops.table import Op, translates
-from weft._torch.program import Value, compute_type
-from weft._torch.sizes import Size, dense_order, floor_div, product, strides_of
+from weft._torch.ops.table import Op, fake_only, translates
+from weft._torch.program import Value
+from weft._torch.sizes import Size, dense_order, floor_div, plain, product, strides_of
+
+aten = torch.ops.aten
 
 # Normalisation
 
@@ -111,18 +114,20 @@ def smooth_l1_backward(op: Op, grad: Value, x: Value, target: Value, reduction: 
 # Log-softmax in two steps, so that the backward pass can redo the second alone
 
 
-def softmax_statistics(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+def softmax_statistics(x: Tensor, dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The maximum, and the logarithm of the sum of the exponentials relative to it."""
-    return x.sum(dim, True, dtype=compute_type(x.dtype)), x.sum(dim, True, dtype=compute_type(x.dtype))
+    wide = aten._to_copy(x, dtype=dtype)
+    maximum = aten.amax(wide, [dim], True)
+    return maximum, aten.logsumexp(wide - maximum, [dim], True)
 
 
-def log_softmax_from(x: Tensor, maximum: Tensor, log_sum: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.new_empty(x.shape, dtype=dtype)
+def log_softmax_from(x: Tensor, maximum: Tensor, log_sum: Tensor, dtype: torch.dtype) -> Any:
+    return aten._to_copy(x - maximum - log_sum, dtype=dtype, memory_format=torch.contiguous_format)
 
 
 @translates(softmax_statistics)
-def _softmax_statistics(op: Op, x: Value, dim: int) -> list[Value]:
-    x = x.widen()
+def _softmax_statistics(op: Op, x: Value, dim: int, dtype: torch.dtype) -> list[Value]:
+    x = x.to(dtype)
     maximum = x.reduce("max", [x.axis(dim)])
     return [maximum, (x - maximum).apply("exp").sum([x.axis(dim)]).apply("log")]
 
@@ -137,13 +142,36 @@ def _log_softmax_from(op: Op, x: Value, maximum: Value, log_sum: Value, dtype: t
 
 def seeded(seed: Tensor, stream: int, distribution: str, shape: Sequence[Size], dtype: torch.dtype) -> Tensor:
     """A pure function of the seed, which can be redone and captured."""
-    return seed.new_empty(shape, dtype=dtype)
+    return fake_only(seed).new_empty(shape, dtype=dtype)
+
+
+def seeded_integers(
+    seed: Tensor, stream: int, low: int, high: int, shape: Sequence[Size], dtype: torch.dtype
+) -> Tensor:
+    return fake_only(seed).new_empty(shape, dtype=dtype)
+
+
+def _in_memory_order(op: Op, draw: Callable[[list[Size]], Value]) -> Value:
+    """Neighbours in memory share one round of the generator."""
+    order = dense_order(op.shape, strides_of(op.traced)) or list(range(len(op.shape)))
+    return draw([op.shape[axis] for axis in order]).permute([order.index(axis) for axis in range(len(order))])
 
 
 @translates(seeded)
 def _seeded(op: Op, seed: Value, stream: int, distribution: str, shape: Any, dtype: torch.dtype) -> Value:
-    # Neighbours in memory share one round of the generator.
-    order = dense_order(op.shape, strides_of(op.traced)) or list(range(len(op.shape)))
-    stored = [op.shape[axis] for axis in order]
-    values = seed.derive(distribution, stored, dtype, stream, shape=stored, dtype=dtype)
-    return values.permute([order.index(axis) for axis in range(len(order))])
+    return _in_memory_order(op, lambda sizes: seed.derive(distribution, sizes, dtype, stream, shape=sizes, dtype=dtype))
+
+
+@translates(seeded_integers)
+def _seeded_integers(op: Op, seed: Value, stream: int, low: Size, high: Size, *_: Any) -> Value:
+    """Takes two streams. A remainder favours small results, by under 2^-16 for a range of up to 2^48."""
+
+    def word(stream: int) -> Value:
+        return _in_memory_order(
+            op, lambda sizes: seed.derive("random_bits", sizes, stream, shape=sizes, dtype=torch.uint32)
+        )
+
+    bits = word(stream)
+    if not op.program.hints.is_within(plain(high - low), 1, 2**16):
+        bits = bits.to(torch.uint64).apply("left_shift", 32) | word(stream + 1)
+    return bits.apply("remainder", high - low).to(torch.int64).apply("add", low)

@@ -26,6 +26,7 @@ class Op:
     on_gpu: bool  # eager's kernels for the GPU and the CPU round in different places
     scalars: tuple[bool, ...]  # which positional arguments are numbers, or tensors of rank 0 on the host
     in_place: bool  # its result is copied back to the input that it started from
+    is_large_matmul: bool
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,16 @@ def translates(names: str | Callable[..., Any], *, view: bool = False, cheap: bo
     return register
 
 
+def fake_only(x: torch.Tensor) -> torch.Tensor:
+    """Guards a function of `rewrites` that gives no values. Compiled autograd would run it, and so be wrong."""
+    if type(x) is torch.Tensor:
+        raise NotImplementedError("compiled autograd cannot run Weft's max pooling, or its draws under checkpointing")
+    return x
+
+
 def translation_of(target: Any) -> Translation | None:
     if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         name = str(target).removeprefix("aten.")
         packet = name.rpartition(".")[0] if isinstance(target, torch._ops.OpOverload) else name
         return TRANSLATIONS.get(name) or TRANSLATIONS.get(packet)
-    return TRANSLATIONS.get(target)
+    return None if isinstance(target, str) else TRANSLATIONS.get(target)  # An input may be named like an op.
