@@ -9,6 +9,14 @@ using namespace weft;
 /// These limits on a kernel keep code size and compile time linear.
 constexpr unsigned MaxWork = 640;
 constexpr size_t MaxNodes = 600, MaxBuffers = 96;
+/// These bound the search for the anchors that nest around a matmul.
+constexpr unsigned MaxNestDepth = 7, MaxNestSources = 4;
+
+/// Whether \p V adds up terms that each have a maximum of their own.
+static bool totalsChunks(const Graph &G, ValueId V) {
+  return G[V].Opcode == Op::Reduce && G[V].Combine == Combiner::MaxSumExp &&
+         G[G[V].Operands[1]].Opcode != Op::Constant;
+}
 
 namespace {
 struct Segmenter {
@@ -21,6 +29,8 @@ struct Segmenter {
     /// The input that a copy of it will overwrite, if its own kernel could do
     /// that. No merge may then make that unsafe.
     ValueId Replaces = NoValue;
+    /// Whether it lies on the way from a matmul to a total of softmax chunks.
+    bool InChain = false;
   };
   struct Group {
     SmallVector<ValueId> Members;
@@ -35,6 +45,9 @@ struct Segmenter {
   FrameCheck Check;
   std::vector<Value> Values;
   std::vector<Group> Groups;
+  /// Pairs of anchors, of which one is in a chain. They may merge only once the
+  /// chains are whole, since an early guest could keep a chain apart.
+  std::vector<std::pair<ValueId, ValueId>> Postponed;
 
   double bytes(ValueId V) const { return bytesOf(G[V], Sizes); }
   unsigned groupOf(ValueId V) const { return Values[V].Group; }
@@ -47,6 +60,8 @@ struct Segmenter {
               llvm::function_ref<std::vector<Fragment>()> Pieces) const;
   Error merge(ArrayRef<unsigned> Which, bool AsContraction = false);
   void reserveUpdate(ValueId Copy);
+  bool markChain(ValueId V, unsigned Depth);
+  void tryMerge(unsigned Other, ValueId Anchor);
   void place(ValueId Anchor);
   bool hasMatmul(unsigned Id) const {
     return llvm::any_of(Groups[Id].Members, [&](ValueId V) {
@@ -56,6 +71,7 @@ struct Segmenter {
   bool findNest(ValueId V, unsigned Depth,
                 llvm::SmallSetVector<unsigned, 8> &Nest) const;
   void mergeNest(ValueId Outermost);
+  void closeChain(ValueId Total);
   void recomputeInMatmuls(unsigned Id);
   Segmentation run();
 };
@@ -223,6 +239,32 @@ void Segmenter::reserveUpdate(ValueId Copy) {
     Values[Content].Replaces = NoValue;
 }
 
+/// Marks the anchors on the ways from \p V back to the nearest matmuls. Returns
+/// whether there is such a way.
+bool Segmenter::markChain(ValueId V, unsigned Depth) {
+  if (!Values[V].IsAnchor || !Depth)
+    return false;
+  bool Found = looksLikeMatmul(G.nodes(), V);
+  // A product of chunks has its weights from the chain.
+  if (!Found || Depth + 1 == MaxNestDepth)
+    for (ValueId Source :
+         ArrayRef(Values[V].Sources).take_front(MaxNestSources))
+      Found |= !Values[Source].MustStore && markChain(Source, Depth - 1);
+  Values[V].InChain |= Found;
+  return Found;
+}
+
+void Segmenter::tryMerge(unsigned Other, ValueId Anchor) {
+  if (Other == groupOf(Anchor))
+    return;
+  if (Error Err = merge({Other, groupOf(Anchor)})) {
+    std::string Reason = llvm::toString(std::move(Err));
+    for (ValueId Source : Values[Anchor].Sources)
+      if (groupOf(Source) == Other)
+        Values[Source].Refusal = Reason;
+  }
+}
+
 void Segmenter::place(ValueId Anchor) {
   Value &Info = Values[Anchor];
   Info.Group = Groups.size();
@@ -253,24 +295,23 @@ void Segmenter::place(ValueId Anchor) {
   llvm::stable_sort(Trials,
                     [](auto &A, auto &B) { return A.second > B.second; });
   for (auto [Other, Bytes] : ArrayRef(Trials).take_front(MaxTrials))
-    if (Error Err = merge({Other, Info.Group})) {
-      std::string Reason = llvm::toString(std::move(Err));
-      for (ValueId Source : Info.Sources)
-        if (groupOf(Source) == Other)
-          Values[Source].Refusal = Reason;
-    }
+    if (ValueId Member = Groups[Other].Members[0];
+        Values[Member].InChain != Info.InChain)
+      Postponed.push_back({Member, Anchor});
+    else
+      tryMerge(Other, Anchor);
 }
 
 /// Adds to \p Nest the groups on the ways from \p V back to the nearest
 /// matmuls. Returns whether there is such a way.
 bool Segmenter::findNest(ValueId V, unsigned Depth,
                          llvm::SmallSetVector<unsigned, 8> &Nest) const {
-  constexpr size_t MaxSources = 4;
   if (!Values[V].IsAnchor || Values[V].MustStore || !Depth)
     return false;
   bool Found = looksLikeMatmul(G.nodes(), V);
   if (!Found)
-    for (ValueId Source : ArrayRef(Values[V].Sources).take_front(MaxSources))
+    for (ValueId Source :
+         ArrayRef(Values[V].Sources).take_front(MaxNestSources))
       Found |= findNest(Source, Depth - 1, Nest);
   if (Found)
     Nest.insert(groupOf(V));
@@ -280,22 +321,33 @@ bool Segmenter::findNest(ValueId V, unsigned Depth,
 /// Reductions that nest around matmuls may fit one kernel although no two of
 /// them do. This tries all that lead to \p Outermost at once.
 void Segmenter::mergeNest(ValueId Outermost) {
-  constexpr unsigned MaxDepth = 7, MaxGroups = 10;
+  constexpr unsigned MaxGroups = 10;
   llvm::SmallSetVector<unsigned, 8> Nest;
   Nest.insert(groupOf(Outermost));
   for (ValueId Source : Values[Outermost].Sources)
-    findNest(Source, MaxDepth, Nest);
+    findNest(Source, MaxNestDepth, Nest);
   // Groups that lie between two of the nest belong to it, and so do further
   // totals over its chunks.
   auto Inside = [&](ValueId V) { return Nest.contains(groupOf(V)); };
   for (size_t I = 0; I < Nest.size() && Nest.size() <= MaxGroups; ++I)
     for (ValueId Later : Groups[Nest[I]].After)
       if (llvm::any_of(Groups[groupOf(Later)].After, Inside) ||
-          (I && G[Later].Opcode == Op::Reduce &&
-           G[Later].Combine == Combiner::MaxSumExp))
+          (I && totalsChunks(G, Later)))
         Nest.insert(groupOf(Later));
   if (Nest.size() > 1 && Nest.size() <= MaxGroups)
     llvm::consumeError(merge(Nest.getArrayRef(), /*AsContraction=*/true));
+}
+
+/// Merges the chain that ends in \p Total, and then lets its neighbours in.
+void Segmenter::closeChain(ValueId Total) {
+  mergeNest(Total);
+  for (ValueId V : Groups[groupOf(Total)].Members)
+    Values[V].InChain = false;
+  for (auto [Member, Anchor] : std::exchange(Postponed, {}))
+    if (Values[Member].InChain == Values[Anchor].InChain)
+      tryMerge(groupOf(Member), Anchor);
+    else
+      Postponed.push_back({Member, Anchor});
 }
 
 /// Dissolves the group \p Id, if only matmuls read it and each gains by
@@ -358,10 +410,15 @@ Segmentation Segmenter::run() {
   for (ValueId V = 0; V < G.size(); ++V)
     if (Values[V].Updates != NoValue)
       reserveUpdate(V);
+    else if (totalsChunks(G, V))
+      markChain(V, MaxNestDepth);
   // Updates come last, as they wait for every reader of the old content.
   for (ValueId V = 0; V < G.size(); ++V)
-    if (Values[V].IsAnchor && Values[V].Updates == NoValue)
+    if (Values[V].IsAnchor && Values[V].Updates == NoValue) {
       place(V);
+      if (totalsChunks(G, V) && looksLikeMatmul(G.nodes(), G[V].Operands[1]))
+        closeChain(V);
+    }
   for (ValueId V = 0; V < G.size(); ++V)
     if (Values[V].IsAnchor && Values[V].Updates != NoValue) {
       Values[G[V].Operands[0]].Replaces = NoValue;
@@ -371,6 +428,8 @@ Segmentation Segmenter::run() {
     if (Values[V].IsAnchor && G[V].Opcode == Op::Reduce &&
         !looksLikeMatmul(G.nodes(), V))
       mergeNest(V);
+  for (auto [Member, Anchor] : Postponed)
+    tryMerge(groupOf(Member), Anchor);
   for (unsigned Id = 0; Id < Groups.size(); ++Id)
     recomputeInMatmuls(Id);
 

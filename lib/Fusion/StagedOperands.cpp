@@ -117,13 +117,28 @@ static bool fitsPieces(const IdModel &Ids, const FactorList &Axis,
   return true;
 }
 
+/// Products share their loops, and so their tiles, only through a reader of
+/// all.
+static bool hasCommonReader(const Fragment &F, const Contraction &C) {
+  std::vector<unsigned> Behind(F.size());
+  unsigned Count = 0;
+  for (auto [V, Kind] : C.Reductions)
+    if (Kind == Reduction::Product)
+      Behind[V] = 1 << Count++;
+  for (ValueId V = 0; V < F.size(); ++V)
+    for (ValueId Operand : F[V].Operands)
+      Behind[V] |= Behind[Operand];
+  return llvm::is_contained(Behind, (1u << Count) - 1);
+}
+
 SmallVector<Contraction::Operand>
 weft::findStagedOperands(const Fragment &F, const IdModel &Ids,
                          const VaryingFactors &Varying, const Contraction &C,
                          StrideLookup StridesOf) {
   using enum Contraction::Role;
   bool Chained = C.has(Reduction::Feeder);
-  if (C.has(Reduction::OfRows) || Chained == C.Factors[Groups].empty())
+  if (C.has(Reduction::OfRows) || Chained == C.Factors[Groups].empty() ||
+      !hasCommonReader(F, C))
     return {};
   SmallVector<Contraction::Operand> Found;
   for (auto [V, Kind] : C.Reductions) {

@@ -41,6 +41,8 @@ static const Fused Matmuls[] = {
     {Linear,
      "y = reshape(x @ transpose(w), [{0}, -1, 2, 16]); "
      "return stack([y[:, :, 0] - y[:, :, 1], y[:, :, 0] * y[:, :, 1]], 2)"},
+    {"x: f16[{0}, {2}], q: f16[{2}, {1}], k: f16[{2}, {1}], b: f16[{1}]",
+     "return x @ q + b, x @ k + b"},
     {Linear, "y = relu(x @ transpose(w)); return y, sum(y, 0)", 2},
     {Linear, "return max(x @ transpose(w) + b, 1)", 2}};
 
@@ -53,6 +55,17 @@ static const Fused Attentions[] = {
             "s = tanh(astype(q @ swapaxes(k, 1, 2), f32) / 50) * 5; "
             "return astype(softmax(where((d >= 0) & (d < 40), s, -inf)), f16) "
             "@ v"}};
+
+TEST(StagedTest, AGatheredMaskKeepsAttentionWhole) {
+  Compiled C(
+      program("q: f16[2, 512, 64], k: f16[2, 512, 64], m: bool[9], i: i64[512]",
+              "seen = m[clip(i * i * i, 0, 8) // i % 9]; s = astype(q @ "
+              "swapaxes(k, 1, 2), f32); "
+              "o = astype(softmax(where(seen, s, -inf)), f16) @ k; "
+              "return where(any(seen), o, 0)"),
+      {.Compile = Own});
+  EXPECT_LT(std::stoi(C.report("workspace_bytes")), 4096);
+}
 
 static void checkStaged(const std::string &Text) {
   EXPECT_TRUE(StringRef(Compiled(Text, {.Compile = Own}).emit("plan"))
