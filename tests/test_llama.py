@@ -120,7 +120,7 @@ def test_the_config_of_transformers_4_means_the_same(rope, key, tmp_path):
 
 @pytest.mark.parametrize(
     ("length", "steps", "options"),
-    [(1, 8, []), (6, 0, []), (6, 24, ["--layers-per-call", 1]), (300, 4, ["--cache", 304])],
+    [(1, 8, []), (6, 0, []), (6, 24, ["--layers-per-call", 1]), (300, 4, ["--cache", 304, "--chunk", 128])],
     ids=["no_prefill", "no_steps", "a_call_for_each_layer", "chunks_that_fill_the_cache"],
 )
 def test_prompts_of_any_length(length, steps, options, model, saved):

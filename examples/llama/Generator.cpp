@@ -6,9 +6,6 @@
 using namespace llama;
 using namespace weft;
 
-/// Bounds the attention scores of a long prompt, which take workspace.
-static constexpr int64_t MaxChunk = 256;
-
 /// The cosines and then the sines for each position.
 static std::vector<float> tabulateRoPE(const Config &C, int64_t Positions) {
   std::vector<float> Table;
@@ -33,7 +30,8 @@ Generator::Generator(const Config &C, const Weights &W, const Request &R,
                      const Context &Owner)
     : C(C), W(W), R(R), Owner(Owner),
       // Prompts of similar lengths share a compilation in the disk cache.
-      Chunk(std::min({powerOfTwoCeil(R.Prompt.size() - 1), MaxChunk, R.Room})),
+      Chunk(
+          std::min({powerOfTwoCeil(R.Prompt.size() - 1), R.MaxChunk, R.Room})),
       Sequence(allocate(DType::I64, {R.Room})),
       Cursor(allocate(DType::I64, {1})),
       RoPETable(allocate(DType::F32, {R.Room, C.HeadWidth})),
@@ -60,7 +58,6 @@ Generator::Pass Generator::trace(int64_t Count, int64_t LayersPerCall,
                                  bool Samples) const {
   DType Type = fromDLPack(W.Embeddings.dtype);
   Array Hidden = allocate(Type, {Count, C.Width});
-  Array Positions = allocate(DType::I64, {Count});
   Array Turns = allocate(DType::F32, {Count, C.HeadWidth});
   Pass Stages;
   {
@@ -69,11 +66,12 @@ Generator::Pass Generator::trace(int64_t Count, int64_t LayersPerCall,
     Tensor Tokens = take(S.read("sequence", Sequence), At);
     S.write(Hidden, embedding(S.read("embeddings", W.Embeddings), Tokens));
     S.write(Turns, embedding(S.read("rope_table", RoPETable), At));
-    S.write(Positions, At);
   }
   for (int64_t First = 0; First < C.Layers; First += LayersPerCall) {
     Stage &S = Stages.emplace_back("layers");
-    Tensor X = S.read("x", Hidden), At = S.read("positions", Positions);
+    // From positions in this form, Weft sees which tiles the mask excludes.
+    Tensor At = S.read("cursor", Cursor) + arange(Count);
+    Tensor X = S.read("x", Hidden);
     Tensor Angles = S.read("turns", Turns);
     for (int64_t I = First; I < std::min(First + LayersPerCall, C.Layers); ++I)
       X = traceLayer(S, C, W.Layers[I], Caches[I], X, At, Angles);
@@ -83,12 +81,12 @@ Generator::Pass Generator::trace(int64_t Count, int64_t LayersPerCall,
   if (Samples) {
     Stage &S = Stages.emplace_back("sample");
     Tensor Logits = traceHead(S, C, W, S.read("x", Hidden));
-    Tensor Next = S.read("positions", Positions) + 1;
+    Tensor Now = S.read("cursor", Cursor), Next = Now + 1;
     Tensor Key = (S.read("seed", Seed) << 32) | Next;
     Tensor Token = traceSampler(R.How, Logits, Key);
     Tensor Old = S.read("sequence", Sequence);
     S.write(Sequence, update(Old, indexPut(Old, {Next}, Token)));
-    S.write(Cursor, Next);
+    S.write(Cursor, update(Now, Next));
   }
   return Stages;
 }

@@ -13,6 +13,8 @@ struct Request {
   int64_t Room = 0;
   /// How many layers of a decoding step are traced into one function.
   int64_t LayersPerCall = 4;
+  /// Bounds the activations of a long prompt, which take workspace.
+  int64_t MaxChunk = 4096;
 };
 
 /// One generation. The tokens and the position stay on the device, so the host
@@ -25,6 +27,7 @@ public:
 
   /// Traces and compiles both phases, and captures a decoding step.
   void compile();
+  size_t workspaceBytes() const { return Workspace->bytes(); }
   /// Fills the cache from the prompt but its last token, which the first step
   /// of decode() takes.
   void prefill();

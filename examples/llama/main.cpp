@@ -22,6 +22,7 @@ last line of the output is the ids of the N new tokens.
   --device auto|cuda|sim  auto, the default, takes a GPU if there is one
   --cache N               The positions in the cache (default: enough)
   --layers-per-call N     The layers that are compiled together (default 4)
+  --chunk N               The most tokens that prefill takes at once (default 4096)
 )";
 
 namespace {
@@ -95,6 +96,8 @@ static void setOption(CommandLine &Line, const std::string &Name,
     Line.FourBit = true;
   else if (Name == "cache")
     Line.Room = parseNumber<int64_t>(Name, Text, 1, MaxExtent);
+  else if (Name == "chunk")
+    Line.MaxChunk = parseNumber<int64_t>(Name, Text, 1, MaxExtent);
   else if (Name == "layers-per-call")
     Line.LayersPerCall = parseNumber<int64_t>(Name, Text, 1, MaxExtent);
   else if (Text == "auto" || Text == "cuda" || Text == "sim")
@@ -107,8 +110,9 @@ static void setOption(CommandLine &Line, const std::string &Name,
 static CommandLine parseCommandLine(int Argc, char **Argv) {
   std::vector<option> Options = {{"help", no_argument, nullptr, 'h'},
                                  {"four-bit", no_argument, nullptr, 0}};
-  for (const char *Name : {"prompt", "steps", "temperature", "top-k", "top-p",
-                           "seed", "device", "cache", "layers-per-call"})
+  for (const char *Name :
+       {"prompt", "steps", "temperature", "top-k", "top-p", "seed", "device",
+        "cache", "chunk", "layers-per-call"})
     Options.push_back({Name, required_argument, nullptr, 0});
   Options.push_back({});
 
@@ -172,8 +176,9 @@ static void run(CommandLine Line) {
               Owner.cache().FromDisk - Before.FromDisk);
 
   Model.prefill();
-  std::printf("prefill: %.3f s, %zu tokens\n", Watch.lap(),
-              Line.Prompt.size() - 1);
+  std::printf("prefill: %.3f s, %zu tokens, %zu MiB of workspace\n",
+              Watch.lap(), Line.Prompt.size() - 1,
+              Model.workspaceBytes() >> 20);
 
   std::vector<int64_t> Tokens = Model.decode();
   double Seconds = Watch.lap();

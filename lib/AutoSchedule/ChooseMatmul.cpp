@@ -7,16 +7,23 @@
 using namespace weft;
 
 /// The multiply-adds that the busiest multiprocessor has, over its share of the
-/// peak, with the better of two tiles.
+/// peak, with the best of a few tiles.
 static double stagedWork(const MatmulSize &M, const Target &T) {
-  constexpr double TileRows = 128, Line = 64;
+  constexpr double Line = 64;
+  constexpr struct {
+    double Rows, Columns, Share;
+  } Tiles[] = {{128, 256, 0.82},
+               {128, 192, 0.75},
+               {128, 128, 0.72},
+               {64, 64, 0.38},
+               {64, 32, 0.22}};
   double Least = INFINITY;
-  for (auto [Columns, Share] : {std::pair(256, 0.82), {128, 0.72}}) {
-    double Tiles =
-        M.Batch * std::ceil(M.Rows / TileRows) * std::ceil(M.Columns / Columns);
+  for (auto [Rows, Columns, Share] : Tiles) {
+    double Count =
+        M.Batch * std::ceil(M.Rows / Rows) * std::ceil(M.Columns / Columns);
     Least =
-        std::min(Least, std::ceil(Tiles / T.Multiprocessors) * TileRows *
-                            Columns * std::ceil(M.Depth / Line) * Line / Share);
+        std::min(Least, std::ceil(Count / T.Multiprocessors) * Rows * Columns *
+                            std::ceil(M.Depth / Line) * Line / Share);
   }
   return Least;
 }
@@ -27,7 +34,7 @@ MatmulBy weft::chooseMatmul(ArrayRef<MatmulSize> Chain, const Target &T,
   // The library's includes the kernel that its neighbours then need.
   constexpr double LibraryShare = 0.77, MisalignedLibraryShare = 0.15,
                    LanesShare = 0.2, ScalarShare = 0.3, LibraryDRAMShare = 0.88,
-                   LibraryMicros = 3.5, LanesMicros = 1, StagesMicros = 4;
+                   LibraryMicros = 3.5, LanesMicros = 1, StagesMicros = 2.5;
   // The tensor cores idle for this share of the time that results take.
   constexpr double ExposedStores = 0.6;
   constexpr double FewRows = 64;
@@ -80,7 +87,7 @@ MatmulBy weft::chooseMatmul(ArrayRef<MatmulSize> Chain, const Target &T,
                   std::max(OwnBytes / Dram,
                            stagedWork(First, T) * T.Multiprocessors / Tensor +
                                ExposedStores * ResultOf(First) / Dram);
-  Library += First.HasEpilogue * 2 * ResultOf(First) / Dram;
+  Library += First.HasEpilogue * (LanesMicros + 2 * ResultOf(First) / Dram);
   return !HasLibrary || ((First.HasEpilogue || First.MisalignedBytes) &&
                          Staged < Library)
              ? MatmulBy::Stages

@@ -61,6 +61,7 @@ struct Segmenter {
   Error merge(ArrayRef<unsigned> Which, bool AsContraction = false);
   void reserveUpdate(ValueId Copy);
   bool markChain(ValueId V, unsigned Depth);
+  bool normalizesRows(ValueId V, unsigned Id) const;
   void tryMerge(unsigned Other, ValueId Anchor);
   void place(ValueId Anchor);
   bool hasMatmul(unsigned Id) const {
@@ -265,6 +266,25 @@ void Segmenter::tryMerge(unsigned Other, ValueId Anchor) {
   }
 }
 
+/// Whether \p V reduces rows that the group \p Id gives, for a reader that
+/// needs those rows too. That reader's kernel gets the reduction for nothing.
+bool Segmenter::normalizesRows(ValueId V, unsigned Id) const {
+  const Node &N = G[V];
+  if (N.Opcode != Op::Reduce || N.Axes != AxisList{G[N.Operands[0]].rank() - 1})
+    return false;
+  llvm::SmallSetVector<ValueId, 8> Later(llvm::from_range, Values[V].Readers);
+  // The reader may lie behind a small anchor, such as a reciprocal root.
+  for (ValueId Reader : ArrayRef(Values[V].Readers).take_front(MaxNestSources))
+    Later.insert_range(
+        ArrayRef(Values[Reader].Readers).take_front(MaxNestSources));
+  return llvm::any_of(Values[V].Sources, [&](ValueId Source) {
+    return groupOf(Source) == Id && bytes(Source) > bytes(V) &&
+           llvm::any_of(Later, [&](ValueId Reader) {
+             return llvm::is_contained(Values[Reader].Sources, Source);
+           });
+  });
+}
+
 void Segmenter::place(ValueId Anchor) {
   Value &Info = Values[Anchor];
   Info.Group = Groups.size();
@@ -298,7 +318,8 @@ void Segmenter::place(ValueId Anchor) {
     if (ValueId Member = Groups[Other].Members[0];
         Values[Member].InChain != Info.InChain)
       Postponed.push_back({Member, Anchor});
-    else
+    else if (Info.InChain || !hasMatmul(Other) ||
+             !normalizesRows(Anchor, Other))
       tryMerge(Other, Anchor);
 }
 

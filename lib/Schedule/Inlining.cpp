@@ -38,6 +38,13 @@ Error Inliner::findReads(ValueId V) {
               : operandIndex(F.Nodes, At, I, Root, [](unsigned, const Expr &) {
                   return Expr::unknown(~0u);
                 });
+      // A piece is read only where it exists, which for equal pieces is at the
+      // remainder. Its plain index would seem to reach into other tiles.
+      if (N.Opcode == Op::Concatenate)
+        if (const Expr &Piece = F[Operand].Extents[N.Axes[0]];
+            Piece.isConstant() && Piece != 0 &&
+            N.Extents[N.Axes[0]] == Piece * N.Operands.size())
+          Index[N.Axes[0]] = Index[N.Axes[0]] % Piece;
       int Budget = 4096;
       for (const Expr &E : Index)
         E.fitsBudget(Budget);

@@ -41,6 +41,8 @@ static const Fused Matmuls[] = {
     {Linear,
      "y = reshape(x @ transpose(w), [{0}, -1, 2, 16]); "
      "return stack([y[:, :, 0] - y[:, :, 1], y[:, :, 0] * y[:, :, 1]], 2)"},
+    {Linear, "y = reshape(x @ transpose(w), [{0}, -1, 32]); l = y[..., :16]; "
+             "h = y[..., 16:]; return concatenate([l - h, l * h], 2)"},
     {"x: f16[{0}, {2}], q: f16[{2}, {1}], k: f16[{2}, {1}], b: f16[{1}]",
      "return x @ q + b, x @ k + b"},
     {Linear, "y = relu(x @ transpose(w)); return y, sum(y, 0)", 2},
