@@ -5,6 +5,7 @@
 #include "weft/IdModel/Boxes.h"
 #include "weft/IdModel/Dependence.h"
 #include "weft/Trace/MatrixInstructions.h"
+#include "llvm/ADT/DenseMap.h"
 #include <cfloat>
 #include <cmath>
 
