@@ -256,7 +256,11 @@ bool Matcher::matchDisplaced(Contraction::Result &R) {
     if (!followReads(R.V, Root, Own, *R.StandsFor, Budget))
       return false;
   }
-  return R.StandsFor->size() == Own.size();
+  // A stack has a factor that no sum has. Each thread computes all of it.
+  for (Factor X : Own)
+    if (!R.StandsFor->contains(X))
+      Short.push_back(X);
+  return isShort(Short);
 }
 
 bool Matcher::matchResults() {

@@ -17,13 +17,12 @@ static bool isLeftOver(const LoopDomain &Domain, const Nest::Loop &L,
              Domain.nest().findBase(A.Id)->Repeats.has_value() == Repeats;
     });
   };
-  if (!Mentions(/*Repeats=*/false))
-    return Domain.inLoops(L.Coordinate) == L.variable() ||
-           Mentions(/*Repeats=*/true);
-  return Mentions(/*Repeats=*/true) &&
-         llvm::none_of(Reduced, [&](int64_t Axis) {
-           return L.dependsOn(Domain.axes()[Axis].Bases);
-         });
+  auto Reduces = [&](int64_t Axis) {
+    return L.dependsOn(Domain.axes()[Axis].Bases);
+  };
+  return Domain.inLoops(L.Coordinate) == L.variable() &&
+         (!Mentions(/*Repeats=*/false) ||
+          (Mentions(/*Repeats=*/true) && llvm::none_of(Reduced, Reduces)));
 }
 
 /// Finds the loops along which \p V varies, and those that it reduces or scans.

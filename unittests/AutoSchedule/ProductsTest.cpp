@@ -10,11 +10,11 @@ static constexpr CompileOptions Own = {.CutRefusedKernels = false};
 static constexpr CompileOptions Invariant = {
     .LibraryMatmul = true, .CutRefusedKernels = false, .BatchInvariant = true};
 
-/// Four queries attend to those of 1024 tokens that \p Mask keeps.
+/// Four queries attend to those of 4096 tokens that \p Mask keeps.
 static std::string attention(StringRef Mask) {
   return program(
-      "q: bf16[4, 32], k: bf16[1024, 32], v: bf16[1024, 32], n: i64[]",
-      formatv("t = arange(1024); s = astype(q @ transpose(k), f32) / 8; "
+      "q: bf16[4, 32], k: bf16[4096, 32], v: bf16[4096, 32], n: i64[]",
+      formatv("t = arange(4096); s = astype(q @ transpose(k), f32) / 8; "
               "return astype(softmax(where({}, s, -inf)), bf16) @ v",
               Mask)
           .str());
@@ -28,13 +28,13 @@ static const std::string FourBits = program(
 TEST(ProductsTest, AttentionReadsOnlyWhatItsMaskKeeps) {
   auto BytesRead = [](StringRef Mask, double Length) {
     std::string Text = attention(Mask);
-    RunOptions Options{.Compile = Own};
+    RunOptions Options{.Compile = Invariant};
     Options.Inputs = cantFail(randomInputs(parsed(Text).Function, {}, 1));
     Options.Inputs.back() = HostTensor(DType::I64, {}, {Length});
     return checkProgram(Text, Options).BytesRead;
   };
-  constexpr uint64_t Cache = 2 * 1024 * 32 * 2;
-  EXPECT_GE(BytesRead("t < n", 1024), Cache);
+  constexpr uint64_t Cache = 2 * 4096 * 32 * 2;
+  EXPECT_GE(BytesRead("t < n", 4096), Cache);
   EXPECT_LT(BytesRead("t < n", 100), Cache / 4);
   EXPECT_LT(BytesRead("(t < n) & (t >= n - 64)", 700), Cache / 4);
   // The results are NaN.

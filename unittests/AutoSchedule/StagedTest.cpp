@@ -61,7 +61,7 @@ static const Fused Attentions[] = {
 TEST(StagedTest, AGatheredMaskKeepsAttentionWhole) {
   Compiled C(
       program("q: f16[2, 512, 64], k: f16[2, 512, 64], m: bool[9], i: i64[512]",
-              "seen = m[clip(i * i * i, 0, 8) // i % 9]; s = astype(q @ "
+              "seen = m[floor_divide(9, i) % i % 9]; s = astype(q @ "
               "swapaxes(k, 1, 2), f32); "
               "o = astype(softmax(where(seen, s, -inf)), f16) @ k; "
               "return where(any(seen), o, 0)"),
