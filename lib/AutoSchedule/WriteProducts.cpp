@@ -374,6 +374,10 @@ void ProductWriter::divideResults(LoopWriter &W) {
   int64_t Count = W.has(Rows) ? W.Loops[W.find(Rows)].second.constant() : 1;
   if (Count >= MaxRun * C.block())
     W.split(Rows, MaxRun, ColumnRun);
+  // A fixed order may leave the sums fewer warps than this, and an instruction
+  // needs whole ones.
+  if (Count > Target::WarpSize)
+    Count = llvm::alignTo(Count, Target::WarpSize);
   W.split(Rows, std::min(Count, C.block()), LowLanes);
   W.rename(Rows, ColumnUnroll);
   W.parallelize(kindOf);

@@ -100,7 +100,12 @@ std::optional<Box> Box::find(const SourceElement &E, ArrayRef<Expr> Strides,
     if (At != atCorner(At))
       return std::nullopt;
   for (const Expr &Offset : {Found.Stride, Found.Start[0], Found.Rest})
-    if (Offset.divisor() % (16 / sizeOf(Type)) || !Offset.isNonNegative())
+    if (Offset.divisor() % (16 / sizeOf(Type)))
+      return std::nullopt;
+  // The rest is the address of an element too, although its bounds may not show
+  // that.
+  for (const Expr &Offset : {Found.Stride, Found.Start[0], Corner})
+    if (!Offset.isNonNegative())
       return std::nullopt;
   return Found;
 }

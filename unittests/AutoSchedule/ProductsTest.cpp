@@ -133,6 +133,12 @@ TEST(BatchInvarianceTest, FewerChunksThanWarps) {
                  {.Compile = Invariant});
 }
 
+TEST(BatchInvarianceTest, MoreResultsThanThreadsThatSum) {
+  checkRoundTrip(program("q: f16[1, 80], k: f16[17, 80]",
+                         "return softmax(q @ transpose(k)) @ k"),
+                 {.Compile = Invariant});
+}
+
 /// The first row of a function's result, where B is \p Batch. Only the first
 /// axis of an input may be B, so the random inputs start alike for any batch.
 static std::vector<uint8_t> firstRow(Function &F, int64_t Batch) {

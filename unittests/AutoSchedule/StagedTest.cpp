@@ -79,6 +79,8 @@ static void checkStaged(const std::string &Text) {
 TEST(StagedTest, RaggedMatmulsAreRight) {
   for (const Fused &One : Matmuls)
     checkStaged(One.at(72, 96, 72));
+  // The batch and the tiles of these columns merge into one quotient.
+  checkStaged(Fused{Heads, "return q @ swapaxes(k, 1, 2)"}.at(100, 128, 16));
   // These rows are copied to align them.
   checkStaged(Matmuls[0].at(67, 69, 35));
 }
