@@ -57,6 +57,15 @@ def test_entry_serves_only_its_own_settings(ctx: Context):
             assert not is_hit()
 
 
+def test_float_that_tracing_fixes_is_never_stale(ctx: Context):
+    def function(x, s):
+        return F.rms_norm((x * s).clamp(-s, s), (13,), eps=s / 8)
+
+    fn, x = ctx.compile(function, None), ctx.randn(4, 13)
+    for s in 0.5, 1.5, 2.25, 0.75:
+        same(fn(x, s), function(x, s))
+
+
 def test_entry_keeps_its_guards(ctx: Context):
     def function(a, b):
         a.mul_(2)

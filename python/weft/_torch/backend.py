@@ -53,7 +53,7 @@ def _compile_graph(
     module: GraphModule, inputs: Sequence[Any], *, options: Options, observe: Observer | None
 ) -> Callable[..., Any]:
     passes = PassCompiler(options, len(inputs), observe)
-    is_cached = not observe and caching.is_enabled(inputs)
+    is_cached = not observe and caching.is_enabled(module, inputs)
 
     def compiler(kind: str) -> Any:
         function = functools.partial(passes.compile, kind)
@@ -69,7 +69,7 @@ def _compile_graph(
     )
     try:
         with (
-            caching.settings(options),
+            caching.settings(module, options),
             corrected_decompositions(options),
             # With this, PyTorch keeps the draws that nothing uses, which advance the generator in eager too.
             torch._inductor.config.patch(fallback_random=options.fallback_random),

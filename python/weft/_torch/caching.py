@@ -8,6 +8,7 @@ import functools
 import hashlib
 import os
 import pickle
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,6 +16,7 @@ from typing import Any, NoReturn
 import torch
 from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable, SerializableCallable
 from torch._functorch import config
+from torch.fx import GraphModule
 
 from weft import Error, __version__
 from weft._torch.guards import Check, guarded
@@ -27,10 +29,17 @@ def is_ahead_of_time() -> bool:
     return bool(config.bundled_autograd_cache and config.strict_autograd_cache)
 
 
-def is_enabled(inputs: Sequence[Any]) -> bool:
+def _has_symbolic_floats(module: GraphModule) -> bool:
+    """Tracing may fix such a float's value, and an entry keeps no guard for that."""
+    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
+    return any(isinstance(node.meta.get("example_value"), torch.SymFloat) for graph in graphs for node in graph.nodes)
+
+
+def is_enabled(module: GraphModule, inputs: Sequence[Any]) -> bool:
     # For nested inputs, PyTorch returns a function through which the cached entry cannot be reached.
     is_flat = not any(isinstance(value, list | tuple | dict) for value in inputs)
-    return is_flat and (os.environ.get("WEFT_CACHE_DIR") != "" or is_ahead_of_time())
+    is_wanted = os.environ.get("WEFT_CACHE_DIR") != "" and not _has_symbolic_floats(module)
+    return is_flat and (is_wanted or is_ahead_of_time())
 
 
 @functools.cache
@@ -62,10 +71,12 @@ def _tag(options: Options) -> str:
 
 
 @contextlib.contextmanager
-def settings(options: Options) -> Iterator[None]:
+def settings(module: GraphModule, options: Options) -> Iterator[None]:
     """An entry is stored once both passes are compiled, which must be while these settings hold."""
+    # `aot_compile` needs an entry even so, but must not find an earlier one.
+    tag = uuid.uuid4().hex if _has_symbolic_floats(module) else _tag(options)
     with (
-        torch.compiler.config.patch(cache_key_tag=_tag(options)),  # type: ignore[attr-defined]
+        torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         config.patch(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True),
     ):
         yield
