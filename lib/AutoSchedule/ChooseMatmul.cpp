@@ -32,10 +32,11 @@ MatmulBy weft::chooseMatmul(ArrayRef<MatmulSize> Chain, const Target &T,
                             bool HasLibrary, bool MayStage) {
   // The shares of the peaks that each side reaches, and what a launch costs it.
   // The library's includes the kernel that its neighbours then need.
-  constexpr double LibraryShare = 0.77, MisalignedLibraryShare = 0.15,
+  constexpr double LibraryShare = 0.79, MisalignedLibraryShare = 0.15,
                    LanesShare = 0.2, ScalarShare = 0.3, LibraryDRAMShare = 0.88,
                    LibraryMicros = 3.5, LanesMicros = 1, StagesMicros = 2.5;
-  // The tensor cores idle for this share of the time that results take.
+  // The tensor cores idle during an epilogue, and for this share of the time
+  // that its stores take.
   constexpr double ExposedStores = 0.6;
   constexpr double FewRows = 64;
   double Dram = T.share(T.Card.DRAMBytes) * T.Multiprocessors,
@@ -82,14 +83,17 @@ MatmulBy weft::chooseMatmul(ArrayRef<MatmulSize> Chain, const Target &T,
   }
   if (!MayStage)
     return HasLibrary ? MatmulBy::Library : MatmulBy::Lanes;
-  double Staged = StagesMicros +
-                  2 * (First.CopiedBytes + First.MisalignedBytes) / Dram +
-                  std::max(OwnBytes / Dram,
-                           stagedWork(First, T) * T.Multiprocessors / Tensor +
-                               ExposedStores * ResultOf(First) / Dram);
-  Library += First.HasEpilogue * (LanesMicros + 2 * ResultOf(First) / Dram);
-  return !HasLibrary || ((First.HasEpilogue || First.MisalignedBytes) &&
-                         Staged < Library)
+  double Exposed = ExposedStores * ResultOf(First) / Dram +
+                   First.Batch * First.Rows * First.Columns *
+                       First.Epilogue.value_or(0) / (Target::WarpSize * Issue);
+  double Staged =
+      StagesMicros + 2 * (First.CopiedBytes + First.MisalignedBytes) / Dram +
+      std::max(OwnBytes / Dram,
+               stagedWork(First, T) * T.Multiprocessors / Tensor + Exposed);
+  if (First.Epilogue)
+    Library += LanesMicros + 2 * ResultOf(First) / Dram;
+  return !HasLibrary ||
+                 ((First.Epilogue || First.MisalignedBytes) && Staged < Library)
              ? MatmulBy::Stages
              : MatmulBy::Library;
 }

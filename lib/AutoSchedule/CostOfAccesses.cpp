@@ -233,7 +233,10 @@ void CostModel::TrafficCounter::addDirect(const Access &A) {
     if (!InEachRow && C.AlignmentClasses > 1)
       return holdInLoop(Vectors * C.Vector, A.ElementBytes);
   }
-  if (isAtomic(A))
+  if (const Node &N = Model.F[A.Tensor];
+      isAtomic(A) &&
+      (Width * A.ElementBytes < Target::VectorBytes ||
+       !ir::storesVectors(N.Combine, N.Type, Model.T.addsVectors())))
     Width = 1;
   if (C.CopyWidth && isCached(A))
     Width = C.CopyWidth;

@@ -18,7 +18,10 @@ static double workOf(const Fragment &F, const VaryingFactors &Varying,
   for (ValueId V = F.size(); V--;) {
     if (!Needed[V] || F[V].Opcode == Op::Reduce)
       continue;
-    if (isElementwise(F[V].Opcode) && !widensFloat(F.Nodes, V))
+    // Pairs of narrow floats need no conversions between their ops.
+    bool Rounds = F[V].Opcode == Op::Cast && F[V].Type >= DType::F16 &&
+                  F[F[V].Operands[0]].Type == DType::F32;
+    if (isElementwise(F[V].Opcode) && !widensFloat(F.Nodes, V) && !Rounds)
       Work += costOf(F.Nodes, V);
     // What a broadcast repeats further down is shared by many elements.
     for (ValueId Operand : F[V].Operands)

@@ -59,6 +59,8 @@ void MatrixSearch::countExchange(ValueId V, Tiling &C, double &Instructions,
 void MatrixSearch::add(Tiling C) {
   constexpr int64_t MaxElements = 64, MaxInstructions = 4096,
                     BaseRegisters = 24, Reserved = 2048;
+  // Code of this length, with no loop, waits for its fetch half of the time.
+  constexpr double LongCode = 1500;
   const Target &T = P.T;
   int64_t Elements = 1;
   for (size_t I = 0; I < Inner.size(); ++I)
@@ -76,7 +78,7 @@ void MatrixSearch::add(Tiling C) {
         A.Bytes *
         (Run >= extent(Inner.size() - 1)
              ? 1
-             : 1 + std::pow(0.75 * Target::SectorBytes / (Run * A.ElementBytes),
+             : 1 + std::pow(Target::SectorBytes / 2.0 / (Run * A.ElementBytes),
                             2));
     Instructions += Loops.isLarge(A) * 2.0 * Elements / C.Vector;
   }
@@ -95,7 +97,8 @@ void MatrixSearch::add(Tiling C) {
       K.LaunchTime +
       smoothMaximum(
           {Bytes / T.Multiprocessors / T.share(T.Card.DRAMBytes),
-           OnEach * divideCeil(C.block(), Target::WarpSize) * Instructions /
+           OnEach * divideCeil(C.block(), Target::WarpSize) * Instructions *
+               (1 + std::pow(Instructions / LongCode, 2)) /
                (K.IssueRate * T.share(T.Card.WarpInstructions)),
            std::ceil(OnEach / C.BlocksPerSM) *
                (Latency + Instructions * K.InstructionLatency),

@@ -6,6 +6,7 @@
 #include "weft/IdModel/Dependence.h"
 #include "weft/Trace/MatrixInstructions.h"
 #include "llvm/ADT/DenseMap.h"
+#include "llvm/ADT/SetVector.h"
 #include <cfloat>
 #include <cmath>
 
@@ -46,7 +47,7 @@ struct Assigner {
   SmallVector<ValueId> Reached;
   /// The Bits that they get, unless this is 0 and they keep theirs.
   uint64_t ChainBits = 0;
-  std::vector<bool> HasEpilogue = std::vector<bool>(Old.size());
+  std::vector<SmallVector<ValueId, 2>> Users{Old.size()};
   /// Whether they have cut the rows of one whose right operand is the larger.
   bool CutFewRows = false;
 
@@ -63,6 +64,7 @@ struct Assigner {
     return G.add({Op::Constant, Type, std::move(Extents), {}, {}, {}, Bits});
   }
 
+  std::optional<double> workOfEpilogue(ValueId V) const;
   MatmulSize sizeOfMatmul(ValueId V) const;
   ValueId cut(ValueId V, const Range &R);
   ValueId resize(ValueId V, const Range &R, bool Below, unsigned Depth = 0);
@@ -80,6 +82,47 @@ struct Assigner {
   Graph run();
 };
 } // namespace
+
+/// Rows that are reduced and also kept, as in a norm, need a kernel of their
+/// own anyway. That does the elementwise work before it for nothing.
+std::optional<double> Assigner::workOfEpilogue(ValueId V) const {
+  constexpr size_t MaxNodes = 96;
+  constexpr double ReduceWork = 6;
+  auto IsInLine = [&](ValueId X) {
+    Op Kind = Old[X].Opcode;
+    return isElementwise(Kind) || Kind == Op::Concatenate ||
+           (isView(Kind) && Kind != Op::Broadcast);
+  };
+  llvm::SmallSetVector<ValueId, 16> Nodes;
+  Nodes.insert(V);
+  double Work = 0;
+  bool Computes = false, ReducesRows = false, Keeps = false;
+  for (size_t I = 0; I < Nodes.size() && I < MaxNodes; ++I) {
+    Keeps |= Users[Nodes[I]].size() < Uses[Nodes[I]];
+    for (ValueId User : ArrayRef(Users[Nodes[I]]).take_front(MaxNodes)) {
+      const Node &N = Old[User];
+      Computes |= isElementwise(N.Opcode) || N.Opcode == Op::Reduce;
+      if (N.Opcode == Op::Reduce) {
+        Work += ReduceWork;
+        ReducesRows |= N.Axes == AxisList{Old[Nodes[I]].rank() - 1};
+      } else if (IsInLine(User)) {
+        Nodes.insert(User);
+      } else {
+        Keeps = true;
+      }
+    }
+  }
+  if (!Computes || (ReducesRows && (Keeps || Nodes.size() > MaxNodes)))
+    return std::nullopt;
+  // The epilogue also computes its other operands.
+  for (size_t I = 1; I < Nodes.size() && I < MaxNodes; ++I) {
+    const Node &N = Old[Nodes[I]];
+    if (isElementwise(N.Opcode) && !widensFloat(Old.nodes(), Nodes[I]))
+      Work += costOf(Old.nodes(), Nodes[I]);
+    Nodes.insert_range(llvm::make_filter_range(N.Operands, IsInLine));
+  }
+  return Work;
+}
 
 MatmulSize Assigner::sizeOfMatmul(ValueId V) const {
   const Node &N = Old[V];
@@ -111,7 +154,7 @@ MatmulSize Assigner::sizeOfMatmul(ValueId V) const {
         }))
       S.MisalignedBytes += Distinct * sizeOf(N.Type);
   }
-  S.HasEpilogue = HasEpilogue[V];
+  S.Epilogue = workOfEpilogue(V);
   return S;
 }
 
@@ -443,12 +486,9 @@ Graph Assigner::run() {
           double(Sizes.hint(R->Extent)) /
               Sizes.extentHint(Old[N.Operands[0]].Extents[R->Axis]) -
           1;
-  for (ValueId V = Old.size(); V--;)
-    if (Op Kind = Old[V].Opcode;
-        Uses[V] && (isElementwise(Kind) || Kind == Op::Reduce ||
-                    (isView(Kind) && Kind != Op::Broadcast && HasEpilogue[V])))
-      for (ValueId Operand : Old[V].Operands)
-        HasEpilogue[Operand] = true;
+  for (auto [V, N] : llvm::enumerate(Old.nodes()))
+    for (ValueId Operand : Uses[V] ? ArrayRef(N.Operands) : ArrayRef<ValueId>())
+      Users[Operand].push_back(V);
   llvm::DenseMap<ValueId, ValueId> Weighed;
   for (auto [V, N] : llvm::enumerate(Old.nodes()))
     if (auto W = Uses[V] && N.Opcode == Op::Matmul ? matchSoftmax(N.Operands[0])

@@ -155,6 +155,7 @@ Error KernelBuilder::build(Kernel &Scheduled) {
       Code.WideIndices |=
           !S.sizes().implies(Condition::lessEqual(Size, limits::NarrowIndex));
   }
+  Code.AddsVectors = T.addsVectors();
   Code.MinBlocks = std::min<unsigned>(
       Scheduled.MinBlocks,
       T.ThreadsPerSM / llvm::alignTo(Code.Threads, Target::WarpSize));

@@ -21,6 +21,15 @@ bool Collectives::checkStaged(ValueId V) {
   if (extentOf(Domain, LoopKind::Thread) != K.Code.Threads)
     B.fail(V, "uses " + Name + ", so its loops must have all " +
                   Twine(K.Code.Threads) + " threads of the block");
+  // One instruction's sums cannot spill.
+  constexpr int64_t OtherRegisters = 32;
+  if (int64_t Needed = Tile::Sums * tileExtent(V, LoopGraph::Pairs) *
+                           tileExtent(V, LoopGraph::Runs) +
+                       OtherRegisters;
+      Needed * K.Code.Threads * std::max(K.Code.MinBlocks, 1u) >
+      Target::RegistersPerSM)
+    B.fail(V, "uses " + Name + ", so each thread needs " + Twine(Needed) +
+                  " registers, and there are too many threads or min_blocks");
   // Boxes have zeros only past the end of an axis.
   Shape Index = Domain.index(), Extents = rootShape(F.Nodes, V);
   for (const Condition &Real : loopsOf(V).Reduced.Mask)

@@ -32,8 +32,9 @@ static constexpr struct Architecture {
 } Architectures[] = {{121, 88}, {120, 87}, {110, 90}, {103, 88}, {100, 86},
                      {90, 80},  {89, 80},  {87, 80},  {86, 80},  {80, 80}};
 
-/// Whether \p M uses what PTX 8.1 added: st.async, and fp8 conversions on
-/// sm_89. Other kernels are stamped 8.0, which a driver for CUDA 12.0 takes.
+/// Whether \p M uses what PTX 8.1 added: st.async, vector atomics, and fp8
+/// conversions on sm_89. Other kernels are stamped 8.0, which a driver for
+/// CUDA 12.0 takes.
 static bool needsPTX81(const Module &M, unsigned SM) {
   for (const Function &F : M)
     for (const Instruction &I : instructions(F)) {
@@ -44,7 +45,7 @@ static bool needsPTX81(const Module &M, unsigned SM) {
       StringRef Text = Call->isInlineAsm()
                            ? cast<InlineAsm>(Callee)->getAsmString()
                            : Callee->getName();
-      if (Text.contains("st.async") ||
+      if (Text.contains("st.async") || Text.starts_with("red.") ||
           (SM == 89 && (Text.contains("e4m3x2") || Text.contains("e5m2x2"))))
         return true;
     }

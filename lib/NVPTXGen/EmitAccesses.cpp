@@ -329,11 +329,11 @@ void KernelEmitter::emitCopies(ArrayRef<ir::StepId> Which) {
     onlyIf(C.Fills, [&] { B.CreateAlignedStore(C.Loaded, C.To, C.Bytes); });
 }
 
-void KernelEmitter::emitAtomic(const ir::Store &S, Value *Address) {
+void KernelEmitter::emitAtomic(const ir::Store &S, Value *Address,
+                               Value *Update) {
   using llvm::AtomicRMWInst;
   constexpr auto Relaxed = llvm::AtomicOrdering::Monotonic;
   llvm::SyncScope::ID Device = B.getContext().getOrInsertSyncScopeID("device");
-  Value *Update = In[0];
   Align Bytes(sizeOf(S.Element));
   if (S.Atomic == Combiner::Sum) {
     B.CreateAtomicRMW(isFloat(S.Element) ? AtomicRMWInst::FAdd
@@ -390,8 +390,10 @@ void KernelEmitter::emit(const ir::Store &S) {
     if (S.Atomic == Combiner::Replace)
       B.CreateAlignedStore(Vector, Address,
                            Align(In.size() * sizeOf(S.Element)));
+    else if (In.size() > 1)
+      gpu::addVector(B, Address, In);
     else
-      emitAtomic(S, Address);
+      emitAtomic(S, Address, In[0]);
   });
   if (isUniform(A))
     return;
@@ -399,9 +401,12 @@ void KernelEmitter::emit(const ir::Store &S) {
     Index.enterScope();
     for (auto [Lane, When] : llvm::enumerate(A.Lanes))
       onlyIf(Index.emit(When), [&] {
-        B.CreateAlignedStore(B.CreateExtractElement(Vector, Lane),
-                             B.CreateConstGEP1_32(Element, Address, Lane),
-                             Align(sizeOf(S.Element)));
+        Value *Own = B.CreateConstGEP1_32(Element, Address, Lane);
+        if (S.Atomic == Combiner::Replace)
+          B.CreateAlignedStore(B.CreateExtractElement(Vector, Lane), Own,
+                               Align(sizeOf(S.Element)));
+        else
+          emitAtomic(S, Own, In[Lane]);
       });
     Index.leaveScope();
   });

@@ -144,7 +144,7 @@ struct KernelEmitter {
   void emitLoads(ArrayRef<ir::StepId> Which);
   void emitCopies(ArrayRef<ir::StepId> Which);
   Value *storedVector(const ir::Store &S);
-  void emitAtomic(const ir::Store &S, Value *Address);
+  void emitAtomic(const ir::Store &S, Value *Address, Value *Update);
   void emit(const ir::Store &S);
 };
 } // namespace weft

@@ -143,6 +143,17 @@ SmallVector<Value *, 3> weft::gpu::multiplyTiles(Builder &B,
   });
 }
 
+void weft::gpu::addVector(Builder &B, Value *Global, ArrayRef<Value *> Terms) {
+  Type *F32 = B.getFloatTy();
+  auto *Signature = FunctionType::get(
+      B.getVoidTy(), {Global->getType(), F32, F32, F32, F32}, false);
+  B.CreateCall(InlineAsm::get(
+                   Signature,
+                   "red.relaxed.gpu.global.add.v4.f32 [$0], {$1, $2, $3, $4};",
+                   "l,f,f,f,f,~{memory}", /*hasSideEffects=*/true),
+               {Global, Terms[0], Terms[1], Terms[2], Terms[3]});
+}
+
 Value *weft::gpu::loadOnce(Builder &B, Value *Global, bool FetchesAround) {
   Value *Policy = computeInAssembly(
       B, B.getInt64Ty(), "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;",

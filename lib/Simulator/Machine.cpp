@@ -312,6 +312,14 @@ static void updateGlobal(Thread &T, Site Where, uint64_t Address) {
   loadGlobal(T, Where, Address);
 }
 
+static void addVector(Thread &T, Site Where, float *To, float X, float Y,
+                      float Z, float W) {
+  Where.Bytes = Where.Alignment = Target::VectorBytes;
+  updateGlobal(T, Where, reinterpret_cast<uint64_t>(To));
+  for (float Term : {X, Y, Z, W})
+    *To++ += Term;
+}
+
 static char *sharedMemory(Thread &T) { return T.Home->Memory.data(); }
 
 static void checkAt(Thread &T, int64_t Offset, unsigned Bytes,
@@ -398,6 +406,7 @@ ArrayRef<Import> sim::operations() {
       {"nvvm.shfl.sync.bfly.i32", (void *)shuffleXor},
       {"nvvm.vote.any.sync", (void *)anyLane},
       {"nvvm.shfl.sync.up.i32", (void *)shuffleUp},
+      {"red.relaxed.gpu.global.add.v4.f32", (void *)addVector},
       {"createpolicy.fractional", (void *)createPolicy},
       {"ld.global.L1::no_allocate", (void *)loadOnce},
       {"nvvm.cp.async.ca.shared.global.4.s", (void *)copyAsync<4>},

@@ -17,8 +17,9 @@ struct MatmulSize {
   double OperandBytes, CopiedBytes;
   /// The bytes of its operands whose rows start at no multiples of 16 bytes.
   double MisalignedBytes;
-  /// Whether an op that could be its epilogue takes its result.
-  bool HasEpilogue;
+  /// The instructions for each result of its epilogue, if that would save a
+  /// kernel.
+  std::optional<double> Epilogue;
 };
 
 enum class MatmulBy : uint8_t {

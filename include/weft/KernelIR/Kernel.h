@@ -88,6 +88,7 @@ struct Remark {
 struct Kernel {
   unsigned Threads = 1, Cluster = 1, SharedBytes = 0, MinBlocks = 0;
   bool WideIndices = false;
+  bool AddsVectors = false; ///< As its Target does.
   std::vector<Parameter> Parameters;
   unsigned TensorMaps = 0; ///< They follow the parameters.
   std::vector<Part> Parts;

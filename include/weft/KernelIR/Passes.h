@@ -46,6 +46,8 @@ std::string packRegisters(Part &P, const Kernel &K);
 /// \p MostElements those of the kernel's largest.
 bool shiftsVector(unsigned ElementBytes, unsigned AlignedBytes,
                   int64_t Elements, int64_t MostElements);
+/// Whether stores that combine by \p Atomic can move a whole vector.
+bool storesVectors(Combiner Atomic, DType Element, bool AddsVectors);
 
 /// Whether this number of scalar \p Loads from one tensor are packed in pairs.
 bool packsInPairs(unsigned ElementBytes, size_t Loads);

@@ -53,6 +53,8 @@ SmallVector<Value *, 3> multiplyTiles(Builder &B, ArrayRef<Value *> Left,
 /// nothing in L1 and are the first to leave L2. With \p FetchesAround, L2 gets
 /// their whole 256 bytes.
 Value *loadOnce(Builder &B, Value *Global, bool FetchesAround);
+/// Adds to each of four aligned f32 atomically.
+void addVector(Builder &B, Value *Global, ArrayRef<Value *> Terms);
 
 /// Copies 4, 8 or 16 aligned bytes, which are zeros unless \p Reads. They
 /// arrive when the issuing thread has committed their group and waited until at

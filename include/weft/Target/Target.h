@@ -46,6 +46,9 @@ struct Target {
 
   /// One multiprocessor's share of one of the card's rates, in a microsecond.
   double share(unsigned Rate) const { return 1e3 * Rate / CardMultiprocessors; }
+  /// Whether it adds four f32 atomically at once. That needs PTX 8.1, as
+  /// clusters do.
+  bool addsVectors() const { return MaxCluster > 1; }
   /// Whether it computes in f64 as fast as it compares and selects integers.
   bool hasFastDoubles() const { return SM == 80 || SM == 90 || SM == 100; }
   /// The multiply-adds of 16-bit floats that a multiprocessor's tensor cores

@@ -18,6 +18,11 @@ bool ir::shiftsVector(unsigned ElementBytes, unsigned AlignedBytes,
          MostElements >= 1 << 19;
 }
 
+bool ir::storesVectors(Combiner Atomic, DType Element, bool AddsVectors) {
+  return Atomic == Combiner::Replace ||
+         (AddsVectors && Atomic == Combiner::Sum && Element == DType::F32);
+}
+
 /// The elements that \p S reads or writes, if it is an access.
 static Access *accessOf(Step &S) {
   return S.as<Load>()    ? &S.as<Load>()->From
@@ -71,11 +76,12 @@ Vectorizer::findNeighbours(const Block &Stretch) {
       Copied->To = Copied->To - Offset;
     if (!Common.as<Load>())
       Common = {Common.Fields};
-    bool Atomic =
-        Common.as<Store>() && Common.as<Store>()->Atomic != Combiner::Replace;
+    auto *Stored = Common.as<Store>();
+    bool Alone = Stored &&
+                 !storesVectors(Stored->Atomic, Stored->Element, K.AddsVectors);
     size_t Group =
-        Atomic ? Groups.size()
-               : GroupOf.try_emplace(Common, Groups.size()).first->second;
+        Alone ? Groups.size()
+              : GroupOf.try_emplace(Common, Groups.size()).first->second;
     Groups.resize(std::max(Groups.size(), Group + 1));
     Groups[Group].emplace(Offset, Id);
   }
@@ -118,6 +124,9 @@ SmallVector<StepId, 8> Vectorizer::takeVector(Neighbours &Left) {
     ++Count;
   if (Count < Whole || !mayShift(S, Bytes))
     Count = llvm::bit_floor(std::clamp(Bytes / sizeOf(Element), 1u, Count));
+  if (S.as<Store>() && S.as<Store>()->Atomic != Combiner::Replace &&
+      Count < Whole)
+    Count = 1;
   SmallVector<StepId, 8> Lanes;
   for (unsigned Lane = 0; Lane < Count; ++Lane)
     Lanes.push_back(Left.extract(Left.lower_bound(Start + Lane)).mapped());
