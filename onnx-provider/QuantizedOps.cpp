@@ -55,13 +55,33 @@ static Tensor centered(const Tensor &X, const Value &Zero) {
   return astype(X, DType::I32) - astype(Zero, DType::I32);
 }
 
+/// The tensor cores take i8, so u8 moves down by 128, and its zero point too.
+static std::pair<Tensor, Tensor> asSigned(const Tensor &X, const Tensor &Zero) {
+  int64_t Shift = X.dtype() == DType::U8 ? 128 : 0;
+  return {astype(centered(X, Shift), DType::I8), centered(Zero, Shift)};
+}
+
+/// `(A - ZeroOfA) @ (B - ZeroOfB)`, with the zero points taken out of the sums.
+static Tensor multiplyCentered(Tracer &T, const Tensor &A,
+                               const Tensor &ZeroOfA, const Tensor &B,
+                               const Tensor &ZeroOfB) {
+  if (T.shape(A).size() < 2 || T.shape(B).size() < 2)
+    return matmul(centered(A, ZeroOfA), centered(B, ZeroOfB));
+  auto [X, Left] = asSigned(A, ZeroOfA);
+  auto [Y, Right] = asSigned(B, ZeroOfB);
+  return matmul(X, Y, DType::I32) -
+         Left * sum(astype(Y, DType::I32), -2, true, DType::I32) -
+         sum(centered(X, Left), -1, true, DType::I32) * Right;
+}
+
 static Value matMulInteger(Tracer &T) {
-  return matmul(centered(T[0], T.has(2) ? perRow(T, 2) : 0),
-                centered(T[1], T.has(3) ? T[3] : 0));
+  Tensor None = astype(Value(0), DType::I32);
+  return multiplyCentered(T, T[0], T.has(2) ? perRow(T, 2) : None, T[1],
+                          T.has(3) ? T[3] : None);
 }
 
 static Value qLinearMatMul(Tracer &T) {
-  Tensor Sums = matmul(centered(T[0], perRow(T, 2)), centered(T[3], T[5]));
+  Tensor Sums = multiplyCentered(T, T[0], perRow(T, 2), T[3], T[5]);
   Tensor Scale = asF32(perRow(T, 1)) * asF32(T[4]) / asF32(perRow(T, 6));
   return reshape(rint(asF32(Sums) * Scale) + asF32(perRow(T, 7)),
                  T.shape(Sums));

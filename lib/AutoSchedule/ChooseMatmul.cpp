@@ -28,6 +28,17 @@ static double stagedWork(const MatmulSize &M, const Target &T) {
   return Least;
 }
 
+static bool hasAsyncInstructions(const Target &T) {
+  return llvm::any_of(MatrixInstructions, [&](const MatrixInstruction &I) {
+    return I.IsAsync && I.runsOn(T.SM);
+  });
+}
+
+/// The other instructions need registers for their operands too.
+int64_t weft::stagedChunk(const Target &T) {
+  return hasAsyncInstructions(T) ? 128 : 64;
+}
+
 MatmulBy weft::chooseMatmul(ArrayRef<MatmulSize> Chain, const Target &T,
                             bool HasLibrary, bool MayStage) {
   // The shares of the peaks that each side reaches, and what a launch costs it.
@@ -45,9 +56,7 @@ MatmulBy weft::chooseMatmul(ArrayRef<MatmulSize> Chain, const Target &T,
   auto ResultOf = [](const MatmulSize &M) {
     return M.Batch * M.Rows * M.Columns * sizeOf(M.Type);
   };
-  MayStage &= llvm::any_of(MatrixInstructions, [&](const MatrixInstruction &I) {
-    return I.isStaged() && I.runsOn(T.SM);
-  });
+  HasLibrary &= Chain.back().Type >= DType::F16;
   double Library = 0, OwnBytes = 0, OwnCompute = 0;
   for (const MatmulSize &M : Chain) {
     double Work = M.Batch * M.Rows * M.Columns * M.Depth,
@@ -60,10 +69,11 @@ MatmulBy weft::chooseMatmul(ArrayRef<MatmulSize> Chain, const Target &T,
                                              : LibraryShare * Tensor));
     // A chain neither writes its scores nor reads its weights.
     OwnBytes += M.OperandBytes + (&M == &Chain.back() ? 1 : -1) * ResultOf(M);
-    OwnCompute +=
-        Work / (M.Narrow ? LanesShare * Tensor : ScalarShare * Scalar);
+    // All products of a kernel use one instruction.
+    bool Narrow = M.Narrow && (isFloat(M.Type) || Chain.size() == 1);
+    OwnCompute += Work / (Narrow ? LanesShare * Tensor : ScalarShare * Scalar);
     MayStage &=
-        M.Narrow && std::max({M.Rows, M.Columns, M.Depth}) < INT32_MAX &&
+        Narrow && std::max({M.Rows, M.Columns, M.Depth}) < INT32_MAX &&
         (&M == &Chain.back() || M.Depth <= MatrixInstruction::MaxStaged);
   }
 
@@ -73,8 +83,8 @@ MatmulBy weft::chooseMatmul(ArrayRef<MatmulSize> Chain, const Target &T,
     return MatmulBy::Stages;
   if (Skinny || Chain.size() > 1) {
     // Operands that are in memory may be staged all the same.
-    if (MayStage && Chain.size() == 1 && !First.CopiedBytes &&
-        !First.MisalignedBytes)
+    if (MayStage && hasAsyncInstructions(T) && Chain.size() == 1 &&
+        !First.CopiedBytes && !First.MisalignedBytes)
       OwnCompute *= LanesShare / LibraryShare;
     return HasLibrary &&
                    Library < LanesMicros + std::max(OwnBytes / Dram, OwnCompute)
@@ -88,8 +98,9 @@ MatmulBy weft::chooseMatmul(ArrayRef<MatmulSize> Chain, const Target &T,
                        First.Epilogue.value_or(0) / (Target::WarpSize * Issue);
   double Staged =
       StagesMicros + 2 * (First.CopiedBytes + First.MisalignedBytes) / Dram +
-      std::max(OwnBytes / Dram,
-               stagedWork(First, T) * T.Multiprocessors / Tensor + Exposed);
+      std::max(OwnBytes / Dram, stagedWork(First, T) * T.Multiprocessors /
+                                        (T.stagedRate() * Issue) +
+                                    Exposed);
   if (First.Epilogue)
     Library += LanesMicros + 2 * ResultOf(First) / Dram;
   return !HasLibrary ||

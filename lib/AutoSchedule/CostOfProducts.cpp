@@ -21,7 +21,7 @@ static double workOf(const Fragment &F, const VaryingFactors &Varying,
     // Pairs of narrow floats need no conversions between their ops.
     bool Rounds = F[V].Opcode == Op::Cast && F[V].Type >= DType::F16 &&
                   F[F[V].Operands[0]].Type == DType::F32;
-    if (isElementwise(F[V].Opcode) && !widensFloat(F.Nodes, V) && !Rounds)
+    if (isElementwise(F[V].Opcode) && !widens(F.Nodes, V) && !Rounds)
       Work += costOf(F.Nodes, V);
     // What a broadcast repeats further down is shared by many elements.
     for (ValueId Operand : F[V].Operands)
@@ -48,7 +48,7 @@ static const MatrixInstruction *findInstruction(const Fragment &F,
     if (R.Kind != Reduction::Product && R.Kind != Reduction::Feeder)
       return true;
     ValueId Product = summedProduct(F.Nodes, R.V);
-    if (Product == NoValue || F[Product].Type != DType::F32)
+    if (Product == NoValue || F[Product].Type != I.sums())
       return false;
     ArrayRef<ValueId> Operands = F[Product].Operands;
     FactorList Across =

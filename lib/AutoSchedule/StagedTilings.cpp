@@ -1,18 +1,22 @@
 //===- StagedTilings.cpp - Tilings for staged instructions ----------------===//
 #include "Search.h"
 #include "weft/AutoSchedule/ProductTiling.h"
+#include "weft/IdModel/Boxes.h"
 
 using namespace weft;
 using Tile = MatrixInstruction;
 
-constexpr int64_t GroupRows = 4 * Tile::Rows, Line = Tile::LineBytes / 2;
+constexpr int64_t GroupRows = 4 * Tile::Rows;
 
 void ProductProblem::findStaged(const TilingProblem &P) {
   const Contraction &C = *P.Loops.Products;
   FixedColumns = P.Loops.extent(C.Factors[Contraction::Columns]).isConstant();
-  for (const MatrixInstruction &I : MatrixInstructions)
-    if (P.MayStage && I.isStaged() && I.runsOn(T.SM) && Instruction &&
-        I.Operands == Instruction->Operands && !C.Staged.empty() &&
+  // For few rows, only the TMA beats loads straight into registers.
+  bool Wanted = llvm::any_of(P.F.Nodes, isStagedProduct);
+  for (const MatrixInstruction &I : llvm::reverse(MatrixInstructions))
+    if (P.MayStage && I.isStaged() && I.runsOn(T.SM) && (I.IsAsync || Wanted) &&
+        Instruction && I.Operands == Instruction->Operands &&
+        !C.Staged.empty() &&
         llvm::all_of(C.Staged, [&](const Contraction::Operand &X) {
           return P.F[X.Source].Type == I.Operands &&
                  P.Buffers[X.Source].Alignment >= Target::VectorBytes;
@@ -30,32 +34,33 @@ std::pair<double, double>
 ProductProblem::stagedBytes(const ProductTiling &C) const {
   // Exchanges alternate between two arrays of f32.
   constexpr double Barriers = 2048, Exchange = 8;
+  int64_t Size = sizeOf(Staged->Operands), Line = Tile::LineBytes / Size;
   double Stage = 0,
          Other = Barriers +
                  Exchange * ResultStatistics * (C.warps() + 2) * C.columns() +
                  (C.Cluster > 1) * 4.5 * (C.Cluster + 1) * C.rows() *
                      C.columns() * Pieces * Products;
   for (auto [IsLarge, Transposed, Own] : Operands) {
-    int64_t Deep = Own ? llvm::alignTo(Own, Tile::Depth) : C.warpDepth(),
+    int64_t Deep = Own ? llvm::alignTo(Own, Staged->depth()) : C.warpDepth(),
             Wide = !IsLarge ? C.rows()
                    : Own    ? C.warpDepth()
                             : C.columns();
     (Transposed ? Wide : Deep) = llvm::alignTo(Transposed ? Wide : Deep, Line);
     (Own && !IsLarge ? Other : Stage) +=
-        2.0 * Wide * Deep * (IsLarge ? Pieces : 1);
+        double(Size) * Wide * Deep * (IsLarge ? Pieces : 1);
   }
   return {Stage, Other};
 }
 
 void ProductProblem::estimateStaged(ProductTiling &C) const {
   constexpr double Lanes = Target::WarpSize, OtherRegisters = 56,
-                   MaxRegisters = 255, Reserved = 1024;
+                   OperandRegisters = 24, MaxRegisters = 255, Reserved = 1024;
   auto [StageBytes, OtherBytes] = stagedBytes(C);
   double Tall = C.rows(), Wide = C.columns() * Pieces, Deep = C.warpDepth(),
          Sums = Tall * Wide * Products / C.block(),
          Scores = FeederDepth ? Tall * Deep / C.block() : 0;
   // A chain has its totals beside the scores, or beside the weights and sums.
-  double Needed = OtherRegisters + Sums +
+  double Needed = OtherRegisters + !Staged->IsAsync * OperandRegisters + Sums +
                   (FeederDepth ? std::max(Scores, Sums + Scores / 2) : 0);
   C.Registers = llvm::alignTo(uint64_t(std::min(Needed, MaxRegisters)), 8);
   C.BlocksPerSM = std::min<int64_t>(
@@ -71,14 +76,18 @@ void ProductProblem::estimateStaged(ProductTiling &C) const {
              std::ceil(Company * Tiles / multiprocessorsFor(C.Cluster, T, K)),
          Together = std::min<double>(Busiest, C.BlocksPerSM),
          Steps = liveSteps(C);
-  // Each instruction reads both its tiles from shared memory.
+  // Each instruction reads both its tiles from shared memory. Without wgmma,
+  // each warp reads the right one for itself.
   double Work = Tall * Deep * (Wide * Products + FeederDepth),
          Across = C.Turned ? C.warpRows() : C.warpColumns(),
-         Reads = 2 * Work * (1.0 / GroupRows + 1 / Across),
+         Size = sizeOf(Staged->Operands),
+         Down = Staged->IsAsync ? GroupRows
+                                : Tile::Rows * C.RowUnroll * C.ColumnUnroll,
+         Reads = Size * Work * (1 / Down + 1 / Across),
          Overhang =
              FeederDepth ? 0 : std::max(Tall - Rows, 0.0) * Deep * SmallBytes;
   double Multiply = smoothMaximum(
-             {Work / (Issue * T.tensorRate() * K.StagedTensorRate),
+             {Work * Size / 2 / (Issue * T.stagedRate() * K.StagedTensorRate),
               (Reads + StageBytes) / (Issue * Lanes * K.StagedSharedRate)}),
          Softmax = C.warps() *
                    (Scores * (SmallWork + K.ScoreInstructions) +
@@ -131,13 +140,14 @@ void ProductProblem::searchStaged(
     bool MaySplit, llvm::function_ref<void(ProductTiling)> Add) const {
   constexpr int64_t MaxSums = 128, MaxSentSums = 32, MaxStages = 8,
                     MaxBand = 12, MaxWays = 16, MinSteps = 4, Reserved = 1024;
+  int64_t Line = Tile::LineBytes / sizeOf(Staged->Operands);
   auto ChooseStages = [&](ProductTiling C) {
     auto [Stage, Other] = stagedBytes(C);
     int64_t Across = divideCeil(Columns, C.columns()),
             Tiles = Batch * divideCeil(Rows, C.rows()) * Across;
     for (int64_t Blocks : {1, 2, 3}) {
       C.Stages = std::min<int64_t>(
-          (T.SharedPerSM / Blocks - Reserved - Other) / Stage,
+          (double(T.SharedPerSM) / Blocks - Reserved - Other) / Stage,
           FeederDepth ? std::min<int64_t>(3, Groups) : MaxStages);
       C.Resident = 0;
       if (C.Stages < (FeederDepth ? std::min<int64_t>(2, Groups) : 3))
@@ -187,7 +197,7 @@ void ProductProblem::searchStaged(
     return;
   if (FeederDepth) {
     C.RowLanes = GroupRows;
-    C.ColumnLanes = llvm::alignTo(Columns, Tile::Columns);
+    C.ColumnLanes = llvm::alignTo(Columns, Staged->columns());
     C.DepthLanes = Depth;
     for (C.RowWarps = 1; C.RowWarps <= 2 && (C.RowWarps - 1) * GroupRows < Rows;
          ++C.RowWarps)
@@ -195,11 +205,12 @@ void ProductProblem::searchStaged(
     return;
   }
   for (bool Turned : {false, true})
-    for (auto [Groups, Unroll] : {std::pair(2, 1), {1, 1}, {2, 2}})
+    for (auto [Groups, Unroll] : {std::pair(2, 1), {1, 1}, {2, 2}, {1, 2}})
       for (int64_t Width :
            widthsFor(Turned ? Rows : Columns,
-                     Turned ? Tile::Columns : 4 * Tile::Columns)) {
+                     Turned ? Staged->columns() : 4 * Tile::Columns)) {
         if ((Turned && Rows > GroupRows) ||
+            (Staged->IsAsync && Groups < Unroll) ||
             (Groups * Unroll > 1 &&
              Groups * Unroll * GroupRows / 2 >= (Turned ? Columns : Rows)))
           continue;

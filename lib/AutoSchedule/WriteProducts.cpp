@@ -323,7 +323,8 @@ void ProductWriter::divideStaged(LoopWriter W, Reduction::KindTy Kind,
   if (Multiplies) {
     Slot Deep = Feeds ? FeederDepth : Depth;
     deal(W, Deep,
-         Feeds ? llvm::alignTo(W.Loops[W.find(Deep)].second.max(), Tile::Depth)
+         Feeds ? llvm::alignTo(W.Loops[W.find(Deep)].second.max(),
+                               C.Instruction->depth())
                : C.DepthLanes,
          TileDepthLanes);
   } else {

@@ -54,6 +54,7 @@ constexpr int Version = 12000;
   X(Mapped, CU_MEMHOSTALLOC_DEVICEMAP, 2)                                      \
   X(Pinned, CU_MEM_ALLOCATION_TYPE_PINNED, 1)                                  \
   X(OnDevice, CU_MEM_LOCATION_TYPE_DEVICE, 1)                                  \
+  X(Bytes, CU_TENSOR_MAP_DATA_TYPE_UINT8, 0)                                   \
   X(Halfwords, CU_TENSOR_MAP_DATA_TYPE_UINT16, 1)                              \
   X(NotInterleaved, CU_TENSOR_MAP_INTERLEAVE_NONE, 0)                          \
   X(SwizzledLines, CU_TENSOR_MAP_SWIZZLE_128B, 3)                              \

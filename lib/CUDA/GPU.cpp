@@ -182,16 +182,16 @@ public:
   Error encode(llvm::MutableArrayRef<uint64_t> Words) const override {
     TensorMap Map;
     std::memcpy(&Map, Words.data(), sizeof(Map));
-    assert(Map.ElementBytes == 2 && "no instruction takes other elements");
+    assert(Map.ElementBytes <= 2 && "no instruction takes other elements");
     uint32_t Box[] = {uint32_t(MatrixInstruction::LineBytes / Map.ElementBytes),
                       uint32_t(Map.Lines), 1},
              Steps[] = {1, 1, 1};
     alignas(sizeof(Map)) uint64_t Encoded[TensorMap::Words];
     cuda::Result Status = On.cuTensorMapEncodeTiled(
-        Encoded, cuda::Halfwords, std::size(Box),
-        reinterpret_cast<void *>(Map.Address), Map.Extents, Map.Strides, Box,
-        Steps, cuda::NotInterleaved, cuda::SwizzledLines, cuda::PromotedLines,
-        cuda::FilledWithZeros);
+        Encoded, Map.ElementBytes == 1 ? cuda::Bytes : cuda::Halfwords,
+        std::size(Box), reinterpret_cast<void *>(Map.Address), Map.Extents,
+        Map.Strides, Box, Steps, cuda::NotInterleaved, cuda::SwizzledLines,
+        cuda::PromotedLines, cuda::FilledWithZeros);
     llvm::copy(Encoded, Words.begin());
     return On.check(Status, Twine("describe a tensor to '") + Info.Name + "'");
   }

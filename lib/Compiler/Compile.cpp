@@ -181,11 +181,13 @@ static Graph planMatmuls(Graph G, const std::vector<Command> *Commands,
   if (Commands)
     return markScheduledMatmuls(G, *Commands, Rewrites, Sizes);
   return assignMatmuls(
-      G, Sizes, Rewrites.Strict, [&](ArrayRef<MatmulSize> Chain) {
+      G, Sizes, Rewrites.Strict,
+      [&](ArrayRef<MatmulSize> Chain) {
         return Rewrites.FixedOrder
                    ? MatmulBy::Lanes
                    : chooseMatmul(Chain, T, Rewrites.LibraryMatmul, MayStage);
-      });
+      },
+      stagedChunk(T));
 }
 
 /// Limits \p K's values, so that the next attempt makes it smaller: first by

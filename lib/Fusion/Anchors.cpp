@@ -101,7 +101,7 @@ void AnchorFinder::noteOperands(ValueId V) {
       Values[Source].IsRead = true;
     }
     bool Passes = N.Opcode == Op::Reshape || N.Opcode == Op::Permute ||
-                  widensFloat(G.nodes(), V);
+                  widens(G.nodes(), V);
     if (N.Opcode == Op::Broadcast || (Passes && Expanded[V]))
       Expanded[Operand] = true;
   }
@@ -204,7 +204,7 @@ bool AnchorFinder::isBetterRead(ValueId V) const {
     return true;
   // The narrow value takes less memory, and a matrix instruction can use it.
   if (isView(N.Opcode) ||
-      ((Expanded[V] || Own.FollowsMatmul) && widensFloat(G.nodes(), V)))
+      ((Expanded[V] || Own.FollowsMatmul) && widens(G.nodes(), V)))
     return false;
   // A matmul's epilogue costs nothing, while each reader would load all that
   // went into it.

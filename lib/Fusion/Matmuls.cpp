@@ -40,6 +40,7 @@ struct Assigner {
   const Guards &Sizes;
   bool Strict;
   MatmulChoice Choose;
+  int64_t StagedChunk;
   Graph G = Old.withoutNodes();
   std::vector<unsigned> Uses = countUses(Old);
   std::vector<ValueId> Map = std::vector<ValueId>(Old.size());
@@ -117,7 +118,7 @@ std::optional<double> Assigner::workOfEpilogue(ValueId V) const {
   // The epilogue also computes its other operands.
   for (size_t I = 1; I < Nodes.size() && I < MaxNodes; ++I) {
     const Node &N = Old[Nodes[I]];
-    if (isElementwise(N.Opcode) && !widensFloat(Old.nodes(), Nodes[I]))
+    if (isElementwise(N.Opcode) && !widens(Old.nodes(), Nodes[I]))
       Work += costOf(Old.nodes(), Nodes[I]);
     Nodes.insert_range(llvm::make_filter_range(N.Operands, IsInLine));
   }
@@ -134,9 +135,10 @@ MatmulSize Assigner::sizeOfMatmul(ValueId V) const {
                Count(Extents.back()), Count(Old[N.Operands[0]].Extents.back()),
                N.Type};
   for (const MatrixInstruction &I : MatrixInstructions)
-    S.Narrow |= llvm::all_of(N.Operands, [&](ValueId Operand) {
-      return isExactIn(Old.nodes(), Operand, I.Operands);
-    });
+    S.Narrow |= computeType(N.Type) == I.sums() &&
+                llvm::all_of(N.Operands, [&](ValueId Operand) {
+                  return isExactIn(Old.nodes(), Operand, I.Operands);
+                });
   for (ValueId Operand : N.Operands) {
     double Elements = Count(Old[Operand].Extents), Distinct = Elements;
     ValueId Source = Operand;
@@ -186,7 +188,7 @@ ValueId Assigner::resize(ValueId V, const Range &R, bool Below,
   constexpr unsigned MaxDepth = 32;
   Node N = Old[V];
   bool Passes = isView(N.Opcode) ? N.Opcode != Op::Slice
-                : Below ? widensFloat(Old.nodes(), V)
+                : Below ? widens(Old.nodes(), V)
                         : isElementwise(N.Opcode) || N.Opcode == Op::Matmul;
   if (!Passes || Depth > MaxDepth || (Depth && !Below && Uses[V] > 1))
     return cut(V, R);
@@ -401,9 +403,9 @@ std::optional<ChunkedWeights> Assigner::chunkSoftmax(ValueId V,
   if (Chain.size() == 1 || !(ChainBits = bitsFor(Choose(Chain))))
     return std::nullopt;
   // A warpgroup holds the scores of a chunk beside two sums for each column.
-  constexpr int64_t StagedChunk = 128;
   if (ChainBits & stagedBit(1)) {
-    Chunk = Columns.constant() <= StagedChunk ? StagedChunk : StagedChunk / 2;
+    Chunk =
+        Columns.constant() <= MaxColumns / 2 ? StagedChunk : StagedChunk / 2;
     // The tiles are fetched in a loop over the chunks, which must exist.
     while (Chunk > MatrixInstruction::Depth && Chunk >= Depth.max())
       Chunk /= 2;
@@ -515,6 +517,7 @@ Graph Assigner::run() {
 }
 
 Graph weft::assignMatmuls(const Graph &G, const Guards &Sizes, bool Strict,
-                          MatmulChoice Choose) {
-  return copyUnstageable(Assigner{G, Sizes, Strict, Choose}.run(), Sizes);
+                          MatmulChoice Choose, int64_t StagedChunk) {
+  return copyUnstageable(Assigner{G, Sizes, Strict, Choose, StagedChunk}.run(),
+                         Sizes);
 }

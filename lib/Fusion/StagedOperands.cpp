@@ -6,13 +6,12 @@
 using namespace weft;
 using Reduction = Contraction::Reduction;
 
-/// The elements of 16 bits in a vector.
-constexpr int64_t Aligned = 8;
+constexpr int64_t VectorBytes = 16;
 
 /// The layout that \p V can have in memory, or none if that is misaligned.
 static std::optional<Shape> layoutOf(const Graph &G, ValueId V) {
   for (const Output &O : G.Outputs)
-    if (O.Value == V && O.Alignment < 2 * Aligned)
+    if (O.Value == V && O.Alignment < VectorBytes)
       return std::nullopt;
     else if (O.Value == V && O.Strides)
       return O.Strides;
@@ -22,19 +21,30 @@ static std::optional<Shape> layoutOf(const Graph &G, ValueId V) {
     return G[V].Operands.empty() ? std::nullopt
                                  : std::optional(denseStrides(G[V].Extents));
   const Input &I = G.Inputs[G[V].Bits];
-  return I.Alignment < 2 * Aligned ? std::nullopt
+  return I.Alignment < VectorBytes ? std::nullopt
                                    : std::optional(stridesOf(G, I));
 }
 
-/// The operand \p X, from a copy whose lines are whole vectors.
-static ValueId copyAligned(Graph &G, ValueId X, DType Type) {
+static ValueId transpose(Graph &G, ValueId X) {
+  Node N{Op::Permute, G[X].Type, G[X].Extents, {X}, axisRange(0, G[X].rank())};
+  std::swap(N.Extents.back(), N.Extents.end()[-2]);
+  std::swap(N.Axes.back(), N.Axes.end()[-2]);
+  return G.add(std::move(N));
+}
+
+/// The operand \p X, from a copy whose lines are whole vectors. They are its
+/// columns if \p Transposes.
+static ValueId copyAligned(Graph &G, ValueId X, DType Type, bool Transposes) {
   Node N = G[X];
   if (N.Opcode == Op::Broadcast &&
       ArrayRef(N.Extents).take_back(2) ==
           ArrayRef(G[N.Operands[0]].Extents).take_back(2)) {
-    N.Operands = {copyAligned(G, N.Operands[0], Type)};
+    N.Operands = {copyAligned(G, N.Operands[0], Type, Transposes)};
     return G.add(N);
   }
+  if (Transposes)
+    return transpose(G, copyAligned(G, transpose(G, X), Type, false));
+  int64_t Aligned = VectorBytes / sizeOf(Type);
   Shape Padded = N.Extents;
   for (Expr &Extent : llvm::MutableArrayRef(Padded).take_back(2))
     Extent = ceilDiv(Extent, Aligned) * Aligned;
@@ -44,7 +54,11 @@ static ValueId copyAligned(Graph &G, ValueId X, DType Type) {
       Padded,
       {G.add({Op::Cast, Type, N.Extents, {X}}), G.add({Op::Constant, Type})}};
   Pad.Offsets.resize(N.rank());
-  ValueId Copy = G.add({Op::Copy, Type, Padded, {G.add(Pad)}});
+  // A copy has the order of its source, unless it has only one axis.
+  Shape Stored = sizeOf(Type) == 1 ? Shape{product(Padded)} : Padded;
+  ValueId Copy = G.add({Op::Reshape, Type, Stored, {G.add(Pad)}});
+  Copy = G.add(
+      {Op::Reshape, Type, Padded, {G.add({Op::Copy, Type, Stored, {Copy}})}});
   X = G.add(
       {Op::Slice, Type, N.Extents, {Copy}, AxisList(N.rank(), 1), Pad.Offsets});
   return G.add({Op::Cast, N.Type, N.Extents, {X}});
@@ -62,13 +76,14 @@ Graph weft::copyUnstageable(const Graph &Old, const Guards &Sizes) {
   std::vector<ValueId> Map;
   for (Node N : Old.nodes()) {
     bool Staged = IsStaged(N);
-    DType Type =
-        Staged && llvm::all_of(N.Operands,
-                               [&](ValueId V) {
-                                 return isExactIn(Old.nodes(), V, DType::BF16);
-                               })
-            ? DType::BF16
-            : DType::F16;
+    DType Type = !isFloat(N.Type) ? DType::I8
+                 : Staged && llvm::all_of(N.Operands,
+                                          [&](ValueId V) {
+                                            return isExactIn(Old.nodes(), V,
+                                                             DType::BF16);
+                                          })
+                     ? DType::BF16
+                     : DType::F16;
     for (auto [Side, Operand] : llvm::enumerate(N.Operands)) {
       ValueId Was = std::exchange(Operand, Map[Operand]);
       if (!Staged || !(N.Bits & stagedBit(Side)))
@@ -76,11 +91,11 @@ Graph weft::copyUnstageable(const Graph &Old, const Guards &Sizes) {
       ValueId Source = sourceOf(Known.nodes(), Was);
       std::optional<Shape> Strides = layoutOf(Known, Source);
       if (Known[Source].Type != Type || !Strides ||
-          (Known[Source].Opcode == Op::Cast &&
+          (Known[Source].Opcode == Op::Cast && isFloat(Type) &&
            sizeOf(Known[Known[Source].Operands[0]].Type) == 1) ||
           !Box::find(Known.nodes(), Was, N.rank() - 2 + Side,
                      N.rank() - 1 - Side, *Strides))
-        Operand = copyAligned(G, Operand, Type);
+        Operand = copyAligned(G, Operand, Type, Side && sizeOf(Type) == 1);
     }
     Map.push_back(G.add(std::move(N)));
   }
@@ -110,7 +125,7 @@ static bool fitsPieces(const IdModel &Ids, const FactorList &Axis,
     if (llvm::is_contained(Pieces, X))
       return Run.divisor() % (Transposed && llvm::is_contained(Rest, X)
                                   ? MatrixInstruction::LineBytes / 2
-                                  : Aligned) ==
+                                  : MatrixInstruction::Columns) ==
              0;
     Run = Run * Ids.extent(X);
   }
@@ -159,7 +174,8 @@ weft::findStagedOperands(const Fragment &F, const IdModel &Ids,
           !IsLarge ? axisOf(F, Ids, V, C.Factors[Rows])
           : Feeds  ? axisOf(F, Ids, V, C.Factors[Depth], C.Factors[Groups])
                    : axisOf(F, Ids, V, C.Factors[Columns], C.Factors[Pieces]);
-      if (!Axis || F[Source].Opcode != Op::Input || sizeOf(F[Source].Type) != 2)
+      if (!Axis || F[Source].Opcode != Op::Input ||
+          sizeOf(F[Source].Type) != (isFloat(F[Product].Type) ? 2 : 1))
         return {};
       std::optional<Box> One = Box::find(F.Nodes, X, *Axis, F[V].Axes[0],
                                          StridesOf(F.Origin[Source]));

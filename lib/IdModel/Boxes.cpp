@@ -15,7 +15,7 @@ static bool padsWithZeros(ArrayRef<Node> Nodes, const Node &N) {
 }
 
 ValueId weft::sourceOf(ArrayRef<Node> Nodes, ValueId V) {
-  while (isView(Nodes[V].Opcode) || widensFloat(Nodes, V) ||
+  while (isView(Nodes[V].Opcode) || widens(Nodes, V) ||
          padsWithZeros(Nodes, Nodes[V]))
     V = Nodes[V].Operands[0];
   return V;
@@ -88,6 +88,9 @@ std::optional<Box> Box::find(const SourceElement &E, ArrayRef<Expr> Strides,
   Box Found{Transposed, Steps[!Transposed], {}, {}, Corner, E.Bounds};
   if (Address != Corner + Positions[0] * Steps[0] + Positions[1] * Steps[1] ||
       Steps[Transposed] != 1 || !Found.Stride.isUniform())
+    return std::nullopt;
+  // The hardware transposes only elements of 16 bits.
+  if (Transposed && sizeOf(Type) != 2)
     return std::nullopt;
   for (bool Outer : {false, true}) {
     auto Range = mergeBounds(Found.Bounds, Positions[Outer != Transposed]);

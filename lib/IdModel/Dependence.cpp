@@ -48,20 +48,26 @@ ValueId weft::summedProduct(ArrayRef<Node> Nodes, ValueId V) {
              : NoValue;
 }
 
-bool weft::widensFloat(ArrayRef<Node> Nodes, ValueId V) {
+bool weft::widens(ArrayRef<Node> Nodes, ValueId V) {
   const Node &N = Nodes[V];
-  return N.Opcode == Op::Cast && N.Type == DType::F32 &&
-         computeType(Nodes[N.Operands[0]].Type) == DType::F32;
+  if (N.Opcode != Op::Cast)
+    return false;
+  DType From = Nodes[N.Operands[0]].Type;
+  return N.Type == DType::I32
+             ? From == DType::I8
+             : N.Type == DType::F32 && computeType(From) == DType::F32;
 }
 
 static bool isExactIn(ArrayRef<Node> Nodes, ValueId V, DType Type,
                       int &Budget) {
   const Node &N = Nodes[V];
   // Both 16-bit floats hold every value of a type of one byte.
-  if (N.Type == Type || sizeOf(N.Type) == 1)
+  if (N.Type == Type || (sizeOf(N.Type) == 1 && isFloat(Type)))
     return true;
-  if (N.Type != DType::F32 || --Budget < 0)
+  if (N.Type != (isFloat(Type) ? DType::F32 : DType::I32) || --Budget < 0)
     return false;
+  if (N.Opcode == Op::Constant && !isFloat(Type))
+    return llvm::isInt<8>(int32_t(N.Bits));
   if (N.Opcode == Op::Constant) {
     double Value = decodeFloat(N.Bits, N.Type);
     return decodeFloat(encodeFloat(Value, Type), Type) == Value;

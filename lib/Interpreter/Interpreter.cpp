@@ -315,6 +315,12 @@ void Interpreter::matmul(const Node &N, Estimates &Y) const {
             }
           }
           for (auto [Column, S] : llvm::enumerate(Dots)) {
+            // Sums of products of i8 are exact in a double.
+            if (!isFloat(N.Type)) {
+              Y.set(Row * Columns + Column,
+                    {uint32_t(int64_t(S.Total)), S.Slacks ? Undecided : 0});
+              continue;
+            }
             // Worst-case bounds would accept anything after a few layers. So
             // the operands' errors are modelled as one common factor plus
             // independent noise.

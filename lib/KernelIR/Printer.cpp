@@ -171,6 +171,8 @@ std::string Printer::fields(const Step &S) {
   if (auto *Own = S.as<Loop>())
     return formatv("{} < {}{}", text(Own->Variable), text(Own->Count),
                    Own->Start == 0 ? "" : " from " + text(Own->Start));
+  if (auto *Own = S.as<LoadTiles>())
+    return text(SharedTile{Own->From, Own->Transposed});
   if (auto *Own = S.as<Wgmma>())
     return formatv("{} of depth {}, {} by {} {}", nameOf(Own->Element),
                    Own->Depth, Own->Left ? text(*Own->Left) : "registers",

@@ -75,9 +75,13 @@ void Verifier::checkCounts(const Step &S) {
           "is not one elementwise op");
   else if (S.as<Select>() || S.as<Pack>())
     checkArity(S, 2, 1);
-  else if (S.as<Mma>())
-    checkArity(S, Tile::Left + Tile::Right + Tile::Sums, Tile::Sums);
-  else if (auto *Own = S.as<Wgmma>()) {
+  else if (S.as<Mma>()) {
+    size_t Usual = Tile::Left + Tile::Right;
+    bool Deep = S.Operands.size() > 2 * Usual &&
+                S.Results.size() == Tile::Sums &&
+                S.Results[0].Element == DType::I32;
+    checkArity(S, (1 + Deep) * Usual + Tile::Sums, Tile::Sums);
+  } else if (auto *Own = S.as<Wgmma>()) {
     size_t Left = Own->Left ? 0 : Own->Depth / Tile::Depth * Tile::Left;
     check(S.Results.size() % Tile::Sums == 0 &&
               (S.Operands.size() == Left ||
@@ -90,7 +94,7 @@ void Verifier::checkCounts(const Step &S) {
   else if (S.as<Set>() || S.as<Send>() || S.as<If>())
     checkArity(S, 1, 0);
   else if (S.as<Constant>() || S.as<Argument>() || S.as<IndexValue>() ||
-           S.as<Load>() || S.as<Get>())
+           S.as<Load>() || S.as<LoadTiles>() || S.as<Get>())
     checkArity(S, 0, 1);
   else if (!S.as<Versions>())
     checkArity(S, !S.has(Effect), !S.has(Effect));
@@ -115,9 +119,16 @@ void Verifier::checkTypes(const Step &S) {
       check(sizeOf(T.Element) == 2 && S.Results[0] == Type{T.Element, 2},
             "packs no pair of 16-bit values");
     else if (S.as<Mma>())
-      check(I < Tile::Left + Tile::Right
-                ? sizeOf(T.Element) == 2 && T == P.typeOf(S.Operands[0])
-                : T.Element == DType::F32,
+      check(llvm::any_of(MatrixInstructions,
+                         [&, I = I](const Tile &Known) {
+                           return Known.sums() == S.Results[0].Element &&
+                                  Known.Operands ==
+                                      P.typeOf(S.Operands[0]).Element &&
+                                  T.Element ==
+                                      (I + Tile::Sums < S.Operands.size()
+                                           ? Known.Operands
+                                           : Known.sums());
+                         }),
             "has operands of types that no instruction takes");
     else if (S.as<If>())
       check(T.Element == DType::Bool && !P.contains<Barrier>(S.as<If>()->Body),

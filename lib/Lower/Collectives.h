@@ -97,9 +97,19 @@ private:
   Value tileElement(ValueId V, unsigned Operand, PointId At);
   State multiplyTile(ValueId V, PointId At, const State &Sums);
   void multiply(Accumulation &A);
+
+  // StagedProducts.cpp
+  using TilePair = std::pair<std::optional<ir::SharedTile>, ir::SharedTile>;
   bool checkStaged(ValueId V);
+  TilePair readTiles(ValueId V, PointId At);
+  void appendLeftWord(State &To, ValueId V, PointId At, int64_t Half,
+                      int64_t Word);
+  void multiplyInWarps(ValueId V, ArrayRef<PointId> At,
+                       llvm::MutableArrayRef<State> Sums);
   bool mayRunOn(ValueId V) const;
-  State multiplyStaged(ValueId V, PointId At, const State &Sums, bool &Running);
+  State startProduct(ValueId V, PointId At, const State &Sums, bool &Running);
+  void multiplyAsync(Accumulation &A, ArrayRef<SmallVector<PointId>> Steps,
+                     llvm::MutableArrayRef<State> Sums);
   State awaitSums(const State &Sums);
   void multiplyStaged(Accumulation &A);
   void awaitStaged(Accumulation &A);

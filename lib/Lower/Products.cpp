@@ -8,13 +8,15 @@ using namespace weft;
 using namespace weft::lower;
 using Tile = MatrixInstruction;
 
-/// \p V, which is known to be exact in \p To, without the detour through f32.
+/// \p V, which is known to be exact in \p To, without the detour through the
+/// type of the sums.
 Value Collectives::narrow(Value V, DType To) {
   if (B.typeOf(V) == To)
     return V;
   ir::Step S = B.Result[V.Of];
   auto *Computed = S.as<ir::Compute>();
-  if (Computed && Computed->Opcode == Op::Cast && B.typeOf(V) == DType::F32)
+  if (Computed && Computed->Opcode == Op::Cast &&
+      B.typeOf(V) == (isFloat(To) ? DType::F32 : DType::I32))
     return narrow(S.Operands[0], To);
   if (!S.as<ir::Select>())
     return B.cast(V, To);
@@ -44,7 +46,7 @@ State Collectives::multiplyTile(ValueId V, PointId At, const State &Sums) {
   Expr Row = Points[At].Loops.end()[-int(LoopGraph::RowLane)],
        Column = Points[At].Loops.end()[-int(LoopGraph::ColumnLane)];
   unsigned Left = Loops.Tensors[V].LeftOperand;
-  ir::Step S{ir::Mma(), {Tile::Sums, {DType::F32}}};
+  ir::Step S{ir::Mma(), {Tile::Sums, {P.Tensors[V].Instruction->sums()}}};
   for (int64_t I : llvm::seq<int64_t>(Tile::Left))
     S.Operands.push_back(tileElement(
         V, Left,

@@ -1,4 +1,4 @@
-//===- StagedProducts.cpp - Sums of products on wgmma ---------------------===//
+//===- StagedProducts.cpp - Sums of products of tiles in shared memory ----===//
 // The sums of one instruction are consecutive points of their tensor, in the
 // order of its registers.
 #include "Collectives.h"
@@ -26,8 +26,9 @@ bool Collectives::checkStaged(ValueId V) {
   if (int64_t Needed = Tile::Sums * tileExtent(V, LoopGraph::Pairs) *
                            tileExtent(V, LoopGraph::Runs) +
                        OtherRegisters;
+      P.Tensors[V].Instruction->IsAsync &&
       Needed * K.Code.Threads * std::max(K.Code.MinBlocks, 1u) >
-      Target::RegistersPerSM)
+          Target::RegistersPerSM)
     B.fail(V, "uses " + Name + ", so each thread needs " + Twine(Needed) +
                   " registers, and there are too many threads or min_blocks");
   // Boxes have zeros only past the end of an axis.
@@ -50,39 +51,115 @@ bool Collectives::mayRunOn(ValueId V) const {
 }
 
 State Collectives::awaitSums(const State &Sums) {
-  return resultsOf(B.add({ir::AwaitSums{0}, {Sums.size(), {DType::F32}}, Sums}),
-                   Sums.size());
+  return resultsOf(
+      B.add({ir::AwaitSums{0}, {Sums.size(), {B.typeOf(Sums[0])}}, Sums}),
+      Sums.size());
+}
+
+/// Without a left tile, that operand is computed.
+Collectives::TilePair Collectives::readTiles(ValueId V, PointId At) {
+  std::optional<ir::SharedTile> Left = Tiles.read(V, /*Right=*/false, At),
+                                Right = Tiles.read(V, /*Right=*/true, At);
+  if (!Right)
+    B.fail(V, "uses " + P.Tensors[V].Instruction->Name +
+                  ", so its operand along the columns must lie in memory, in "
+                  "contiguous lines at multiples of 16 bytes");
+  return {Left, Right.value_or(ir::SharedTile{})};
+}
+
+/// Appends the elements of this lane's \p Word of the row g + 8 * \p Half.
+void Collectives::appendLeftWord(State &To, ValueId V, PointId At, int64_t Half,
+                                 int64_t Word) {
+  int64_t Each = 4 / sizeOf(P.Tensors[V].Instruction->Operands);
+  Expr Row = Points[At].Loops.end()[-int(LoopGraph::RowLane)],
+       Column = Points[At].Loops.end()[-int(LoopGraph::ColumnLane)];
+  for (int64_t I = 0; I < Each; ++I)
+    To.push_back(tileElement(
+        V, loopsOf(V).LeftOperand,
+        Points.moved(At, {Row, 0, Half, 0,
+                          (Word * Tile::ColumnLanes + Column) * Each + I})));
+}
+
+/// Adds the product of the tiles at each of \p At to its \p Sums, with each
+/// warp loading its own operands. The products advance together, so that what
+/// they share is loaded once and soon dead.
+void Collectives::multiplyInWarps(ValueId V, ArrayRef<PointId> At,
+                                  llvm::MutableArrayRef<State> Sums) {
+  const Tile &Using = *P.Tensors[V].Instruction;
+  auto Both =
+      llvm::map_to_vector(At, [&](PointId One) { return readTiles(V, One); });
+  int64_t Count = Sums[0].size() / Tile::Sums;
+  for (int64_t Slice = 0;
+       Slice * Using.depth() < tileExtent(V, LoopGraph::Depth) && !B.Failure;
+       ++Slice) {
+    SmallVector<State> Left(At.size());
+    for (auto [Own, One, Shared] : llvm::zip_equal(Left, At, Both))
+      if (Shared.first)
+        Own = Tiles.load(V, *Shared.first, /*Right=*/false,
+                         Thread / Target::WarpSize % Using.Warps * Tile::Rows,
+                         Slice);
+      else
+        for (int64_t I = 0; I < 4; ++I)
+          appendLeftWord(Own, V, One, I / 2, 2 * Slice + I % 2);
+    for (int64_t First = 0; First < Count; First += 2) {
+      State Right;
+      for (auto [Which, Own] : llvm::enumerate(Sums)) {
+        if (!Which || Both[Which].second != Both[Which - 1].second)
+          Right = Tiles.load(V, Both[Which].second, /*Right=*/true,
+                             First * Tile::Columns, Slice);
+        for (int64_t Next = First; Next < std::min(First + 2, Count); ++Next) {
+          auto Mine =
+              llvm::MutableArrayRef(Own).slice(Next * Tile::Sums, Tile::Sums);
+          ir::Step S{ir::Mma(), {Tile::Sums, {Using.sums()}}, Left[Which]};
+          llvm::append_range(S.Operands,
+                             ArrayRef(Right).slice(Next % 2 * Right.size() / 2,
+                                                   Right.size() / 2));
+          llvm::append_range(S.Operands, Mine);
+          llvm::copy(resultsOf(B.add(std::move(S)), Tile::Sums), Mine.begin());
+        }
+      }
+    }
+  }
 }
 
 /// Adds the product of the tiles at \p At to \p Sums, which are 0 if there are
 /// none. Clears \p Running if the instruction must end before its operands'
 /// registers are used again.
-State Collectives::multiplyStaged(ValueId V, PointId At, const State &Sums,
-                                  bool &Running) {
+State Collectives::startProduct(ValueId V, PointId At, const State &Sums,
+                                bool &Running) {
   int64_t Depth = tileExtent(V, LoopGraph::Depth);
   size_t Count = Tile::Sums * tileExtent(V, LoopGraph::Pairs) *
                  tileExtent(V, LoopGraph::Runs);
-  std::optional<ir::SharedTile> Left = Tiles.read(V, /*Right=*/false, At),
-                                Right = Tiles.read(V, /*Right=*/true, At);
-  if (!Right) {
-    B.fail(V, "uses " + P.Tensors[V].Instruction->Name +
-                  ", so its operand along the columns must lie in memory, in "
-                  "contiguous lines at multiples of 16 bytes");
-    return State(Count, identity(V)[0]);
-  }
-  ir::Step S{ir::Wgmma{P.Tensors[V].Instruction->Operands, unsigned(Depth),
-                       Left, *Right},
-             {Count, {DType::F32}},
+  const Tile &Using = *P.Tensors[V].Instruction;
+  auto [Left, Right] = readTiles(V, At);
+  ir::Step S{ir::Wgmma{Using.Operands, unsigned(Depth), Left, Right},
+             {Count, {Using.sums()}},
              Sums};
-  Expr Row = Points[At].Loops.end()[-int(LoopGraph::RowLane)],
-       Column = Points[At].Loops.end()[-int(LoopGraph::ColumnLane)];
-  for (int64_t I = 0; !Left && I < Depth / 2; ++I)
-    S.Operands.push_back(
-        tileElement(V, loopsOf(V).LeftOperand,
-                    Points.moved(At, {Row, 0, I / 2 % 2, 0,
-                                      I / 4 * 8 + Column * 2 + I % 2})));
+  for (int64_t I = 0; !Left && I < 4 * Depth / Using.depth(); ++I)
+    appendLeftWord(S.Operands, V, At, I % 2, I / 2);
   Running &= Left.has_value();
   return resultsOf(B.add(std::move(S)), Count);
+}
+
+void Collectives::multiplyAsync(Accumulation &A,
+                                ArrayRef<SmallVector<PointId>> Steps,
+                                llvm::MutableArrayRef<State> Sums) {
+  ValueId V = A.V;
+  A.Running = mayRunOn(V);
+  for (auto [Which, Own] : llvm::enumerate(Sums))
+    for (ArrayRef<PointId> At : Steps)
+      Own = startProduct(V, At[Which], Own, A.Running);
+  if (llvm::any_of(llvm::seq<ValueId>(V + 1, F.size()),
+                   [&](ValueId Later) { return isStaged(Later); }) &&
+      !carries(V))
+    Tiles.awaitTurn();
+  else
+    Tiles.passTurn();
+  for (State &Own : Sums)
+    if (!A.Running)
+      Own = awaitSums(Own);
+  for (size_t I = 0; A.Running && I < Sums.size() * Steps.size(); ++I)
+    Tiles.leaveRunning();
 }
 
 void Collectives::multiplyStaged(Accumulation &A) {
@@ -97,21 +174,19 @@ void Collectives::multiplyStaged(Accumulation &A) {
   SmallVector<State> Sums(Groups.size() / Count);
   for (size_t Group = 0; carries(V) && Group < Groups.size(); ++Group)
     Sums[Group / Count].append(getCarried(V, Group));
-  A.Running = mayRunOn(V);
-  for (auto [Which, Own] : llvm::enumerate(Sums))
-    for (PointId At : Groups[Which * Count])
-      Own = multiplyStaged(V, At, Own, A.Running);
-  if (llvm::any_of(llvm::seq<ValueId>(V + 1, F.size()),
-                   [&](ValueId Later) { return isStaged(Later); }) &&
-      !carries(V))
-    Tiles.awaitTurn();
-  else
-    Tiles.passTurn();
-  for (State &Own : Sums)
-    if (!A.Running)
-      Own = awaitSums(Own);
-  for (size_t I = 0; A.Running && I < Sums.size() * Groups[0].size(); ++I)
-    Tiles.leaveRunning();
+  // For each step along the depth, the first point of each instruction.
+  SmallVector<SmallVector<PointId>> Steps(Groups[0].size());
+  for (size_t Group = 0; Group < Groups.size(); Group += Count)
+    for (auto [Step, At] : llvm::zip(Steps, Groups[Group]))
+      Step.push_back(At);
+  if (P.Tensors[V].Instruction->IsAsync) {
+    multiplyAsync(A, Steps, Sums);
+  } else {
+    for (State &Own : Sums)
+      Own.resize(Count, identity(V)[0]);
+    for (ArrayRef<PointId> At : Steps)
+      multiplyInWarps(V, At, Sums);
+  }
 
   for (auto [Group, Members] : llvm::enumerate(Groups)) {
     if (Points.ownElement(V, Members[0]).Exists)
@@ -135,8 +210,9 @@ void Collectives::formRuns(Accumulation &A) {
   constexpr size_t Pairs = Tile::ColumnLanes;
   if (tileExtent(A.V, LoopGraph::Pairs) == 1)
     return;
-  DType Type = sizeOf(F[A.V].Type) == 2 && isFloat(F[A.V].Type) ? F[A.V].Type
-                                                                : DType::F32;
+  DType Type = sizeOf(F[A.V].Type) == 2 && isFloat(F[A.V].Type)
+                   ? F[A.V].Type
+                   : P.Tensors[A.V].Instruction->sums();
   for (size_t Run = 0; Run < A.States.size() / (2 * Pairs); ++Run) {
     auto Sum = [&](size_t I) -> Value & {
       return A.States[(Run / 2 * Pairs + I / 2) * Tile::Sums + Run % 2 * 2 +

@@ -56,6 +56,12 @@ SourceElement TileRings::elementOf(ValueId V, bool Right, PointId At,
   return E;
 }
 
+int64_t TileRings::widthOf(ValueId V, bool Right) const {
+  return Right ? Tile::Columns * tileExtent(V, LoopGraph::Pairs) *
+                     tileExtent(V, LoopGraph::Runs)
+               : 4 * Tile::Rows;
+}
+
 std::optional<TileRings::Layout> TileRings::layOut(ValueId V, bool Right,
                                                    PointId At, int64_t Group) {
   DType Type = P.Tensors[V].Instruction->Operands;
@@ -68,10 +74,7 @@ std::optional<TileRings::Layout> TileRings::layOut(ValueId V, bool Right,
                      K.S.strides(F.Origin[Result.Tensor]), Type, Size, Depth);
   };
   int64_t Line = Tile::LineBytes / sizeOf(Type),
-          Depth = tileExtent(V, LoopGraph::Depth),
-          Width = Right ? Tile::Columns * tileExtent(V, LoopGraph::Pairs) *
-                              tileExtent(V, LoopGraph::Runs)
-                        : 4 * Tile::Rows;
+          Depth = tileExtent(V, LoopGraph::Depth), Width = widthOf(V, Right);
   std::optional<Box> Small = Find(0, Tile::Columns, Tile::Depth);
   if (!Small)
     return std::nullopt;
@@ -130,15 +133,24 @@ std::pair<Expr, Expr> TileRings::countRounds(size_t Depth) const {
 }
 
 /// Opens the ring if it is new, and waits for its current stage.
-TileRings::Ring &TileRings::ringAt(size_t Depth, int64_t Stages) {
-  if (auto Open = Rings.find(Depth); Open != Rings.end())
+TileRings::Ring &TileRings::ringAt(size_t Depth, ValueId V) {
+  int64_t Stages = P.Tensors[V].Stages;
+  bool IsAsync = P.Tensors[V].Instruction->IsAsync;
+  if (auto Open = Rings.find(Depth); Open != Rings.end()) {
+    if (Open->second.IsAsync != IsAsync)
+      B.fail(
+          V,
+          "shares a loop with a product whose tiles are staged in another way");
     return Open->second;
+  }
   auto [Round, Rounds] = countRounds(Depth);
-  Ring R{Stages, Round, Rounds};
+  Ring R{Stages, IsAsync, Round, Rounds};
   // A whole inner loop hides the fetch for an outer one.
   R.Stages = std::clamp<int64_t>(
       R.Rounds.max(), 1,
       Depth + 1 < B.scopes().size() ? std::min<int64_t>(Stages, 2) : Stages);
+  if (!IsAsync)
+    return Rings[Depth] = std::move(R);
   R.MBarriers = Storage.allocate(2 * R.Stages, DType::I64) * 8;
   for (int64_t Stage = 0; Stage < R.Stages; ++Stage)
     B.Result.MBarriers.append({{unsigned(R.full(Stage).constant())},
@@ -148,12 +160,15 @@ TileRings::Ring &TileRings::ringAt(size_t Depth, int64_t Stages) {
   return Rings[Depth] = std::move(R);
 }
 
-ir::Fetch::Box TileRings::describe(const Layout &Tile, const Box &One) {
+unsigned TileRings::bufferOfTile(const Layout &Tile) {
   // This counts as a load, which an update of the tensor would race with.
   Element Any{Shape(F[Tile.Tensor].rank(), Expr::unknown(~0u)), 0, 0,
               Predicate()};
-  const ir::Parameter &Buffer =
-      K.Code.Parameters[Global.source(Tile.Tensor, Any).Buffer];
+  return Global.source(Tile.Tensor, Any).Buffer;
+}
+
+ir::Fetch::Box TileRings::describe(const Layout &Tile, const Box &One) {
+  const ir::Parameter &Buffer = K.Code.Parameters[bufferOfTile(Tile)];
   int64_t Size = sizeOf(F[Tile.Tensor].Type),
           Step = One.Rest == 0 ? Target::VectorBytes : One.Rest.divisor();
   Shape Words = {One.Extents[0], One.Extents[1],
@@ -188,9 +203,14 @@ Expr TileRings::hold(Ring &R, const Tiles &Wanted) {
   int64_t Bytes = Wanted[0].Bytes * Wanted.size();
   Expr First = Storage.allocate(Bytes * R.Stages, DType::U8, Tile::BlockBytes);
   for (auto [Group, One] : llvm::enumerate(Wanted))
-    for (const auto &[Own, Offset] : One.Boxes)
-      R.Current.Boxes.emplace_back(describe(One, Own)).To =
+    for (const auto &[Own, Offset] : One.Boxes) {
+      Expr To =
           First + Expr::unknown(StageId) * Bytes + Group * One.Bytes + Offset;
+      if (R.IsAsync)
+        R.Current.Boxes.emplace_back(describe(One, Own)).To = To;
+      else
+        addCopies(R, One, Own, To);
+    }
   R.Current.Bytes += Bytes;
   return R.Held.emplace_back(Wanted, First + R.Round % R.Stages * Bytes).second;
 }
@@ -209,19 +229,19 @@ std::optional<ir::SharedTile> TileRings::read(ValueId V, bool Right,
       return std::nullopt;
   if (llvm::all_equal(Wanted))
     Wanted.pop_back_n(Wanted.size() - 1);
-  Expr Start = hold(ringAt(depthOf(Wanted), P.Tensors[V].Stages), Wanted);
+  Expr Start = hold(ringAt(depthOf(Wanted), V), Wanted);
   return {{Start + Thread / GroupThreads % Wanted.size() * Wanted[0].Bytes,
            Transposed}};
 }
 
-/// Fills the stage of the iteration \p Round, once its last readers are done.
-ir::Step TileRings::fetch(const Ring &R, const Expr &Round) const {
+/// The step \p S of the current iteration, for the iteration \p Round.
+ir::Step TileRings::inRound(ir::Step S, const Ring &R,
+                            const Expr &Round) const {
   auto Open = llvm::drop_begin(B.scopes());
   Shape Digits =
       llvm::map_to_vector<4>(Open, [](auto &L) { return L.Count - L.Start; });
   if (!Digits.empty())
     Digits = unflatten(Round, Digits);
-  ir::Step S{R.Current};
   S.forEachExpr([&](Expr &E, bool) {
     E = E.substitute([&](const Atom &A) -> std::optional<Expr> {
       for (auto [Loop, Digit] : llvm::zip_equal(Open, Digits))
@@ -232,6 +252,12 @@ ir::Step TileRings::fetch(const Ring &R, const Expr &Round) const {
       return std::nullopt;
     });
   });
+  return S;
+}
+
+/// Fills the stage of the iteration \p Round, once its last readers are done.
+ir::Step TileRings::fetch(const Ring &R, const Expr &Round) const {
+  ir::Step S = inRound({R.Current}, R, Round);
   ir::Fetch &Own = *S.as<ir::Fetch>();
   Own.When = ir::orNever(only(Condition::less(Round, R.Rounds)));
   Own.Full = R.full(Round);
@@ -272,6 +298,8 @@ void TileRings::finishBody() {
   if (Open == Rings.end())
     return;
   Ring R = std::move(Rings.extract(Open).mapped());
+  if (!R.IsAsync)
+    return refillByCopies(R);
   if (Depth)
     B.addEffect(ir::Release{
         R.empty(R.Round - Lags),

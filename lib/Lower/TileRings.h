@@ -13,6 +13,10 @@ namespace weft::lower {
 /// has a ring of stages, and each of its iterations one stage with all its
 /// tiles. The iterations are counted across the loops around it, so fetching
 /// runs on into the next round of those.
+///
+/// For an asynchronous instruction the TMA fills a ring, and mbarriers guard
+/// its stages. For any other, all threads copy, and wait at the block's
+/// barrier.
 class TileRings : PartContext {
 public:
   TileRings(const PartContext &Context, LoopPoints &Points, StepBuilder &B,
@@ -23,6 +27,11 @@ public:
   /// Waits for the left or the right tile of the sum \p V at \p At. There is
   /// none unless that operand is made of boxes of a tensor in memory.
   std::optional<ir::SharedTile> read(ValueId V, bool Right, PointId At);
+  /// This lane's part of one \p Slice of 16 rows or columns of such a tile,
+  /// from
+  /// \p First on, as ir::Mma takes it.
+  State load(ValueId V, const ir::SharedTile &From, bool Right,
+             const Expr &First, int64_t Slice);
   /// An instruction of the innermost loop goes on into the next iteration.
   void leaveRunning() { ++Running; }
   /// This is the pass `take_turns`. Two warpgroups that start together would
@@ -46,10 +55,13 @@ private:
   using Tiles = SmallVector<Layout, 2>;
   struct Ring {
     int64_t Stages;
+    bool IsAsync;
     /// The iteration, how many there are, and the first of the mbarriers.
     Expr Round, Rounds, MBarriers;
-    /// The boxes of the current iteration, and where each set of them starts.
+    /// The boxes of the current iteration or this thread's copies of them, and
+    /// where each set of them starts.
     ir::Fetch Current = {};
+    std::vector<ir::Copy> Copies = {};
     std::vector<std::pair<Tiles, Expr>> Held = {};
 
     Expr full(const Expr &At) const { return MBarriers + At % Stages * 8; }
@@ -72,10 +84,17 @@ private:
   size_t depthOf(const Tiles &Wanted) const;
   /// The iteration of the scope at \p Depth, and how many it has.
   std::pair<Expr, Expr> countRounds(size_t Depth) const;
-  Ring &ringAt(size_t Depth, int64_t Stages);
+  int64_t widthOf(ValueId V, bool Right) const;
+  Ring &ringAt(size_t Depth, ValueId V);
+  unsigned bufferOfTile(const Layout &Tile);
   ir::Fetch::Box describe(const Layout &Tile, const Box &One);
   Expr hold(Ring &R, const Tiles &Wanted);
+  ir::Step inRound(ir::Step S, const Ring &R, const Expr &Round) const;
   ir::Step fetch(const Ring &R, const Expr &Round) const;
+
+  // Without the TMA: CopiedTiles.cpp.
+  void addCopies(Ring &R, const Layout &Tile, const Box &One, const Expr &To);
+  void refillByCopies(const Ring &R);
 };
 } // namespace weft::lower
 

@@ -270,13 +270,45 @@ Value *KernelEmitter::pairOf(ir::Value Low, ir::Value High, DType Type,
   return vectorOf({Lower, Math.cast(valueOf(High), Own, Type)});
 }
 
+/// Operands of a matrix instruction, as many to a register as fit.
+ValueList KernelEmitter::wordsOf(ArrayRef<ir::Value> Elements, DType Type) {
+  ValueList Words;
+  for (size_t Each = 4 / sizeOf(Type); !Elements.empty();
+       Elements = Elements.drop_front(Each)) {
+    if (Each == 2) {
+      Words.push_back(pairOf(Elements[0], Elements[1], Type));
+      continue;
+    }
+    auto Byte = [&](unsigned I) {
+      return findWord(*this, Part[Elements[I].Of])
+          .value_or(
+              std::pair(B.CreateZExt(valueOf(Elements[I]), B.getInt32Ty()), 0));
+    };
+    const ir::Step &First = Part[Elements[0].Of];
+    if (llvm::all_of(llvm::seq(4u), [&](unsigned I) {
+          const ir::Step &S = Part[Elements[I].Of];
+          return S.as<ir::Extract>() && S.Operands == First.Operands &&
+                 S.as<ir::Extract>()->Lane ==
+                     First.as<ir::Extract>()->Lane / 4 * 4 + I;
+        })) {
+      Words.push_back(Byte(0).first);
+      continue;
+    }
+    auto Half = [&](unsigned I) {
+      auto Low = Byte(I), High = Byte(I + 1);
+      return permute(B, Low.first, High.first,
+                     Low.second / 8 | (4 + High.second / 8) << 4);
+    };
+    Value *Lower = Half(0);
+    Words.push_back(permute(B, Lower, Half(2), 0x5410));
+  }
+  return Words;
+}
+
 ValueList KernelEmitter::emit(const ir::Mma &) {
-  using Tile = MatrixInstruction;
-  ArrayRef<ir::Value> Operands = Part[Current].Operands;
-  ValueList Pairs;
-  for (unsigned I = 0; I < Tile::Left + Tile::Right; I += 2)
-    Pairs.push_back(pairOf(Operands[I], Operands[I + 1], operandType(0)));
-  return gpu::multiplyTiles(B, ArrayRef(Pairs).take_front(Tile::Left / 2),
-                            ArrayRef(Pairs).drop_front(Tile::Left / 2),
-                            ArrayRef(In).take_back(Tile::Sums));
+  constexpr unsigned Sums = MatrixInstruction::Sums;
+  return gpu::multiplyTiles(
+      B, operandType(0),
+      wordsOf(ArrayRef(Part[Current].Operands).drop_back(Sums), operandType(0)),
+      ArrayRef(In).take_back(Sums));
 }

@@ -6,6 +6,12 @@ using namespace weft;
 using llvm::Value;
 using Tile = MatrixInstruction;
 
+Value *KernelEmitter::emit(const ir::LoadTiles &S) {
+  return B.CreateBitCast(
+      gpu::loadTiles(B, sharedByte(S.From), S.Transposed),
+      memoryType(resultType(), Part[Current].Results[0].Lanes));
+}
+
 void KernelEmitter::emit(const ir::Fetch &S) {
   Value *First =
       B.CreateICmpULT(gpu::threadId(B), B.getInt32(Target::WarpSize));
@@ -49,11 +55,10 @@ ValueList KernelEmitter::emit(const ir::Wgmma &S) {
   const ir::Step &Own = Part[Current];
   size_t Count = Own.Results.size(), Elements = S.Left ? 0 : S.Depth / 2;
   bool Adds = In.size() > Elements;
-  ValueList Sums(Count, llvm::UndefValue::get(B.getFloatTy())), Pairs;
+  ValueList Sums(Count, llvm::UndefValue::get(memoryType(resultType(), 1))),
+      Words = wordsOf(ArrayRef(Own.Operands).take_back(Elements), S.Element);
   if (Adds)
     Sums.assign(In.begin(), In.begin() + Count);
-  for (size_t I = In.size() - Elements; I < In.size(); I += 2)
-    Pairs.push_back(pairOf(Own.Operands[I], Own.Operands[I + 1], S.Element));
 
   auto Slice = [&](const ir::SharedTile &Of, unsigned Width, unsigned Depth) {
     unsigned Bytes = Depth * sizeOf(S.Element),
@@ -64,12 +69,13 @@ ValueList KernelEmitter::emit(const ir::Wgmma &S) {
     return gpu::TileSlice{sharedByte(Of.Start), Offset, Slab, Of.Transposed};
   };
   gpu::openProducts(B);
-  for (unsigned Depth = 0; Depth < S.Depth; Depth += Tile::Depth) {
+  unsigned Each = Tile::SliceBytes / sizeOf(S.Element);
+  for (unsigned Depth = 0; Depth < S.Depth; Depth += Each) {
     std::variant<gpu::TileSlice, ArrayRef<Value *>> Left;
     if (S.Left)
       Left = Slice(*S.Left, 4 * Tile::Rows, Depth);
     else
-      Left = ArrayRef(Pairs).slice(Depth / 4, Tile::Left / 2);
+      Left = ArrayRef(Words).slice(Depth / Each * 4, 4);
     Sums =
         gpu::startProduct(B, S.Element, Left, Slice(S.Right, 2 * Count, Depth),
                           Sums, Adds || Depth);

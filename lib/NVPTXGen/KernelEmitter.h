@@ -103,6 +103,7 @@ struct KernelEmitter {
   Value *pairOfFloat8(ir::Value Low, ir::Value High, DType Type);
   bool isExact(ir::Value V, DType Type);
   Value *pairOf(ir::Value Low, ir::Value High, DType Type, unsigned Depth = 0);
+  ValueList wordsOf(ArrayRef<ir::Value> Elements, DType Type);
   Value *unpackToFloat(ir::Value V);
   ValueList emit(const ir::Mma &S);
 
@@ -113,6 +114,7 @@ struct KernelEmitter {
   Value *narrowIndex(const Expr &E) {
     return B.CreateTrunc(Index.emit(E), B.getInt32Ty());
   }
+  Value *emit(const ir::LoadTiles &S);
   void emit(const ir::Fetch &S);
   void emit(const ir::AwaitRound &S);
   void emit(const ir::Release &S);

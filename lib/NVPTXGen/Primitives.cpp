@@ -123,24 +123,42 @@ Value *weft::gpu::computeInAssembly(Builder &B, Type *Result, StringRef Text,
   return Call;
 }
 
-SmallVector<Value *, 3> weft::gpu::multiplyTiles(Builder &B,
-                                                 ArrayRef<Value *> Left,
-                                                 ArrayRef<Value *> Right,
+SmallVector<Value *, 3> weft::gpu::multiplyTiles(Builder &B, DType Element,
+                                                 ArrayRef<Value *> Words,
                                                  ArrayRef<Value *> Sums) {
-  bool Half = Left[0]->getType()->getScalarType()->isHalfTy();
+  bool Short = Words.size() == 3;
+  Intrinsic::ID Which =
+      Element == DType::F16    ? Intrinsic::nvvm_mma_m16n8k16_row_col_f32_f32
+      : Element == DType::BF16 ? Intrinsic::nvvm_mma_m16n8k16_row_col_bf16
+      : Short                  ? Intrinsic::nvvm_mma_m16n8k16_row_col_s8
+                               : Intrinsic::nvvm_mma_m16n8k32_row_col_s8;
+  SmallVector<Value *, 10> Operands(Words);
   // The registers go down the rows first, and then along the depth.
-  SmallVector<Value *, 10> Operands = {Left[0], Left[2],  Left[1],
-                                       Left[3], Right[0], Right[1]};
-  for (Value *&Pair : Operands)
-    Pair = Half ? Pair : B.CreateBitCast(Pair, B.getInt32Ty());
+  if (!Short)
+    std::swap(Operands[1], Operands[2]);
+  for (Value *&Word : Operands)
+    Word = Element == DType::F16 ? Word : B.CreateBitCast(Word, B.getInt32Ty());
   append_range(Operands, Sums);
-  Value *All =
-      B.CreateIntrinsic(Half ? Intrinsic::nvvm_mma_m16n8k16_row_col_f32_f32
-                             : Intrinsic::nvvm_mma_m16n8k16_row_col_bf16,
-                        Operands);
+  Value *All = B.CreateIntrinsic(Which, Operands);
   return map_to_vector<3>(seq<unsigned>(Sums.size()), [&](unsigned I) {
     return B.CreateExtractValue(All, I);
   });
+}
+
+static Value *vectorOfWords(Builder &B, Value *Words) {
+  Value *Vector = PoisonValue::get(FixedVectorType::get(B.getInt32Ty(), 4));
+  for (unsigned I = 0; I < 4; ++I)
+    Vector = B.CreateInsertElement(Vector, B.CreateExtractValue(Words, I), I);
+  return Vector;
+}
+
+Value *weft::gpu::loadTiles(Builder &B, Value *Shared, bool Transposed) {
+  return vectorOfWords(
+      B,
+      B.CreateIntrinsic(
+          Transposed ? Intrinsic::nvvm_ldmatrix_sync_aligned_m8n8_x4_trans_b16
+                     : Intrinsic::nvvm_ldmatrix_sync_aligned_m8n8_x4_b16,
+          Shared->getType(), Shared));
 }
 
 void weft::gpu::addVector(Builder &B, Value *Global, ArrayRef<Value *> Terms) {
@@ -170,10 +188,7 @@ Value *weft::gpu::loadOnce(Builder &B, Value *Global, bool FetchesAround) {
                          "{$0, $1, $2, $3}, [$4], $5;",
                      "=r,=r,=r,=r,l,l", /*hasSideEffects=*/true),
       {Global, Policy});
-  Value *Vector = PoisonValue::get(FixedVectorType::get(I32, 4));
-  for (unsigned I = 0; I < 4; ++I)
-    Vector = B.CreateInsertElement(Vector, B.CreateExtractValue(Words, I), I);
-  return Vector;
+  return vectorOfWords(B, Words);
 }
 
 void weft::gpu::copyAsync(Builder &B, Value *Shared, Value *Global,

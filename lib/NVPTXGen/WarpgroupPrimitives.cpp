@@ -17,14 +17,15 @@ static SmallVector<Value *, 3> updateInPlace(Builder &B, const Twine &Text,
                                              ArrayRef<Value *> Sums,
                                              ArrayRef<Value *> Others = {},
                                              StringRef OtherConstraints = "") {
-  SmallVector<std::string> Constraints(Sums.size(), "=f");
+  SmallVector<std::string> Constraints(
+      Sums.size(), Sums[0]->getType()->isFloatTy() ? "=f" : "=r");
   for (size_t I = 0; I < Sums.size(); ++I)
     Constraints.push_back(utostr(I));
   SmallVector<Value *> Operands(Sums);
   Operands.append(Others.begin(), Others.end());
   auto *Signature = FunctionType::get(
       StructType::get(B.getContext(),
-                      SmallVector<Type *>(Sums.size(), B.getFloatTy())),
+                      SmallVector<Type *>(Sums.size(), Sums[0]->getType())),
       map_to_vector(Operands, [](Value *V) { return V->getType(); }), false);
   CallInst *Call = B.CreateCall(
       InlineAsm::get(Signature, Text.str(),
@@ -66,24 +67,27 @@ gpu::startProduct(Builder &B, DType Element,
                 ", ");
   };
   std::string Text =
-      formatv("wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {{{2}}, ",
-              2 * Sums.size(), nameOf(Element), Take(Sums.size()));
+      formatv("wgmma.mma_async.sync.aligned.m64n{0}{1}.{2}.{2} {{{3}}, ",
+              2 * Sums.size(), isFloat(Element) ? "k16.f32" : "k32.s32",
+              isFloat(Element) ? nameOf(Element) : "s8", Take(Sums.size()));
   Next *= 2;
   const auto *Shared = std::get_if<TileSlice>(&Left);
   SmallVector<Value *> Others;
   if (Shared)
     Others.push_back(describe(B, *Shared));
   else
-    for (Value *Pair : std::get<1>(Left))
-      Others.push_back(B.CreateBitCast(Pair, B.getInt32Ty()));
+    for (Value *Word : std::get<1>(Left))
+      Others.push_back(B.CreateBitCast(Word, B.getInt32Ty()));
   Text += Shared ? Take(1) : "{" + Take(Others.size()) + "}";
   Others.append({describe(B, Right), B.getInt1(Adds)});
   if (Shared)
     Others.push_back(B.getInt32(Shared->Transposed));
   Others.push_back(B.getInt32(Right.Transposed));
   Text += ", " + Take(2);
-  Text += ", 1, 1, " + Take(Shared ? 2 : 1) + ";";
-  return updateInPlace(B, Text, Sums, Others,
+  // The form for integers neither negates nor transposes.
+  if (isFloat(Element))
+    Text += ", 1, 1, " + Take(Shared ? 2 : 1);
+  return updateInPlace(B, Text + ";", Sums, Others,
                        Shared ? ",l,l,b,n,n" : ",r,r,r,r,l,b,n");
 }
 

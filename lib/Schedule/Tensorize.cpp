@@ -47,13 +47,16 @@ void CommandRunner::tensorize() {
     return Extent.isConstant() && Extent.constant() % Unit == 0 &&
            Extent.constant() <= (Staged ? Tile::MaxStaged : Unit);
   };
+  int64_t Across = std::max(Columns, Found->columns());
   if (!check(Last.size() == 3 && Last[0] == Tile::Rows * Found->Warps &&
-                 Repeats(Last[1], Columns) && Repeats(Last[2], Tile::Depth),
+                 Repeats(Last[1], Across) && Repeats(Last[2], Found->depth()),
              "the last loops of " + quoted() + " have the extents " +
                  shapeText(Last) + ", and the instruction needs " +
-                 (Staged ? "64, a multiple of " + std::to_string(Columns) +
-                               " and a multiple of 16, each up to 256"
-                         : "[16, 8, 16]")))
+                 (Staged
+                      ? "64, a multiple of " + std::to_string(Across) +
+                            " and a multiple of " +
+                            std::to_string(Found->depth()) + ", each up to 256"
+                      : "[16, 8, 16]")))
     return;
 
   transform([=, Where = C.Where](LoopDomain &D, unsigned &Id) {
@@ -82,7 +85,7 @@ void CommandRunner::tensorize() {
   // The instruction takes the narrow values, so nothing after them has loops.
   part().Tensors[Product].Recomputed = true;
   for (ValueId V : values()[Product].Operands)
-    for (; isView(values()[V].Opcode) || widensFloat(values().Nodes, V);
+    for (; isView(values()[V].Opcode) || widens(values().Nodes, V);
          V = values()[V].Operands[0])
       part().Tensors[V].Recomputed = true;
 }
@@ -142,10 +145,10 @@ Error Inliner::checkInstruction(ValueId V) {
   if (Product == NoValue || !P.Tensors[Product].Recomputed)
     return Refuse("it is no longer the sum of a product");
   for (ValueId Operand : F[Product].Operands)
-    if (F[Product].Type != DType::F32 ||
+    if (F[Product].Type != Instruction->sums() ||
         !isExactIn(F.Nodes, Operand, Instruction->Operands))
-      return Refuse("it needs an f32 product of " +
-                    nameOf(Instruction->Operands) + " values");
+      return Refuse("it needs an " + nameOf(Instruction->sums()) +
+                    " product of " + nameOf(Instruction->Operands) + " values");
 
   bool Staged = Instruction->isStaged();
   size_t End = loops(V).size(),
@@ -161,10 +164,12 @@ Error Inliner::checkInstruction(ValueId V) {
   int64_t Most = Staged ? Tile::MaxStaged : Tile::Depth;
   if (End < Count ||
       !llvm::all_of(llvm::seq<unsigned>(1, Count + 1), IsUsual) ||
-      Extent(LoopGraph::Depth) % Tile::Depth ||
+      Extent(LoopGraph::Depth) % Instruction->depth() ||
       Extent(LoopGraph::Depth) > Most ||
       (Staged && ((Extent(LoopGraph::Pairs) != 1 &&
                    Extent(LoopGraph::Pairs) != Tile::ColumnLanes) ||
+                  Tile::Columns * Extent(LoopGraph::Pairs) *
+                      Extent(LoopGraph::Runs) % Instruction->columns() ||
                   Extent(LoopGraph::Runs) >
                       Most / Tile::Columns / Extent(LoopGraph::Pairs))))
     return Refuse("its last " + Twine(Staged ? "eight" : "five") +

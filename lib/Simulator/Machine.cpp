@@ -356,6 +356,24 @@ static void loadShared(Thread &T, Site Where, const char *Address) {
   check(T, Bytes, T.Home->Memory.read(T.View, Bytes));
 }
 
+template <bool Transposed>
+static void loadTiles(Thread &T, Site Where, uint16_t *Results,
+                      const char *Address) {
+  if (T.warp().Shuffle.Size < WarpSize)
+    fail(T, "ldmatrix runs in part of a warp");
+  Where.Bytes = Where.Alignment = Target::VectorBytes;
+  loadShared(T, Where, Address);
+  auto &Vectors = T.warp().Vectors[T.warp().Turn];
+  std::memcpy(Vectors[T.lane()], Address, Target::VectorBytes);
+  syncWarp(T, Where);
+  for (unsigned I = 0; I < 8; ++I) {
+    unsigned Row = T.lane() / 4, Column = T.lane() % 4 * 2 + I % 2;
+    if (Transposed)
+      std::swap(Row, Column);
+    Results[I] = Vectors[I / 2 * 8 + Row][Column];
+  }
+}
+
 static void storeShared(Thread &T, Site Where, char *Address,
                         const char *Value) {
   ByteRange Bytes = accessShared(T, Where, Address);
@@ -407,6 +425,9 @@ ArrayRef<Import> sim::operations() {
       {"nvvm.vote.any.sync", (void *)anyLane},
       {"nvvm.shfl.sync.up.i32", (void *)shuffleUp},
       {"red.relaxed.gpu.global.add.v4.f32", (void *)addVector},
+      {"nvvm.ldmatrix.sync.aligned.m8n8.x4.b16.p3", (void *)loadTiles<false>},
+      {"nvvm.ldmatrix.sync.aligned.m8n8.x4.trans.b16.p3",
+       (void *)loadTiles<true>},
       {"createpolicy.fractional", (void *)createPolicy},
       {"ld.global.L1::no_allocate", (void *)loadOnce},
       {"nvvm.cp.async.ca.shared.global.4.s", (void *)copyAsync<4>},

@@ -33,8 +33,10 @@ struct Warp {
   uint32_t Values[2][WarpSize];
   unsigned Turn = 0;
   /// Each lane's part of the tiles that a matrix instruction multiplies.
-  float Left[2][MatrixInstruction::Rows][MatrixInstruction::Depth],
-      Right[2][MatrixInstruction::Columns][MatrixInstruction::Depth];
+  float Left[2][MatrixInstruction::Rows][2 * MatrixInstruction::Depth],
+      Right[2][MatrixInstruction::Columns][2 * MatrixInstruction::Depth];
+  /// The vector that each lane names for ldmatrix.
+  uint16_t Vectors[2][WarpSize][8];
   Traffic Accesses;
 };
 
@@ -69,7 +71,7 @@ struct StagedWork {
   uint32_t Committed = 0, Ended = 0; ///< Groups.
   bool IsOpen = false;
   /// The sums that no wait has handed over yet, with their groups.
-  std::vector<std::pair<float, uint32_t>> Running;
+  std::vector<std::pair<uint32_t, uint32_t>> Running;
   size_t HandedOver = 0;
   llvm::SmallDenseMap<const MBarrier *, uint32_t, 16> AwaitedRounds;
   GroupCounts KnownEnded = {};

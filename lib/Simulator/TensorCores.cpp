@@ -8,27 +8,43 @@ using namespace weft;
 using namespace weft::sim;
 using Tile = MatrixInstruction;
 
+/// The elements of a register, and those of a slice of the depth.
+template <DType Type> constexpr unsigned InWord = Type == DType::I8 ? 4 : 2;
+template <DType Type> constexpr unsigned InSlice = 8 * InWord<Type>;
+
+template <DType Type> static float elementOf(uint32_t Word, unsigned I) {
+  return Type == DType::I8 ? int8_t(Word >> 8 * I)
+                           : decodeFloat(uint16_t(Word >> 16 * I), Type);
+}
+
 /// Puts this lane's two registers of one row of a tile into \p Row.
 template <DType Type>
 static void putRow(const Thread &T, float *Row, uint32_t Near, uint32_t Far) {
-  for (unsigned I : {0, 1}) {
-    Row[T.lane() % 4 * 2 + I] = decodeFloat(uint16_t(Near >> 16 * I), Type);
-    Row[T.lane() % 4 * 2 + I + 8] = decodeFloat(uint16_t(Far >> 16 * I), Type);
+  Row += T.lane() % 4 * InWord<Type>;
+  for (unsigned I = 0; I < InWord<Type>; ++I) {
+    Row[I] = elementOf<Type>(Near, I);
+    Row[I + InSlice<Type> / 2] = elementOf<Type>(Far, I);
   }
 }
 
-static float addProducts(float Sum, const float *Left, const float *Right) {
-  double Total = Sum;
-  for (unsigned K = 0; K < Tile::Depth; ++K)
+/// Takes and gives the bits of a sum.
+template <DType Type>
+static uint32_t addProducts(uint32_t Sum, const float *Left,
+                            const float *Right) {
+  double Total = Type == DType::I8 ? 0 : llvm::bit_cast<float>(Sum);
+  for (unsigned K = 0; K < InSlice<Type>; ++K)
     Total += double(Left[K]) * Right[K];
-  return Total;
+  return Type == DType::I8   ? Sum + int32_t(Total)
+         : std::isnan(Total) ? INT32_MAX
+                             : llvm::bit_cast<uint32_t>(float(Total));
 }
 
-/// The registers hold what the PTX manual gives for mma.m16n8k16.
-template <DType Type>
-static void multiplyTiles(Thread &T, Site Where, float *Results, uint32_t A0,
+/// The registers hold what the PTX manual gives for mma.m16n8k16, or for
+/// m16n8k32 on i8.
+template <DType Type, typename SumTy = float>
+static void multiplyTiles(Thread &T, Site Where, uint32_t *Results, uint32_t A0,
                           uint32_t A1, uint32_t A2, uint32_t A3, uint32_t B0,
-                          uint32_t B1, float C0, float C1, float C2, float C3) {
+                          uint32_t B1, SumTy C0, SumTy C1, SumTy C2, SumTy C3) {
   Warp &W = T.warp();
   if (W.Shuffle.Size < WarpSize)
     fail(T, "a matrix instruction runs in part of a warp");
@@ -41,7 +57,17 @@ static void multiplyTiles(Thread &T, Site Where, float *Results, uint32_t A0,
   syncWarp(T, Where);
   for (auto [I, Sum] : llvm::enumerate(std::array{C0, C1, C2, C3}))
     Results[I] =
-        addProducts(Sum, Left[Group + I / 2 * 8], Right[First + I % 2]);
+        addProducts<Type>(llvm::bit_cast<uint32_t>(Sum),
+                          Left[Group + I / 2 * 8], Right[First + I % 2]);
+}
+
+/// m16n8k16 on i8 has the first half of the depth.
+static void multiplyShortTiles(Thread &T, Site Where, uint32_t *Results,
+                               uint32_t A0, uint32_t A1, uint32_t B0,
+                               uint32_t C0, uint32_t C1, uint32_t C2,
+                               uint32_t C3) {
+  multiplyTiles<DType::I8>(T, Where, Results, A0, A1, 0, 0, B0, 0, C0, C1, C2,
+                           C3);
 }
 
 //===----------------------------------------------------------------------===//
@@ -115,7 +141,7 @@ static void copyBox(Thread &T, Site Where, uint32_t Address,
   countBytes(T, Counter, Map.Lines * Tile::LineBytes);
 }
 
-/// Reads the 16 elements of the row or column \p Index of the tile that has
+/// Reads a slice of the row or column \p Index of the tile that has
 /// this \p Descriptor.
 template <DType Type>
 static void readTile(Thread &T, uint64_t Descriptor, bool Transposed,
@@ -127,7 +153,7 @@ static void readTile(Thread &T, uint64_t Descriptor, bool Transposed,
            Eight = (Descriptor >> 32 & Field) << 4;
   if (Descriptor >> 46 != 1 << 16)
     fail(T, "a matrix descriptor lacks the swizzle of 128 bytes");
-  for (unsigned K = 0; K < Tile::Depth; ++K) {
+  for (unsigned K = 0; K < Tile::SliceBytes / 2; ++K) {
     uint32_t At =
         Start + (Transposed ? 2 * Index / Line * Slab + 2 * Index % Line +
                                   K / 8 * Eight + K % 8 * Line
@@ -144,7 +170,8 @@ static void readTile(Thread &T, uint64_t Descriptor, bool Transposed,
     }
     uint16_t Bits;
     std::memcpy(&Bits, T.Home->Memory.data() + swizzle(At), sizeof(Bits));
-    Elements[K] = decodeFloat(Bits, Type);
+    for (unsigned I = 0; I < InWord<Type> / 2; ++I)
+      *Elements++ = elementOf<Type>(Bits, I);
   }
 }
 
@@ -155,7 +182,7 @@ static void readTile(Thread &T, uint64_t Descriptor, bool Transposed,
 /// A sum that is not ready is a NaN that holds its place in Running.
 constexpr uint32_t Placeholder = 0x7fd00000, PlaceMask = 0xfffff;
 
-static std::pair<float, uint32_t> *findRunning(Thread &T, uint32_t Bits) {
+static std::pair<uint32_t, uint32_t> *findRunning(Thread &T, uint32_t Bits) {
   if ((Bits & ~PlaceMask) != Placeholder ||
       (Bits & PlaceMask) >= T.Staged.Running.size())
     return nullptr;
@@ -188,16 +215,16 @@ static void startProduct(Thread &T, Site Where, uint32_t *Results,
 
   uint64_t Descriptor = Others[LeftIsShared ? 1 : 4];
   bool Adds = Others[LeftIsShared ? 2 : 5];
-  float Right[2][Tile::Depth];
+  float Right[2][InSlice<Type>];
   for (unsigned I = 0; I < Count; ++I) {
     if (I % 4 < 2)
       readTile<Type>(T, Descriptor, Others.back(),
                      I / 4 * 8 + T.lane() % 4 * 2 + I % 2, Right[I % 2]);
     auto *Sum = Adds ? findRunning(T, Operands[I]) : nullptr;
     if (!Sum)
-      Sum = &T.Staged.Running.emplace_back(
-          Adds ? llvm::bit_cast<float>(uint32_t(Operands[I])) : 0, 0);
-    *Sum = {addProducts(Sum->first, Left[Group + I / 2 % 2 * 8], Right[I % 2]),
+      Sum = &T.Staged.Running.emplace_back(Adds ? Operands[I] : 0, 0);
+    *Sum = {addProducts<Type>(Sum->first, Left[Group + I / 2 % 2 * 8],
+                              Right[I % 2]),
             T.Staged.Committed};
     Results[I] = Placeholder | (Sum - T.Staged.Running.data());
   }
@@ -222,8 +249,7 @@ static void takeSums(Thread &T, Site, uint32_t *Results,
       continue;
     if (Sum->second >= T.Staged.Ended)
       fail(T, "it takes the sums of an instruction that it has not awaited");
-    Results[I] = std::isnan(Sum->first) ? INT32_MAX
-                                        : llvm::bit_cast<uint32_t>(Sum->first);
+    Results[I] = Sum->first;
     ++T.Staged.HandedOver;
   }
   if (T.Staged.HandedOver == T.Staged.Running.size()) {
@@ -236,11 +262,15 @@ ArrayRef<Import> sim::tensorCoreOperations() {
   static const Import All[] = {
       {"nvvm.mma.m16n8k16.row.col.bf16", (void *)multiplyTiles<DType::BF16>},
       {"nvvm.mma.m16n8k16.row.col.f32.f32", (void *)multiplyTiles<DType::F16>},
+      {"nvvm.mma.m16n8k16.row.col.s8", (void *)multiplyShortTiles},
+      {"nvvm.mma.m16n8k32.row.col.s8",
+       (void *)multiplyTiles<DType::I8, uint32_t>},
       {"nvvm.elect.sync", (void *)electLane},
       {"cp.async.bulk.tensor.3d", (void *)copyBox},
       {"nvvm.wgmma.fence.sync.aligned", (void *)openProducts},
       {"k16.f32.bf16.bf16", (void *)startProduct<DType::BF16>},
       {"k16.f32.f16.f16", (void *)startProduct<DType::F16>},
+      {"k32.s32.s8.s8", (void *)startProduct<DType::I8>},
       {"nvvm.wgmma.commit_group.sync.aligned", (void *)commitProducts},
       {"nvvm.wgmma.wait_group.sync.aligned", (void *)awaitProducts},
       {"The sums have arrived", (void *)takeSums}};

@@ -273,7 +273,9 @@ Tensor trace::matmul(Composer &C, Tensor A, Tensor B,
   };
   X = C.expand(X, Batched({Rows, Depth}));
   Y = C.expand(Y, Batched({Depth, Columns}));
-  if (isFloat(Type))
+  // No instruction takes other integers, so nobody need choose who sums them.
+  if (isFloat(Type) ||
+      (Type == DType::I32 && A.Type == DType::I8 && B.Type == DType::I8))
     return C.reshape(
         C.add({Op::Matmul, Type, Batched({Rows, Columns}), {X.Id, Y.Id}}),
         Extents);

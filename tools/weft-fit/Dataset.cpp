@@ -48,10 +48,12 @@ static Expected<unsigned> findProblem(StringRef Program, Sweep &S) {
   };
   Refusals Refused;
   Graph G = assignMatmuls(
-      M->Function, Guards(), /*Strict=*/false, [&](ArrayRef<MatmulSize> Chain) {
+      M->Function, Guards(), /*Strict=*/false,
+      [&](ArrayRef<MatmulSize> Chain) {
         return chooseMatmul(Chain, S.T, /*HasLibrary=*/false,
                             /*MayStage=*/true);
-      });
+      },
+      stagedChunk(S.T));
   G = simplify(G, {.LibraryMatmul = true}, Guards());
   // Sorts have an estimate of their own.
   if (llvm::any_of(G.nodes(),

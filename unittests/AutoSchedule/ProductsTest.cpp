@@ -45,8 +45,11 @@ TEST(ProductsTest, KernelsSuitEveryArchitecture) {
   WEFT_REQUIRE_TOOL(hasPtxas(), "ptxas");
   std::string Float8 = program("x: f16[9, 256], w: f8e4m3[64, 256]",
                                "return x @ transpose(astype(w, f16))");
+  std::string Bytes = program("x: i8[9, 250], w: i8[64, 250]",
+                              "return matmul(x, transpose(w), dtype=i32)");
   for (StringRef Architecture : {"sm_80", "sm_90", "sm_120"})
-    for (const std::string &Text : {FourBits, Float8, attention("t < n")}) {
+    for (const std::string &Text :
+         {FourBits, Float8, Bytes, attention("t < n")}) {
       RunOptions Options{.Architecture = Architecture, .Compile = Invariant};
       std::string PTX = Compiled(Text, Options).emit("ptx");
       EXPECT_TRUE(StringRef(PTX).contains("mma.sync")) << Text;

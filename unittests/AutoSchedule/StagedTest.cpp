@@ -1,4 +1,4 @@
-//===- StagedTest.cpp - Large matmuls and attention on wgmma --------------===//
+//===- StagedTest.cpp - Large matmuls and attention, in stages ------------===//
 #include "Support/Compiled.h"
 #include "Support/Testing.h"
 #include "weft/Interpreter/Interpreter.h"
@@ -45,6 +45,10 @@ static const Fused Matmuls[] = {
              "h = y[..., 16:]; return concatenate([l - h, l * h], 2)"},
     {"x: f16[{0}, {2}], q: f16[{2}, {1}], k: f16[{2}, {1}], b: f16[{1}]",
      "return x @ q + b, x @ k + b"},
+    {"x: i8[{0}, {2}], w: i8[{1}, {2}], s: f32[{1}]",
+     "return astype(matmul(x, transpose(w), dtype=i32), f32) * s"},
+    {"x: i8[{2}, {0}], w: i8[{2}, {1}]",
+     "return matmul(transpose(x), w, dtype=i32)", 3},
     {Linear, "y = relu(x @ transpose(w)); return y, sum(y, 0)", 2},
     {Linear, "return max(x @ transpose(w) + b, 1)", 2}};
 
@@ -70,10 +74,13 @@ TEST(StagedTest, AGatheredMaskKeepsAttentionWhole) {
 }
 
 static void checkStaged(const std::string &Text) {
-  EXPECT_TRUE(StringRef(Compiled(Text, {.Compile = Own}).emit("plan"))
-                  .contains(" wgmma "))
-      << Text;
-  checkRoundTrip(Text, {.Compile = Own});
+  for (auto [Architecture, Step] :
+       {std::pair("sm_90", " wgmma "), {"sm_86", " load_tiles "}}) {
+    RunOptions Options{.Architecture = Architecture, .Compile = Own};
+    EXPECT_TRUE(StringRef(Compiled(Text, Options).emit("plan")).contains(Step))
+        << Text;
+    checkRoundTrip(Text, Options);
+  }
 }
 
 TEST(StagedTest, RaggedMatmulsAreRight) {
@@ -108,6 +115,21 @@ TEST(StagedTest, NeighboursFuseAndNoInstructionIsSerialised) {
       Check(One, Head);
 }
 
+TEST(StagedTest, OtherGPUsCopyTheirTiles) {
+  WEFT_REQUIRE_TOOL(hasPtxas(), "ptxas");
+  for (StringRef Architecture : {"sm_80", "sm_120"})
+    for (const std::string &Text :
+         {Matmuls[0].at(4096, 4096, 2048), Matmuls[1].at(4096, 4096, 2048),
+          Matmuls[7].at(4096, 4096, 2048), Attentions[1].at(4096, 4096, 128)}) {
+      Compiled C(Text, {.Architecture = Architecture, .Compile = Own});
+      EXPECT_EQ(C.launches(), 1u) << Text;
+      std::string PTX = C.emit("ptx");
+      for (StringRef Instruction : {"cp.async", "ldmatrix", "mma.sync"})
+        EXPECT_TRUE(StringRef(PTX).contains(Instruction)) << Text;
+      EXPECT_TRUE(ptxasAccepts(PTX, Architecture)) << Text;
+    }
+}
+
 TEST(StagedTest, TilesThatAMaskExcludesAreNotFetched) {
   auto BytesRead = [](const Fused &One) {
     return checkProgram(One.at(64, 1024, 32), {.Compile = Own}).BytesRead;
@@ -116,11 +138,13 @@ TEST(StagedTest, TilesThatAMaskExcludesAreNotFetched) {
 }
 
 /// Runs a matmul's kernel without the calls whose text has \p Dropped.
-static Error runWithout(StringRef Dropped) {
+static Error runWithout(StringRef Dropped,
+                        StringRef Instruction = "wgmma_bf16") {
   std::string Text = scheduled(program("x: bf16[64, 512], w: bf16[64, 512]",
                                        "y = x @ transpose(w); return y"),
                                "split(y, 1, 64); reorder(y, [1, 0, 3, 2]); "
-                               "tensorize(y, wgmma_bf16, stages=2)");
+                               "tensorize(y, " +
+                                   Instruction.str() + ", stages=2)");
   llvm::LLVMContext LLVM;
   llvm::SMDiagnostic Problem;
   auto M =
@@ -146,6 +170,11 @@ TEST(StagedTest, TheSimulatorMissesNoWaitOrFence) {
   for (StringRef Dropped : {"wgmma.fence", "wgmma.wait_group", "try_wait",
                             "mbarrier.arrive.shared", "barrier.cta.sync"})
     EXPECT_TRUE(failsWith(runWithout(Dropped), ErrorCode::Device))
+        << Dropped.str();
+  EXPECT_TRUE(succeeds(runWithout("nothing", "staged_mma_bf16")));
+  for (StringRef Dropped : {"cp.async.wait.group", "barrier.cta.sync"})
+    EXPECT_TRUE(
+        failsWith(runWithout(Dropped, "staged_mma_bf16"), ErrorCode::Device))
         << Dropped.str();
 }
 

@@ -28,8 +28,8 @@ struct Coverage {
   uint64_t Batches = 0; ///< Outputs that were compared across batch sizes.
   /// The programs whose plans have each of Features.
   static constexpr llvm::StringLiteral Features[] = {
-      " mma ", "fma tile",     " receive ",      " splits",
-      "skips", "await_kernel", "library matmul", " wgmma "};
+      " mma ",        "fma tile",       " receive ", " splits",     "skips",
+      "await_kernel", "library matmul", " wgmma ",   " load_tiles "};
   uint64_t Plans[std::size(Features)] = {};
 };
 

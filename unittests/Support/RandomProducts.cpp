@@ -346,8 +346,11 @@ void Generator::addLinear() {
   X = disturbed(X);
   auto Multiply = [&](const Expr &Width) {
     Value W = disturbed(weights(Usual, Depth, Width));
-    string Wide = nameOfType(computeType(Usual));
-    switch (Usual < DType::F16 && isFloat(Usual) ? below(3) : below(14)) {
+    bool Bytes = Usual == DType::I8 && chance(85);
+    string Wide = nameOfType(Bytes ? DType::I32 : computeType(Usual));
+    switch (Bytes                                  ? pick({0, 5, 5, 5})
+            : Usual < DType::F16 && isFloat(Usual) ? below(3)
+                                                   : below(14)) {
     case 0:
       return define("astype({}, {}) @ astype({}, {})",
                     {X.Name, Wide, W.Name, Wide});
@@ -589,6 +592,8 @@ void Generator::drawProducts() {
   if (Scheduled)
     return addTensorized();
   int Kind = below(100);
+  if (Kind < 8)
+    Usual = DType::I8;
   Kind < 52             ? addLinear()
   : Kind < 60 && !Large ? addGroupSums()
                         : addAttention();

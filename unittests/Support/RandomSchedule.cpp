@@ -191,23 +191,25 @@ void Generator::addSchedule() {
 /// Commands at random never add up to the loops that `tensorize` needs, so this
 /// draws a product with them. The commands around it are as random as any.
 void Generator::addTensorized() {
-  DType Type = pick({DType::BF16, DType::F16});
+  DType Type =
+      pick({DType::BF16, DType::F16, DType::BF16, DType::F16, DType::I8});
   Expr Rows = size("M", {1, 5, 8, 16, 17, 32, 40}),
        Depth = chance(50) ? size("K", {1, 2, 3}) * 32
                           : size("K", {3, 16, 24, 48, 65}),
        Columns = size("N", {3, 8, 16, 20, 32});
   if (Large) {
     Rows = size("M", {8, 64, 70, 128, 200});
-    Depth = size("K", {1, 8, 9, 16, 24, 40}) * 8;
+    Depth = size("K", {1, 8, 9, 16, 24, 40}) * (16 / sizeOf(Type));
     Columns = size("N", {1, 4, 8, 9, 16}) * 8;
   }
   Value X = chance(Large ? 95 : 70) ? input(Type, {Rows, Depth})
                                     : activations(Type, {Rows, Depth}),
         W = weights(Type, Depth, Columns);
   Value Sum =
-      define(chance(50) ? "{} @ {}"
-                        : "sum(astype({}, f32)[:, :, none] * astype({}, "
-                          "f32), 1)",
+      define(!isFloat(Type) ? "matmul({}, {}, dtype=i32)"
+             : chance(50)   ? "{} @ {}"
+                            : "sum(astype({}, f32)[:, :, none] * astype({}, "
+                              "f32), 1)",
              {X.Name, W.Name});
   addEpilogue(Sum, chance(40));
   addResults();
@@ -245,7 +247,8 @@ void Generator::addTensorized() {
   if (Follows)
     Add("propagate({})", {Name});
   Add("tensorize({}, {}mma_{}{})",
-      {Name, Large ? "wg" : "", nameOf(chance(97) ? Type : DType::F16).str(),
+      {Name, Large ? word("wg staged_") : "",
+       nameOf(chance(97) ? Type : DType::F16).str(),
        Large ? fill(", stages={}, run={}", {word("1 2 3 4"), word("2 2 8")})
              : ""});
   if (chance(20))

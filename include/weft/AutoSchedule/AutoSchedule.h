@@ -34,6 +34,8 @@ scheduleAutomatically(const Graph &G, Guards Sizes, const Target &T,
 /// The cost model's MatmulChoice. Code for all sizes must not use stages.
 MatmulBy chooseMatmul(ArrayRef<MatmulSize> Chain, const Target &T,
                       bool HasLibrary, bool MayStage);
+/// The most tokens that staged attention takes at a time.
+int64_t stagedChunk(const Target &T);
 } // namespace weft
 
 #endif // WEFT_AUTOSCHEDULE_AUTOSCHEDULE_H

@@ -41,10 +41,11 @@ using MatmulChoice = llvm::function_ref<MatmulBy(ArrayRef<MatmulSize>)>;
 /// - One that weighs by a softmax of scores becomes a matmul for each chunk of
 ///   the depth, under that chunk's own maximum, and a reduction that rescales
 ///   and adds the chunks. \p Strict rules this out, as it rounds the weights
-///   before they are normalised.
+///   before they are normalised. In stages a chunk is at most \p StagedChunk
+///   long.
 /// - One in stages gets a copy of each operand that is not made of boxes.
 Graph assignMatmuls(const Graph &G, const Guards &Sizes, bool Strict,
-                    MatmulChoice Choose);
+                    MatmulChoice Choose, int64_t StagedChunk);
 } // namespace weft
 
 #endif // WEFT_FUSION_MATMULS_H

@@ -37,9 +37,10 @@ private:
 
 /// The multiplication that \p V sums, or NoValue if it is no such sum.
 ValueId summedProduct(ArrayRef<Node> Nodes, ValueId V);
-/// Whether \p V is a cast from a narrow float to f32.
-bool widensFloat(ArrayRef<Node> Nodes, ValueId V);
-/// Whether every element of \p V is a value of the 16-bit float \p Type.
+/// Whether \p V is a cast from a narrow float to f32, or from i8 to i32.
+bool widens(ArrayRef<Node> Nodes, ValueId V);
+/// Whether every element of \p V is a value of \p Type, which is a 16-bit float
+/// or i8.
 bool isExactIn(ArrayRef<Node> Nodes, ValueId V, DType Type);
 
 /// Roughly the instructions for one element of \p V.

@@ -156,8 +156,18 @@ struct ShuffleXor {
   bool operator==(const ShuffleXor &) const = default;
 };
 
+/// A warp loads four matrices of 8 vectors from shared memory, each lane naming
+/// one vector. Lane 4 * g + t gets a word of each: the t-th of its g-th vector,
+/// or if it is transposed the g-th elements of the vectors 2 * t and 2 * t + 1.
+struct LoadTiles {
+  Expr From; ///< In bytes from the start of shared memory.
+  bool Transposed;
+  bool operator==(const LoadTiles &) const = default;
+};
+
 /// A MatrixInstruction. The operands are this lane's elements of the left tile,
 /// of the right tile and of the sums, each row by row. It gives the new sums.
+/// Operands of i8 may have twice the depth.
 struct Mma {
   bool operator==(const Mma &) const = default;
 };

@@ -43,11 +43,13 @@ Value *computeInAssembly(Builder &B, llvm::Type *Result, StringRef Text,
                          StringRef Constraints,
                          ArrayRef<Value *> Operands = {});
 
-/// Runs the matrix instruction whose operands are pairs of half or of bfloat:
-/// four \p Left ones and two \p Right ones. Gives the four new \p Sums.
-SmallVector<Value *, 3> multiplyTiles(Builder &B, ArrayRef<Value *> Left,
-                                      ArrayRef<Value *> Right,
+/// Runs a matrix instruction, and gives the four new \p Sums. The \p Words are
+/// those of two rows of the left tile, and then those of a column of the right.
+SmallVector<Value *, 3> multiplyTiles(Builder &B, DType Element,
+                                      ArrayRef<Value *> Words,
                                       ArrayRef<Value *> Sums);
+/// ldmatrix, which gives a vector of four i32.
+Value *loadTiles(Builder &B, Value *Shared, bool Transposed);
 
 /// Loads four aligned i32 that will not be read again, so that they displace
 /// nothing in L1 and are the first to leave L2. With \p FetchesAround, L2 gets
@@ -100,7 +102,7 @@ struct TileSlice {
 /// and waits until at most \p Pending are left. Only the next instruction may
 /// take their sums until those have passed through that wait.
 void openProducts(Builder &B);
-/// The left operand is a slice or four pairs. Unless \p Adds, the \p Sums count
+/// The left operand is a slice or four words. Unless \p Adds, the \p Sums count
 /// as 0.
 SmallVector<Value *, 3>
 startProduct(Builder &B, DType Element,

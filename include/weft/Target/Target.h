@@ -56,6 +56,10 @@ struct Target {
   double tensorRate() const {
     return SM == 90 ? 512 : SM == 80 ? 256 : SM / 10 == 10 ? 1024 : 128;
   }
+  /// What Weft's staged instructions can have of that. Only wgmma has it all.
+  double stagedRate() const {
+    return SM == 90 ? tensorRate() : 0.8 * std::min(tensorRate(), 384.0);
+  }
   unsigned sharedPerBlock() const { return SharedPerSM - 1024; }
   /// The usual card of an architecture such as "sm_90".
   static Expected<Target> get(llvm::StringRef Architecture);
