@@ -330,6 +330,7 @@ void ProductProblem::estimate(ProductTiling &C) const {
                  K.ReceivedSumTime +
              (C.Splits > 1) * K.ProductSplitTime +
              std::log2(C.Splits) * K.SplitDoublingTime +
-             (Busiest > C.BlocksPerSM ? Life : Life / Steps) * K.TailShare +
+             (Busiest > C.BlocksPerSM && !FeederDepth ? Life : Life / Steps) *
+                 K.TailShare +
              (Steps > 1 && T.EarlyLaunch && !FeederDepth) * K.LateLoadTime;
 }
