@@ -56,6 +56,8 @@ def test_log_sum_exp(ctx: Context):
         return result, others.lse
 
     assert ctx.agrees(fn, *operands(ctx, torch.float32))[1].isinf().any()
+    (program,) = explain(fn)(*operands(ctx)).programs
+    assert program.report["workspace_bytes"] < 2 * 4 * QUERIES * KEYS * 2
 
 
 def test_symbolic_lengths(ctx: Context):

@@ -193,14 +193,16 @@ void Generator::addSchedule() {
 void Generator::addTensorized() {
   DType Type =
       pick({DType::BF16, DType::F16, DType::BF16, DType::F16, DType::I8});
-  Expr Rows = size("M", {1, 5, 8, 16, 17, 32, 40}),
-       Depth = chance(50) ? size("K", {1, 2, 3}) * 32
-                          : size("K", {3, 16, 24, 48, 65}),
-       Columns = size("N", {3, 8, 16, 20, 32});
+  Expr Rows, Depth, Columns;
   if (Large) {
     Rows = size("M", {8, 64, 70, 128, 200});
     Depth = size("K", {1, 8, 9, 16, 24, 40}) * (16 / sizeOf(Type));
     Columns = size("N", {1, 4, 8, 9, 16}) * 8;
+  } else {
+    Rows = size("M", {1, 5, 8, 16, 17, 32, 40});
+    Depth =
+        chance(50) ? size("K", {1, 2, 3}) * 32 : size("K", {3, 16, 24, 48, 65});
+    Columns = size("N", {3, 8, 16, 20, 32});
   }
   Value X = chance(Large ? 95 : 70) ? input(Type, {Rows, Depth})
                                     : activations(Type, {Rows, Depth}),

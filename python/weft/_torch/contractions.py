@@ -109,13 +109,13 @@ def _has_warpgroup_mma(device: torch.device) -> bool:
     return device.type == "cpu" or torch.cuda.get_device_capability(device) == (9, 0)
 
 
-def _suits_warpgroups(node: Node) -> bool:
+def _suits_tensor_cores(node: Node) -> bool:
     if node.target not in (aten.mm.default, aten.bmm.default, aten.addmm.default) or not is_ours(traced(node)):
         return False
     operands = [operand(node, position) for position in (-2, -1)]
     types = {traced(node).dtype} if traced(node).itemsize == 2 else set(map(_source_type, operands))
     is_sized = not free_unbacked_symbols(list(map(traced, operands)))
-    return types in _HALVES and is_sized and _has_warpgroup_mma(traced(node).device)
+    return types in _HALVES and is_sized
 
 
 def _is_view(node: Node) -> bool:
@@ -141,10 +141,10 @@ def take_large_matmuls(graph: Graph) -> None:
     """Takes those whose result is read, and only by ops that Weft translates."""
     hints = hints_of(graph)
     for node in graph.nodes:
-        if is_library_matmul(node) and _suits_warpgroups(node) and traced(node).itemsize == 2:
+        if is_library_matmul(node) and _suits_tensor_cores(node) and traced(node).itemsize == 2:
             readers = list(_readers(node))
             is_wide = all(estimate(size, hints) > _MOST_ROWS for size in shape_of(traced(node))[-2:])
-            if is_wide and readers and all(map(_can_be_epilogue, readers)):
+            if is_wide and _has_warpgroup_mma(traced(node).device) and readers and all(map(_can_be_epilogue, readers)):
                 node.meta[_LARGE] = True
 
 
@@ -161,7 +161,7 @@ def set_large(matmuls: Sequence[Node], taken: bool) -> None:
 def take_spelled_out_attention(graph: Graph) -> None:
     """Takes each matmul of a softmax, and the matmul that gives the scores."""
     for second in graph.nodes:
-        if second.target is aten.addmm.default or not _suits_warpgroups(second):
+        if second.target is aten.addmm.default or not _suits_tensor_cores(second):
             continue
         weights, width = operand(second), shape_of(traced(second))[-1]
         while len(weights.users) == 1 and (_is_view(weights) or weights.target in _COPIES):
@@ -180,7 +180,7 @@ def _products_behind(softmax: Node) -> list[Node]:
         if len(tensors_of(node)) != 1 or product(shape_of(tensors_of(node)[0])) != count:
             continue
         is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target in _COPIES
-        if _suits_warpgroups(node):
+        if _suits_tensor_cores(node):
             found.append(node)
         elif _is_view(node) or (is_pointwise and translation_of(node.target)):
             seen += (item for item in node.all_input_nodes if item not in seen)
