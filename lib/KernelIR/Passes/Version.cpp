@@ -121,15 +121,22 @@ size_t Versioner::run() {
     if (P[Id].as<Loop>() && P.contains<Send>(Id))
       P.walk(Id, [&](StepId Inner) { Exempt[Inner] = true; });
   size_t Count = 0;
+  auto Redirect = [&](StepId Id) {
+    for (Value &V : P[Id].Operands)
+      if (auto Found = Replacements.find(V.Of); Found != Replacements.end())
+        V = {Found->second.Of, Found->second.Result + V.Result};
+  };
   P.rewriteStretches(P.Body, [&](Block &Stretch) {
-    for (StepId Id : Stretch)
-      for (Value &V : P[Id].Operands)
-        if (auto Found = Replacements.find(V.Of); Found != Replacements.end())
-          V = {Found->second.Of, Found->second.Result + V.Result};
+    llvm::for_each(Stretch, Redirect);
     if (Predicate Interior = findInterior(Stretch); !Interior.empty()) {
       duplicate(Stretch, std::move(Interior));
       ++Count;
     }
+  });
+  // The steps between the stretches may have operands too.
+  P.walk(P.Body, [&](StepId Id) {
+    if (P[Id].has(Boundary))
+      Redirect(Id);
   });
   return Count;
 }
