@@ -4,6 +4,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/DynamicLibrary.h"
 #include "llvm/Support/FileSystem.h"
+#include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/Process.h"
 #include "llvm/Support/Program.h"
 #include <chrono>
@@ -96,6 +97,15 @@ struct SmallNorm {
 };
 } // namespace
 
+/// One kernel whose calls encode tensor maps, on sm_90.
+static Workload fusedMatmul(int64_t Rows, int64_t Width) {
+  return {"matmul",
+          {"matmul",
+           llvm::formatv("func f(x: bf16[{0}, {1}], w: bf16[{1}, {1}], "
+                         "b: bf16[{1}]) {{ return gelu(x @ transpose(w) + b) }",
+                         Rows, Width)}};
+}
+
 using OneCall = std::function<void(int)>;
 
 /// For each kind of call, the median over rounds that are too short to fill the
@@ -118,22 +128,22 @@ static std::vector<double> secondsPerCall(const Settings &S,
   return Medians;
 }
 
-/// The seconds for a call of \p Work, and for a bare launch of its kernel.
-static std::vector<double> besideBareLaunch(const OneCall &Work,
-                                            SmallNorm &Norm, Driver &CUDA) {
+/// The seconds for a call of \p Work, and for a bare launch of the kernel that
+/// \p F has for \p C.
+static std::vector<double> besideBareLaunch(const Settings &S,
+                                            const OneCall &Work,
+                                            const Function &F, Call C,
+                                            Driver &CUDA) {
   struct Seen {
     WeftLaunch Launch;
     std::vector<uint64_t> Arguments;
   } Only;
-  Norm.call(Norm.Traced, SmallNorm::MaxBatch);
-  DLTensor Inputs[] = {Norm.X, Norm.W}, Outputs[] = {Norm.Y};
-  Call C(Inputs, Outputs);
   C.User = &Only;
   C.Intercept = [](void *User, const WeftLaunch *L) {
     *static_cast<Seen *>(User) = {
         *L, {L->Arguments, L->Arguments + L->NumArguments}};
   };
-  exitOnError(Norm.Traced.call(C));
+  exitOnError(F.call(C));
   std::vector<void *> Parameters;
   for (uint64_t &Argument : Only.Arguments)
     Parameters.push_back(&Argument);
@@ -147,11 +157,13 @@ static std::vector<double> besideBareLaunch(const OneCall &Work,
                             L.SharedBytes, nullptr, Parameters.data(), nullptr))
       fail("cuLaunchKernel", "CUDA error " + Twine(Status));
   };
-  return secondsPerCall(Norm.S, {Work, Bare});
+  return secondsPerCall(S, {Work, Bare});
 }
 
 void tool::printFirstCalls(const Settings &S) {
-  for (const Workload &W : builtIn()) {
+  std::vector<Workload> All = builtIn();
+  All.push_back(fusedMatmul(8192, 2048));
+  for (const Workload &W : All) {
     std::optional<Function> F;
     std::optional<Function::Plan> Ready;
     double Seconds = secondsOf([&] {
@@ -191,6 +203,8 @@ static double firstCalls(const Settings &S, const std::string &Directory,
   for (StringRef Line : llvm::split(Lines->getBuffer().trim(), '\n'))
     llvm::to_float(Line, Times.emplace_back());
   (void)llvm::sys::fs::remove(Log);
+  Run.counters["matmul_ms"] = Times.back() * 1e3;
+  Times.pop_back();
   Run.counters["first_in_process_ms"] = Times[0] * 1e3;
   Run.counters["slowest_ms"] = *llvm::max_element(Times) * 1e3;
   Run.SetLabel("median of the suite");
@@ -203,22 +217,42 @@ bool tool::timeCalls(const Settings &S) {
     CUDA.emplace();
   SmallNorm Norm(S, S.Owner);
   Function F = Norm.function();
+  DLTensor NormInputs[] = {Norm.X, Norm.W}, NormOutputs[] = {Norm.Y};
+  auto Beside = [&](const char *Name, const Function &Bare, const Call &C,
+                    const OneCall &Work) {
+    addBenchmark(Twine("call/") + Name, benchmark::kNanosecond,
+                 [&, C, Work](State &Run) {
+                   if (!CUDA)
+                     return secondsPerCall(S, Work)[0];
+                   // The bare launch is of the largest batch.
+                   Norm.call(F, SmallNorm::MaxBatch);
+                   std::vector<double> Both =
+                       besideBareLaunch(S, Work, Bare, C, *CUDA);
+                   Run.counters["bare_launch_ns"] = Both[1] * 1e9;
+                   Run.counters["extra_ns"] = (Both[0] - Both[1]) * 1e9;
+                   return Both[0];
+                 });
+  };
   auto Warm = [&](const char *Name, const OneCall &Work) {
-    addBenchmark(
-        Twine("call/") + Name, benchmark::kNanosecond, [&, Work](State &Run) {
-          if (!CUDA)
-            return secondsPerCall(S, Work)[0];
-          std::vector<double> Both = besideBareLaunch(Work, Norm, *CUDA);
-          Run.counters["bare_launch_ns"] = Both[1] * 1e9;
-          Run.counters["extra_ns"] = (Both[0] - Both[1]) * 1e9;
-          return Both[0];
-        });
+    Beside(Name, F, {NormInputs, NormOutputs}, Work);
   };
   Warm("warm", [&](int) { Norm.call(F, SmallNorm::MaxBatch); });
   Warm("changing_batch",
        [&](int I) { Norm.call(F, 1 + I % SmallNorm::MaxBatch); });
   Warm("jit",
        [&](int I) { Norm.call(Norm.Traced, 1 + I % SmallNorm::MaxBatch); });
+
+  Function Matmul = exitOnError(Function::parse(
+      S.Owner, fusedMatmul(256, 256).Program.Text, S.Compile(0)));
+  std::vector<Array> Operands =
+                         exitOnError(Matmul.createInputs(Call().on(S.Device))),
+                     Results = exitOnError(Matmul.run(Call(views(Operands))));
+  std::vector<DLTensor> Inputs = views(Operands), Outputs = views(Results);
+  Call Multiply(Inputs, Outputs);
+  if (!S.onGPU())
+    Multiply.Intercept = [](void *, const WeftLaunch *) {};
+  Beside("matmul", Matmul, Multiply,
+         [&](int) { exitOnError(Matmul.call(Multiply)); });
 
   llvm::SmallString<64> Path;
   if (std::error_code Code =
