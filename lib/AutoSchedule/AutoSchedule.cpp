@@ -238,10 +238,11 @@ Error AutoScheduler::checkMerge(
       if (std::optional<Frame> Own = llvm::expectedToOptional(frameOf(Piece)))
         if (std::optional<Choice> C = tile(Piece, *Own, true).best())
           Apart += C->Micros;
-    // A prologue rules out staged operands, and costs more with each product
-    // that joins later.
+    // A prologue rules out staged operands, which pay beyond one tile of rows.
+    // It also costs more with each product that joins later.
     constexpr double PrologueMargin = 1.08;
     bool LosesStages = Best->OfProducts && Best->OfProducts->Instruction &&
+                       Best->OfProducts->rows() > MatrixInstruction::Columns &&
                        Loops.Products->has(Contraction::Reduction::OfRows);
     if (Best->Micros * (LosesStages ? PrologueMargin : 1) < Apart)
       return Error::success();

@@ -141,20 +141,21 @@ MatmulSize Assigner::sizeOfMatmul(ValueId V) const {
                 });
   for (ValueId Operand : N.Operands) {
     double Elements = Count(Old[Operand].Extents), Distinct = Elements;
+    int64_t Size = sizeOf(Old[Operand].Type);
     ValueId Source = Operand;
     for (; isView(Old[Source].Opcode); Source = Old[Source].Operands[0])
       Distinct =
           std::min(Distinct, Count(Old[Old[Source].Operands[0]].Extents));
-    S.OperandBytes += Distinct * sizeOf(N.Type);
+    S.OperandBytes += Distinct * Size;
     // A scatter works in place, and so is in memory anyway.
     if (!asMatrix(Old, Operand) &&
         (Old[Source].Opcode != Op::Scatter || Distinct < Elements))
-      S.CopiedBytes += Elements * sizeOf(N.Type);
+      S.CopiedBytes += Elements * Size;
     if (std::optional<Window> W = asMatrix(Old, Operand);
         W && llvm::any_of(W->Strides, [&](const Expr &Stride) {
-          return Stride != 1 && Sizes.hint(Stride) * sizeOf(N.Type) % 16;
+          return Stride != 1 && Sizes.hint(Stride) * Size % 16;
         }))
-      S.MisalignedBytes += Distinct * sizeOf(N.Type);
+      S.MisalignedBytes += Distinct * Size;
   }
   S.Epilogue = workOfEpilogue(V);
   return S;

@@ -216,6 +216,8 @@ std::string Printer::nodeText(const Node &N) const {
                      Names[N.Operands[1]]);
     if (N.Opcode == Op::Div && N.Bits)
       return formatv("approximate_divide({}, {})", X, Names[N.Operands[1]]);
+    if (N.Opcode == Op::Matmul && !isFloat(N.Type))
+      return Call(X, Names[N.Operands[1]], "dtype=" + Type);
     if (N.Opcode == Op::Exp && N.Bits)
       return formatv("approximate_exp({})", X);
     for (const BinaryOperator &Infix : BinaryOperators)

@@ -247,8 +247,11 @@ Tensor trace::matmul(Composer &C, Tensor A, Tensor B,
     return A;
   }
   DType Type = Wanted ? *Wanted : C.promote({A, B});
-  Tensor X = C.cast(A.rank() == 1 ? C.insertAxis(A, 0) : A, Type);
-  Tensor Y = C.cast(B.rank() == 1 ? C.insertAxis(B, 1) : B, Type);
+  // No instruction takes other integers, so those are a plain sum at once.
+  bool Bytes = Type == DType::I32 && A.Type == DType::I8 && B.Type == DType::I8;
+  DType Each = Bytes ? DType::I8 : Type;
+  Tensor X = C.cast(A.rank() == 1 ? C.insertAxis(A, 0) : A, Each);
+  Tensor Y = C.cast(B.rank() == 1 ? C.insertAxis(B, 1) : B, Each);
   Expr Rows = X.Extents.end()[-2], Depth = X.Extents.back(),
        Columns = Y.Extents.back();
   C.require(Condition::equal(Depth, Y.Extents.end()[-2]), Misfit);
@@ -273,9 +276,7 @@ Tensor trace::matmul(Composer &C, Tensor A, Tensor B,
   };
   X = C.expand(X, Batched({Rows, Depth}));
   Y = C.expand(Y, Batched({Depth, Columns}));
-  // No instruction takes other integers, so nobody need choose who sums them.
-  if (isFloat(Type) ||
-      (Type == DType::I32 && A.Type == DType::I8 && B.Type == DType::I8))
+  if (isFloat(Type) || Bytes)
     return C.reshape(
         C.add({Op::Matmul, Type, Batched({Rows, Columns}), {X.Id, Y.Id}}),
         Extents);

@@ -54,8 +54,9 @@ using AxisList = SmallVector<int64_t, 4>;
 ///              target, with each update combined into the element that Gather
 ///              would read. An index outside [0, n) writes nothing. Replace,
 ///              Sum, Prod, Min or Max; all but Replace need 4- or 8-byte types.
-/// Matmul       [batch..., m, k] by [batch..., k, n], floats of one type. If
-///              Bits is not 0, Weft computes it rather than the library.
+/// Matmul       [batch..., m, k] by [batch..., k, n], floats of one type, or
+///              i8 for a result of i32. If Bits is not 0, Weft computes it
+///              rather than the library.
 ///              Here and in its Mul, stagedBit() marks operands that must be in
 ///              memory.
 struct Node {
