@@ -421,6 +421,9 @@ bool Analysis::findMatrices() {
       Inner.size() > MaxFactors || Inner.back() != All.back() ||
       !R.extent(Inner).isConstant() || R.extent(Inner).max() > MaxElements)
     return false;
+  // One block would do a whole matmul, which its epilogue could not join.
+  if (Outer.empty() && looksLikeMatmul(F.Nodes, Main))
+    return false;
   for (ValueId V = 0; V < F.size(); ++V)
     if (isAnchor(V) &&
         !(isSubset(Outer, Factors[V]) && isSubset(Factors[V], All)))
