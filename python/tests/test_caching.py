@@ -10,8 +10,14 @@ import torch.nn.functional as F
 import weft
 from harness import Context, same
 from torch._dynamo.utils import counters
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
-from weft._torch import passes
+from weft._torch import executable, passes
+
+
+class Moved:
+    def __reduce__(self):
+        return torch.tensor, (torch.arange(3).tolist(),)
 
 
 def hits_cache(call):
@@ -39,6 +45,13 @@ def test_training_step_is_not_traced_again(ctx: Context, dynamic, monkeypatch):
     got, is_hit = hits_cache(lambda: step(ctx.compile(function, dynamic)))
     assert is_hit
     same(got, step(function))
+
+
+def test_constant_is_stored_and_loaded_for_real():
+    """A GPU's tensor is pickled by ops, which tracing would make fake."""
+    with FakeTensorMode():
+        loaded = executable.deserialize(executable.serialize(executable.Executable("", {"c": Moved()}, None)))
+    assert loaded.constants["c"].tolist() == [0, 1, 2]
 
 
 def test_entry_serves_only_its_own_settings(ctx: Context):

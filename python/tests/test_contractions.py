@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Context, on_gpu, same
+from harness import Compiled, Context, on_gpu, same
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from weft._torch import passes, rewrites, runtime
 from weft.torch import explain
@@ -238,9 +238,8 @@ def test_attention_under_each_mask(ctx: Context, mask):
     bools, lengths = ctx.ints(0, 2, 2, 1, 2, 75).bool(), ctx.tensor([0, 41]).view(2, 1, 1, 1)
     bools[1, :, 1] = False
     inputs = *heads(ctx, group=1), bools, ctx.randn(2, 2, 75, dtype=BF16), lengths
-    with sdpa_kernel(SDPBackend.MATH):
-        want = fn(*inputs)
-    ctx.agrees(fn, *inputs, want=want)
+    # On a GPU, eager's fused kernels fault on a mask of one column.
+    ctx.agrees(Compiled(sdpa_kernel(SDPBackend.MATH)(fn), ctx.compile(fn).compiled), *inputs)
 
 
 @pytest.mark.half_matmul

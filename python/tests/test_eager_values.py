@@ -147,6 +147,9 @@ REFUSED: dict[str, Callable[[Tensor, Tensor], Any]] = {
     "view_past_the_end": lambda x, i: x.select(0, 3),
     "row_past_the_end": lambda x, i: x.select_scatter(x[0], 0, 3),
     "slice_of_another_size": lambda x, i: x.slice_scatter(x[:1], 0, 0, 2),
+}
+# On a GPU these stop the device, as in eager.
+BAD_INDICES = {
     "class_past_the_end": lambda x, i: F.one_hot(i, 4),
     "summed_scatter_past_the_end": lambda x, i: torch.zeros_like(x).scatter(1, i[:, None], x[:, :1]).sum(1),
     "wrong_total_of_repeats": lambda x, i: torch.repeat_interleave(i, output_size=9),
@@ -156,6 +159,12 @@ REFUSED: dict[str, Callable[[Tensor, Tensor], Any]] = {
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_eager_refuses_is_refused(ctx: Context, name: str) -> None:
     ctx.rejects(ctx.compile(REFUSED[name]), ctx.randn(3, 4), ctx.tensor([1, 4, 2]))
+
+
+@on_simulator
+@pytest.mark.parametrize("name", BAD_INDICES)
+def test_bad_index_is_refused(ctx: Context, name: str) -> None:
+    ctx.rejects(ctx.compile(BAD_INDICES[name]), ctx.randn(3, 4), ctx.tensor([1, 4, 2]))
 
 
 @on_simulator  # on a GPU the failure stops the device, as in eager

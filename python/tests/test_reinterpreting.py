@@ -85,7 +85,12 @@ def test_view_as_a_complex_type_and_exponential(ctx: Context):
     ctx.agrees(fn, *inputs)
     assert is_one_kernel(fn, *inputs)
     extremes = ctx.tensor([[torch.inf, 0], [-torch.inf, 1], [89, 1.5], [torch.nan, 0]])
-    ctx.agrees(lambda x: torch.view_as_real(torch.view_as_complex(x).exp())[:, 0], extremes)
+
+    def real_part(x):
+        return torch.view_as_real(torch.view_as_complex(x).exp())[:, 0]
+
+    # On a GPU, eager overflows where exp(89) does, although the result is finite.
+    ctx.agrees(real_part, extremes, want=real_part(extremes.cpu()).to(ctx.device))
 
 
 def test_lazy_conjugates(ctx: Context):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from weft._torch import runtime
 
@@ -64,7 +65,13 @@ class _Pickler(pickle.Pickler):
 
 
 def serialize(executable: Executable) -> bytes:
-    """For `pickle.loads`."""
+    """The constants are real tensors, and a GPU's pass through the host."""
     stream = io.BytesIO()
-    _Pickler(stream).dump(executable)
+    with unset_fake_temporarily():
+        _Pickler(stream).dump(executable)
     return stream.getvalue()
+
+
+def deserialize(data: bytes) -> Executable:
+    with unset_fake_temporarily():
+        return pickle.loads(data)  # type: ignore[no-any-return]

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import pickle
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from weft._torch import contractions, cuda_graphs
 from weft._torch.bad_indices import traced_function
 from weft._torch.bodies import compile_bodies
-from weft._torch.executable import Boxed, Executable, serialize
+from weft._torch.executable import Boxed, Executable, deserialize, serialize
 from weft._torch.flex import inline_flex_attention
 from weft._torch.mutations import write_in_place
 from weft._torch.options import Options
@@ -58,7 +57,7 @@ class CompiledPass(OutputCode):
         self._run = self._load()
 
     def _load(self) -> Boxed:
-        executable = pickle.loads(self._executable) if isinstance(self._executable, bytes) else self._executable
+        executable = deserialize(self._executable) if isinstance(self._executable, bytes) else self._executable
         run: Boxed = executable.load(traced_function())
         if self._recording:
             run = self._recording.wrap(run, executable.tensors())
