@@ -121,6 +121,11 @@ static double instructionsOf(const Fragment &F, ValueId V,
            (N.Opcode == Op::Scan ? 2 : 1);
   }
   default:
+    // Positions that come from floats are converted slowly, and then clamped in
+    // 64 bits.
+    if (N.Opcode == Op::Cast && N.Type == DType::I64 &&
+        isFloat(F[N.Operands[0]].Type))
+      return K.PositionInstructions;
     return isElementwise(N.Opcode) ? costOf(F.Nodes, V) : 0;
   }
 }
