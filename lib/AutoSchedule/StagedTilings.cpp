@@ -93,6 +93,11 @@ void ProductProblem::estimateStaged(ProductTiling &C) const {
                    (Scores * (SmallWork + K.ScoreInstructions) +
                     2 * Sums * (Scores > 0)) /
                    Issue * std::max(Needed / MaxRegisters, 1.0);
+  // A warp that has a scheduler to itself leaves the tensor cores idle while it
+  // copies and loads.
+  constexpr double Schedulers = 4, LoneWarpTime = 1.5;
+  if (!Staged->IsAsync && Together * C.warps() <= Schedulers)
+    Multiply *= LoneWarpTime;
   // A warpgroup's softmax overlaps only with the products of others.
   double Overlap = Together * (C.RowWarps > 1 ? K.TurnOverlap : 1);
   double Step = smoothMaximum(

@@ -88,10 +88,11 @@ State TileRings::load(ValueId V, const ir::SharedTile &From, bool Right,
                       const Expr &First, int64_t Slice) {
   const Tile &Using = *P.Tensors[V].Instruction;
   int64_t Width = widthOf(V, Right);
-  // The lanes name the vectors of two halves of the slice, for eight rows and
-  // then for eight more, if there are any.
-  Expr Line = Thread % 8, Half = Thread / 8 % 2,
-       Across = First.max() + 8 < Width ? First + Thread / 16 % 2 * 8 : First,
+  // The four matrices are two halves of the slice, for eight rows and for eight
+  // more if there are any. They come in the order of mma's registers.
+  Expr Line = Thread % 8, Half = Thread / (Right ? 8 : 16) % 2,
+       Lower = Thread / (Right ? 16 : 8) % 2,
+       Across = First.max() + 8 < Width ? First + Lower * 8 : First,
        Which = From.Transposed ? Across / 8 : Half + 2 * Slice;
   int64_t Lines = From.Transposed ? tileExtent(V, LoopGraph::Depth) : Width;
   Line = Line + (From.Transposed ? Half * 8 + Slice * Tile::Depth : Across);
@@ -101,7 +102,9 @@ State TileRings::load(ValueId V, const ir::SharedTile &From, bool Right,
                          byteOf(Line, Which),
                      From.Transposed},
        {{Using.Operands, Count}}})};
-  return llvm::map_to_vector<3>(llvm::seq(Count), [&](unsigned Lane) {
-    return B.add(ir::Extract{Lane}, Using.Operands, All);
+  return llvm::map_to_vector<3>(llvm::seq(Count), [&](unsigned I) {
+    unsigned Each = Count / 4, Word = I / Each;
+    Word = Right ? Word : Word / 2 + Word % 2 * 2;
+    return B.add(ir::Extract{Word * Each + I % Each}, Using.Operands, All);
   });
 }
