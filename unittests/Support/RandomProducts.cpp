@@ -241,7 +241,8 @@ Value Generator::cached(const Value &New, int64_t Axis, const Expr &Length) {
 }
 
 void Generator::addEpilogue(Value Y, int Steps) {
-  if (!Steps || Y.rank() < 2 || !isFloat(Y.Type) || Y.Type < DType::F16)
+  if (!Steps || Y.rank() < 2 || !isFloat(Y.Type) || Y.Type < DType::F16 ||
+      llvm::is_contained(Y.Extents, Expr(0)))
     return;
   Expr Columns = Y.Extents.back();
   int64_t Count = Columns.isConstant() ? Columns.constant() : 0;
