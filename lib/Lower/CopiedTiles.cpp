@@ -41,7 +41,8 @@ void TileRings::addCopies(Ring &R, const Layout &Tile, const Box &One,
                            {ir::orNever(Reads)}},
                           Target + I,
                           Type,
-                          ir::orNever(Fills)});
+                          ir::orNever(Fills),
+                          /*Zeroes=*/true});
     }
   }
 }

@@ -151,14 +151,14 @@ bool KernelEmitter::mayOverread(const Access &A) const {
 }
 
 /// Returns the condition under which \p A is one vector access, and the one
-/// under which it goes lane by lane. An access that may overread goes by lanes
+/// under which it goes lane by lane. An access that \p Overreads goes by lanes
 /// only at the ends of its buffer.
-std::pair<Value *, Value *> KernelEmitter::accessConditions(const Access &A,
-                                                            bool Shifted) {
+std::pair<Value *, Value *>
+KernelEmitter::accessConditions(const Access &A, bool Shifted, bool Overreads) {
   if (isUniform(A) && !Shifted)
     return {Index.emit(A.Lanes[0]), B.getFalse()};
   Value *Wanted = someLane(A);
-  if (!mayOverread(A)) {
+  if (!Overreads) {
     Value *All = allLanes(A);
     return {All, B.CreateAnd(B.CreateNot(All), Wanted)};
   }
@@ -220,7 +220,8 @@ void KernelEmitter::emitLoads(ArrayRef<ir::StepId> Which) {
     const ir::Load *S = Part[Id].as<ir::Load>();
     auto [Element, Lanes] = Part[Id].Results[0];
     Value *Address = address(S->From.Buffer, S->From.Index, Element);
-    auto [Whole, ByLane] = accessConditions(S->From, S->Shifted);
+    auto [Whole, ByLane] =
+        accessConditions(S->From, S->Shifted, mayOverread(S->From));
     ByPredicate[Whole].push_back(
         {Id, S, Element, memoryType(Element, Lanes), Address, ByLane});
   }
@@ -300,12 +301,13 @@ void KernelEmitter::emitCopies(ArrayRef<ir::StepId> Which) {
       Narrow.push_back(Next);
       continue;
     }
-    auto [Whole, Lanes] = accessConditions(A, /*Shifted=*/false);
+    bool Overreads = !S.Zeroes && mayOverread(A);
+    auto [Whole, Lanes] = accessConditions(A, /*Shifted=*/false, Overreads);
     Value *From = Next.From;
     // Only the buffer's last vector goes lane by lane, and its address is the
     // same in all iterations. A shortened asynchronous copy would do, but
     // memcheck reports it as out of bounds.
-    if (Lanes != B.getFalse() && mayOverread(A)) {
+    if (Lanes != B.getFalse() && Overreads) {
       Expr Size = Code.Parameters[A.Buffer].Size;
       Next.Left = Size % Count;
       Next.From = address(A.Buffer, Size - *Next.Left, S.Element);

@@ -135,7 +135,7 @@ struct KernelEmitter {
   Value *someLane(const ir::Access &A);
   bool mayOverread(const ir::Access &A) const;
   std::pair<Value *, Value *> accessConditions(const ir::Access &A,
-                                               bool Shifted);
+                                               bool Shifted, bool Overreads);
   void emitRareCases(ArrayRef<Value *> Cases,
                      llvm::MutableArrayRef<Value *> Results,
                      llvm::function_ref<ValueList(size_t)> Body);

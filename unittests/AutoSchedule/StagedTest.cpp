@@ -92,6 +92,17 @@ TEST(StagedTest, RaggedMatmulsAreRight) {
   checkStaged(Matmuls[0].at(67, 69, 35));
 }
 
+TEST(StagedTest, WhatLiesPastTheDepthCountsForNothing) {
+  for (int64_t Depth : {3, 9, 35, 71}) {
+    checkStaged(Fused{"x: bf16[{0}, 80], w: bf16[{1}, 80]",
+                      "return x[:, :{2}] @ transpose(w[:, :{2}])"}
+                    .at(66, 72, Depth));
+    checkStaged(Fused{"x: i8[{0}, {2}], w: i8[{2}, {1}]",
+                      "return matmul(x, w, dtype=i32)"}
+                    .at(66, 72, Depth));
+  }
+}
+
 TEST(StagedTest, RaggedAttentionIsRight) {
   for (const Fused &One : Attentions)
     checkStaged(One.at(70, 150, 32));

@@ -229,8 +229,11 @@ struct Copy {
   Access From;
   Expr To;
   DType Element;
-  /// Where the shared elements are written. Lanes that are not read get 0.
+  /// Where the shared elements are written.
   Predicate Fills;
+  /// Whether lanes that are not read get 0. Otherwise they may also get what
+  /// lies there in the buffer.
+  bool Zeroes = false;
   bool operator==(const Copy &) const = default;
 };
 
