@@ -93,7 +93,7 @@ TEST(StagedTest, RaggedMatmulsAreRight) {
 }
 
 TEST(StagedTest, WhatLiesPastTheDepthCountsForNothing) {
-  for (int64_t Depth : {3, 9, 35, 71}) {
+  for (int64_t Depth : {9, 17, 35, 71}) {
     checkStaged(Fused{"x: bf16[{0}, 80], w: bf16[{1}, 80]",
                       "return x[:, :{2}] @ transpose(w[:, :{2}])"}
                     .at(66, 72, Depth));
