@@ -65,7 +65,7 @@ static std::pair<Tensor, Tensor> asSigned(const Tensor &X, const Tensor &Zero) {
 static Tensor multiplyCentered(Tracer &T, const Tensor &A,
                                const Tensor &ZeroOfA, const Tensor &B,
                                const Tensor &ZeroOfB) {
-  if (T.shape(A).size() < 2 || T.shape(B).size() < 2)
+  if (T.rank(A) < 2 || T.rank(B) < 2)
     return matmul(centered(A, ZeroOfA), centered(B, ZeroOfB));
   auto [X, Left] = asSigned(A, ZeroOfA);
   auto [Y, Right] = asSigned(B, ZeroOfB);

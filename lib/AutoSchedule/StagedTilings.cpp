@@ -13,15 +13,17 @@ void ProductProblem::findStaged(const TilingProblem &P) {
   FixedColumns = P.Loops.extent(C.Factors[Contraction::Columns]).isConstant();
   // For few rows, only the TMA beats loads straight into registers.
   bool Wanted = llvm::any_of(P.F.Nodes, isStagedProduct);
-  for (const MatrixInstruction &I : llvm::reverse(MatrixInstructions))
+  for (const MatrixInstruction &I : MatrixInstructions)
     if (P.MayStage && I.isStaged() && I.runsOn(T.SM) && (I.IsAsync || Wanted) &&
         Instruction && I.Operands == Instruction->Operands &&
         !C.Staged.empty() &&
         llvm::all_of(C.Staged, [&](const Contraction::Operand &X) {
           return P.F[X.Source].Type == I.Operands &&
                  P.Buffers[X.Source].Alignment >= Target::VectorBytes;
-        }))
+        })) {
       Staged = &I;
+      break;
+    }
   for (const Contraction::Operand &X : C.Staged)
     Operands.push_back(
         {X.IsLarge, X.Transposed,

@@ -85,7 +85,7 @@ struct Assigner {
 } // namespace
 
 /// Rows that are reduced and also kept, as in a norm, need a kernel of their
-/// own anyway. That does the elementwise work before it for nothing.
+/// own anyway. That does the elementwise work before it at no extra cost.
 std::optional<double> Assigner::workOfEpilogue(ValueId V) const {
   constexpr size_t MaxNodes = 96;
   constexpr double ReduceWork = 6;
@@ -271,7 +271,8 @@ std::optional<ValueId> Assigner::pushSlice(ValueId V, ArrayRef<double> Sliced) {
   return Pushed;
 }
 
-/// Whether \p V repeats, along the last axis, a reduction of \p Of over it.
+/// The reduction of \p Of over the last axis that \p V repeats along that axis,
+/// or NoValue.
 ValueId Assigner::findRowStatistic(ValueId V, Combiner Combine,
                                    ValueId Of) const {
   Shape Kept = Old[Of].Extents;

@@ -267,7 +267,8 @@ void Segmenter::tryMerge(unsigned Other, ValueId Anchor) {
 }
 
 /// Whether \p V reduces rows that the group \p Id gives, for a reader that
-/// needs those rows too. That reader's kernel gets the reduction for nothing.
+/// needs those rows too. That reader's kernel gets the reduction at no extra
+/// cost.
 bool Segmenter::normalizesRows(ValueId V, unsigned Id) const {
   const Node &N = G[V];
   if (N.Opcode != Op::Reduce || N.Axes != AxisList{G[N.Operands[0]].rank() - 1})

@@ -64,6 +64,14 @@ static ValueId copyAligned(Graph &G, ValueId X, DType Type, bool Transposes) {
   return G.add({Op::Cast, N.Type, N.Extents, {X}});
 }
 
+/// The type in which the operands of the matmul \p N are staged.
+static DType stagedType(const Graph &G, const Node &N) {
+  if (!isFloat(N.Type))
+    return DType::I8;
+  auto IsBF16 = [&](ValueId V) { return isExactIn(G.nodes(), V, DType::BF16); };
+  return llvm::all_of(N.Operands, IsBF16) ? DType::BF16 : DType::F16;
+}
+
 Graph weft::copyUnstageable(const Graph &Old, const Guards &Sizes) {
   auto IsStaged = [](const Node &N) {
     return N.Opcode == Op::Matmul && N.Bits & stagedBit(1);
@@ -76,14 +84,7 @@ Graph weft::copyUnstageable(const Graph &Old, const Guards &Sizes) {
   std::vector<ValueId> Map;
   for (Node N : Old.nodes()) {
     bool Staged = IsStaged(N);
-    DType Type = !isFloat(N.Type) ? DType::I8
-                 : Staged && llvm::all_of(N.Operands,
-                                          [&](ValueId V) {
-                                            return isExactIn(Old.nodes(), V,
-                                                             DType::BF16);
-                                          })
-                     ? DType::BF16
-                     : DType::F16;
+    DType Type = Staged ? stagedType(Old, N) : N.Type;
     for (auto [Side, Operand] : llvm::enumerate(N.Operands)) {
       ValueId Was = std::exchange(Operand, Map[Operand]);
       if (!Staged || !(N.Bits & stagedBit(Side)))

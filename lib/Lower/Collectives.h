@@ -100,6 +100,7 @@ private:
 
   // StagedProducts.cpp
   using TilePair = std::pair<std::optional<ir::SharedTile>, ir::SharedTile>;
+  int64_t sumsPerThread(ValueId V) const;
   bool checkStaged(ValueId V);
   TilePair readTiles(ValueId V, PointId At);
   void appendLeftWord(State &To, ValueId V, PointId At, int64_t Half,

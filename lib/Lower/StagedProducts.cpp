@@ -13,6 +13,12 @@ static State resultsOf(ir::StepId Id, size_t Count) {
                                 [&](unsigned I) { return Value{Id, I}; });
 }
 
+/// How many sums of \p V one instruction leaves with each thread.
+int64_t Collectives::sumsPerThread(ValueId V) const {
+  return Tile::Sums * tileExtent(V, LoopGraph::Pairs) *
+         tileExtent(V, LoopGraph::Runs);
+}
+
 bool Collectives::checkStaged(ValueId V) {
   const LoopDomain &Domain = P.domain(V);
   StringRef Name = P.Tensors[V].Instruction->Name;
@@ -23,9 +29,7 @@ bool Collectives::checkStaged(ValueId V) {
                   Twine(K.Code.Threads) + " threads of the block");
   // One instruction's sums cannot spill.
   constexpr int64_t OtherRegisters = 32;
-  if (int64_t Needed = Tile::Sums * tileExtent(V, LoopGraph::Pairs) *
-                           tileExtent(V, LoopGraph::Runs) +
-                       OtherRegisters;
+  if (int64_t Needed = sumsPerThread(V) + OtherRegisters;
       P.Tensors[V].Instruction->IsAsync &&
       Needed * K.Code.Threads * std::max(K.Code.MinBlocks, 1u) >
           Target::RegistersPerSM)
@@ -128,8 +132,7 @@ void Collectives::multiplyInWarps(ValueId V, ArrayRef<PointId> At,
 State Collectives::startProduct(ValueId V, PointId At, const State &Sums,
                                 bool &Running) {
   int64_t Depth = tileExtent(V, LoopGraph::Depth);
-  size_t Count = Tile::Sums * tileExtent(V, LoopGraph::Pairs) *
-                 tileExtent(V, LoopGraph::Runs);
+  size_t Count = sumsPerThread(V);
   const Tile &Using = *P.Tensors[V].Instruction;
   auto [Left, Right] = readTiles(V, At);
   ir::Step S{ir::Wgmma{Using.Operands, unsigned(Depth), Left, Right},
@@ -167,8 +170,7 @@ void Collectives::multiplyStaged(Accumulation &A) {
   if (!checkStaged(V))
     return;
   SmallVector<SmallVector<PointId>> Groups = groupPoints(V);
-  size_t Count = Tile::Sums * tileExtent(V, LoopGraph::Pairs) *
-                 tileExtent(V, LoopGraph::Runs);
+  size_t Count = sumsPerThread(V);
   // No other step may touch sums that are being added to, so those of all
   // instructions are read first.
   SmallVector<State> Sums(Groups.size() / Count);

@@ -28,8 +28,7 @@ public:
   /// none unless that operand is made of boxes of a tensor in memory.
   std::optional<ir::SharedTile> read(ValueId V, bool Right, PointId At);
   /// This lane's part of one \p Slice of 16 rows or columns of such a tile,
-  /// from
-  /// \p First on, as ir::Mma takes it.
+  /// from \p First on, as ir::Mma takes it.
   State load(ValueId V, const ir::SharedTile &From, bool Right,
              const Expr &First, int64_t Slice);
   /// An instruction of the innermost loop goes on into the next iteration.
