@@ -1,5 +1,6 @@
 //===- Signature.cpp - Matching a call's tensors to a graph ---------------===//
 #include "Signature.h"
+#include "weft/Fusion/Simplify.h"
 #include "weft/Support/Limits.h"
 #include "llvm/ADT/StringExtras.h"
 #include <set>
@@ -76,6 +77,12 @@ Signature::Signature(const Graph &G) : G(G) {
   for (const Condition &C : G.Requirements)
     Collect(C.Value);
   llvm::append_range(Conditions, G.Requirements);
+  // No kernel checks an index into an empty axis, as it has nothing to access.
+  FirstOfIndices = Conditions.size();
+  for (auto [N, Uses] : llvm::zip_equal(G.nodes(), countUses(G)))
+    if (Uses && N.Opcode == Op::WrapIndex && N.Offsets[0].min() < 1)
+      Conditions.push_back(
+          Condition::lessEqual(minimum(product(N.Extents), 1), N.Offsets[0]));
 
   // An extent or a stride settles a symbol if it is linear in that one, and has
   // no other that is unknown.
@@ -358,9 +365,14 @@ Expected<Binding> Binder::run() {
   if (B.Layouts == LayoutRule::Any)
     forgetAlignment();
   Guards Values(B.Sizes);
-  for (const Condition &C : S.Conditions) {
+  for (auto [Index, C] : llvm::enumerate(S.Conditions)) {
     if (Values.holds(C))
       continue;
+    if (Index >= S.FirstOfIndices)
+      return makeError(ErrorCode::IndexOutOfRange,
+                       "a gather or scatter in '" + S.G.Name +
+                           "' has an index into an empty axis" +
+                           describeSymbols(C.Value, B.Sizes));
     std::string Need = "'" + S.G.Name + "' needs " + describeSizes(C, B.Sizes);
     auto R = llvm::find(S.G.Requirements, C);
     return R == S.G.Requirements.end()

@@ -77,6 +77,7 @@ private:
   std::vector<Definition> Definitions;
   std::vector<std::string> Free;
   std::vector<Condition> Conditions;
+  size_t FirstOfIndices; ///< The conditions from here on are those of indices.
 };
 
 /// The stride of \p T along \p Axis, also where T.Strides is null.

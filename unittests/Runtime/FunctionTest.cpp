@@ -374,6 +374,34 @@ TEST_F(FunctionTest, ReportsAnIndexOutOfRangeAndGoesOn) {
   EXPECT_TRUE(succeeds(call(F, {In, I}, {Out})));
 }
 
+TEST_F(FunctionTest, NoIndexIntoAnEmptyAxisIsInRange) {
+  int32_t Indices[] = {0, 0};
+  auto Some = [&](int64_t Count) {
+    return View{Indices, {Count}, {}, DType::I32};
+  };
+  for (unsigned Specializations : {0, 8}) {
+    Options.MaxSpecializations = Specializations;
+    restart();
+    for (bool Writes : {false, true}) {
+      Function F = make(Writes ? "func f(x: f32[N], i: i32[K]) {\n"
+                                 " return index_put(x, [i], 7)\n}"
+                               : "func f(x: f32[N], i: i32[K]) {\n"
+                                 " return take(x, i)\n}");
+      auto Call = [&](int64_t N, int64_t K) {
+        return call(F, {View{X, {N}}, Some(K)}, {View{Y, {Writes ? N : K}}});
+      };
+      EXPECT_TRUE(succeeds(Call(3, 2)));
+      EXPECT_TRUE(succeeds(Call(0, 0)));
+      EXPECT_TRUE(failsWith(Call(0, 2), ErrorCode::IndexOutOfRange,
+                            "an empty axis with K = 2, N = 0"));
+    }
+  }
+  Function Fixed =
+      make("func f(x: f32[0], i: i32[2]) {\n return take(x, i)\n}");
+  EXPECT_TRUE(failsWith(call(Fixed, {View{X, {0}}, Some(2)}, {View{Y, {2}}}),
+                        ErrorCode::IndexOutOfRange));
+}
+
 TEST_F(FunctionTest, RefusesSizesThatItsScheduleRulesOut) {
   Function F = make("func f(x: f32[M, N]) {\n y = x * 2\n return y\n}\n"
                     "schedule {\n assume(N <= 8)\n}");
