@@ -147,6 +147,8 @@ std::string Printer::fields(const Step &S) {
     return formatv("{} by {}", In, Own->Distance);
   if (auto *Own = S.as<ShuffleXor>())
     return formatv("{} by {}", In, Own->Mask);
+  if (auto *Own = S.as<Barrier>())
+    return Flag(Own->OrdersBoxes, "ahead of boxes").str();
   if (auto *Own = S.as<Get>())
     return formatv("v{}", Own->Variable);
   if (auto *Own = S.as<Set>())

@@ -399,9 +399,9 @@ void Collectives::gather(ArrayRef<Accumulation *> All) {
 void Collectives::exchangeInCluster(ArrayRef<Accumulation *> All,
                                     ArrayRef<Accumulation *> Combined) {
   Expr MBarrier = Storage.allocate(2, DType::I64) * 8;
-  B.Result.MBarriers.push_back({unsigned(MBarrier.constant())});
+  Storage.addMBarrier(MBarrier);
   if (B.scopes().size() > 1)
-    B.Result.MBarriers.push_back({unsigned(MBarrier.constant() + 8)});
+    Storage.addMBarrier(MBarrier + 8);
   ir::Send Send{.MBarrier = MBarrier + round() % 2 * 8};
   unsigned Bytes = 0;
   for (Accumulation *A : All) {

@@ -7,15 +7,6 @@ using namespace weft::lower;
 
 using Class = LoopGraph::Class;
 
-Expr SharedStorage::allocate(int64_t Count, DType Type, int64_t Alignment) {
-  // Asynchronous copies are slower if the buffer is not aligned to 128 bytes.
-  int64_t Size = std::min<int64_t>(Count, INT32_MAX) * sizeOf(Type);
-  int64_t Start =
-      llvm::alignTo(Bytes, std::max<int64_t>(Size > 128 ? 128 : 0, Alignment));
-  Bytes = Start + Size;
-  return Start / sizeOf(Type);
-}
-
 /// The loops of \p V that pick a slot.
 SmallVector<unsigned> SharedStorage::storageLoops(ValueId V) const {
   const LoopGraph::Tensor &T = loopsOf(V);
@@ -114,7 +105,7 @@ SharedStorage::Storage &SharedStorage::storage(ValueId V) {
   DType Type = F[V].Type;
   std::optional<Memory> Asked = P.Tensors[V].Place;
   bool Fits = Held.Size.max() <=
-              (K.T.sharedPerBlock() - KeptFree - int64_t(Bytes)) / sizeOf(Type);
+              (K.T.sharedPerBlock() - KeptFree - bytes()) / sizeOf(Type);
   if (Asked == Memory::Shared || isFetched(V) || (!Asked && Fits)) {
     if (Held.Size.max() > INT32_MAX)
       B.fail(V, "would take " + Held.Size.str() + " elements of shared memory");
@@ -398,13 +389,14 @@ std::optional<Value> SharedStorage::read(ValueId V, IndexId Root, PointId At) {
 }
 
 void SharedStorage::commit() {
-  if (Bytes > K.T.sharedPerBlock())
+  assign(B.Result, K.T.sharedPerBlock(std::max(K.Code.MinBlocks, 1u)));
+  if (bytes() > K.T.sharedPerBlock())
     B.fail(
         Storages.empty() ? B.Current : Storages.rbegin()->first,
         llvm::formatv(
             "brings the block to {} bytes of shared memory; the target has {}",
-            Bytes, K.T.sharedPerBlock()));
-  K.Code.SharedBytes = std::max<uint64_t>(K.Code.SharedBytes, Bytes);
+            bytes(), K.T.sharedPerBlock()));
+  K.Code.SharedBytes = std::max<uint64_t>(K.Code.SharedBytes, bytes());
   for (auto &[V, Held] : Storages)
     if (auto [Every, Free] = Needs.Padding.lookup(V);
         Every && Held.Buffer == ir::SharedBuffer)

@@ -3,13 +3,13 @@
 #define WEFT_LIB_LOWER_SHAREDSTORAGE_H
 
 #include "LoopPoints.h"
+#include "SharedLayout.h"
 #include "StepBuilder.h"
 
 namespace weft::lower {
-/// Allocates shared memory, keeps tensors in it, and places the barriers
-/// between their writes and their reads. What does not fit goes to the
-/// workspace.
-class SharedStorage : PartContext {
+/// Keeps tensors in shared memory, and places the barriers between their writes
+/// and their reads. What does not fit goes to the workspace.
+class SharedStorage : PartContext, public SharedLayout {
 public:
   SharedStorage(const PartContext &Context, LoopPoints &Points, StepBuilder &B)
       : PartContext(Context), Found(Needs), Points(Points), B(B) {}
@@ -18,8 +18,6 @@ public:
   /// Why the last read failed, as a phrase that names an axis.
   std::string Obstacle;
 
-  /// The index of the first of \p Count new elements.
-  Expr allocate(int64_t Count, DType Type, int64_t Alignment = 16);
   void write(ValueId V, PointId At, Value Content);
   /// Starts copying \p V's element at \p At from \p Source, for \p Iteration of
   /// \p Loop if there is one. Nothing is read unless \p When.
@@ -69,7 +67,6 @@ private:
   std::map<ValueId, Storage> Storages;
   std::map<std::tuple<ValueId, ValueId, IndexId>, LoopClasses::Read> Reads;
   std::set<ValueId> PaddingChosen;
-  uint64_t Bytes = 0;
   unsigned Groups = 0;
 
   SmallVector<unsigned> storageLoops(ValueId V) const;

@@ -152,10 +152,10 @@ TileRings::Ring &TileRings::ringAt(size_t Depth, ValueId V) {
   if (!IsAsync)
     return Rings[Depth] = std::move(R);
   R.MBarriers = Storage.allocate(2 * R.Stages, DType::I64) * 8;
-  for (int64_t Stage = 0; Stage < R.Stages; ++Stage)
-    B.Result.MBarriers.append({{unsigned(R.full(Stage).constant())},
-                               {unsigned(R.empty(Stage).constant()),
-                                K.Code.Threads / Target::WarpSize}});
+  for (int64_t Stage = 0; Stage < R.Stages; ++Stage) {
+    Storage.addMBarrier(R.full(Stage));
+    Storage.addMBarrier(R.empty(Stage), K.Code.Threads / Target::WarpSize);
+  }
   B.addEffect(ir::AwaitRound{R.full(R.Round), R.Round / R.Stages % 2});
   return Rings[Depth] = std::move(R);
 }
@@ -275,8 +275,7 @@ void TileRings::awaitTurn() {
   Expr First = Storage.allocate(2, DType::I64) * 8,
        Group = Thread / GroupThreads;
   for (unsigned Offset : {0, 8})
-    B.Result.MBarriers.push_back(
-        {unsigned(First.constant() + Offset), GroupThreads / Target::WarpSize});
+    Storage.addMBarrier(First + Offset, GroupThreads / Target::WarpSize);
   B.addEffect(ir::AwaitRound{First + Group * 8,
                              (countRounds(Depth).first + 1 - Group) % 2});
   Turn = {First + 8 - Group * 8, Depth};

@@ -64,7 +64,11 @@ struct KernelEmitter {
   void emit(const ir::Send &S);
   void emit(const ir::AwaitCopies &S);
   void emit(const ir::Receive &S);
-  void emit(const ir::Barrier &) { gpu::barrier(B); }
+  void emit(const ir::Barrier &S) {
+    if (S.OrdersBoxes)
+      gpu::fenceBoxes(B);
+    gpu::barrier(B);
+  }
   void emit(const ir::SyncWarp &) { gpu::syncWarp(B); }
   void emit(const ir::Fence &) {}
   void emit(const ir::Set &S) { Variables[S.Variable] = In[0]; }

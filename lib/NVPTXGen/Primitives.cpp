@@ -288,6 +288,10 @@ Value *weft::gpu::electLane(Builder &B) {
       B.CreateIntrinsic(Intrinsic::nvvm_elect_sync, {B.getInt32(~0U)}), 1);
 }
 
+void weft::gpu::fenceBoxes(Builder &B) {
+  B.CreateIntrinsic(Intrinsic::nvvm_fence_proxy_async_shared_cta, {});
+}
+
 void weft::gpu::copyBox(Builder &B, Value *Shared, unsigned Map,
                         ArrayRef<Value *> Corner, Value *MBarrier) {
   Value *Own =

@@ -9,7 +9,7 @@ static void initMBarrier(Thread &T, Site, uint32_t Address, uint32_t Arrivals) {
   for (const MBarrier &MBar : T.Home->MBarriers)
     if (MBar.Offset == Bytes.Begin)
       fail(T, "it initialises an mbarrier that is in use");
-  T.Home->Memory.reserve(Bytes);
+  check(T, Bytes, T.Home->Memory.reserve(T.View.Horizon, Bytes));
   T.Home->MBarriers.push_back(
       {Bytes.Begin, T.View.Thread, T.View.Epoch, T.ClusterArrivals, Arrivals});
 }

@@ -76,6 +76,9 @@ void Machine::State::runCluster(uint32_t FirstBlock) {
     B.Barrier.reset(Info->Block);
     B.MBarriers.clear();
     B.Boxes.assign(Info->SharedBytes / MatrixInstruction::BlockBytes, {});
+    B.EndedByAll = {};
+    B.BoxHorizon = 1;
+    B.Fences = 0;
     for (auto [I, W] : llvm::enumerate(B.Warps)) {
       W.Shuffle.reset(std::min<unsigned>(WarpSize, Info->Block - I * WarpSize));
       W.Accesses.clear();
@@ -181,10 +184,12 @@ static bool meet(Thread &T, Rendezvous &Place, Site Where, const char *Kind) {
 }
 
 static void barrier(Thread &T, Site Where) {
-  Counters *Count = T.Owner->Launch->Count;
-  if (meet(T, T.Home->Barrier, Where, "barrier") && Count)
-    for (Warp &W : T.Home->Warps)
-      W.Accesses.drain(*Count);
+  if (meet(T, T.Home->Barrier, Where, "barrier")) {
+    passBoxesOn(T);
+    if (Counters *Count = T.Owner->Launch->Count)
+      for (Warp &W : T.Home->Warps)
+        W.Accesses.drain(*Count);
+  }
   T.View.Horizon = ++T.View.Epoch;
   T.View.Known.clear();
 }
@@ -377,6 +382,7 @@ static void loadTiles(Thread &T, Site Where, uint16_t *Results,
 static void storeShared(Thread &T, Site Where, char *Address,
                         const char *Value) {
   ByteRange Bytes = accessShared(T, Where, Address);
+  reclaimBox(T, Bytes);
   check(T, Bytes, T.Home->Memory.write(T.View, Bytes, Value));
 }
 
@@ -389,6 +395,7 @@ static void copyAsync(Thread &T, Site Where, char *To, const char *From,
   if (Read)
     loadGlobal(T, Where, reinterpret_cast<uint64_t>(From));
   ByteRange Bytes = accessShared(T, Where, To);
+  reclaimBox(T, Bytes);
   check(T, Bytes,
         T.Home->Memory.startWrite(&T.View, Bytes, Read ? From : Zeros));
   T.Copies.push_back({Bytes, T.Commits});

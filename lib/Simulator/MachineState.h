@@ -84,6 +84,11 @@ struct Block {
   std::vector<Warp> Warps;
   std::deque<MBarrier> MBarriers;
   std::vector<BoxLines> Boxes;
+  /// The groups that the warps had awaited by the last barrier.
+  GroupCounts EndedByAll;
+  /// Boxes may overwrite what was accessed before this epoch. It follows a
+  /// barrier if all threads have fenced since the one before.
+  uint32_t BoxHorizon, Fences;
 };
 
 struct Thread {
@@ -147,6 +152,10 @@ ByteRange shortRange(Thread &T, uint32_t Address, unsigned Bytes);
 /// The mbarrier at \p Address in the block \p In, which \p T may use by now.
 MBarrier &findMBarrier(Thread &T, Block &In, uint32_t Address);
 void countBytes(Thread &T, MBarrier &MBar, unsigned Bytes);
+/// Lets \p T store to \p Bytes if a box has lain there that is no longer used.
+void reclaimBox(Thread &T, ByteRange Bytes);
+/// Records what a barrier shows about boxes. \p T is the last thread to arrive.
+void passBoxesOn(Thread &T);
 
 /// The parts of operations() in MBarriers.cpp and TensorCores.cpp.
 ArrayRef<Import> mbarrierOperations();

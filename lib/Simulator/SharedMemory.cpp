@@ -106,7 +106,16 @@ void SharedMemory::finishWrite(Observer &Who, ByteRange Bytes) {
     Who.Known.push_back(Bytes);
 }
 
-void SharedMemory::reserve(ByteRange Bytes) {
-  for (uint32_t Byte = Bytes.Begin; Byte < Bytes.End; ++Byte)
-    Cells[Byte].Written = Reserved;
+Hazard SharedMemory::reserve(uint32_t Horizon, ByteRange Bytes) {
+  for (uint32_t Byte = Bytes.Begin; Byte < Bytes.End; ++Byte) {
+    Cell &C = Cells[Byte];
+    if (std::max(C.Written, C.Read) >= Horizon)
+      return {"takes over memory that no fence and barrier have freed"};
+    C.Written = Reserved;
+  }
+  return {};
+}
+
+void SharedMemory::release(ByteRange Bytes) {
+  std::fill(Cells.begin() + Bytes.Begin, Cells.begin() + Bytes.End, Cell());
 }

@@ -44,8 +44,11 @@ public:
   /// a thread finishes it, nothing may touch the bytes.
   Hazard startWrite(const Observer *Who, ByteRange Bytes, const char *Value);
   void finishWrite(Observer &Who, ByteRange Bytes);
-  /// Takes the bytes out of ordinary use, for an mbarrier or a box.
-  void reserve(ByteRange Bytes);
+  /// Takes the bytes out of ordinary use, for an mbarrier or a box. Their last
+  /// accesses must be in epochs before \p Horizon.
+  Hazard reserve(uint32_t Horizon, ByteRange Bytes);
+  /// Returns them to it, as bytes that nobody has written.
+  void release(ByteRange Bytes);
 
 private:
   static constexpr uint32_t Never = 0, Reserved = ~1U, InFlight = ~0U;

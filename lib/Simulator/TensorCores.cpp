@@ -98,6 +98,37 @@ static void checkBox(Thread &T, const TensorMap &Map, int32_t Along) {
     fail(T, "a box is misaligned, or its tensor map is out of range");
 }
 
+static void checkUnread(Thread &T, const BoxLines &Lines, ByteRange Bytes) {
+  for (auto [Read, Awaited, Passed] : llvm::zip_equal(
+           Lines.LastReaders, T.Staged.KnownEnded, T.Home->EndedByAll))
+    if (Read > std::max(Awaited, Passed))
+      check(T, Bytes, {"overwrites a box that an instruction may still read"});
+}
+
+void sim::reclaimBox(Thread &T, ByteRange Bytes) {
+  uint32_t Which = Bytes.Begin / Tile::BlockBytes;
+  if (Which >= T.Home->Boxes.size() || !T.Home->Boxes[Which].Counter)
+    return;
+  BoxLines &Lines = T.Home->Boxes[Which];
+  if (T.Staged.AwaitedRounds.lookup(Lines.Counter) <= Lines.Round)
+    check(T, Bytes, {"overwrites a box whose arrival it has not awaited"});
+  checkUnread(T, Lines, Bytes);
+  Lines = {};
+  uint32_t Begin = Which * Tile::BlockBytes;
+  T.Home->Memory.release({Begin, uint32_t(Begin + Tile::BlockBytes)});
+}
+
+static void fenceBoxes(Thread &T) { ++T.Home->Fences; }
+
+void sim::passBoxesOn(Thread &T) {
+  Block &Home = *T.Home;
+  if (std::exchange(Home.Fences, 0) == Home.Barrier.Size)
+    Home.BoxHorizon = T.View.Epoch + 1;
+  const Thread *First = &T - T.View.Thread;
+  for (size_t Warp = 0; Warp < Home.Warps.size(); ++Warp)
+    Home.EndedByAll[Warp] = First[Warp * WarpSize].Staged.Ended;
+}
+
 static void copyBox(Thread &T, Site Where, uint32_t Address,
                     const TensorMap &Map, int32_t Along, int32_t Across,
                     int32_t Rest, uint32_t MBarrierAddress) {
@@ -107,13 +138,9 @@ static void copyBox(Thread &T, Site Where, uint32_t Address,
     ByteRange Bytes =
         shortRange(T, Address + Line * Tile::LineBytes, Tile::BlockBytes);
     BoxLines &Lines = T.Home->Boxes[Bytes.Begin / Tile::BlockBytes];
-    for (auto [Read, Ended] :
-         llvm::zip_equal(Lines.LastReaders, T.Staged.KnownEnded))
-      if (Read > Ended)
-        check(T, Bytes,
-              {"overwrites a box that an instruction may still read"});
+    checkUnread(T, Lines, Bytes);
     if (!std::exchange(Lines.Counter, &Counter))
-      T.Home->Memory.reserve(Bytes);
+      check(T, Bytes, T.Home->Memory.reserve(T.Home->BoxHorizon, Bytes));
     Lines.Round = Counter.Round;
   }
 
@@ -267,6 +294,7 @@ ArrayRef<Import> sim::tensorCoreOperations() {
        (void *)multiplyTiles<DType::I8, uint32_t>},
       {"nvvm.elect.sync", (void *)electLane},
       {"cp.async.bulk.tensor.3d", (void *)copyBox},
+      {"nvvm.fence.proxy.async.shared_cta", (void *)fenceBoxes},
       {"nvvm.wgmma.fence.sync.aligned", (void *)openProducts},
       {"k16.f32.bf16.bf16", (void *)startProduct<DType::BF16>},
       {"k16.f32.f16.f16", (void *)startProduct<DType::F16>},

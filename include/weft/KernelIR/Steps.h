@@ -294,6 +294,8 @@ struct Release {
 
 /// Waits for all threads of the block.
 struct Barrier {
+  /// Boxes that are fetched later may overwrite what the threads have stored.
+  bool OrdersBoxes = false;
   bool operator==(const Barrier &) const = default;
 };
 

@@ -91,6 +91,9 @@ Value *electLane(Builder &B);
 /// \p Map, and counts its bytes in \p MBarrier.
 void copyBox(Builder &B, Value *Shared, unsigned Map, ArrayRef<Value *> Corner,
              Value *MBarrier);
+/// Orders this thread's accesses to shared memory before the boxes that any
+/// thread copies after the next barrier.
+void fenceBoxes(Builder &B);
 
 /// The part of a staged tile that one instruction reads.
 struct TileSlice {

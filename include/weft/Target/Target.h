@@ -60,7 +60,10 @@ struct Target {
   double stagedRate() const {
     return SM == 90 ? tensorRate() : 0.8 * std::min(tensorRate(), 384.0);
   }
-  unsigned sharedPerBlock() const { return SharedPerSM - 1024; }
+  /// The shared memory that each of so many resident \p Blocks can have.
+  unsigned sharedPerBlock(unsigned Blocks = 1) const {
+    return SharedPerSM / Blocks - 1024;
+  }
   /// The usual card of an architecture such as "sm_90".
   static Expected<Target> get(llvm::StringRef Architecture);
 };
