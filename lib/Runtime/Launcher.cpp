@@ -326,10 +326,7 @@ void LauncherEmitter::addRegion(llvm::SmallVectorImpl<Value *> &Frame,
     Expr Bytes = minimum(1, product(Of.Extents)) * sizeOf(Of.Type);
     Begin = Begin * Bytes;
     End = End * Bytes;
-    Writable = Of.Place != Buffer::Input ||
-               llvm::any_of(G.Outputs, [&](const Output &O) {
-                 return O.Updates == Of.Index;
-               });
+    Writable = Of.Place != Buffer::Input || G.isUpdated(Of.Index);
   }
   Frame.append({B.CreateAdd(Address, recall(Begin)),
                 B.CreateAdd(Address, recall(End)), B.getInt64(Writable)});

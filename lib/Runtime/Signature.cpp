@@ -54,28 +54,15 @@ std::string Binding::describeLayouts() const {
 Signature::Signature(const Graph &G) : G(G) {
   // The simplifier has relied on each symbol's range.
   std::set<std::string> Unknown;
-  auto Collect = [&](ArrayRef<Expr> List) {
-    for (const Expr &E : List)
-      E.forEachSymbol([&](const Atom &A) {
-        if (!Unknown.insert(A.Name).second)
-          return;
-        Expr Any = Expr::symbol(A.Name, -Expr::Infinity);
-        if (A.Lowest > -Expr::Infinity)
-          Conditions.push_back(Condition::lessEqual(A.Lowest, Any));
-        if (A.Highest < Expr::Infinity)
-          Conditions.push_back(Condition::lessEqual(Any, A.Highest));
-      });
-  };
-  for (ValueId V = 0; V < G.size(); ++V) {
-    Collect(G[V].Extents);
-    Collect(G[V].Offsets);
-  }
-  for (const Input &I : G.Inputs)
-    Collect(I.Strides.value_or(Shape()));
-  for (const Output &O : G.Outputs)
-    Collect(O.Strides.value_or(Shape()));
-  for (const Condition &C : G.Requirements)
-    Collect(C.Value);
+  G.forEachSymbol([&](const Atom &A) {
+    if (!Unknown.insert(A.Name).second)
+      return;
+    Expr Any = Expr::symbol(A.Name, -Expr::Infinity);
+    if (A.Lowest > -Expr::Infinity)
+      Conditions.push_back(Condition::lessEqual(A.Lowest, Any));
+    if (A.Highest < Expr::Infinity)
+      Conditions.push_back(Condition::lessEqual(Any, A.Highest));
+  });
   llvm::append_range(Conditions, G.Requirements);
   // No kernel checks an index into an empty axis, as it has nothing to access.
   FirstOfIndices = Conditions.size();
@@ -249,12 +236,9 @@ void Binder::forgetAlignment() {
         return std::get<0>(Pair).Alignment < sizeOf(std::get<1>(Pair).Type);
       }))
     return;
-  std::vector<bool> Updated(B.Inputs.size());
-  for (const Output &O : S.G.Outputs)
-    if (O.Updates)
-      Updated[*O.Updates] = true;
-  for (auto [L, IsUpdated] : llvm::zip_equal(B.Inputs, Updated))
-    L.Alignment = IsUpdated ? L.Alignment : 1;
+  for (auto [Index, L] : llvm::enumerate(B.Inputs))
+    if (!S.G.isUpdated(Index))
+      L.Alignment = 1;
 }
 
 Shape Binder::inferStrides(bool IsOutput, unsigned Index, const TensorRef &T,

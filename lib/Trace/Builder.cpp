@@ -249,9 +249,8 @@ static void checkOutput(Composer &C, const Tensor &X, const Output &O) {
   if (O.Strides && *O.Strides != stridesOf(G, I))
     C.fail("an update has the layout of its input");
   checkDistinct(C, X, stridesOf(G, I));
-  for (const Output &Other : G.Outputs)
-    if (Other.Updates == O.Updates)
-      C.fail("'" + I.Name + "' is updated twice");
+  if (G.isUpdated(*O.Updates))
+    C.fail("'" + I.Name + "' is updated twice");
 }
 
 Error Builder::addOutput(const Argument &Value) {

@@ -26,6 +26,11 @@ ValueId Graph::add(Node N) {
   return size() - 1;
 }
 
+bool Graph::isUpdated(unsigned Position) const {
+  return llvm::any_of(Outputs,
+                      [&](const Output &O) { return O.Updates == Position; });
+}
+
 Graph Graph::withoutNodes() const {
   Graph New = *this;
   New.Nodes.clear();
@@ -84,6 +89,23 @@ Graph Graph::mapExprs(llvm::function_ref<Expr(const Expr &)> Map) const {
     if (O.Strides)
       MapAll(*O.Strides);
   return New;
+}
+
+void Graph::forEachSymbol(llvm::function_ref<void(const Atom &)> Visit) const {
+  auto VisitAll = [&](ArrayRef<Expr> List) {
+    for (const Expr &E : List)
+      E.forEachSymbol(Visit);
+  };
+  for (const Node &N : Nodes) {
+    VisitAll(N.Extents);
+    VisitAll(N.Offsets);
+  }
+  for (const Input &I : Inputs)
+    VisitAll(I.Strides.value_or(Shape()));
+  for (const Output &O : Outputs)
+    VisitAll(O.Strides.value_or(Shape()));
+  for (const Condition &C : Requirements)
+    C.Value.forEachSymbol(Visit);
 }
 
 Shape weft::denseStrides(ArrayRef<Expr> Extents, ArrayRef<int64_t> Order) {

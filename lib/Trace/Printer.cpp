@@ -240,10 +240,12 @@ std::string Printer::outputText(const Output &O) const {
   return Layout.empty() ? Text : "layout(" + Text + Layout + ")";
 }
 
-static void appendSizes(ArrayRef<Argument> Arguments, Shape &Sizes) {
+static void forEachSymbol(ArrayRef<Argument> Arguments,
+                          llvm::function_ref<void(const Atom &)> Visit) {
   for (const Argument &A : Arguments) {
-    Sizes.append({A.Number, A.Holds.Value});
-    appendSizes(A.Items, Sizes);
+    A.Number.forEachSymbol(Visit);
+    A.Holds.Value.forEachSymbol(Visit);
+    forEachSymbol(A.Items, Visit);
   }
 }
 
@@ -251,35 +253,15 @@ static void appendSizes(ArrayRef<Argument> Arguments, Shape &Sizes) {
 static std::set<StringRef> looseSymbols(const Module &M) {
   const Graph &G = M.Function;
   std::set<StringRef> Loose;
-  auto Visit = [&](ArrayRef<Expr> Sizes, bool Keep) {
-    for (const Expr &E : Sizes)
-      E.forEachSymbol([&](const Atom &A) {
-        if (Keep)
-          Loose.insert(A.Name);
-        else
-          Loose.erase(A.Name);
-      });
-  };
-  for (ValueId V = 0; V < G.size(); ++V) {
-    if (!isElementwise(G[V].Opcode))
-      Visit(G[V].Extents, true);
-    Visit(G[V].Offsets, true);
-  }
-  for (const Condition &C : G.Requirements)
-    Visit(C.Value, true);
-  for (const Output &O : G.Outputs)
-    if (O.Strides)
-      Visit(*O.Strides, true);
-  Shape Scheduled;
+  auto Insert = [&](const Atom &A) { Loose.insert(A.Name); };
+  G.forEachSymbol(Insert);
   if (M.Schedule)
     for (const Command &C : *M.Schedule)
-      appendSizes(C.Arguments, Scheduled);
-  Visit(Scheduled, true);
-  for (const Input &I : G.Inputs) {
-    Visit(G[I.Value].Extents, false);
-    if (I.Strides)
-      Visit(*I.Strides, false);
-  }
+      forEachSymbol(C.Arguments, Insert);
+  for (const Input &I : G.Inputs)
+    for (const Shape &Sizes : {G[I.Value].Extents, I.Strides.value_or(Shape())})
+      for (const Expr &E : Sizes)
+        E.forEachSymbol([&](const Atom &A) { Loose.erase(A.Name); });
   return Loose;
 }
 

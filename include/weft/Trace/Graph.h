@@ -128,6 +128,8 @@ public:
   const Node &operator[](ValueId V) const { return Nodes[V]; }
   ValueId size() const { return Nodes.size(); }
   ArrayRef<Node> nodes() const { return Nodes; }
+  /// Whether an output overwrites the input at \p Position.
+  bool isUpdated(unsigned Position) const;
 
   /// The start and the end of a rewrite: all but the nodes, and then the new
   /// id of each old value, or NoValue.
@@ -139,6 +141,8 @@ public:
   std::vector<std::string> valueNames() const;
   /// The same graph with \p Map applied to every extent, stride and offset.
   Graph mapExprs(llvm::function_ref<Expr(const Expr &)> Map) const;
+  /// Visits each occurrence of a symbol in those and in the requirements.
+  void forEachSymbol(llvm::function_ref<void(const Atom &)> Visit) const;
 
 private:
   std::vector<Node> Nodes;
