@@ -136,9 +136,10 @@ Error BoundCall::bind(WeftFunctionRef Function, const WeftCall *Call) {
   return Error::success();
 }
 
-/// Tells the host of an output, and returns the host's memory for it.
-static void *announce(const WeftCall &Call, const BoundCall &Bound,
-                      unsigned Index, const OutputLayout &Layout) {
+/// Tells the host of an output. The tensor that is returned has the host's
+/// memory, unless it lies in an input.
+static DLTensor announce(const WeftCall &Call, const BoundCall &Bound,
+                         unsigned Index, const OutputLayout &Layout) {
   WeftOutput Output = {
       sizeof(WeftOutput),
       describe(Layout.Type, Layout.Extents, Layout.Strides, Bound.Where), -1,
@@ -148,17 +149,20 @@ static void *announce(const WeftCall &Call, const BoundCall &Bound,
     Output.Tensor.data = reinterpret_cast<void *>(
         uintptr_t(Bound.Inputs[*Layout.Input].Data) + Layout.Offset);
   }
-  return Call.AllocateOutput(Call.User, Index, &Output);
+  void *Memory = Call.AllocateOutput(Call.User, Index, &Output);
+  if (!Layout.Input)
+    Output.Tensor.data = Memory;
+  return Output.Tensor;
 }
 
-Error plugin::call(WeftFunctionRef Function, const WeftCall *Call) {
-  BoundCall Bound;
-  if (Error Err = Bound.bind(Function, Call))
-    return Err;
-
+Error BoundCall::run(WeftFunctionRef Function, const WeftCall *Call,
+                     llvm::function_ref<void(DLTensor)> Observe) const {
   auto AllocateOutput = [&](unsigned Index,
                             const OutputLayout &Layout) -> Expected<void *> {
-    return announce(*Call, Bound, Index, Layout);
+    DLTensor Output = announce(*Call, *this, Index, Layout);
+    if (Observe)
+      Observe(Output);
+    return Output.data;
   };
   auto Allocate = [&](size_t Bytes) {
     return Call->Allocate(Call->User, Bytes);
@@ -187,7 +191,7 @@ Error plugin::call(WeftFunctionRef Function, const WeftCall *Call) {
     Options.Free = Free;
   if (Call->Intercept)
     Options.Intercept = Intercept;
-  Error Result = Function->Callee.call(*Bound.On, Bound.arguments(), Options);
+  Error Result = Function->Callee.call(*On, arguments(), Options);
   if (WeftCounters *Total = Call->Counters) {
     Total->Launches += Count.Launches;
     Total->BytesRead += Count.BytesRead;
@@ -197,6 +201,13 @@ Error plugin::call(WeftFunctionRef Function, const WeftCall *Call) {
     Total->BankConflicts += Count.BankConflicts;
   }
   return Result;
+}
+
+Error plugin::call(WeftFunctionRef Function, const WeftCall *Call) {
+  BoundCall Bound;
+  if (Error Err = Bound.bind(Function, Call))
+    return Err;
+  return Bound.run(Function, Call);
 }
 
 Error plugin::prepare(WeftFunctionRef Function, const WeftCall *Call,

@@ -41,46 +41,6 @@ static Expected<HostTensor> evaluateCustom(WeftFunctionRef Function,
   return Result;
 }
 
-namespace {
-/// Stands between a call and the host's callbacks, to learn where the outputs
-/// are.
-struct Observer {
-  const WeftCall &Host;
-  std::vector<DLTensor> Outputs;
-  std::deque<std::vector<int64_t>> Arrays = {};
-
-  static Observer &of(void *User) { return *static_cast<Observer *>(User); }
-  int64_t *keep(const int64_t *Array, int Size) {
-    return Arrays.emplace_back(Array, Array + Size).data();
-  }
-  WeftCall observed() {
-    WeftCall Call = Host;
-    Call.User = this;
-    if (Host.AllocateOutput)
-      Call.AllocateOutput = [](void *User, size_t Index,
-                               const WeftOutput *Output) {
-        Observer &Self = of(User);
-        void *Memory = Self.Host.AllocateOutput(Self.Host.User, Index, Output);
-        DLTensor &Seen = Self.Outputs.emplace_back(Output->Tensor);
-        Seen.shape = Self.keep(Seen.shape, Seen.ndim);
-        Seen.strides = Self.keep(Seen.strides, Seen.ndim);
-        if (Output->Input < 0)
-          Seen.data = Memory;
-        return Memory;
-      };
-    if (Host.Allocate)
-      Call.Allocate = [](void *User, size_t Bytes) {
-        return of(User).Host.Allocate(of(User).Host.User, Bytes);
-      };
-    if (Host.Free)
-      Call.Free = [](void *User, void *Memory) {
-        of(User).Host.Free(of(User).Host.User, Memory);
-      };
-    return Call;
-  }
-};
-} // namespace
-
 static Expected<std::vector<HostTensor>>
 downloadAll(Context &Owner, ArrayRef<DLTensor> From, Stream Queue) {
   std::vector<HostTensor> Values;
@@ -105,16 +65,21 @@ Error plugin::check(WeftFunctionRef Function, const WeftCall *Call,
       downloadAll(Owner, {Call->Inputs, Call->NumInputs}, Call->Stream);
   if (!Inputs)
     return Inputs.takeError();
-  Observer Seen = {*Call, {Call->Outputs, Call->Outputs + Call->NumOutputs}};
-  WeftCall Observed = Seen.observed();
-  if (Error Err = call(Function, &Observed))
+  std::vector<DLTensor> Written(Call->Outputs,
+                                Call->Outputs + Call->NumOutputs);
+  std::deque<std::vector<int64_t>> Arrays;
+  auto Keep = [&](DLTensor T) {
+    T.shape = Arrays.emplace_back(T.shape, T.shape + T.ndim).data();
+    T.strides = Arrays.emplace_back(T.strides, T.strides + T.ndim).data();
+    Written.push_back(T);
+  };
+  if (Error Err = Bound.run(Function, Call, Keep))
     return Err;
-  Seen.Outputs.resize(Function->graph().Outputs.size());
-  for (auto [Output, Declared] :
-       llvm::zip(Seen.Outputs, Function->graph().Outputs))
+  Written.resize(Function->graph().Outputs.size());
+  for (auto [Output, Declared] : llvm::zip(Written, Function->graph().Outputs))
     if (Declared.Updates)
       Output = Call->Inputs[*Declared.Updates];
-  auto Outputs = downloadAll(Owner, Seen.Outputs, Call->Stream);
+  auto Outputs = downloadAll(Owner, Written, Call->Stream);
   if (!Outputs)
     return Outputs.takeError();
 

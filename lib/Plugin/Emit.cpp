@@ -19,7 +19,7 @@ static Expected<std::string> count(WeftFunctionRef Function,
   Expected<Tensors> Inputs = allocateAll(Function, Views);
   if (!Inputs)
     return Inputs.takeError();
-  if (Error Err = fillRandomly(Function, *Inputs, Like, /*Seed=*/0))
+  if (Error Err = fillRandomly(Function, *Inputs, Declared.Symbols, /*Seed=*/0))
     return Err;
   for (auto [View, Tensor] : llvm::zip(Views, *Inputs))
     View = Tensor->dl_tensor;

@@ -250,9 +250,7 @@ Error plugin::addInput(WeftGraphRef Graph, const char *Name, DLDataType Type,
 /// Such as "'x' f32[2, 3]", or for a tensor without a name "f32[3, 2] from
 /// 'x'". That name is the nearest along the first operands.
 static std::string describeTensor(const Graph &G, ValueId V) {
-  auto Extents = llvm::map_range(G[V].Extents, std::mem_fn(&Expr::str));
-  std::string Type =
-      nameOf(G[V].Type).str() + "[" + llvm::join(Extents, ", ") + "]";
+  std::string Type = nameOf(G[V].Type).str() + shapeText(G[V].Extents);
   // A name that the host has given to an input replaces the input's own.
   llvm::DenseMap<ValueId, StringRef> Names;
   for (const auto &[Name, Of] : G.Names)
@@ -275,8 +273,7 @@ static std::string explain(const WeftOpaqueGraph &Graph, StringRef Message,
   constexpr size_t MaxTensors = 4;
   SmallVector<std::string> Tensors;
   for (const Argument &A : Arguments)
-    for (const Argument &Item :
-         A.Kind == Argument::List ? ArrayRef(A.Items) : ArrayRef(A))
+    for (const Argument &Item : A.asList())
       if (Item.Kind == Argument::Tensor && Tensors.size() <= MaxTensors)
         Tensors.push_back(Tensors.size() < MaxTensors
                               ? describeTensor(Graph.Build.graph(), Item.Value)

@@ -51,15 +51,14 @@ static Expected<SymbolValues> sizesOfCall(const Graph &G,
 }
 
 Error DeclaredInputs::describe(const Graph &G, const WeftCall &Call) {
-  Expected<SymbolValues> Symbols = sizesOfCall(G, Call);
-  if (!Symbols)
-    return Symbols.takeError();
+  if (Error Err = sizesOfCall(G, Call).moveInto(Symbols))
+    return Err;
   for (const Input &I : G.Inputs) {
     auto &Extents = Arrays.emplace_back(), &Strides = Arrays.emplace_back();
     if (Error Err =
-            evaluateSizes(G[I.Value].Extents, *Symbols).moveInto(Extents))
+            evaluateSizes(G[I.Value].Extents, Symbols).moveInto(Extents))
       return Err;
-    if (Error Err = evaluateSizes(stridesOf(G, I), *Symbols).moveInto(Strides))
+    if (Error Err = evaluateSizes(stridesOf(G, I), Symbols).moveInto(Strides))
       return Err;
     Tensors.push_back(plugin::describe(G[I.Value].Type, Extents, Strides,
                                        I.OnHost ? HostDevice : deviceOf(Call)));
@@ -78,19 +77,16 @@ Expected<Tensors> plugin::allocateAll(WeftFunctionRef Function,
 }
 
 Error plugin::fillRandomly(WeftFunctionRef Function, const Tensors &Inputs,
-                           const WeftCall &Call, uint64_t Seed) {
-  Expected<SymbolValues> Symbols = sizesOfCall(Function->graph(), Call);
-  if (!Symbols)
-    return Symbols.takeError();
+                           const SymbolValues &Symbols, uint64_t Seed) {
   // Drawing gigabytes takes seconds, so large inputs repeat. The period is a
   // prime, so that rows still differ.
   constexpr int64_t Period = 262'139;
-  auto Values = randomInputs(Function->graph(), *Symbols, Seed, Period);
+  auto Values = randomInputs(Function->graph(), Symbols, Seed, Period);
   if (!Values)
     return Values.takeError();
   for (auto [To, Drawn] : llvm::zip(Inputs, *Values)) {
-    DLTensor From = describe(Drawn.Type, Drawn.Extents, {}, HostDevice);
-    From.strides = nullptr;
+    DLTensor From =
+        describe(Drawn.Type, Drawn.Extents, /*Strides=*/{}, HostDevice);
     From.data = Drawn.Bytes.data();
     if (Error Err =
             Drawn.size() == Period
@@ -113,7 +109,7 @@ Error plugin::createInputs(WeftFunctionRef Function, const WeftCall *Call,
   if (!Made)
     return Made.takeError();
   if (!Call->NumInputs)
-    if (Error Err = fillRandomly(Function, *Made, *Call, Seed))
+    if (Error Err = fillRandomly(Function, *Made, Declared.Symbols, Seed))
       return Err;
   for (size_t I = 0; I < Call->NumInputs; ++I)
     if (Error Err = copyElements(*Function->Owner, (*Made)[I]->dl_tensor,

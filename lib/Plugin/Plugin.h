@@ -81,7 +81,6 @@ using OwnedTensor = std::unique_ptr<DLManagedTensor, TensorDeleter>;
 using Tensors = std::vector<OwnedTensor>;
 
 Expected<DType> typeOf(DLDataType Type);
-DLDataType toDLPack(DType Type);
 /// The device whose kernels reach memory at \p Where.
 inline DLDevice accessorOf(DLDevice Where) {
   if (Where.device_type == kDLCPU || Where.device_type == kDLCUDAHost)
@@ -129,6 +128,10 @@ struct BoundCall {
   /// Checks and converts \p Call, and finds its device.
   Error bind(WeftFunctionRef Function, const WeftCall *Call);
   Arguments arguments() const { return {Inputs, Outputs, Sizes}; }
+  /// Makes the call. \p Observe is shown each output that AllocateOutput has
+  /// placed, whose shape and strides it may only borrow.
+  Error run(WeftFunctionRef Function, const WeftCall *Call,
+            llvm::function_ref<void(DLTensor)> Observe = {}) const;
 };
 Error checkCall(WeftFunctionRef Function, const WeftCall *Call);
 Error createFunction(WeftContextRef Context, WeftGraphRef Graph,
@@ -142,6 +145,7 @@ Error prepare(WeftFunctionRef Function, const WeftCall *Call,
 // Inputs.cpp
 /// The inputs that a function declares, without data, for the sizes of a call.
 struct DeclaredInputs {
+  SymbolValues Symbols;
   std::vector<DLTensor> Tensors;
   std::deque<SmallVector<int64_t, 4>> Arrays;
 
@@ -153,7 +157,7 @@ Expected<SymbolValues> namedSizes(const Graph &G, const WeftCall &Call);
 Expected<Tensors> allocateAll(WeftFunctionRef Function,
                               ArrayRef<DLTensor> Like);
 Error fillRandomly(WeftFunctionRef Function, const Tensors &Inputs,
-                   const WeftCall &Call, uint64_t Seed);
+                   const SymbolValues &Symbols, uint64_t Seed);
 Error createInputs(WeftFunctionRef Function, const WeftCall *Call,
                    uint64_t Seed, DLManagedTensor **Results);
 

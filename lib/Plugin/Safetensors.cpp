@@ -1,7 +1,6 @@
 //===- Safetensors.cpp - The safetensors file format ----------------------===//
 // A file is the length of a JSON header, that header, and the tensors' bytes.
 #include "Plugin.h"
-#include "llvm/ADT/Sequence.h"
 #include "llvm/Support/Endian.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/JSON.h"
@@ -36,15 +35,10 @@ struct WeftOpaqueSafetensors {
 /// The one entry of a header that is not a tensor.
 static constexpr llvm::StringLiteral Metadata = "__metadata__";
 
-static constexpr std::pair<DType, const char *> TypeNames[] = {
-    {DType::Bool, "BOOL"},      {DType::I8, "I8"},
-    {DType::I16, "I16"},        {DType::I32, "I32"},
-    {DType::I64, "I64"},        {DType::U8, "U8"},
-    {DType::U16, "U16"},        {DType::U32, "U32"},
-    {DType::U64, "U64"},        {DType::F8E4M3, "F8_E4M3"},
-    {DType::F8E5M2, "F8_E5M2"}, {DType::F16, "F16"},
-    {DType::BF16, "BF16"},      {DType::F32, "F32"},
-    {DType::F64, "F64"}};
+/// In the order of DType.
+static constexpr StringRef TypeNames[] = {
+    "BOOL", "I8",      "I16",     "I32", "I64",  "U8",  "U16", "U32",
+    "U64",  "F8_E4M3", "F8_E5M2", "F16", "BF16", "F32", "F64"};
 
 static Error damaged(const Twine &Message) {
   return makeError(ErrorCode::IO, Message);
@@ -75,9 +69,8 @@ static Error readTensor(const json::Value &Entry, StringRef Name,
       !Fields.map("shape", Into.Extents) ||
       !Fields.map("data_offsets", Offsets))
     return damaged("tensor '" + Name + "': " + toString(Root.getError()));
-  auto *Type =
-      llvm::find_if(TypeNames, [&](auto T) { return T.second == TypeName; });
-  if (Type == std::end(TypeNames))
+  const StringRef *Known = llvm::find(TypeNames, TypeName);
+  if (Known == std::end(TypeNames))
     return damaged("tensor '" + Name + "' has the unsupported type " +
                    TypeName);
   if (Offsets.size() != 2 || Offsets[0] < 0 || Offsets[1] < Offsets[0])
@@ -86,7 +79,8 @@ static Error readTensor(const json::Value &Entry, StringRef Name,
     return damaged("the file is cut off: tensor '" + Name + "' ends at byte " +
                    Twine(Offsets[1]) + " of " + Twine(Data.size()));
 
-  uint64_t Bytes = sizeOf(Type->first), IfNotEmpty = Bytes;
+  auto Type = DType(Known - TypeNames);
+  uint64_t Bytes = sizeOf(Type), IfNotEmpty = Bytes;
   for (int64_t Extent : Into.Extents) {
     Bytes = llvm::SaturatingMultiply<uint64_t>(Bytes, Extent);
     IfNotEmpty =
@@ -96,11 +90,11 @@ static Error readTensor(const json::Value &Entry, StringRef Name,
     return damaged("the shape of tensor '" + Name + "' does not fit its " +
                    Twine(Offsets[1] - Offsets[0]) + " bytes");
   StringRef Contents = Data.slice(Offsets[0], Offsets[1]);
-  if (Type->first == DType::Bool &&
+  if (Type == DType::Bool &&
       llvm::any_of(Contents, [](uint8_t B) { return B > 1; }))
     return damaged("tensor '" + Name +
                    "' holds a bool that is neither 0 nor 1");
-  Into.dl_tensor = describe(Type->first, Into.Extents, {}, HostDevice);
+  Into.dl_tensor = describe(Type, Into.Extents, {}, HostDevice);
   Into.dl_tensor.data = const_cast<char *>(Contents.data());
   return Error::success();
 }
@@ -235,10 +229,8 @@ Error plugin::writeSafetensors(WeftContextRef Context, const char *const *Names,
     if (Error Err = download(*Context->Shared, Tensors[I], /*Queue=*/nullptr)
                         .moveInto(T))
       return Err;
-    auto *Type = llvm::find_if(
-        TypeNames, [&](auto Known) { return Known.first == T.Type; });
     int64_t Begin = std::exchange(End, End + T.Bytes.size());
-    Entries[Name] = json::Object{{"dtype", Type->second},
+    Entries[Name] = json::Object{{"dtype", TypeNames[unsigned(T.Type)]},
                                  {"shape", json::Array(T.Extents)},
                                  {"data_offsets", {Begin, End}}};
   }

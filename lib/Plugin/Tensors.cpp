@@ -14,8 +14,6 @@ static constexpr DLDataType Types[] = {
     {WeftDLFloat8E4M3, 8, 1}, {WeftDLFloat8E5M2, 8, 1}, {kDLFloat, 16, 1},
     {kDLBfloat, 16, 1},       {kDLFloat, 32, 1},        {kDLFloat, 64, 1}};
 
-DLDataType plugin::toDLPack(DType Type) { return Types[unsigned(Type)]; }
-
 Expected<DType> plugin::typeOf(DLDataType Type) {
   for (unsigned I = std::size(Types); I--;) // Floats are the most common.
     if (!memcmp(&Types[I], &Type, sizeof(Type)))
@@ -45,7 +43,7 @@ DLTensor plugin::describe(DType Type, ArrayRef<int64_t> Extents,
   return {nullptr,
           Where,
           int(Extents.size()),
-          toDLPack(Type),
+          Types[unsigned(Type)],
           const_cast<int64_t *>(Extents.data()),
           const_cast<int64_t *>(Strides.data()),
           0};
