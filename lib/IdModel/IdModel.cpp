@@ -1,7 +1,5 @@
 //===- IdModel.cpp - Which axis is which ----------------------------------===//
 #include "weft/IdModel/IdModel.h"
-#include "llvm/ADT/STLExtras.h"
-#include "llvm/ADT/Sequence.h"
 #include "llvm/Support/raw_ostream.h"
 
 using namespace weft;

@@ -1,6 +1,5 @@
 //===- SortRow.cpp - Sorting elements that have error bounds --------------===//
 #include "Estimate.h"
-#include "llvm/ADT/STLExtras.h"
 
 using namespace weft;
 using namespace weft::trace;

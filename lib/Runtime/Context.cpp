@@ -49,8 +49,7 @@ static Expected<Rates> readRates(const std::string &Path) {
   llvm::sys::fs::file_status Status;
   if (!llvm::sys::fs::status(Path, Status) &&
       (!is_regular_file(Status) || Status.getSize() > MaxBytes))
-    return makeError(ErrorCode::InvalidArgument,
-                     "it is not a file of at most 1 KB");
+    return invalidArgument("it is not a file of at most 1 KB");
   auto File = llvm::MemoryBuffer::getFile(Path);
   return File ? Rates::parse((*File)->getBuffer())
               : llvm::errorCodeToError(File.getError());
@@ -74,9 +73,8 @@ findOrOpen(ContextState &State, const OpenDevice::Identity &Asked, Stream Queue,
   if (const std::string &Path = State.Options.Calibration; !Path.empty()) {
     Expected<Rates> Measured = readRates(Path);
     if (!Measured)
-      return makeError(ErrorCode::InvalidArgument,
-                       "cannot use the calibration '" + Path +
-                           "': " + llvm::toString(Measured.takeError()));
+      return invalidArgument("cannot use the calibration '" + Path +
+                             "': " + llvm::toString(Measured.takeError()));
     New->Self->calibrate(*Measured);
   }
   return *State.Devices.append(std::move(New))->Self;

@@ -7,7 +7,6 @@
 
 namespace weft {
 struct ContextState;
-struct Family;
 struct OpenDevice;
 struct SharedKernel;
 

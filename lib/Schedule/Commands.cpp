@@ -248,10 +248,8 @@ void CommandRunner::setLoopDomain() {
           .domainFor(T);
   if (check(Domain.has_value(), "no axis of " + quoted() +
                                     " connects to one of '" +
-                                    part().Tensors[Like].Name + "'")) {
-    tensor().Domain = Domain;
-    tensor().History.reset();
-  }
+                                    part().Tensors[Like].Name + "'"))
+    tensor().adopt(Domain);
 }
 
 void CommandRunner::propagate() {
@@ -274,8 +272,7 @@ void CommandRunner::propagate() {
         Wider.resizeBase(Axis, Ends.first, Ends.second, NextId);
     for (auto &Apply : *tensor().History)
       Apply(Wider, NextId);
-    tensor().History.reset();
-    tensor().Domain = Wider;
+    tensor().adopt(Wider);
     From.emplace(values(), Ids, T, Wider, NextId);
   }
   for (ValueId V : Targets)
@@ -283,9 +280,8 @@ void CommandRunner::propagate() {
                           ? std::nullopt
                           : From->domainFor(V)) {
       ScheduledTensor &Follower = part().Tensors[part().leader(V)];
-      Follower.Domain = Domain;
+      Follower.adopt(Domain);
       Follower.Propagated = true;
-      Follower.History.reset();
     }
 }
 

@@ -134,8 +134,7 @@ bool Inliner::resolveBroadcasts() {
           return C.Kind == Condition::Zero;
         }))
       continue;
-    Asked.Domain = Like;
-    Asked.History.reset();
+    Asked.adopt(Like);
     Changed = true;
   }
   return Changed;

@@ -103,18 +103,16 @@ void CommandRunner::rfactor() {
     First.Bits = Components.size();
     Components.push_back(insert(T, First, S.freshName(Name)));
   }
-  part().Tensors[Components[0]].Domain.emplace(Two.Partial, PartialAxes);
-  part().Tensors[Components[0]].History.reset();
-  part().Tensors[Components[0]].Instruction =
-      std::exchange(tensor().Instruction, nullptr);
-  part().Tensors[Components[0]].Stages = tensor().Stages;
-  tensor().History.reset();
+  ScheduledTensor &Partial = part().Tensors[Components[0]];
+  Partial.adopt(LoopDomain(Two.Partial, PartialAxes));
+  Partial.Instruction = std::exchange(tensor().Instruction, nullptr);
+  Partial.Stages = tensor().Stages;
   // Loops that `align` has shifted depend on the loops that rfactor has
   // removed, so the final reduction starts from its default domain.
   if (Shifts)
-    tensor().Domain.reset();
+    tensor().adopt(std::nullopt);
   else
-    tensor().Domain.emplace(Two.Final, FinalAxes);
+    tensor().adopt(LoopDomain(Two.Final, FinalAxes));
   for (Node &Sibling : llvm::drop_begin(values().Nodes, T))
     if (areSiblings(Sibling, N)) {
       Sibling.Operands = Components;

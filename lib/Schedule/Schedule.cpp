@@ -120,14 +120,6 @@ ValueId Schedule::addValue(StringRef Name, Node N, AxisList Order) {
   return V;
 }
 
-SmallVector<ValueId> Schedule::remainingOutputs() const {
-  SmallVector<ValueId> Left;
-  for (const Output &O : G.Outputs)
-    if (!isStored(O.Value) && !isEmpty(G[O.Value]) && !Windows[O.Value])
-      Left.push_back(O.Value);
-  return Left;
-}
-
 Error Schedule::addPart(ArrayRef<ValueId> Results, ArrayRef<ValueId> Recomputed,
                         bool NewKernel, Location Where) {
   auto Refuse = [&](ValueId V, const Twine &Reason) {
@@ -191,7 +183,10 @@ Error Schedule::addPart(ArrayRef<ValueId> Results, ArrayRef<ValueId> Recomputed,
 }
 
 Error Schedule::finish() {
-  SmallVector<ValueId> Left = remainingOutputs();
+  SmallVector<ValueId> Left;
+  for (const Output &O : G.Outputs)
+    if (!isStored(O.Value) && !isEmpty(G[O.Value]) && !Windows[O.Value])
+      Left.push_back(O.Value);
   return Left.empty()
              ? Error::success()
              : addPart(Left, {}, true,

@@ -255,9 +255,8 @@ Tensor Composer::add(Node N) {
     for (const Expr &E : N.Extents)
       Least = llvm::SaturatingMultiply<uint64_t>(Least,
                                                  std::max<int64_t>(E.min(), 1));
-    if (!failed() && (Least > limits::Elements ||
-
-                      product(N.Extents).overflowed()))
+    if (!failed() &&
+        (Least > limits::Elements || product(N.Extents).overflowed()))
       fail("shape " + shapeText(N.Extents) + " has too many elements",
            ErrorCode::LimitExceeded);
   }

@@ -42,6 +42,12 @@ struct ScheduledTensor {
   std::optional<std::vector<std::function<void(LoopDomain &, unsigned &)>>>
       History{std::in_place};
   bool Mentioned = false;
+
+  /// Takes loops that no transforms of its own have made.
+  void adopt(std::optional<LoopDomain> Loops) {
+    Domain = std::move(Loops);
+    History.reset();
+  }
 };
 
 /// One loop nest's tensors. The parts of a kernel divide its grid among them.
@@ -122,7 +128,6 @@ private:
   /// Whether its buffer is free for other content, so that it cannot be read.
   std::vector<bool> Overwritten, Windows;
 
-  SmallVector<ValueId> remainingOutputs() const;
   Error addPart(ArrayRef<ValueId> Results, ArrayRef<ValueId> Recomputed,
                 bool NewKernel, Location Where);
   ValueId addValue(StringRef Name, Node N, AxisList Order);
