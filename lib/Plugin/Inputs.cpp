@@ -15,10 +15,7 @@ Expected<SymbolValues> plugin::namedSizes(const Graph &G,
                                           const WeftCall &Call) {
   std::set<std::string> Known;
   if (Call.NumSizes)
-    G.mapExprs([&](const Expr &E) {
-      E.forEachSymbol([&](const Atom &A) { Known.insert(A.Name); });
-      return E;
-    });
+    G.forEachSymbol([&](const Atom &A) { Known.insert(A.Name); });
   SymbolValues Symbols;
   for (const WeftSize &Size : ArrayRef(Call.Sizes, Call.NumSizes)) {
     if (!Known.contains(Size.Name))

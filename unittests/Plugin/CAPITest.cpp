@@ -142,6 +142,14 @@ TEST(CAPITest, TakesSizesThatNoShapeGives) {
               HasSubstr("it has M"));
 }
 
+TEST(CAPITest, KnowsASizeThatOnlyARequirementHas) {
+  Function F =
+      parse("func f(x: f32[N], M: size) { require(N <= M); return x * 2 }");
+  EXPECT_EQ(F.prepare(Call().with({{"N", 4}, {"M", 8}})).error().message(), "");
+  EXPECT_THAT(F.prepare(Call().with({{"N", 4}, {"M", 3}})).error().message(),
+              HasSubstr("needs"));
+}
+
 TEST(CAPITest, RefusedSizesPointToTheOpThatNeedsOthers) {
   Function F = parse("func f(x: f32[4], P: size) {\n  return x[P]\n}");
   float X[4] = {};
