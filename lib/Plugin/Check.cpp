@@ -85,9 +85,11 @@ Error plugin::check(WeftFunctionRef Function, const WeftCall *Call,
 
   InterpreterOptions Options = {.EvaluateCustom =
                                     std::bind_front(evaluateCustom, Function)};
-  for (auto [Symbol, Value] :
-       llvm::zip(Function->Callee.freeSymbols(), Bound.Sizes))
-    Options.Symbols[Symbol] = Value;
+  // The interpreter's tensors are dense, so it cannot solve for a symbol that a
+  // stride determines.
+  if (Error Err =
+          Function->Callee.sizesOf(Bound.arguments()).moveInto(Options.Symbols))
+    return Err;
   Expected<Comparison> Result =
       compareWithInterpreter(Function->graph(), *Inputs, *Outputs, Options);
   if (!Result)

@@ -35,6 +35,8 @@ struct Function::State {
   MatmulFallback Fallback{Owner};
 
   CompileOptions optionsFor(Device &On, const Arguments &Args) const;
+  /// What a first call with \p Args would be compiled for.
+  Expected<Binding> bindExactly(const Arguments &Args) const;
   Expected<const Specialization *> add(Device &On, const Arguments &Args,
                                        bool MayCompile);
   /// Gives \p Use the first specialisation that serves \p Args.
@@ -204,11 +206,22 @@ Expected<Prepared> Function::prepare(Device &On, const Arguments &Args,
   return P;
 }
 
+Expected<Binding> Function::State::bindExactly(const Arguments &Args) const {
+  if (Error Err = Ports.checkTypes(Args))
+    return Err;
+  return Ports.bind(Args, LayoutRule::Exact);
+}
+
+Expected<SymbolValues> Function::sizesOf(const Arguments &Args) const {
+  Expected<Binding> Bound = Self->bindExactly(Args);
+  if (!Bound)
+    return Bound.takeError();
+  return Bound->Sizes;
+}
+
 Expected<Compilation> Function::inspect(Device &On,
                                         const Arguments &Args) const {
-  if (Error Err = Self->Ports.checkTypes(Args))
-    return Err;
-  Expected<Binding> Bound = Self->Ports.bind(Args, LayoutRule::Exact);
+  Expected<Binding> Bound = Self->bindExactly(Args);
   if (!Bound)
     return Bound.takeError();
   return Compilation::create(Bound->apply(source()), Bound->Sizes, On.target(),

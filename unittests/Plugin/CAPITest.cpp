@@ -150,6 +150,13 @@ TEST(CAPITest, KnowsASizeThatOnlyARequirementHas) {
               HasSubstr("needs"));
 }
 
+TEST(CAPITest, ChecksWithASizeThatAStrideGives) {
+  Function F = parse("func f(x: f32[2, 2] strides [S, 1]) { return x * S }");
+  float X[] = {1, 2, 0, 3, 4};
+  Array In = strided(Array(DType::F32, {2, 2}, X), {3, 1});
+  EXPECT_EQ(F.check(Call({In})).error().message(), "");
+}
+
 TEST(CAPITest, RefusedSizesPointToTheOpThatNeedsOthers) {
   Function F = parse("func f(x: f32[4], P: size) {\n  return x[P]\n}");
   float X[4] = {};

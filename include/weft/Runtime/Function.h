@@ -86,6 +86,8 @@ public:
   const Module &source() const;
   /// The symbols that the inputs' extents do not determine, sorted by name.
   ArrayRef<std::string> freeSymbols() const;
+  /// The value that \p Args give each symbol.
+  Expected<SymbolValues> sizesOf(const Arguments &Args) const;
   unsigned numSpecializations() const;
 
   /// Enqueues the program on \p On, a device of the function's context. A warm
