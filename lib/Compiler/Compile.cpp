@@ -1,6 +1,6 @@
 //===- Compile.cpp - The pipeline -----------------------------------------===//
 #include "Stages.h"
-#include "weft/Fusion/Simplify.h"
+#include "weft/Fusion/GraphRewriter.h"
 #include "weft/KernelIR/Passes.h"
 #include "weft/NVPTXGen/Backend.h"
 #include "weft/NVPTXGen/Elementwise.h"
@@ -138,17 +138,12 @@ static Graph markScheduledMatmuls(const Graph &Old, ArrayRef<Command> Commands,
   std::vector<bool> Library(Old.size());
   for (const auto &[Name, V] : Old.Names)
     Library[V] = Library[V] || Bare.contains(Name);
-  Graph G = Old.withoutNodes();
-  std::vector<ValueId> Map;
-  for (Node N : Old.nodes()) {
-    for (ValueId &Operand : N.Operands)
-      Operand = Map[Operand];
+  GraphRewriter R(Old);
+  return R.rewrite([&](ValueId V, Node N) {
     if (N.Opcode == Op::Matmul)
-      N.Bits = !Library[Map.size()];
-    Map.push_back(G.add(std::move(N)));
-  }
-  G.renumber(Map);
-  return G;
+      N.Bits = !Library[V];
+    return R.G.add(std::move(N));
+  });
 }
 
 /// Gives the outputs that follow a matmul the layouts that they have if the

@@ -1,55 +1,43 @@
 //===- GuardEmptyReductions.cpp - Reductions over no elements -------------===//
-#include "weft/Fusion/Simplify.h"
-#include "weft/IdModel/Fragment.h"
+#include "weft/Fusion/GraphRewriter.h"
 
 using namespace weft;
 
 /// Appends the identity to each reduced axis of \p N that may be empty.
-static void padOperands(Graph &G, Node &N, const Guards &Sizes) {
-  Shape Padded = G[N.Operands[0]].Extents;
+static void padOperands(GraphRewriter &R, Node &N, const Guards &Sizes) {
+  Shape Padded = R.G[N.Operands[0]].Extents;
   for (int64_t Axis : N.Axes)
     Padded[Axis] = Padded[Axis] + Sizes.mayBeEmpty(Padded[Axis]);
-  if (Padded == G[N.Operands[0]].Extents)
+  if (Padded == R.G[N.Operands[0]].Extents)
     return;
   for (auto [Component, V] : llvm::enumerate(N.Operands)) {
     // A narrow type may lack the identity, as fp8 lacks infinity.
-    DType Type = computeType(G[V].Type);
-    if (Type != G[V].Type)
-      V = G.add({Op::Cast, Type, G[V].Extents, {V}});
-    Node Identity{Op::Constant, Type};
-    Identity.Bits = identityBits(N.Combine, Component, Type);
-    Node Pad{Op::Pad, Type, Padded, {V, G.add(Identity)}};
-    Pad.Offsets.resize(Padded.size());
-    V = G.add(Pad);
+    DType Type = computeType(R.G[V].Type);
+    if (Type != R.G[V].Type)
+      V = R.cast(V, Type);
+    uint64_t Identity = identityBits(N.Combine, Component, Type);
+    V = R.pad(V, R.constant(Type, {}, Identity), Padded);
   }
 }
 
 /// The library is not called for an empty sum, so zeros replace its result.
-static ValueId zeroUnlessSummed(Graph &G, ValueId Product, const Expr &Length) {
-  DType Type = G[Product].Type;
-  Shape Extents = G[Product].Extents, Ones(Extents.size(), 1);
-  ValueId Count = G.add({Op::Size, DType::I64, {}, {}, {}, {Length}});
-  ValueId Summed = G.add({Op::Cast, DType::Bool, {}, {Count}});
-  Summed = G.add({Op::Reshape, DType::Bool, Ones, {Summed}});
-  Summed = G.add({Op::Broadcast, DType::Bool, Extents, {Summed}});
-  ValueId Zeros = G.add({Op::Constant, Type, Extents});
-  return G.add({Op::Select, Type, Extents, {Summed, Product, Zeros}});
+static ValueId zeroUnlessSummed(GraphRewriter &R, const Node &N,
+                                const Expr &Length) {
+  ValueId Product = R.G.add(N), Summed = R.cast(R.size(Length), DType::Bool);
+  Summed = R.broadcast(R.reshape(Summed, Shape(N.rank(), 1)), N.Extents);
+  return R.map(Op::Select, N.Type,
+               {Summed, Product, R.constant(N.Type, N.Extents)});
 }
 
 Graph weft::guardEmptyReductions(const Graph &Old, const Guards &Sizes) {
-  Graph G = Old.withoutNodes();
-  std::vector<ValueId> Map;
-  for (Node N : Old.nodes()) {
-    for (ValueId &Operand : N.Operands)
-      Operand = Map[Operand];
+  GraphRewriter R(Old);
+  return R.rewrite([&](ValueId, Node N) {
     if (N.Opcode == Op::Reduce)
-      padOperands(G, N, Sizes);
-    Map.push_back(G.add(N));
+      padOperands(R, N, Sizes);
     if (N.Opcode == Op::Matmul)
-      if (Expr Length = G[N.Operands[0]].Extents.back();
+      if (Expr Length = R.G[N.Operands[0]].Extents.back();
           Sizes.mayBeEmpty(Length))
-        Map.back() = zeroUnlessSummed(G, Map.back(), Length);
-  }
-  G.renumber(Map);
-  return G;
+        return zeroUnlessSummed(R, N, Length);
+    return R.G.add(std::move(N));
+  });
 }

@@ -1,7 +1,7 @@
 //===- Matmuls.cpp - Who computes each matmul -----------------------------===//
 #include "weft/Fusion/Matmuls.h"
 #include "StagedOperands.h"
-#include "weft/Fusion/Simplify.h"
+#include "weft/Fusion/GraphRewriter.h"
 #include "weft/IdModel/Boxes.h"
 #include "weft/IdModel/Dependence.h"
 #include "weft/Trace/MatrixInstructions.h"
@@ -35,15 +35,15 @@ struct ChunkedWeights {
 };
 
 /// Values of the old graph are called V, and all others are of the new one.
-struct Assigner {
-  const Graph &Old;
+struct Assigner : GraphRewriter {
+  Assigner(const Graph &Old, const Guards &Sizes, bool Strict,
+           MatmulChoice Choose, int64_t StagedChunk)
+      : GraphRewriter(Old), Sizes(Sizes), Strict(Strict), Choose(Choose),
+        StagedChunk(StagedChunk) {}
   const Guards &Sizes;
   bool Strict;
   MatmulChoice Choose;
   int64_t StagedChunk;
-  Graph G = Old.withoutNodes();
-  std::vector<unsigned> Uses = countUses(Old);
-  std::vector<ValueId> Map = std::vector<ValueId>(Old.size());
   /// The matmuls that calls of resize() have gone through.
   SmallVector<ValueId> Reached;
   /// The Bits that they get, unless this is 0 and they keep theirs.
@@ -52,17 +52,8 @@ struct Assigner {
   /// Whether they have cut the rows of one whose right operand is the larger.
   bool CutFewRows = false;
 
-  ValueId view(Op Opcode, ValueId X, Shape Extents, AxisList Axes = {}) {
-    return G.add({Opcode, G[X].Type, std::move(Extents), {X}, std::move(Axes)});
-  }
-  ValueId map(Op Opcode, DType Type, SmallVector<ValueId, 3> Operands,
-              uint64_t Bits = 0) {
-    return G.add(
-        {Opcode, Type, G[Operands[0]].Extents, Operands, {}, {}, Bits});
-  }
-  ValueId number(double Value, DType Type, Shape Extents) {
-    uint64_t Bits = encodeFloat(Value, Type);
-    return G.add({Op::Constant, Type, std::move(Extents), {}, {}, {}, Bits});
+  ValueId number(double Value, DType Type, const Shape &Extents) {
+    return constant(Type, Extents, encodeFloat(Value, Type));
   }
 
   std::optional<double> workOfEpilogue(ValueId V) const;
@@ -147,12 +138,11 @@ MatmulSize Assigner::sizeOfMatmul(ValueId V) const {
       Distinct =
           std::min(Distinct, Count(Old[Old[Source].Operands[0]].Extents));
     S.OperandBytes += Distinct * Size;
+    std::optional<Window> W = asMatrix(Old, Operand);
     // A scatter works in place, and so is in memory anyway.
-    if (!asMatrix(Old, Operand) &&
-        (Old[Source].Opcode != Op::Scatter || Distinct < Elements))
+    if (!W && (Old[Source].Opcode != Op::Scatter || Distinct < Elements))
       S.CopiedBytes += Elements * Size;
-    if (std::optional<Window> W = asMatrix(Old, Operand);
-        W && llvm::any_of(W->Strides, [&](const Expr &Stride) {
+    if (W && llvm::any_of(W->Strides, [&](const Expr &Stride) {
           return Stride != 1 && Sizes.hint(Stride) * Size % 16;
         }))
       S.MisalignedBytes += Distinct * Size;
@@ -170,14 +160,11 @@ static uint64_t bitsFor(MatmulBy Who) {
 ValueId Assigner::cut(ValueId V, const Range &R) {
   Node N{Op::Slice, Old[V].Type, Old[V].Extents, {Map[V]}};
   Expr Whole = std::exchange(N.Extents[R.Axis], R.Extent);
+  if (R.Offset == 0 && !(Whole - R.Extent).isNonNegative())
+    return pad(Map[V], constant(N.Type), N.Extents);
+  N.Axes.assign(N.rank(), 1);
   N.Offsets.resize(N.rank());
-  if (R.Offset == 0 && !(Whole - R.Extent).isNonNegative()) {
-    N.Opcode = Op::Pad;
-    N.Operands.push_back(G.add({Op::Constant, N.Type}));
-  } else {
-    N.Axes.assign(N.rank(), 1);
-    N.Offsets[R.Axis] = R.Offset;
-  }
+  N.Offsets[R.Axis] = R.Offset;
   return G.add(std::move(N));
 }
 
@@ -272,21 +259,11 @@ std::optional<ValueId> Assigner::pushSlice(ValueId V, ArrayRef<double> Sliced) {
 }
 
 /// The reduction of \p Of over the last axis that \p V repeats along that axis,
-/// or NoValue.
+/// or NoValue if there is none or \p V has other uses.
 ValueId Assigner::findRowStatistic(ValueId V, Combiner Combine,
                                    ValueId Of) const {
-  Shape Kept = Old[Of].Extents;
-  Kept.back() = 1;
-  if (Old[V].Opcode != Op::Broadcast || Uses[V] > 1 ||
-      Old[V = Old[V].Operands[0]].Extents != Kept)
-    return NoValue;
-  if (Old[V].Opcode == Op::Reshape)
-    V = Old[V].Operands[0];
-  const Node &N = Old[V];
-  return N.Opcode == Op::Reduce && N.Combine == Combine &&
-                 N.Operands[0] == Of && N.Axes == AxisList{Old[Of].rank() - 1}
-             ? V
-             : NoValue;
+  return Uses[V] > 1 ? NoValue
+                     : findStatistic(Old, V, Combine, Of, {Old[Of].rank() - 1});
 }
 
 std::optional<SoftmaxWeights> Assigner::matchSoftmax(ValueId V) const {
@@ -325,13 +302,11 @@ ValueId Assigner::maskPadding(ValueId Scores, const Expr &Length) {
   if (All.back() == Length)
     return Scores;
   Row.back() = All.back();
-  ValueId End = G.add({Op::Size, DType::I64, {}, {}, {}, {Length}});
-  End = view(Op::Broadcast, view(Op::Reshape, End, {1}), {All.back()});
-  ValueId Real = map(Op::Less, DType::Bool,
-                     {G.add({Op::Iota, DType::I64, {All.back()}}), End});
+  ValueId End = broadcast(reshape(size(Length), {1}), {All.back()});
+  ValueId Real = map(Op::Less, DType::Bool, {iota(All.back()), End});
   DType Type = G[Scores].Type;
   return map(Op::Select, Type,
-             {view(Op::Broadcast, view(Op::Reshape, Real, Row), All), Scores,
+             {broadcast(reshape(Real, Row), All), Scores,
               number(-INFINITY, Type, All)});
 }
 
@@ -343,19 +318,13 @@ ChunkedWeights Assigner::weighChunks(const SoftmaxWeights &W, ValueId Scores,
   int64_t Axis = Tiles.size() - 2;
   Tiles.back() = *exactDiv(Tiles.back(), Chunk);
   Tiles.push_back(Chunk);
-  Scores = view(Op::Reshape, Scores, Tiles);
-  AxisList Order = axisRange(0, Axis + 3);
-  std::swap(Order[Axis], Order[Axis + 1]);
-  std::swap(Tiles[Axis], Tiles[Axis + 1]);
-  Scores = view(Op::Permute, Scores, Tiles, Order);
+  Scores = transpose(reshape(Scores, Tiles), Axis, Axis + 1);
+  Tiles = G[Scores].Extents;
   Shape Each = Tiles;
   Each.back() = 1;
-  auto Reduce = [&](Combiner Combine, ValueId X) {
-    return G.add({Op::Reduce, Type, Each, {X}, {Axis + 2}, {}, 0, Combine});
-  };
 
   // A chunk that is masked whole must get the weights 0 rather than NaN.
-  ValueId Top = Reduce(Combiner::Max, Scores);
+  ValueId Top = reduce(Combiner::Max, Type, Each, {Scores}, {Axis + 2});
   double Lowest = Type == DType::F64 ? -DBL_MAX : -FLT_MAX;
   ValueId Shift = map(Op::Maximum, Type, {Top, number(Lowest, Type, Each)});
   // Weights that are rounded to 16 bits have no use for subnormals.
@@ -364,12 +333,11 @@ ChunkedWeights Assigner::weighChunks(const SoftmaxWeights &W, ValueId Scores,
                  });
   ValueId Weights =
       map(Op::Exp, Type,
-          {map(Op::Sub, Type, {Scores, view(Op::Broadcast, Shift, Tiles)})},
-          Flushes);
-  ValueId Mass = Reduce(Combiner::Sum, Weights);
+          {map(Op::Sub, Type, {Scores, broadcast(Shift, Tiles)})}, Flushes);
+  ValueId Mass = reduce(Combiner::Sum, Type, Each, {Weights}, {Axis + 2});
   for (ValueId Cast : W.Casts)
-    Weights = map(Op::Cast, Old[Cast].Type, {Weights});
-  return {map(Op::Cast, Type, {Weights}), Top, Mass};
+    Weights = cast(Weights, Old[Cast].Type);
+  return {cast(Weights, Type), Top, Mass};
 }
 
 /// Chunks the weights \p W of the matmul \p V, if that pays.
@@ -417,7 +385,8 @@ std::optional<ChunkedWeights> Assigner::chunkSoftmax(ValueId V,
   for (ValueId View : W.Views) {
     Shape Extents = Old[View].Extents;
     Extents.back() = Padded;
-    Scores = view(Old[View].Opcode, Scores, Extents, Old[View].Axes);
+    Scores = G.add(
+        {Old[View].Opcode, G[Scores].Type, Extents, {Scores}, Old[View].Axes});
   }
   return weighChunks(W, Scores, Chunk);
 }
@@ -427,16 +396,10 @@ ValueId Assigner::total(const ChunkedWeights &C, ValueId Terms,
                         unsigned Component) {
   Shape Extents = G[Terms].Extents;
   int64_t Axis = Extents.size() - 3;
-  ValueId Top = view(Op::Broadcast, C.Top, Extents);
+  ValueId Top = broadcast(C.Top, Extents);
   Extents.erase(Extents.begin() + Axis);
-  return G.add({Op::Reduce,
-                G[Terms].Type,
-                Extents,
-                {Top, Terms},
-                {Axis},
-                {},
-                Component,
-                Combiner::MaxSumExp});
+  return reduce(Combiner::MaxSumExp, G[Terms].Type, Extents, {Top, Terms},
+                {Axis}, Component);
 }
 
 /// The matmul \p V as a sum over chunks, if a softmax weighs it.
@@ -453,13 +416,13 @@ std::optional<ValueId> Assigner::sumChunks(ValueId V) {
   ValueId Values = resize(N.Operands[1],
                           {N.rank() - 2, 0, Tiles.end()[-3] * Tiles.end()[-2]},
                           /*Below=*/true);
-  Values = map(Op::Cast, Type, {view(Op::Reshape, Values, Tiles)});
+  Values = cast(reshape(Values, Tiles), Type);
   Node Product{Op::Matmul, Type, Sums, {C->Weights, Values}};
   Product.Bits = ChainBits & ~stagedBit(0);
-  ValueId Divisor = total(*C, view(Op::Broadcast, C->Mass, Sums));
-  return map(Op::Cast, N.Type,
-             {map(Op::Div, Type, {total(*C, G.add(Product)), Divisor},
-                  Old[W->Quotient].Bits)});
+  ValueId Divisor = total(*C, broadcast(C->Mass, Sums));
+  ValueId Dividend = total(*C, G.add(Product));
+  return cast(map(Op::Div, Type, {Dividend, Divisor}, Old[W->Quotient].Bits),
+              N.Type);
 }
 
 /// The maximum or the sum \p V of the softmax that weighs \p Matmul, from the
@@ -479,30 +442,27 @@ std::optional<ValueId> Assigner::totalStatistic(ValueId V, ValueId Matmul) {
   if (V == W.Statistics[1])
     Result = map(Op::Add, Type,
                  {total(*C, C->Mass), map(Op::Sub, Type, {Result, Result})});
-  return view(Op::Reshape, Result, Old[V].Extents);
+  return reshape(Result, Old[V].Extents);
 }
 
 Graph Assigner::run() {
   std::vector<double> Sliced(Uses.begin(), Uses.end());
-  for (auto [V, N] : llvm::enumerate(Old.nodes()))
-    if (std::optional<Range> R = Uses[V] ? rangeOf(Old, N) : std::nullopt)
-      Sliced[N.Operands[0]] +=
-          double(Sizes.hint(R->Extent)) /
-              Sizes.extentHint(Old[N.Operands[0]].Extents[R->Axis]) -
-          1;
-  for (auto [V, N] : llvm::enumerate(Old.nodes()))
-    for (ValueId Operand : Uses[V] ? ArrayRef(N.Operands) : ArrayRef<ValueId>())
-      Users[Operand].push_back(V);
   llvm::DenseMap<ValueId, ValueId> Weighed;
-  for (auto [V, N] : llvm::enumerate(Old.nodes()))
-    if (auto W = Uses[V] && N.Opcode == Op::Matmul ? matchSoftmax(N.Operands[0])
-                                                   : std::nullopt)
-      for (ValueId Statistic : W->Statistics)
-        Weighed[Statistic] = V;
-  for (ValueId V = 0; V < Old.size(); ++V) {
-    Node N = Old[V];
-    for (ValueId &Operand : N.Operands)
-      Operand = Map[Operand];
+  for (auto [V, N] : llvm::enumerate(Old.nodes())) {
+    if (!Uses[V])
+      continue;
+    for (ValueId Operand : N.Operands)
+      Users[Operand].push_back(V);
+    if (std::optional<Range> R = rangeOf(Old, N)) {
+      double Whole = Sizes.extentHint(Old[N.Operands[0]].Extents[R->Axis]);
+      Sliced[N.Operands[0]] += Sizes.hint(R->Extent) / Whole - 1;
+    }
+    if (N.Opcode == Op::Matmul)
+      if (std::optional<SoftmaxWeights> W = matchSoftmax(N.Operands[0]))
+        for (ValueId Statistic : W->Statistics)
+          Weighed[Statistic] = V;
+  }
+  return rewrite([&](ValueId V, Node N) {
     std::optional<ValueId> Rewritten;
     if (Uses[V] && N.Opcode == Op::Matmul) {
       N.Bits = bitsFor(Choose(sizeOfMatmul(V)));
@@ -512,14 +472,12 @@ Graph Assigner::run() {
     } else if (Uses[V]) {
       Rewritten = pushSlice(V, Sliced);
     }
-    Map[V] = Rewritten ? *Rewritten : G.add(std::move(N));
-  }
-  G.renumber(Map);
-  return std::move(G);
+    return Rewritten ? *Rewritten : G.add(std::move(N));
+  });
 }
 
 Graph weft::assignMatmuls(const Graph &G, const Guards &Sizes, bool Strict,
                           MatmulChoice Choose, int64_t StagedChunk) {
-  return copyUnstageable(Assigner{G, Sizes, Strict, Choose, StagedChunk}.run(),
+  return copyUnstageable(Assigner(G, Sizes, Strict, Choose, StagedChunk).run(),
                          Sizes);
 }

@@ -1,6 +1,5 @@
 //===- SeparateBuffers.cpp - Copies that memory needs ---------------------===//
-#include "weft/Fusion/Simplify.h"
-#include "weft/IdModel/Fragment.h"
+#include "weft/Fusion/GraphRewriter.h"
 #include "llvm/ADT/DenseMap.h"
 #include "llvm/ADT/DenseSet.h"
 
@@ -19,24 +18,19 @@ std::vector<unsigned> weft::countUses(const Graph &G) {
 
 namespace {
 /// Copies a graph, and gives each value's memory at most one role.
-struct Separator {
+struct Separator : GraphRewriter {
+  using GraphRewriter::GraphRewriter;
   enum Role { Free, Overwritten, Returned, Matrix, Pending };
-  const Graph &Old;
-  Graph G = Old.withoutNodes();
-  std::vector<unsigned> Uses = countUses(Old);
   /// For each chain of scatters that can work in place, the input at its start
   /// and the scatter at its end. These are values of the old graph.
   llvm::DenseSet<ValueId> InPlace;
-  llvm::DenseMap<ValueId, Role> Roles{};
+  llvm::DenseMap<ValueId, Role> Roles;
   /// The last copy of each value that has been claimed for each role.
-  llvm::DenseMap<std::pair<ValueId, unsigned>, ValueId> LastClaimed{};
+  llvm::DenseMap<std::pair<ValueId, unsigned>, ValueId> LastClaimed;
 
-  ValueId copy(ValueId V) {
-    return G.add({Op::Copy, G[V].Type, G[V].Extents, {V}});
-  }
   ValueId claim(ValueId V, Role As, bool Suitable);
   void findChain(const Output &O);
-  void copyNodes();
+  ValueId separateOperands(ValueId V, Node N);
   bool isUpdatedInPlace(const Output &O, ValueId Was);
   ValueId separateResult(const Output &O);
   ValueId separateUpdate(ValueId V);
@@ -65,24 +59,18 @@ void Separator::findChain(const Output &O) {
 }
 
 /// Scatters get targets that they may overwrite, and matmuls get matrices.
-void Separator::copyNodes() {
-  std::vector<ValueId> Map(Old.size());
-  for (ValueId V = 0; V < Old.size(); ++V) {
-    Node N = Old[V];
-    for (auto [I, Operand] : llvm::enumerate(N.Operands)) {
-      ValueId Was = std::exchange(Operand, Map[Operand]);
-      Op Kind = Old[Was].Opcode;
-      bool HasLayout = Kind == Op::Input || Kind == Op::Matmul;
-      if (N.Opcode == Op::Scatter && I == 0 &&
-          !(Kind == Op::Input && InPlace.contains(Was)))
-        Operand = claim(Operand, Overwritten,
-                        Kind == Op::Copy || (Uses[Was] == 1 && !HasLayout));
-      else if (N.Opcode == Op::Matmul && !asMatrix(G, Operand))
-        Operand = claim(Operand, Matrix, !HasLayout && Kind != Op::Scatter);
-    }
-    Map[V] = G.add(std::move(N));
+ValueId Separator::separateOperands(ValueId V, Node N) {
+  for (auto [I, Operand, Was] : llvm::enumerate(N.Operands, Old[V].Operands)) {
+    Op Kind = Old[Was].Opcode;
+    bool HasLayout = Kind == Op::Input || Kind == Op::Matmul;
+    if (N.Opcode == Op::Scatter && I == 0 &&
+        !(Kind == Op::Input && InPlace.contains(Was)))
+      Operand = claim(Operand, Overwritten,
+                      Kind == Op::Copy || (Uses[Was] == 1 && !HasLayout));
+    else if (N.Opcode == Op::Matmul && !asMatrix(G, Operand))
+      Operand = claim(Operand, Matrix, !HasLayout && Kind != Op::Scatter);
   }
-  G.renumber(Map);
+  return G.add(std::move(N));
 }
 
 /// Whether no copy has come into the chain of \p O, whose old value is \p Was.
@@ -120,7 +108,8 @@ ValueId Separator::separateUpdate(ValueId V) {
 Graph Separator::run() {
   for (const Output &O : Old.Outputs)
     findChain(O);
-  copyNodes();
+  G = rewrite(
+      [&](ValueId V, Node N) { return separateOperands(V, std::move(N)); });
   // Chains that work in place claim their memory first.
   SmallVector<Output *> Rest;
   for (auto [O, Was] : llvm::zip_equal(G.Outputs, Old.Outputs))
@@ -133,4 +122,4 @@ Graph Separator::run() {
   return std::move(G);
 }
 
-Graph weft::separateBuffers(const Graph &Old) { return Separator{Old}.run(); }
+Graph weft::separateBuffers(const Graph &Old) { return Separator(Old).run(); }

@@ -1,13 +1,13 @@
 //===- Simplify.cpp - Graph rewrites --------------------------------------===//
 #include "weft/Fusion/Simplify.h"
-#include "weft/IdModel/Fragment.h"
+#include "weft/Fusion/GraphRewriter.h"
 #include "llvm/ADT/DenseSet.h"
 #include <cmath>
 
 using namespace weft;
 
 /// Whether every value of \p From is one of \p To.
-static bool widens(DType From, DType To) {
+static bool isLossless(DType From, DType To) {
   if (From == DType::Bool)
     return true;
   if (isFloat(From) || isFloat(To))
@@ -36,37 +36,42 @@ bool weft::hasShortReductions(const Graph &G) {
                       [&](const Node &N) { return isShortReduction(G, N); });
 }
 
+ValueId weft::findStatistic(const Graph &G, ValueId V, Combiner Combine,
+                            ValueId Of, const AxisList &Axes) {
+  Shape Kept = G[Of].Extents;
+  for (int64_t Axis : Axes)
+    Kept[Axis] = 1;
+  if (G[V].Opcode != Op::Broadcast || G[V = G[V].Operands[0]].Extents != Kept)
+    return NoValue;
+  if (G[V].Opcode == Op::Reshape)
+    V = G[V].Operands[0];
+  const Node &N = G[V];
+  bool Matches = N.Opcode == Op::Reduce && N.Combine == Combine &&
+                 N.Operands[0] == Of && N.Axes == Axes;
+  return Matches ? V : NoValue;
+}
+
 namespace {
-/// One pass over a graph, which builds the next.
-struct Rewriter {
-  const Graph &Old;
+/// One pass of simplify(), which folds each node as it is made.
+struct Simplifier : GraphRewriter {
+  Simplifier(const Graph &Old, const SimplifyOptions &Options,
+             const Guards &Sizes)
+      : GraphRewriter(Old), Options(Options), Sizes(Sizes) {}
   const SimplifyOptions &Options;
   const Guards &Sizes;
-  std::vector<unsigned> Uses = countUses(Old);
   std::vector<bool> Named = std::vector<bool>(Old.size());
-  std::vector<ValueId> Map = std::vector<ValueId>(Old.size(), NoValue);
   llvm::DenseSet<ValueId> Pinned;
-  Graph G;
 
   /// The node behind \p V if it is an \p Opcode that may be bypassed.
   std::optional<Node> match(ValueId V, Op Opcode) const {
     return G[V].Opcode == Opcode && !Pinned.contains(V) ? std::optional(G[V])
                                                         : std::nullopt;
   }
-  ValueId constant(DType Type, Shape Extents, uint64_t Bits) {
-    return G.add({Op::Constant, Type, std::move(Extents), {}, {}, {}, Bits});
-  }
-  ValueId map(Op Opcode, DType Type, SmallVector<ValueId, 3> Operands) {
-    return make({Opcode, Type, G[Operands[0]].Extents, Operands});
-  }
-  ValueId view(Op Opcode, ValueId V, Shape Extents, AxisList Axes = {}) {
-    return make({Opcode, G[V].Type, std::move(Extents), {V}, std::move(Axes)});
-  }
   /// Broadcasts \p V, whose axes become \p Axes of \p Extents.
   ValueId spread(ValueId V, ArrayRef<int64_t> Axes, const Shape &Extents);
   ValueId combine(Combiner Combine, ValueId A, ValueId B);
 
-  ValueId make(Node N);
+  ValueId make(Node N) override;
   std::optional<ValueId> foldView(Node N);
   std::optional<ValueId> foldElementwise(Node N);
   std::optional<ValueId> divideByProducts(const Node &N);
@@ -79,15 +84,15 @@ struct Rewriter {
   std::optional<ValueId> foldScatter(const Node &N);
   ValueId expandMatmul(const Node &N);
   std::optional<ValueId> pairProductWithSum(ValueId V);
-  std::optional<ValueId> overwriteSlice(const Output &O);
+  std::optional<ValueId> overwriteSlice(const Output &O, ValueId Content);
   /// Pairing products with sums relies on use counts, so \p Pair is set only
   /// once nothing else changes.
   Graph run(bool Pair);
 };
 } // namespace
 
-ValueId Rewriter::spread(ValueId V, ArrayRef<int64_t> Axes,
-                         const Shape &Extents) {
+ValueId Simplifier::spread(ValueId V, ArrayRef<int64_t> Axes,
+                           const Shape &Extents) {
   Shape From = G[V].Extents, Sorted, Placed(Extents.size(), 1);
   AxisList Order = axisRange(0, Axes.size());
   llvm::stable_sort(Order,
@@ -97,19 +102,18 @@ ValueId Rewriter::spread(ValueId V, ArrayRef<int64_t> Axes,
     if (Axes[D] >= 0)
       Placed[Axes[D]] = From[D];
   }
-  return view(Op::Broadcast,
-              view(Op::Reshape, view(Op::Permute, V, Sorted, Order), Placed),
-              Extents);
+  V = make({Op::Permute, G[V].Type, Sorted, {V}, Order});
+  return broadcast(reshape(V, Placed), Extents);
 }
 
-ValueId Rewriter::combine(Combiner Combine, ValueId A, ValueId B) {
+ValueId Simplifier::combine(Combiner Combine, ValueId A, ValueId B) {
   DType Type = G[A].Type;
   return Combine == Combiner::Replace
              ? B
              : map(scalarOpOf(Combine, Type), Type, {A, B});
 }
 
-std::optional<ValueId> Rewriter::foldView(Node N) {
+std::optional<ValueId> Simplifier::foldView(Node N) {
   Node From = G[N.Operands[0]];
   bool Moves =
       N.Opcode == Op::Permute
@@ -136,7 +140,7 @@ std::optional<ValueId> Rewriter::foldView(Node N) {
   return make(N);
 }
 
-std::optional<ValueId> Rewriter::foldElementwise(Node N) {
+std::optional<ValueId> Simplifier::foldElementwise(Node N) {
   if (N.Opcode == Op::Copy)
     return std::nullopt;
   if (N.Opcode == Op::Cast) {
@@ -144,9 +148,9 @@ std::optional<ValueId> Rewriter::foldElementwise(Node N) {
       return N.Operands[0];
     if (auto Inner = match(N.Operands[0], Op::Cast)) {
       DType Source = G[Inner->Operands[0]].Type;
-      if (widens(Source, Inner->Type) &&
+      if (isLossless(Source, Inner->Type) &&
           (Source == N.Type || Inner->Type != DType::F64))
-        return map(Op::Cast, N.Type, Inner->Operands);
+        return cast(Inner->Operands[0], N.Type);
     }
   }
   if (std::optional<ValueId> Quotient = divideByProducts(N))
@@ -166,17 +170,16 @@ std::optional<ValueId> Rewriter::foldElementwise(Node N) {
   if (!HasBroadcast || Small == N.Extents)
     return std::nullopt;
   for (ValueId &V : N.Operands)
-    V = G[V].Opcode == Op::Constant
-            ? constant(G[V].Type, Small, G[V].Bits)
-            : view(Op::Broadcast, G[V].Operands[0], Small);
+    V = G[V].Opcode == Op::Constant ? constant(G[V].Type, Small, G[V].Bits)
+                                    : broadcast(G[V].Operands[0], Small);
   std::swap(N.Extents, Small);
-  return view(Op::Broadcast, make(N), Small);
+  return broadcast(make(N), Small);
 }
 
 /// A dividend of 16 bits or fewer has an exact product with the leading bits of
 /// a constant's reciprocal, and one fma adds the rest. That mostly gives the
 /// correctly rounded quotient, and there are few enough dividends to try all.
-std::optional<ValueId> Rewriter::divideByProducts(const Node &N) {
+std::optional<ValueId> Simplifier::divideByProducts(const Node &N) {
   if (N.Opcode != Op::Div || N.Type != DType::F32 || Options.Scheduled)
     return std::nullopt;
   Node Cast = G[N.Operands[0]], Divisor = G[N.Operands[1]];
@@ -213,7 +216,7 @@ std::optional<ValueId> Rewriter::divideByProducts(const Node &N) {
 
 /// A roll reads each element once by a remainder, where its two slices would
 /// each load and a select would choose. Equal halves are better as a factor.
-std::optional<ValueId> Rewriter::gatherRoll(const Node &N) {
+std::optional<ValueId> Simplifier::gatherRoll(const Node &N) {
   int64_t Axis = N.Axes[0];
   if (Options.Scheduled || N.Operands.size() != 2 ||
       !N.Extents[Axis].isConstant())
@@ -231,19 +234,14 @@ std::optional<ValueId> Rewriter::gatherRoll(const Node &N) {
     return constant(DType::I64, Line, E.constant());
   };
   ValueId Moved =
-      map(Op::Add, DType::I64,
-          {G.add({Op::Iota, DType::I64, Line}), Number(Head.Extents[Axis])});
+      map(Op::Add, DType::I64, {iota(Line[0]), Number(Head.Extents[Axis])});
   ValueId From = map(Op::Remainder, DType::I64, {Moved, Number(Line[0])});
   AxisList Axes = axisRange(0, N.rank());
   Axes[Axis] = -1;
-  return G.add({Op::Gather,
-                N.Type,
-                N.Extents,
-                {Tail.Operands[0], spread(From, Axis, N.Extents)},
-                Axes});
+  return gather(Tail.Operands[0], spread(From, Axis, N.Extents), Axes);
 }
 
-std::optional<ValueId> Rewriter::foldConcatenate(Node N) {
+std::optional<ValueId> Simplifier::foldConcatenate(Node N) {
   // Every element tests every piece, and a kernel has only so many parameters.
   constexpr size_t MaxPieces = 16;
   size_t Count = N.Operands.size();
@@ -268,16 +266,16 @@ std::optional<ValueId> Rewriter::foldConcatenate(Node N) {
   return make(N);
 }
 
-std::optional<ValueId> Rewriter::foldReduce(Node N) {
+std::optional<ValueId> Simplifier::foldReduce(Node N) {
   ValueId Source = N.Operands[N.Bits];
   DType State = computeType(G[Source].Type);
   if (isEmpty(G[Source]))
-    return map(
-        Op::Cast, N.Type,
-        {constant(State, N.Extents, identityBits(N.Combine, N.Bits, State))});
+    return cast(
+        constant(State, N.Extents, identityBits(N.Combine, N.Bits, State)),
+        N.Type);
   Expr Length = reducedLength(G, N);
   if (Length == 1 && !normalizes(N.Combine))
-    return map(Op::Cast, N.Type, {view(Op::Reshape, Source, N.Extents)});
+    return cast(reshape(Source, N.Extents), N.Type);
   if (Options.UnrollsReductions && isShortReduction(G, N))
     return unrollReduction(N);
   // Up to this length, a block can keep a row's exponentials in registers.
@@ -290,7 +288,7 @@ std::optional<ValueId> Rewriter::foldReduce(Node N) {
 }
 
 /// Slices can be read anywhere and computed again, which a reduction cannot.
-ValueId Rewriter::unrollReduction(const Node &N) {
+ValueId Simplifier::unrollReduction(const Node &N) {
   ValueId Source = N.Operands[0];
   DType State = computeType(G[Source].Type);
   Node One{Op::Slice,
@@ -307,44 +305,30 @@ ValueId Rewriter::unrollReduction(const Node &N) {
   for (int64_t I : llvm::seq(product(Lengths).constant())) {
     for (auto [Axis, At] : llvm::zip_equal(N.Axes, unflatten(I, Lengths)))
       One.Offsets[Axis] = At;
-    Total = combine(N.Combine, Total, map(Op::Cast, State, {make(One)}));
+    Total = combine(N.Combine, Total, cast(make(One), State));
   }
-  return view(Op::Reshape, map(Op::Cast, N.Type, {Total}), N.Extents);
+  return reshape(cast(Total, N.Type), N.Extents);
 }
 
 /// Turns sum(exp(x - max(x))) into a reduction that need not wait for the
 /// maximum. The next pass makes the maximum its other component.
-std::optional<ValueId> Rewriter::mergeMaxAndSum(const Node &N) {
+std::optional<ValueId> Simplifier::mergeMaxAndSum(const Node &N) {
   Node Exp = G[N.Operands[0]];
   if (Options.Strict || N.Combine != Combiner::Sum || Exp.Opcode != Op::Exp ||
       Exp.Type < DType::F32 || G[Exp.Operands[0]].Opcode != Op::Sub)
     return std::nullopt;
-  Node Sub = G[Exp.Operands[0]], Spread = G[Sub.Operands[1]];
-  if (Spread.Opcode != Op::Broadcast)
+  Node Sub = G[Exp.Operands[0]];
+  ValueId X = Sub.Operands[0];
+  if (findStatistic(G, Sub.Operands[1], Combiner::Max, X, N.Axes) == NoValue)
     return std::nullopt;
-  ValueId Top = Spread.Operands[0], X = Sub.Operands[0];
-  Shape Kept = Exp.Extents;
-  for (int64_t Axis : N.Axes)
-    Kept[Axis] = 1;
-  if (G[Top].Extents != Kept)
-    return std::nullopt;
-  Node Max = G[G[Top].Opcode == Op::Reshape ? G[Top].Operands[0] : Top];
-  if (Max.Opcode != Op::Reduce || Max.Combine != Combiner::Max ||
-      Max.Operands[0] != X || Max.Axes != N.Axes)
-    return std::nullopt;
-  return G.add({Op::Reduce,
-                N.Type,
-                N.Extents,
-                {X, constant(Exp.Type, Exp.Extents, encodeFloat(1, Exp.Type))},
-                N.Axes,
-                {},
-                1,
-                Combiner::MaxSumExp});
+  ValueId Ones = constant(Exp.Type, Exp.Extents, encodeFloat(1, Exp.Type));
+  return reduce(Combiner::MaxSumExp, N.Type, N.Extents, {X, Ones}, N.Axes,
+                /*Component=*/1);
 }
 
 /// A block scans one line, so few long lines are cut into chunks, each of which
 /// starts from the total of those before it.
-std::optional<ValueId> Rewriter::splitScan(const Node &N) {
+std::optional<ValueId> Simplifier::splitScan(const Node &N) {
   constexpr int64_t Chunk = 4096, EnoughLines = 256;
   int64_t Axis = N.Axes[0];
   Expr Length = N.Extents[Axis], Chunks = ceilDiv(Length, Chunk);
@@ -353,36 +337,27 @@ std::optional<ValueId> Rewriter::splitScan(const Node &N) {
     return std::nullopt;
   DType Type = computeType(G[N.Operands[0]].Type);
   ValueId Identity = constant(Type, {}, identityBits(N.Combine, 0, Type));
-  auto Pad = [&](ValueId V, const Shape &Extents, int64_t Before) {
-    Node Padded{Op::Pad, Type, Extents, {V, Identity}};
-    Padded.Offsets.resize(Extents.size());
-    Padded.Offsets[Axis] = Before;
-    return make(Padded);
-  };
   Shape Flat = N.Extents, Tiled = N.Extents;
   Flat[Axis] = Chunks * Chunk;
   Tiled[Axis] = Chunks;
   Shape Totals = Tiled;
   Tiled.insert(Tiled.begin() + Axis + 1, Chunk);
   Totals.insert(Totals.begin() + Axis + 1, 1);
-  auto Collect = [&](Op Opcode, ValueId V, const Shape &Extents,
-                     int64_t Along) {
-    return G.add({Opcode, Type, Extents, {V}, {Along}, {}, 0, N.Combine});
+  auto Scan = [&](ValueId V, int64_t Along) {
+    return G.add(
+        {Op::Scan, Type, G[V].Extents, {V}, {Along}, {}, 0, N.Combine});
   };
-  ValueId X =
-      view(Op::Reshape, Pad(map(Op::Cast, Type, N.Operands), Flat, 0), Tiled);
-  ValueId Start = Collect(
-      Op::Scan, Pad(Collect(Op::Reduce, X, Totals, Axis + 1), Totals, 1),
-      Totals, Axis);
-  ValueId Result = combine(N.Combine, view(Op::Broadcast, Start, Tiled),
-                           Collect(Op::Scan, X, Tiled, Axis + 1));
-  return map(Op::Cast, N.Type,
-             {Pad(view(Op::Reshape, Result, Flat), N.Extents, 0)});
+  ValueId X = reshape(pad(cast(N.Operands[0], Type), Identity, Flat), Tiled);
+  ValueId Each = reduce(N.Combine, Type, Totals, {X}, {Axis + 1});
+  ValueId Start =
+      broadcast(Scan(pad(Each, Identity, Totals, Axis, 1), Axis), Tiled);
+  ValueId Result = combine(N.Combine, Start, Scan(X, Axis + 1));
+  return cast(pad(reshape(Result, Flat), Identity, N.Extents), N.Type);
 }
 
 /// If a computed target has one update for each line, every element can select
 /// its own update, so the target need not be stored.
-std::optional<ValueId> Rewriter::foldScatter(const Node &N) {
+std::optional<ValueId> Simplifier::foldScatter(const Node &N) {
   Node Updates = G[N.Operands[1]];
   if (isEmpty(Updates))
     return N.Operands[0];
@@ -403,8 +378,7 @@ std::optional<ValueId> Rewriter::foldScatter(const Node &N) {
   for (auto [D, Axis] : llvm::enumerate(N.Axes)) {
     if (Axis >= 0)
       continue;
-    ValueId Own = spread(G.add({Op::Iota, DType::I64, {N.Extents[D]}}),
-                         int64_t(D), N.Extents);
+    ValueId Own = spread(iota(N.Extents[D]), int64_t(D), N.Extents);
     ValueId Hit = map(Op::Equal, DType::Bool,
                       {Own, spread(N.Operands[Next++], Axes, N.Extents)});
     Result = map(Op::Select, N.Type, {Hit, Result, N.Operands[0]});
@@ -412,7 +386,7 @@ std::optional<ValueId> Rewriter::foldScatter(const Node &N) {
   return Result;
 }
 
-ValueId Rewriter::expandMatmul(const Node &N) {
+ValueId Simplifier::expandMatmul(const Node &N) {
   int64_t Rank = N.rank();
   DType Type = computeType(N.Type);
   Shape All = N.Extents;
@@ -420,14 +394,14 @@ ValueId Rewriter::expandMatmul(const Node &N) {
   AxisList Left = axisRange(0, Rank), Right = Left;
   Right[Rank - 2] = Rank - 1;
   Right[Rank - 1] = Rank;
-  ValueId A = spread(map(Op::Cast, Type, {N.Operands[0]}), Left, All);
-  ValueId B = spread(map(Op::Cast, Type, {N.Operands[1]}), Right, All);
+  ValueId A = spread(cast(N.Operands[0], Type), Left, All);
+  ValueId B = spread(cast(N.Operands[1], Type), Right, All);
   ValueId Product = make(
       {Op::Mul, Type, All, {A, B}, {}, {}, (N.Bits & ~1) | Options.FixedOrder});
   return make({Op::Reduce, N.Type, N.Extents, {Product}, {Rank - 1}});
 }
 
-ValueId Rewriter::make(Node N) {
+ValueId Simplifier::make(Node N) {
   if (N.Opcode != Op::Input &&
       (isEmpty(N) || (N.Opcode == Op::Gather && isEmpty(G[N.Operands[0]]))))
     return constant(N.Type, N.Extents, isEmpty(N) ? 0 : N.Bits);
@@ -455,7 +429,7 @@ ValueId Rewriter::make(Node N) {
 /// Makes one node of a sum and a temporary product that only it reads. Both
 /// still round. Schedules refer to unnamed tensors by their position in the
 /// simplified graph, so which products qualify must not change.
-std::optional<ValueId> Rewriter::pairProductWithSum(ValueId V) {
+std::optional<ValueId> Simplifier::pairProductWithSum(ValueId V) {
   const Node &N = Old[V];
   if ((N.Opcode != Op::Add && N.Opcode != Op::Sub) || N.Type < DType::F32)
     return std::nullopt;
@@ -475,9 +449,10 @@ std::optional<ValueId> Rewriter::pairProductWithSum(ValueId V) {
 }
 
 /// An update that keeps an input outside one short slice becomes a scatter,
-/// which touches only that slice.
-std::optional<ValueId> Rewriter::overwriteSlice(const Output &O) {
-  Node N = G[Map[O.Value]];
+/// which touches only that slice. \p Content is the new value of \p O.
+std::optional<ValueId> Simplifier::overwriteSlice(const Output &O,
+                                                  ValueId Content) {
+  Node N = G[Content];
   ValueId Kept = Old.Inputs[*O.Updates].Value;
   if (Options.Scheduled || N.Opcode != Op::Select ||
       N.Operands[2] != Map[Kept] || Uses[Kept] > 1 ||
@@ -508,24 +483,15 @@ std::optional<ValueId> Rewriter::overwriteSlice(const Output &O) {
       Placed.Extents != New.Extents ||
       llvm::count(Placed.Offsets, 0) < N.rank())
     return std::nullopt;
-  ValueId First =
-      spread(G.add({Op::Size, DType::I64, {}, {}, {}, {Start}}), {}, {Count});
-  ValueId Rows =
-      map(Op::Add, DType::I64, {G.add({Op::Iota, DType::I64, {Count}}), First});
+  ValueId First = spread(size(Start), {}, {Count});
+  ValueId Rows = map(Op::Add, DType::I64, {iota(Count), First});
   AxisList Axes = axisRange(0, N.rank());
   Axes[Axis] = -1;
-  return G.add(
-      {Op::Scatter,
-       N.Type,
-       N.Extents,
-       {Map[Kept], Placed.Operands[0], spread(Rows, Axis, New.Extents)},
-       Axes,
-       {},
-       0,
-       Combiner::Replace});
+  return overwrite(Map[Kept], Placed.Operands[0],
+                   spread(Rows, Axis, New.Extents), Axes);
 }
 
-Graph Rewriter::run(bool Pair) {
+Graph Simplifier::run(bool Pair) {
   std::vector<bool> Keep(Old.size());
   for (const auto &[Name, V] : Old.Names) {
     Named[V] = Named[V] || !Name.starts_with('_');
@@ -539,15 +505,11 @@ Graph Rewriter::run(bool Pair) {
                                 Old[N.Operands[1]].Opcode == Op::Constant)
       Ones[{N.Operands[0], N.Axes}] = N.Operands[1];
 
-  G = Old.withoutNodes();
   for (const Input &I : Old.Inputs)
     Map[I.Value] = G.add(Old[I.Value]);
-  for (ValueId V = 0; V < Old.size(); ++V) {
+  return rewrite([&](ValueId V, Node N) {
     if (!Uses[V])
-      continue;
-    Node N = Old[V];
-    for (ValueId &Operand : N.Operands)
-      Operand = Map[Operand];
+      return Map[V];
     if (N.Opcode == Op::Reduce && N.Combine == Combiner::Max &&
         !Options.Scheduled)
       if (auto One = Ones.find({Old[V].Operands[0], N.Axes});
@@ -557,22 +519,21 @@ Graph Rewriter::run(bool Pair) {
       }
     std::optional<ValueId> Paired =
         Pair && !isEmpty(N) ? pairProductWithSum(V) : std::nullopt;
-    Map[V] = Paired ? *Paired : make(std::move(N));
-    for (const Output &O : Old[V].Opcode == Op::Select ? ArrayRef(Old.Outputs)
-                                                       : ArrayRef<Output>())
-      if (O.Value == V && O.Updates)
-        Map[V] = overwriteSlice(O).value_or(Map[V]);
+    ValueId New = Paired ? *Paired : make(std::move(N));
+    if (Old[V].Opcode == Op::Select)
+      for (const Output &O : Old.Outputs)
+        if (O.Value == V && O.Updates)
+          New = overwriteSlice(O, New).value_or(New);
     if (Keep[V])
-      Pinned.insert(Map[V]);
-  }
-  G.renumber(Map);
-  return std::move(G);
+      Pinned.insert(New);
+    return New;
+  });
 }
 
 Graph weft::simplify(Graph G, const SimplifyOptions &Options,
                      const Guards &Sizes) {
   for (bool Pair = false;;) {
-    Graph Next = Rewriter{G, Options, Sizes}.run(Pair);
+    Graph Next = Simplifier(G, Options, Sizes).run(Pair);
     bool Changed = Next.nodes() != G.nodes();
     G = std::move(Next);
     if (!Changed && (Pair || Options.Strict))

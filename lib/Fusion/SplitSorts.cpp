@@ -3,8 +3,7 @@
 // keys, and the elements are then gathered. None depends on the data, so no row
 // is slower than another. Tensors here have the shape [rows, length], unless a
 // comment says otherwise.
-#include "weft/Fusion/Simplify.h"
-#include "weft/IdModel/Fragment.h"
+#include "weft/Fusion/GraphRewriter.h"
 #include "weft/Support/Limits.h"
 #include "weft/Trace/SortKeys.h"
 #include "llvm/ADT/bit.h"
@@ -13,55 +12,30 @@ using namespace weft;
 using llvm::divideCeil;
 
 namespace {
-class SortSplitter {
-public:
-  SortSplitter(Graph &G, Guards &Sizes) : G(G), Sizes(Sizes) {}
-  /// Returns the elements of the sort \p N up to its count, or nothing if a
-  /// block can compute it as it is.
-  std::optional<ValueId> split(const Node &N);
-
-private:
-  Graph &G;
+struct SortSplitter : GraphRewriter {
+  SortSplitter(const Graph &Old, Guards &Sizes)
+      : GraphRewriter(Old), Sizes(Sizes) {}
   Guards &Sizes;
 
   Expr rowsOf(ValueId V) const { return G[V].Extents[0]; }
   int64_t lengthOf(ValueId V) const { return G[V].Extents[1].constant(); }
-  ValueId constant(DType Type, const Shape &Extents, uint64_t Bits) {
-    return G.add({Op::Constant, Type, Extents, {}, {}, {}, Bits});
-  }
-  ValueId map(Op Opcode, DType Type, SmallVector<ValueId, 3> Operands) {
-    return G.add({Opcode, Type, G[Operands[0]].Extents, Operands});
-  }
-  ValueId cast(ValueId V, DType Type) { return map(Op::Cast, Type, {V}); }
   /// Applies a binary op to \p V and a number.
   ValueId with(Op Opcode, ValueId V, uint64_t Bits) {
     Node Own = G[V];
     return map(Opcode, Own.Type, {V, constant(Own.Type, Own.Extents, Bits)});
   }
-  ValueId view(Op Opcode, ValueId V, Shape Extents, AxisList Axes = {}) {
-    return G.add({Opcode, G[V].Type, std::move(Extents), {V}, std::move(Axes)});
-  }
-  ValueId reshape(ValueId V, Shape Extents) {
-    return view(Op::Reshape, V, std::move(Extents));
-  }
   /// Reshapes \p V to \p Small, and broadcasts that.
-  ValueId spread(ValueId V, Shape Small, Shape Extents) {
-    return view(Op::Broadcast, reshape(V, std::move(Small)),
-                std::move(Extents));
+  ValueId spread(ValueId V, const Shape &Small, const Shape &Extents) {
+    return broadcast(reshape(V, Small), Extents);
   }
   ValueId slice(ValueId V, const Expr &Start, const Expr &Length) {
     return G.add(
         {Op::Slice, G[V].Type, {rowsOf(V), Length}, {V}, {1, 1}, {0, Start}});
   }
-  ValueId gather(ValueId V, ValueId Positions, AxisList Axes = {0, -1}) {
-    return G.add({Op::Gather,
-                  G[V].Type,
-                  G[Positions].Extents,
-                  {V, Positions},
-                  std::move(Axes)});
-  }
-  ValueId iota(const Shape &Extents, unsigned Axis);
-  ValueId pad(ValueId V, int64_t Before, int64_t Length);
+  /// Takes the elements at \p Places from each row.
+  ValueId pick(ValueId V, ValueId Places) { return gather(V, Places, {0, -1}); }
+  ValueId positions(const Shape &Extents, unsigned Axis);
+  ValueId extend(ValueId V, int64_t Before, int64_t Length);
   ValueId sortInBlock(ValueId Keys, int64_t Count, bool Positions);
 
   int64_t assumeBound(const Expr &Size);
@@ -70,24 +44,25 @@ private:
   ValueId selectBySegments(ValueId Keys, unsigned Bits, int64_t Count);
   ValueId firstPositions(ValueId Keys, unsigned Bits, int64_t Count);
   ValueId orderByCounting(ValueId Keys, unsigned Bits);
+  std::optional<ValueId> split(const Node &N);
+  Graph run();
 };
 } // namespace
 
-ValueId SortSplitter::iota(const Shape &Extents, unsigned Axis) {
+ValueId SortSplitter::positions(const Shape &Extents, unsigned Axis) {
   Shape Small(Extents.size(), 1);
   Small[Axis] = Extents[Axis];
-  return spread(G.add({Op::Iota, DType::I64, {Extents[Axis]}}), Small, Extents);
+  return spread(iota(Extents[Axis]), Small, Extents);
 }
 
 /// Extends the rows to \p Length without changing their order: by the least
 /// word in front if \p Before is positive, and otherwise by the greatest
 /// behind.
-ValueId SortSplitter::pad(ValueId V, int64_t Before, int64_t Length) {
+ValueId SortSplitter::extend(ValueId V, int64_t Before, int64_t Length) {
   DType Type = G[V].Type;
   ValueId Fill =
       constant(Type, {}, Before ? 0 : llvm::maxUIntN(keyBitsOf(Type)));
-  return G.add(
-      {Op::Pad, Type, {rowsOf(V), Length}, {V, Fill}, {}, {0, Before}});
+  return pad(V, Fill, {rowsOf(V), Length}, /*Axis=*/1, Before);
 }
 
 ValueId SortSplitter::sortInBlock(ValueId Keys, int64_t Count, bool Positions) {
@@ -118,16 +93,15 @@ ValueId SortSplitter::sortWords(ValueId Words) {
                    {Rows, Count * Height});
   };
   auto Transpose = [&](ValueId V, int64_t Outer, int64_t Inner) {
-    return reshape(view(Op::Permute, reshape(V, {Rows, Outer, Inner}),
-                        {Rows, Inner, Outer}, {0, 2, 1}),
+    return reshape(transpose(reshape(V, {Rows, Outer, Inner}), 1, 2),
                    {Rows, Outer * Inner});
   };
   int64_t Whole = Columns * Height, Half = Height / 2;
-  ValueId V = SortColumns(pad(Words, 0, Whole));
+  ValueId V = SortColumns(extend(Words, 0, Whole));
   V = SortColumns(Transpose(V, Height, Columns));
   V = SortColumns(Transpose(V, Columns, Height));
   // Now no word is more than half a column from its place.
-  V = SortColumns(pad(pad(V, Half, Whole + Half), 0, Whole + Height));
+  V = SortColumns(extend(extend(V, Half, Whole + Half), 0, Whole + Height));
   return slice(V, Half, Length);
 }
 
@@ -136,17 +110,17 @@ ValueId SortSplitter::sortWords(ValueId Words) {
 /// first.
 ValueId SortSplitter::orderByWords(ValueId Keys, unsigned Bits) {
   unsigned Low = llvm::Log2_64_Ceil(lengthOf(Keys));
-  ValueId Places = cast(iota(Shape(G[Keys].Extents), 1), DType::U64);
+  ValueId Places = cast(positions(Shape(G[Keys].Extents), 1), DType::U64);
   std::optional<ValueId> Order;
   for (unsigned Done = 0; Done < Bits; Done += 64 - Low) {
     ValueId Piece =
-        Order ? with(Op::ShiftRight, gather(Keys, *Order), Done) : Keys;
+        Order ? with(Op::ShiftRight, pick(Keys, *Order), Done) : Keys;
     ValueId Words =
         map(Op::Or, DType::U64,
             {with(Op::ShiftLeft, cast(Piece, DType::U64), Low), Places});
     ValueId From =
         cast(with(Op::And, sortWords(Words), llvm::maxUIntN(Low)), DType::I64);
-    Order = Order ? gather(*Order, From) : From;
+    Order = Order ? pick(*Order, From) : From;
   }
   return *Order;
 }
@@ -161,15 +135,9 @@ ValueId SortSplitter::selectBySegments(ValueId Keys, unsigned Bits,
     Segments = divideCeil(lengthOf(Keys), Width *= 2);
   Expr Rows = rowsOf(Keys);
   ValueId Tiled =
-      reshape(pad(Keys, 0, Segments * Width), {Rows, Segments, Width});
-  ValueId Minima = G.add({Op::Reduce,
-                          G[Keys].Type,
-                          {Rows, Segments},
-                          {Tiled},
-                          {2},
-                          {},
-                          0,
-                          Combiner::Min});
+      reshape(extend(Keys, 0, Segments * Width), {Rows, Segments, Width});
+  ValueId Minima =
+      reduce(Combiner::Min, G[Keys].Type, {Rows, Segments}, {Tiled}, {2});
   // The segments keep their order in the row, so that equal keys do.
   ValueId Chosen =
       sortWords(cast(firstPositions(Minima, Bits, Count),
@@ -177,9 +145,9 @@ ValueId SortSplitter::selectBySegments(ValueId Keys, unsigned Bits,
   Shape Picked = {Rows, Count, Width}, Flat = {Rows, Count * Width};
   Chosen = spread(cast(Chosen, DType::I64), {Rows, Count, 1}, Picked);
   ValueId Candidates = reshape(gather(Tiled, Chosen, {0, -1, 2}), Flat);
-  ValueId Places =
-      map(Op::Add, DType::I64, {with(Op::Mul, Chosen, Width), iota(Picked, 2)});
-  return gather(reshape(Places, Flat), firstPositions(Candidates, Bits, Count));
+  ValueId Places = map(Op::Add, DType::I64,
+                       {with(Op::Mul, Chosen, Width), positions(Picked, 2)});
+  return pick(reshape(Places, Flat), firstPositions(Candidates, Bits, Count));
 }
 
 ValueId SortSplitter::firstPositions(ValueId Keys, unsigned Bits,
@@ -201,26 +169,18 @@ ValueId SortSplitter::orderByCounting(ValueId Keys, unsigned Bits) {
   Shape Extents = G[Keys].Extents;
   Shape ByDigit = {Extents[0], Digits, Extents[1]},
         Flat = {Extents[0], Extents[1] * Digits};
-  ValueId Order = iota(Extents, 1);
+  ValueId Order = positions(Extents, 1);
   for (unsigned Done = 0; Done < Bits; Done += DigitBits) {
     ValueId Digit = cast(with(Op::And, Keys, Digits - 1), DType::I64);
     ValueId Hits = map(Op::Equal, DType::Bool,
                        {spread(Digit, {Extents[0], 1, Extents[1]}, ByDigit),
-                        iota(ByDigit, 1)});
+                        positions(ByDigit, 1)});
     Hits = reshape(cast(Hits, DType::I64), Flat);
     ValueId Counts = G.add({Op::Scan, DType::I64, Flat, {Hits}, {1}});
     ValueId To =
         with(Op::Sub, gather(reshape(Counts, ByDigit), Digit, {0, -1, 1}), 1);
     auto Move = [&](ValueId V) {
-      DType Type = G[V].Type;
-      return G.add({Op::Scatter,
-                    Type,
-                    Extents,
-                    {constant(Type, Extents, 0), V, To},
-                    {0, -1},
-                    {},
-                    0,
-                    Combiner::Replace});
+      return overwrite(constant(G[V].Type, Extents), V, To, {0, -1});
     };
     Keys = Move(with(Op::ShiftRight, Keys, DigitBits));
     Order = Move(Order);
@@ -242,6 +202,8 @@ int64_t SortSplitter::assumeBound(const Expr &Size) {
   return Sizes.boundOf(Size);
 }
 
+/// Returns the elements of the sort \p N up to its count, or nothing if a block
+/// can compute it as it is.
 std::optional<ValueId> SortSplitter::split(const Node &N) {
   int64_t Axis = N.Axes[0];
   const Expr &Length = N.Extents[Axis], &Count = N.Offsets[0];
@@ -256,12 +218,10 @@ std::optional<ValueId> SortSplitter::split(const Node &N) {
   if (Bound <= limits::BlockSort)
     return std::nullopt;
 
-  AxisList Last = axisRange(0, N.rank());
-  std::swap(Last[Axis], Last.back());
-  Shape Swapped = N.Extents;
-  std::swap(Swapped[Axis], Swapped.back());
-  Shape Flat = {product(ArrayRef(Swapped).drop_back()), Length};
-  ValueId X = reshape(view(Op::Permute, N.Operands[0], Swapped, Last), Flat);
+  ValueId X = transpose(N.Operands[0], Axis, N.rank() - 1);
+  Shape Swapped = G[X].Extents,
+        Flat = {product(ArrayRef(Swapped).drop_back()), Length};
+  X = reshape(X, Flat);
   DType Type = G[X].Type;
   ValueId Keys = buildSortKey(
       X, Type, N.Combine == Combiner::Max,
@@ -270,36 +230,30 @@ std::optional<ValueId> SortSplitter::split(const Node &N) {
   ValueId Positions =
       Sizes.isUnconstrained(Length)
           ? orderByCounting(Keys, keyBitsOf(Type))
-          : firstPositions(pad(Keys, 0, Bound), keyBitsOf(Type), Kept);
+          : firstPositions(extend(Keys, 0, Bound), keyBitsOf(Type), Kept);
   Positions = slice(Positions, 0, Count);
   Swapped.back() = Count;
-  return view(Op::Permute,
-              reshape(N.Bits ? Positions : gather(X, Positions), Swapped),
-              Extents, Last);
+  X = reshape(N.Bits ? Positions : pick(X, Positions), Swapped);
+  return transpose(X, Axis, N.rank() - 1);
 }
 
-Graph weft::splitSorts(const Graph &Old, Guards &Sizes) {
-  Graph G = Old.withoutNodes();
-  std::vector<unsigned> Uses = countUses(Old);
+Graph SortSplitter::run() {
   // For a sort that was split, Firsts has its elements without the zeros.
-  std::vector<ValueId> Map, Firsts(Old.size(), NoValue);
-  for (ValueId V = 0; V < Old.size(); ++V) {
-    Node N = Old[V];
-    ValueId First = N.Opcode == Op::Slice ? Firsts[N.Operands[0]] : NoValue;
-    for (ValueId &Operand : N.Operands)
-      Operand = Map[Operand];
+  std::vector<ValueId> Firsts(Old.size(), NoValue);
+  return rewrite([&](ValueId V, Node N) {
+    ValueId First =
+        N.Opcode == Op::Slice ? Firsts[Old[V].Operands[0]] : NoValue;
     if (First != NoValue && G[First].Extents == N.Extents &&
         llvm::count(N.Offsets, 0) == N.rank() &&
         llvm::count(N.Axes, 1) == N.rank())
       N.Operands[0] = First;
     if (N.Opcode == Op::Sort && Uses[V] && !isEmpty(N))
-      Firsts[V] = SortSplitter(G, Sizes).split(N).value_or(NoValue);
-    if (Firsts[V] != NoValue)
-      N = {Op::Pad,   N.Type,
-           N.Extents, {Firsts[V], G.add({Op::Constant, N.Type})},
-           {},        SmallVector<Expr, 0>(N.rank())};
-    Map.push_back(G.add(std::move(N)));
-  }
-  G.renumber(Map);
-  return G;
+      Firsts[V] = split(N).value_or(NoValue);
+    return Firsts[V] == NoValue ? G.add(std::move(N))
+                                : pad(Firsts[V], constant(N.Type), N.Extents);
+  });
+}
+
+Graph weft::splitSorts(const Graph &G, Guards &Sizes) {
+  return SortSplitter(G, Sizes).run();
 }

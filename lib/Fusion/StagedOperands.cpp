@@ -1,5 +1,6 @@
 //===- StagedOperands.cpp - Operands that are read as boxes ---------------===//
 #include "StagedOperands.h"
+#include "weft/Fusion/GraphRewriter.h"
 #include "weft/IdModel/Boxes.h"
 #include "weft/Trace/MatrixInstructions.h"
 
@@ -25,43 +26,33 @@ static std::optional<Shape> layoutOf(const Graph &G, ValueId V) {
                                    : std::optional(stridesOf(G, I));
 }
 
-static ValueId transpose(Graph &G, ValueId X) {
-  Node N{Op::Permute, G[X].Type, G[X].Extents, {X}, axisRange(0, G[X].rank())};
-  std::swap(N.Extents.back(), N.Extents.end()[-2]);
-  std::swap(N.Axes.back(), N.Axes.end()[-2]);
-  return G.add(std::move(N));
-}
-
 /// The operand \p X, from a copy whose lines are whole vectors. They are its
 /// columns if \p Transposes.
-static ValueId copyAligned(Graph &G, ValueId X, DType Type, bool Transposes) {
-  Node N = G[X];
+static ValueId copyAligned(GraphRewriter &R, ValueId X, DType Type,
+                           bool Transposes) {
+  Node N = R.G[X];
+  unsigned Last = N.rank() - 1;
   if (N.Opcode == Op::Broadcast &&
       ArrayRef(N.Extents).take_back(2) ==
-          ArrayRef(G[N.Operands[0]].Extents).take_back(2)) {
-    N.Operands = {copyAligned(G, N.Operands[0], Type, Transposes)};
-    return G.add(N);
+          ArrayRef(R.G[N.Operands[0]].Extents).take_back(2))
+    return R.broadcast(copyAligned(R, N.Operands[0], Type, Transposes),
+                       N.Extents);
+  if (Transposes) {
+    X = copyAligned(R, R.transpose(X, Last - 1, Last), Type, false);
+    return R.transpose(X, Last - 1, Last);
   }
-  if (Transposes)
-    return transpose(G, copyAligned(G, transpose(G, X), Type, false));
   int64_t Aligned = VectorBytes / sizeOf(Type);
   Shape Padded = N.Extents;
   for (Expr &Extent : llvm::MutableArrayRef(Padded).take_back(2))
     Extent = ceilDiv(Extent, Aligned) * Aligned;
-  Node Pad{
-      Op::Pad,
-      Type,
-      Padded,
-      {G.add({Op::Cast, Type, N.Extents, {X}}), G.add({Op::Constant, Type})}};
-  Pad.Offsets.resize(N.rank());
+  X = R.cast(X, Type);
+  X = R.pad(X, R.constant(Type), Padded);
   // A copy has the order of its source, unless it has only one axis.
   Shape Stored = sizeOf(Type) == 1 ? Shape{product(Padded)} : Padded;
-  ValueId Copy = G.add({Op::Reshape, Type, Stored, {G.add(Pad)}});
-  Copy = G.add(
-      {Op::Reshape, Type, Padded, {G.add({Op::Copy, Type, Stored, {Copy}})}});
-  X = G.add(
-      {Op::Slice, Type, N.Extents, {Copy}, AxisList(N.rank(), 1), Pad.Offsets});
-  return G.add({Op::Cast, N.Type, N.Extents, {X}});
+  X = R.reshape(R.copy(R.reshape(X, Stored)), Padded);
+  Node Slice{Op::Slice, Type, N.Extents, {X}, AxisList(N.rank(), 1)};
+  Slice.Offsets.resize(N.rank());
+  return R.cast(R.G.add(Slice), N.Type);
 }
 
 /// The type in which the operands of the matmul \p N are staged.
@@ -80,15 +71,13 @@ Graph weft::copyUnstageable(const Graph &Old, const Guards &Sizes) {
     return Old;
   // Alignment shows only where what is assumed of the sizes is spelled out.
   Graph Known = Old.mapExprs([&](const Expr &E) { return Sizes.refine(E); });
-  Graph G = Old.withoutNodes();
-  std::vector<ValueId> Map;
-  for (Node N : Old.nodes()) {
-    bool Staged = IsStaged(N);
-    DType Type = Staged ? stagedType(Old, N) : N.Type;
-    for (auto [Side, Operand] : llvm::enumerate(N.Operands)) {
-      ValueId Was = std::exchange(Operand, Map[Operand]);
-      if (!Staged || !(N.Bits & stagedBit(Side)))
+  GraphRewriter R(Old);
+  return R.rewrite([&](ValueId V, Node N) {
+    for (auto [Side, Operand, Was] :
+         llvm::enumerate(N.Operands, Old[V].Operands)) {
+      if (!IsStaged(N) || !(N.Bits & stagedBit(Side)))
         continue;
+      DType Type = stagedType(Old, Old[V]);
       ValueId Source = sourceOf(Known.nodes(), Was);
       std::optional<Shape> Strides = layoutOf(Known, Source);
       if (Known[Source].Type != Type || !Strides ||
@@ -96,12 +85,10 @@ Graph weft::copyUnstageable(const Graph &Old, const Guards &Sizes) {
            sizeOf(Known[Known[Source].Operands[0]].Type) == 1) ||
           !Box::find(Known.nodes(), Was, N.rank() - 2 + Side,
                      N.rank() - 1 - Side, *Strides))
-        Operand = copyAligned(G, Operand, Type, Side && sizeOf(Type) == 1);
+        Operand = copyAligned(R, Operand, Type, Side && sizeOf(Type) == 1);
     }
-    Map.push_back(G.add(std::move(N)));
-  }
-  G.renumber(Map);
-  return G;
+    return R.G.add(std::move(N));
+  });
 }
 
 /// The root axis of \p V that has just the factors \p Wanted and \p Pieces,

@@ -46,6 +46,11 @@ Graph guardEmptyReductions(const Graph &G, const Guards &Sizes);
 /// lengths are added to \p Sizes.
 Graph splitSorts(const Graph &G, Guards &Sizes);
 
+/// The reduction of \p Of over \p Axes that \p V repeats along those axes, or
+/// NoValue.
+ValueId findStatistic(const Graph &G, ValueId V, Combiner Combine, ValueId Of,
+                      const AxisList &Axes);
+
 /// How often each value is used by an output, or by a node that one needs.
 std::vector<unsigned> countUses(const Graph &G);
 } // namespace weft
