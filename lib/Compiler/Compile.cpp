@@ -85,12 +85,9 @@ static Error assumeExtents(const Graph &G, Guards &Sizes) {
   return Error::success();
 }
 
-/// Replays a schedule block. \p Sizes has its assumptions already.
-static Expected<AutoSchedule> applySchedule(const Graph &G,
-                                            ArrayRef<Command> Commands,
-                                            const Guards &Sizes,
-                                            bool AliasViews) {
-  Schedule S(G, Sizes, AliasViews);
+/// Replays a schedule block. \p S has its assumptions already.
+static Expected<AutoSchedule> applySchedule(Schedule S,
+                                            ArrayRef<Command> Commands) {
   for (const Command &C : Commands)
     if (Error Err = S.apply(C))
       return Err;
@@ -151,11 +148,8 @@ static Graph markScheduledMatmuls(const Graph &Old, ArrayRef<Command> Commands,
 static void fixLayoutsAfterMatmuls(Graph &G, const Guards &Sizes) {
   Schedule S(simplify(G, {.LibraryMatmul = true}, Sizes), Sizes,
              /*AliasViews=*/false);
-  std::vector<bool> Follows;
-  for (const Node &N : G.nodes())
-    Follows.push_back(
-        N.Opcode == Op::Matmul ||
-        llvm::any_of(N.Operands, [&](ValueId V) { return Follows[V]; }));
+  std::vector<bool> Follows = findDependents(
+      G.nodes(), [&](ValueId V) { return G[V].Opcode == Op::Matmul; });
   for (auto [O, Kept] : llvm::zip_equal(G.Outputs, S.graph().Outputs))
     if (Follows[O.Value] && !O.Strides && !O.Updates && !isEmpty(G[O.Value]))
       O.Strides = denseStrides(G[O.Value].Extents, S.order(Kept.Value));
@@ -215,13 +209,13 @@ simplifyAndSchedule(Graph &G, const std::vector<Command> *Commands,
   if (Error Err = assumeExtents(G, Sizes))
     return Err;
   if (Commands)
-    return applySchedule(G, *Commands, Sizes, Options.AliasViews);
-  auto Schedule = [&](const Graph &Form, Refusals &Limits) {
+    return applySchedule(Schedule(G, Sizes, Options.AliasViews), *Commands);
+  auto Search = [&](const Graph &Form, Refusals &Limits) {
     return scheduleAutomatically(Form, Sizes, T, Options.AliasViews,
                                  Options.Candidate, Limits, {},
                                  Options.BatchInvariant);
   };
-  Expected<AutoSchedule> Plain = Schedule(G, Refused);
+  Expected<AutoSchedule> Plain = Search(G, Refused);
   if (!Plain || !Refused.empty() || Options.BatchInvariant ||
       Sizes.hasOpenSymbols() || !hasShortReductions(G))
     return Plain;
@@ -229,7 +223,7 @@ simplifyAndSchedule(Graph &G, const std::vector<Command> *Commands,
   Graph Unrolled = simplify(std::move(Given), Rewrites, Sizes);
   Refusals Ignored;
   std::optional<AutoSchedule> Other =
-      llvm::expectedToOptional(Schedule(Unrolled, Ignored));
+      llvm::expectedToOptional(Search(Unrolled, Ignored));
   if (!Other || Other->Micros >= Plain->Micros)
     return Plain;
   G = std::move(Unrolled);
@@ -246,19 +240,19 @@ Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
   // A schedule block relies on its extents being positive, so code for open
   // sizes keeps only its assumptions.
   bool Automatic = !M.Schedule || Sizes.hasOpenSymbols();
+  const std::vector<Command> *Commands = Automatic ? nullptr : &*M.Schedule;
   if (Automatic)
     Rewrites.Scheduled.reset();
   if (Error Err = assumeExtents(M.Function, Sizes))
     return Err;
   // Rewrites remove the empty tensors, so they must see which are.
-  Graph G = planMatmuls(foldSizes(M.Function, Sizes),
-                        Automatic ? nullptr : &*M.Schedule, Sizes, T, Rewrites,
-                        Refused.allowStages() && !Sizes.hasOpenSymbols());
+  Graph G =
+      planMatmuls(foldSizes(M.Function, Sizes), Commands, Sizes, T, Rewrites,
+                  Refused.allowStages() && !Sizes.hasOpenSymbols());
   if (Automatic)
     G = splitSorts(G, Sizes);
   Expected<AutoSchedule> Scheduled =
-      simplifyAndSchedule(G, Automatic ? nullptr : &*M.Schedule, Sizes, T,
-                          Options, Rewrites, Refused);
+      simplifyAndSchedule(G, Commands, Sizes, T, Options, Rewrites, Refused);
   if (!Scheduled)
     return Scheduled.takeError();
   // If the schedule has fixed a size, more rewrites may apply, so the pipeline

@@ -1,5 +1,6 @@
 //===- Contraction.cpp - The roles in sums of products --------------------===//
 #include "weft/Fusion/Contraction.h"
+#include "weft/Fusion/Frame.h"
 #include "weft/IdModel/Boxes.h"
 
 using namespace weft;
@@ -42,8 +43,7 @@ struct Matcher {
     return without(Ids.factors(V), reduced(V));
   }
   Expr extent(const FactorList &List) const {
-    return product(
-        llvm::map_to_vector(List, [&](Factor X) { return Ids.extent(X); }));
+    return product(extentsOf(Ids, List));
   }
   bool isShort(const FactorList &List) const {
     return extent(List).isConstant() && extent(List).constant() <= MaxPieces;
@@ -75,16 +75,14 @@ bool Matcher::assignRoles() {
         return !isSameSet(Ids.factors(V), Ids.factors(C.Main));
       }))
     return false;
-  // An operand that an earlier product gives is the small one at any size.
-  std::vector<bool> Fed(F.size());
-  for (ValueId V = 0; V < F.size(); ++V) {
-    Fed[V] =
-        V < C.Main && looksLikeMatmul(F.Nodes, V) && isSubset(Depth, kept(V));
-    for (ValueId Operand : F[V].Operands)
-      Fed[V] = Fed[V] || Fed[Operand];
-    if (V > C.Main && F[V].Opcode == Op::Reduce)
+  for (ValueId V = C.Main + 1; V < F.size(); ++V)
+    if (F[V].Opcode == Op::Reduce)
       Later.append(reduced(V));
-  }
+  // An operand that an earlier product gives is the small one at any size.
+  std::vector<bool> Fed = findDependents(F.Nodes, [&](ValueId V) {
+    return V < C.Main && looksLikeMatmul(F.Nodes, V) &&
+           isSubset(Depth, kept(V));
+  });
   auto Weight = [&](unsigned Side) {
     return std::pair(
         !Fed[F[Product].Operands[Side]],
@@ -191,8 +189,7 @@ bool Matcher::pairFactors(ValueId V, ArrayRef<Expr> Index,
     if (Axis < 0)
       continue;
     FactorList List = Ids.factors(V, Axis);
-    Shape Extents =
-        llvm::map_to_vector<4>(List, [&](Factor X) { return Ids.extent(X); });
+    Shape Extents = extentsOf(Ids, List);
     for (auto [X, Digit] : llvm::zip_equal(List, unflatten(I, Extents))) {
       FactorList &Pieces = C.Factors[Contraction::Pieces];
       if (Digit.isConstant()) {
@@ -237,15 +234,12 @@ bool Matcher::followReads(ValueId V, const Shape &Root, const FactorList &Own,
 /// Compares indices at each point of the result's short factors, where the
 /// slices and concatenations on the way are decided.
 bool Matcher::matchDisplaced(Contraction::Result &R) {
-  FactorList Own = Ids.factors(R.V), Short;
-  for (Factor X : Own)
-    if (Ids.selectsPiece(X))
-      Short.push_back(X);
+  FactorList Own = Ids.factors(R.V), Short = Own;
+  llvm::erase_if(Short, [&](Factor X) { return !Ids.selectsPiece(X); });
   if (!isShort(Short))
     return false;
   Own = without(Own, Short);
-  Shape Extents =
-      llvm::map_to_vector<4>(Short, [&](Factor X) { return Ids.extent(X); });
+  Shape Extents = extentsOf(Ids, Short);
   R.StandsFor.emplace();
   int Budget = 1024;
   for (int64_t Point : llvm::seq(extent(Short).constant())) {

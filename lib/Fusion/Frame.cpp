@@ -16,6 +16,23 @@ bool weft::regroups(ArrayRef<Node> Nodes, ValueId V) {
   return To != From;
 }
 
+bool weft::hasReaders(const Fragment &F, ValueId V) {
+  return llvm::any_of(F.Nodes, [&](const Node &N) {
+    return llvm::is_contained(N.Operands, V);
+  });
+}
+
+std::vector<bool>
+weft::findDependents(ArrayRef<Node> Nodes,
+                     llvm::function_ref<bool(ValueId)> IsSource) {
+  std::vector<bool> Depends(Nodes.size());
+  for (auto [V, N] : llvm::enumerate(Nodes))
+    Depends[V] = IsSource(V) || llvm::any_of(N.Operands, [&](ValueId O) {
+                   return Depends[O];
+                 });
+  return Depends;
+}
+
 int64_t Frame::Access::stride(Factor F) const {
   for (auto [Of, Stride] : Strides)
     if (Of == F)
@@ -23,11 +40,11 @@ int64_t Frame::Access::stride(Factor F) const {
   return 0;
 }
 
-Expr Frame::extent(ArrayRef<Factor> Factors) const {
-  Expr Total = 1;
-  for (Factor F : Factors)
-    Total = Total * Ids.extent(F);
-  return Total;
+FactorList Frame::inOrder(FactorList Factors) const {
+  std::ranges::stable_sort(Factors, std::greater(), [&](Factor X) {
+    return llvm::find(llvm::reverse(Order), X) - Order.rbegin();
+  });
+  return Factors;
 }
 
 bool Frame::conflicts(const Access &A) const {
@@ -58,7 +75,6 @@ struct Analysis {
   /// Whether a tensor is read at positions other than its own.
   std::vector<bool> Displaced;
 
-  bool isAnchor(ValueId V) const { return F.IsResult[V] || isCollective(F[V]); }
   FactorList kept(ValueId V) const {
     return without(Factors[V], R.Ids.factors(V, F[V].Axes));
   }
@@ -92,7 +108,7 @@ Error Analysis::findDisplacedTensors() {
       Shifted[V].clear();
       Positions[V].clear();
     }
-    if (isAnchor(V) && !llvm::is_contained(Positions[V], 0))
+    if (isAnchor(F, V) && !llvm::is_contained(Positions[V], 0))
       Positions[V].push_back(0);
     R.Work +=
         Positions[V].size() * (N.Opcode == Op::Constant || isView(N.Opcode)
@@ -196,9 +212,9 @@ Error Analysis::findReferences() {
     if (Role.Late && F[V].Opcode != Op::Reduce)
       continue;
     // What is only picked from, as by a gather, is not needed along the row.
-    R.KeepsRows |=
-        Role.HasInner && Role.AfterReduction && (isAnchor(V) || !Displaced[V]);
-    if (isAnchor(V))
+    R.KeepsRows |= Role.HasInner && Role.AfterReduction &&
+                   (isAnchor(F, V) || !Displaced[V]);
+    if (isAnchor(F, V))
       Anchors.push_back(V);
   }
   auto Rank = [&](ValueId V) {
@@ -215,13 +231,10 @@ Error Analysis::findReferences() {
     R.Roles[V].Follows = Found - R.References.begin();
     // A result with fewer factors than its reference is computed many times
     // over. That pays only if it has readers here, or follows a reduction.
-    bool Unrelated =
-        Found != R.References.end() &&
-        Factors[V].size() < Factors[Found->Tensor].size() &&
-        !R.Roles[V].AfterReduction && !Exactly &&
-        llvm::none_of(
-            F.Nodes,
-            [&](const Node &N) { return llvm::is_contained(N.Operands, V); });
+    bool Unrelated = Found != R.References.end() &&
+                     Factors[V].size() < Factors[Found->Tensor].size() &&
+                     !R.Roles[V].AfterReduction && !Exactly &&
+                     !hasReaders(F, V);
     if (Found != R.References.end() && !Unrelated)
       continue;
     if (Unrelated || !isSubset(R.Outer, Factors[V]) ||
@@ -306,7 +319,7 @@ void Analysis::findAccesses(StrideLookup StridesOf) {
   std::vector<SmallVector<std::pair<Shape, ValueId>, 1>> Reads(F.size());
   for (ValueId V = F.size(); V--;) {
     const Node &N = F[V];
-    bool Own = isAnchor(V) && !(R.Roles[V].Late && N.Opcode != Op::Reduce);
+    bool Own = isAnchor(F, V) && !(R.Roles[V].Late && N.Opcode != Op::Reduce);
     if (Own || (!Displaced[V] && !Reads[V].empty())) {
       if (!Displaced[V] || isCollective(N))
         Reads[V].clear();
@@ -381,19 +394,10 @@ Error Analysis::findRows() {
   // With several references, each has inner factors of its own in memory.
   if (R.References.size() > 1)
     orderFactors(&Factors[R.References[0].Tensor]);
-  auto Sort = [&](FactorList &List) {
-    auto Depth = [&](Factor X) {
-      return llvm::find(llvm::reverse(R.Order), X) - R.Order.rbegin();
-    };
-    llvm::stable_sort(List,
-                      [&](Factor X, Factor Y) { return Depth(X) > Depth(Y); });
-  };
-  Sort(R.Outer);
+  R.Outer = R.inOrder(R.Outer);
   for (Frame::Reference &Ref : R.References)
-    Sort(Ref.Inner);
-  FactorList All = Factors[R.References[0].Tensor];
-  Sort(All);
-  R.Order = All;
+    Ref.Inner = R.inOrder(Ref.Inner);
+  R.Order = R.inOrder(Factors[R.References[0].Tensor]);
   return Error::success();
 }
 
@@ -425,7 +429,7 @@ bool Analysis::findMatrices() {
   if (Outer.empty() && looksLikeMatmul(F.Nodes, Main))
     return false;
   for (ValueId V = 0; V < F.size(); ++V)
-    if (isAnchor(V) &&
+    if (isAnchor(F, V) &&
         !(isSubset(Outer, Factors[V]) && isSubset(Factors[V], All)))
       return false;
 
@@ -436,7 +440,7 @@ bool Analysis::findMatrices() {
   R.LateReductions = 0;
   R.KeepsRows = R.HoldsMatrices = true;
   for (ValueId V = 0; V < F.size(); ++V)
-    R.Roles[V] = {.Follows = isAnchor(V) ? 0 : -1,
+    R.Roles[V] = {.Follows = isAnchor(F, V) ? 0 : -1,
                   .HasInner = !isSubset(Factors[V], Outer)};
   assignRoles();
   return true;
@@ -499,7 +503,7 @@ Expected<Frame> Frame::analyse(const Fragment &F, StrideLookup StridesOf,
   // Only a matmul that is no contraction even alone may be a plain reduction.
   if (FixedOrder && HasMatmuls &&
       llvm::count_if(llvm::seq(F.size()),
-                     [&](ValueId V) { return A.isAnchor(V); }) > 1)
+                     [&](ValueId V) { return isAnchor(F, V); }) > 1)
     return invalidSchedule("a matmul would change the order of its sums");
   if (Error Err = A.findRows()) {
     if (!R.Products && (FixedOrder || !A.findMatrices()))

@@ -10,19 +10,15 @@ static bool runsAlongRows(const Node &N) {
 
 /// Only the block that has a row can read what is computed from all of it.
 static Error checkRowsStay(const Fragment &F, const Frame &Loops) {
-  std::vector<bool> InBlock(F.size());
-  for (ValueId V = 0; V < F.size(); ++V) {
-    InBlock[V] = runsAlongRows(F[V]) ||
-                 llvm::any_of(F[V].Operands, [&](ValueId Operand) {
-                   return InBlock[Operand];
-                 });
+  std::vector<bool> InBlock =
+      findDependents(F.Nodes, [&](ValueId V) { return runsAlongRows(F[V]); });
+  for (ValueId V = 0; V < F.size(); ++V)
     for (const IdModel::Link &L : Loops.Ids.links(V))
       if (ValueId Operand = F[V].Operands[L.Operand];
           InBlock[Operand] && L.Kind != IdModel::Link::Exact &&
-          llvm::any_of(Loops.Ids.factors(Operand, L.OperandAxes),
-                       [&](Factor X) { return Loops.isOuter(X); }))
+          !common(Loops.Ids.factors(Operand, L.OperandAxes), Loops.Outer)
+               .empty())
         return invalidSchedule("a row is read beside other rows than its own");
-  }
   return Error::success();
 }
 
@@ -30,10 +26,8 @@ static Error checkRowsStay(const Fragment &F, const Frame &Loops) {
 static Error findReference(const Fragment &F, const Guards &Sizes, ValueId V,
                            Frame &Loops) {
   constexpr size_t MaxReferences = 8;
-  FactorList Inner = Loops.Ids.factors(V);
-  size_t Outer = Inner.size();
-  llvm::erase_if(Inner, [&](Factor X) { return Loops.isOuter(X); });
-  if (Outer - Inner.size() != Loops.Outer.size() ||
+  FactorList All = Loops.Ids.factors(V), Inner = without(All, Loops.Outer);
+  if (!isSubset(Loops.Outer, All) ||
       (runsAlongRows(F[V]) &&
        !std::ranges::is_permutation(Inner, Loops.Ids.factors(V, F[V].Axes))))
     return invalidSchedule(
@@ -58,7 +52,7 @@ Error weft::frameSorts(const Fragment &F, const Guards &Sizes, Frame &Loops) {
   SmallVector<ValueId> Anchors;
   for (ValueId V = 0; V < F.size(); ++V) {
     Loops.Roles[V].Recomputed = !isCollective(F[V]);
-    if (F.IsResult[V] || isCollective(F[V]))
+    if (isAnchor(F, V))
       Anchors.push_back(V);
     Loops.Sorts += F[V].Opcode == Op::Sort && F.leader(V) == V;
     Loops.Scans += F[V].Opcode == Op::Scan;
@@ -69,15 +63,9 @@ Error weft::frameSorts(const Fragment &F, const Guards &Sizes, Frame &Loops) {
   std::stable_partition(Anchors.begin(), Anchors.end(),
                         [&](ValueId V) { return F[V].Opcode == Op::Sort; });
 
-  FactorList All = Loops.Ids.factors(Anchors[0]),
-             Sorted = Loops.Ids.factors(Anchors[0], F[Anchors[0]].Axes);
-  auto Depth = [&](Factor X) {
-    return llvm::find(llvm::reverse(Loops.Order), X) - Loops.Order.rbegin();
-  };
-  std::ranges::stable_sort(All, std::greater(), Depth);
-  Loops.Order = Loops.Outer = All;
-  llvm::erase_if(Loops.Outer,
-                 [&](Factor X) { return llvm::is_contained(Sorted, X); });
+  ValueId Sort = Anchors[0];
+  Loops.Order = Loops.inOrder(Loops.Ids.factors(Sort));
+  Loops.Outer = without(Loops.Order, Loops.Ids.factors(Sort, F[Sort].Axes));
   for (ValueId V : Anchors)
     if (Error Err = findReference(F, Sizes, V, Loops))
       return Err;

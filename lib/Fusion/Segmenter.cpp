@@ -57,7 +57,7 @@ struct Segmenter {
   Error checkUpdates(const Fragment &F, const Frame &Loops) const;
   Error checkEmptiness(const Fragment &F, const Frame &Loops) const;
   Error check(ArrayRef<ValueId> Members, bool AsContraction,
-              llvm::function_ref<std::vector<Fragment>()> Pieces) const;
+              PieceLookup Pieces) const;
   Error merge(ArrayRef<unsigned> Which, bool AsContraction = false);
   void reserveUpdate(ValueId Copy);
   bool markChain(ValueId V, unsigned Depth);
@@ -128,15 +128,13 @@ Error Segmenter::checkUpdates(const Fragment &F, const Frame &Loops) const {
                 Loops.Roles[X].Follows == Loops.Roles[U].Follows;
     bool Repeated = Loops.References.size() > 1 ||
                     Loops.Ids.factors(U).size() < Loops.Order.size();
-    std::vector<bool> Depends(F.size());
+    std::vector<bool> Depends =
+        findDependents(F.Nodes, [&](ValueId V) { return V == X; });
     for (ValueId V = X; V < F.size(); ++V) {
-      Depends[V] = V == X || llvm::any_of(F[V].Operands, [&](ValueId O) {
-                     return Depends[O];
-                   });
       // An idle thread would report an index that is being overwritten.
       Safe &= !(Depends[V] && F[V].Opcode == Op::WrapIndex);
       bool Escapes = V == U ? Info.Updates == NoValue && Info.Readers.size() > 1
-                            : F.IsResult[V] || isCollective(F[V]);
+                            : isAnchor(F, V);
       Safe &= !(Depends[V] && Repeated && Escapes);
     }
     if (!Safe)
@@ -163,17 +161,13 @@ Error Segmenter::checkEmptiness(const Fragment &F, const Frame &Loops) const {
 
 /// Refuses \p Members as one kernel, with the reason. They would replace the
 /// \p Pieces.
-Error Segmenter::check(
-    ArrayRef<ValueId> Members, bool AsContraction,
-    llvm::function_ref<std::vector<Fragment>()> Pieces) const {
+Error Segmenter::check(ArrayRef<ValueId> Members, bool AsContraction,
+                       PieceLookup Pieces) const {
   Fragment F = fragmentOf(Members);
-  size_t Buffers = llvm::count(F.IsResult, true) +
-                   llvm::count_if(F.Nodes, [](const Node &N) {
-                     return N.Opcode == Op::Input;
-                   });
   ParameterCount Parameters;
   Parameters.add(F, StridesOf);
-  if (F.size() > MaxNodes || Buffers > MaxBuffers || !Parameters.fit())
+  if (F.size() > MaxNodes || Parameters.tensors() > MaxBuffers ||
+      !Parameters.fit())
     return invalidSchedule("the kernel would grow too large");
   for (ValueId V : Members)
     if (const Refusals::Limit *L = Refused.find(V); L && F.size() > L->Nodes)

@@ -170,8 +170,7 @@ weft::findStagedOperands(const Fragment &F, const IdModel &Ids,
       if (!One || !fitsPieces(Ids, Ids.factors(V, *Axis), C.Factors[Pieces],
                               One->Transposed))
         return {};
-      if (!llvm::is_contained(
-              llvm::map_range(Found, std::mem_fn(&Contraction::Operand::V)), X))
+      if (std::ranges::count(Found, X, &Contraction::Operand::V) == 0)
         Found.push_back(
             {X, Source, Feeds ? V : NoValue, IsLarge, One->Transposed});
     }

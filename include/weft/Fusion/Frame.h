@@ -8,6 +8,17 @@ namespace weft {
 /// Whether \p V is a reshape that does more than add and drop axes of extent 1.
 bool regroups(ArrayRef<Node> Nodes, ValueId V);
 
+/// Whether \p V has loops of its own, as results and collectives do.
+inline bool isAnchor(const Fragment &F, ValueId V) {
+  return F.IsResult[V] || isCollective(F[V]);
+}
+/// Whether a node of \p F has \p V as an operand.
+bool hasReaders(const Fragment &F, ValueId V);
+/// Marks the values for which \p IsSource holds, and all that are computed from
+/// them.
+std::vector<bool> findDependents(ArrayRef<Node> Nodes,
+                                 llvm::function_ref<bool(ValueId)> IsSource);
+
 /// How a fragment's factors can share one loop nest, and what memory it moves.
 /// The segmenter fuses what has a frame, and the scheduler tiles it.
 ///
@@ -88,7 +99,11 @@ struct Frame {
   bool canSplit() const {
     return !KeepsRows && !Scans && References.size() == 1;
   }
-  Expr extent(ArrayRef<Factor> Factors) const;
+  Expr extent(ArrayRef<Factor> Factors) const {
+    return product(extentsOf(Ids, Factors));
+  }
+  /// Sorts \p Factors as they are in Order. Those that it lacks come first.
+  FactorList inOrder(FactorList Factors) const;
   /// The load of the contraction's large operand that has the most bytes.
   const Access *largeOperand() const;
   /// Whether \p A is among the accesses that decide the time.

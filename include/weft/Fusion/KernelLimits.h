@@ -16,6 +16,7 @@ public:
   /// Counts all that \p F reads and writes.
   void add(const Fragment &F, StrideLookup StridesOf);
   bool fit() const;
+  size_t tensors() const { return Tensors; }
 
 private:
   size_t Tensors = 0;

@@ -27,11 +27,11 @@ struct Segmentation {
   std::vector<bool> IsRead;
 };
 
-/// Returns an error if a frame has no good schedule on the target. The last
-/// argument gives the fragments that the frame would replace.
+/// Gives the fragments that a merged one would replace.
+using PieceLookup = llvm::function_ref<std::vector<Fragment>()>;
+/// Returns an error if a frame has no good schedule on the target.
 using FrameCheck =
-    llvm::function_ref<Error(const Fragment &, const Frame &,
-                             llvm::function_ref<std::vector<Fragment>()>)>;
+    llvm::function_ref<Error(const Fragment &, const Frame &, PieceLookup)>;
 
 /// Gives each reduction, output and expensive value a segment, with the cheap
 /// values that it needs, and merges segments greedily by the bytes that this
