@@ -4,7 +4,6 @@
 #include "weft/AutoSchedule/CostModel.h"
 #include "weft/IdModel/Boxes.h"
 #include "llvm/ADT/DenseSet.h"
-#include "llvm/ADT/SmallVectorExtras.h"
 #include <cmath>
 #include <deque>
 
@@ -59,20 +58,16 @@ static void classifySizes(const Graph &G, Guards &Sizes) {
 
 namespace {
 /// What a launch must know of a tiling of either kind.
-struct Choice {
+struct Choice : Estimate {
   int64_t Block, Cluster;
-  unsigned BlocksPerSM;
-  double Blocks, Micros;
   /// One of these is set.
   const Tiling *OfRows = nullptr;
   const ProductTiling *OfProducts = nullptr;
 
   Choice(const Tiling &C)
-      : Block(C.block()), Cluster(C.Cluster), BlocksPerSM(C.BlocksPerSM),
-        Blocks(C.Blocks), Micros(C.Micros), OfRows(&C) {}
+      : Estimate(C), Block(C.block()), Cluster(C.Cluster), OfRows(&C) {}
   Choice(const ProductTiling &C)
-      : Block(C.block()), Cluster(C.Cluster), BlocksPerSM(C.BlocksPerSM),
-        Blocks(C.Blocks), Micros(C.Micros), OfProducts(&C) {}
+      : Estimate(C), Block(C.block()), Cluster(C.Cluster), OfProducts(&C) {}
   bool isStaged() const { return OfProducts && OfProducts->Stages; }
   bool isPersistent() const { return OfRows && OfRows->Persistent; }
 };
@@ -119,20 +114,8 @@ struct TilingKey {
   };
 };
 
-class AutoScheduler {
-public:
-  AutoScheduler(AutoSchedule &Done, Guards &Sizes, const Target &T,
-                unsigned Candidate, Refusals &Refused, TilingFilter Filter,
-                bool FixedOrder)
-      : Done(Done), S(Done.Result), Out(S), Sizes(Sizes), T(T),
-        Candidate(Candidate), Refused(Refused), Filter(Filter),
-        FixedOrder(FixedOrder) {}
-  Error run();
-
-private:
+struct AutoScheduler {
   AutoSchedule &Done;
-  Schedule &S;
-  CommandWriter Out;
   /// The tilings' assumptions are added here. S does not know of them yet.
   Guards &Sizes;
   const Target &T;
@@ -140,12 +123,14 @@ private:
   Refusals &Refused;
   TilingFilter Filter;
   bool FixedOrder;
+  Schedule &S = Done.Result;
+  CommandWriter Out{S};
   /// Whether staged operands have a say in the layouts, which they lose in a
   /// schedule block.
   bool Stages = llvm::any_of(S.graph().nodes(), isStagedProduct);
   std::vector<bool> IsRead;
   llvm::DenseSet<ValueId> InPlace, StillInCache;
-  llvm::DenseMap<ValueId, unsigned> Alignments;
+  llvm::DenseMap<ValueId, unsigned> Alignments{};
 
   /// A model's layers repeat, so each problem is solved only once.
   std::unordered_map<TilingKey, Solutions, TilingKey::Hash> Tiled;
@@ -159,14 +144,13 @@ private:
           {Alignments.lookup_or(V, Target::VectorBytes), InPlace.contains(V)});
     return P;
   }
-  const Solutions &tile(const Fragment &F, const Frame &Loops, bool MaySplit,
-                        double Company = 1);
+  const Solutions &tile(const Fragment &F, const Frame &Loops,
+                        bool MaySplit = true, double Company = 1);
   Expected<Frame> frameOf(const Fragment &F) const {
     return Frame::analyse(
         F, [&](ValueId V) { return S.strides(V); }, S.sizes(), FixedOrder);
   }
-  Error checkMerge(const Fragment &F, const Frame &Loops,
-                   llvm::function_ref<std::vector<Fragment>()> Pieces);
+  Error checkMerge(const Fragment &F, const Frame &Loops, PieceLookup Pieces);
   Error analyse(Job &J, ArrayRef<ValueId> Results);
   Error choose(Job &J, bool MaySplit);
   Error prepareFinish(Job &J, ArrayRef<ValueId> Results) {
@@ -180,6 +164,7 @@ private:
   void limitRegisters(ArrayRef<Job *> Parts);
   bool mayShareLaunch(ArrayRef<Job *> Parts, const Job &J) const;
   Error writeLevel(std::deque<Job> &Jobs);
+  Error run();
   Error blame(const Fragment &F, Error Err) {
     return Err ? Refused.add(F, F.size() / 2, std::move(Err)) : std::move(Err);
   }
@@ -204,39 +189,37 @@ const Solutions &AutoScheduler::tile(const Fragment &F, const Frame &Loops,
 }
 
 /// Refuses a merge whose \p Pieces take less time one after the other.
-Error AutoScheduler::checkMerge(
-    const Fragment &F, const Frame &Loops,
-    llvm::function_ref<std::vector<Fragment>()> Pieces) {
+Error AutoScheduler::checkMerge(const Fragment &F, const Frame &Loops,
+                                PieceLookup Pieces) {
   // Each collective has shared memory of its own, which a long chain exhausts.
   constexpr unsigned FewCollectives = 16;
   if ((Loops.Sorts || Loops.Reductions + Loops.Scans > FewCollectives) &&
-      !tile(F, Loops, true).best())
-    return makeError(ErrorCode::InvalidSchedule,
-                     "the kernel would grow too large");
+      !tile(F, Loops).best())
+    return invalidSchedule("the kernel would grow too large");
   // The tiling of a sort depends on the number of its rows.
   if (FixedOrder && (Loops.Sorts ? Loops.Reductions + Loops.Scans > 0
-                                 : !tile(F, Loops, true).best()))
+                                 : !tile(F, Loops).best()))
     return invalidSchedule("its sums would change their order");
   if (llvm::any_of(F.Nodes, isStagedProduct) &&
       (!Loops.Products || Loops.Products->Staged.empty() ||
-       llvm::none_of(tile(F, Loops, true).OfProducts,
+       llvm::none_of(tile(F, Loops).OfProducts,
                      std::mem_fn(&ProductTiling::Stages))))
     return invalidSchedule("a large matmul takes only operands that are in "
                            "memory, and work on its own results");
   // A chain computes nothing twice, and only as one kernel can it skip what a
   // mask excludes.
   if (Loops.Products ? Loops.Products->has(Contraction::Reduction::Feeder) &&
-                           tile(F, Loops, true).OfProducts[0].Fits
+                           tile(F, Loops).OfProducts[0].Fits
                      : Loops.Sorts || !mayBeBetterCut(Loops))
     return Error::success();
-  if (std::optional<Choice> Best = tile(F, Loops, true).best()) {
+  if (std::optional<Choice> Best = tile(F, Loops).best()) {
     if (Best->OfRows && !Loops.HoldsMatrices &&
         !isSlowerThanTwoPasses(*Best->OfRows, Loops, T))
       return Error::success();
     double Apart = 0;
     for (const Fragment &Piece : Pieces())
       if (std::optional<Frame> Own = llvm::expectedToOptional(frameOf(Piece)))
-        if (std::optional<Choice> C = tile(Piece, *Own, true).best())
+        if (std::optional<Choice> C = tile(Piece, *Own).best())
           Apart += C->Micros;
     // A prologue rules out staged operands, which pay beyond one tile of rows.
     // It also costs more with each product that joins later.
@@ -249,11 +232,11 @@ Error AutoScheduler::checkMerge(
   }
   if (Loops.Products)
     return invalidSchedule("each block of the product would compute it again");
-  return makeError(ErrorCode::InvalidSchedule,
-                   Loops.canSplit() && !Loops.LateReductions
-                       ? "a reduction has no tile that suits both layouts"
-                       : "what a reduction runs over does not stay on chip "
-                         "until its result is known");
+  return invalidSchedule(
+      Loops.canSplit() && !Loops.LateReductions
+          ? "a reduction has no tile that suits both layouts"
+          : "what a reduction runs over does not stay on chip "
+            "until its result is known");
 }
 
 Error AutoScheduler::analyse(Job &J, ArrayRef<ValueId> Results) {
@@ -529,7 +512,7 @@ weft::scheduleAutomatically(const Graph &G, Guards Sizes, const Target &T,
       Done.Result.Commands.push_back(
           {"assume", {{.Kind = Argument::Test, .Holds = C}}});
     Error Err =
-        AutoScheduler(Done, Sizes, T, Candidate, Refused, Filter, FixedOrder)
+        AutoScheduler{Done, Sizes, T, Candidate, Refused, Filter, FixedOrder}
             .run();
     if (Sizes.conditions().size() == Assumed)
       return Err ? Expected<AutoSchedule>(std::move(Err)) : std::move(Done);

@@ -37,7 +37,7 @@ std::vector<bool> weft::findKeptTensors(const Fragment &F, const Frame &Loops,
   std::vector<bool> Kept(F.size());
   for (ValueId V = F.size(); V--;) {
     const Node &N = F[V];
-    if (F.IsResult[V] || isCollective(N))
+    if (isAnchor(F, V))
       First[V] = Depth[V];
     bool InRow = Loops.Roles[V].HasInner && !isCollective(N),
          Live = Last[V] > First[V],
@@ -95,12 +95,11 @@ CostModel::CostModel(const TilingProblem &P, const Coefficients &K)
     MostElements = std::max<int64_t>(MostElements, Whole);
     double &Sum = Moved[{A.Tensor, A.IsStore}];
     Sum = std::min(Sum + A.Bytes, Whole * A.ElementBytes);
+    if (Loops.isLarge(A))
+      Widest = std::max(Widest, fullVector(A));
   }
   for (auto [Key, Sum] : Moved)
     Bytes += Sum;
-  for (const Frame::Access &A : Loops.Accesses)
-    if (Loops.isLarge(A))
-      Widest = std::max<int64_t>(Widest, Target::VectorBytes / A.ElementBytes);
 }
 
 /// The instructions that \p V takes for one element.
@@ -177,6 +176,13 @@ int64_t CostModel::extent(ArrayRef<Factor> Factors) const {
     Total *= Entry->second;
   }
   return Total;
+}
+
+int64_t Estimate::blocksThatFit(const Target &T, int64_t Threads,
+                                double SharedBytes) const {
+  return std::min<int64_t>({T.BlocksPerSM, T.ThreadsPerSM / Threads,
+                            Target::RegistersPerSM / (Registers * Threads),
+                            int64_t(T.SharedPerSM / SharedBytes)});
 }
 
 double weft::multiprocessorsFor(int64_t Cluster, const Target &T,
@@ -346,9 +352,9 @@ bool CostModel::Trial::occupy() {
     return false;
   C.SharedBytes = Shared;
   C.Blocks = G.Blocks;
-  C.BlocksPerSM = std::min<int64_t>(
-      {T.BlocksPerSM, T.ThreadsPerSM / Threads, Warps / G.Warps,
-       T.SharedPerSM / (C.SharedBytes + ReservedBytes)});
+  C.BlocksPerSM =
+      std::min(Warps / G.Warps,
+               C.blocksThatFit(T, Threads, C.SharedBytes + ReservedBytes));
   return !C.Persistent || G.Blocks <= slots();
 }
 
@@ -463,9 +469,8 @@ double CostModel::Trial::overheadToPersist() const {
       std::min<double>(std::ceil(G.Blocks / multiprocessors()), C.BlocksPerSM);
   double Taken = C.Registers * Target::WarpSize * 4 *
                  std::ceil(Blocks * G.Warps / 4) / Target::RegistersPerSM;
-  Share +=
-      K.FullRegistersOverhead * std::max(Taken - K.FullRegistersShare, 0.0);
-  return Share;
+  return Share +
+         K.FullRegistersOverhead * std::max(Taken - K.FullRegistersShare, 0.0);
 }
 
 /// The share by which measured times exceed the limits of micros().

@@ -15,9 +15,7 @@ int64_t CostModel::width(const Access &A, const FactorList &Factors,
   auto [Entry, New] = Widths.try_emplace({&A, Factors, Most}, 1);
   if (!New || Factors.empty())
     return Entry->second;
-  Shape Digits;
-  for (Factor X : Factors)
-    Digits.push_back(Loops.Ids.extent(X));
+  Shape Digits = extentsOf(Loops.Ids, Factors);
   // The lowering will ask the same question of the same address.
   auto At = [&](int64_t Width, int64_t Lane) {
     Shape Index = unflatten(
@@ -135,8 +133,7 @@ private:
 CostModel::TrafficCounter::TrafficCounter(CostModel &Model, const Tiling &C,
                                           const Geometry &G)
     : Model(Model), K(Model.K), Loops(Model.Loops), C(C), G(G) {
-  const FactorList &Axis = C.AlongInner ? C.Inner : C.Outer;
-  Along = C.Head.empty() ? Axis : C.Head;
+  Along = C.Head.empty() ? C.along() : C.Head;
   // The factors outside the reused one are not contiguous with those inside it.
   if (C.Reuse && !C.AlongInner)
     Along.erase(Along.begin(), llvm::find(Along, *C.Reuse) + 1);
@@ -144,7 +141,7 @@ CostModel::TrafficCounter::TrafficCounter(CostModel &Model, const Tiling &C,
   Strip = C.Transposes ? C.OuterTile : Lanes * C.Vector;
   if (!C.Transposes && C.Head.empty() && !C.Reuse)
     Strip *= C.AlongInner ? C.InnerUnroll : C.OuterUnroll;
-  Whole = Strip >= Model.extent(Axis) * Model.extent(C.Head);
+  Whole = Strip >= Model.extent(C.along()) * Model.extent(C.Head);
 }
 
 void CostModel::TrafficCounter::add(const Access &A) {
@@ -220,13 +217,12 @@ void CostModel::TrafficCounter::holdInLoop(double Loads, double Bytes) {
 
 void CostModel::TrafficCounter::addDirect(const Access &A) {
   double Vectors = countVectors(A);
-  int64_t Most =
-      std::min<int64_t>(C.Vector, Target::VectorBytes / A.ElementBytes);
+  int64_t Most = std::min(C.Vector, fullVector(A));
   int64_t Width = Model.width(A, Along, Most);
   // Shifting aligns the large tensors, but misaligns operands that all rows
   // share.
   if (C.Pitch && A.movesAlong(Along)) {
-    bool InEachRow = A.movesAlong(C.AlongInner ? C.Outer : C.Inner);
+    bool InEachRow = A.movesAlong(C.across());
     Width = InEachRow ? Most : std::min<int64_t>(Width, 1);
     // If all of a block's rows have the same shift, it loads such an operand
     // once.

@@ -125,8 +125,7 @@ ProductProblem::ProductProblem(const TilingProblem &P, const Coefficients &K)
     DepthRun = Packed(Inner);
     ColumnRun = Packed(Across);
     if (Stride == 1 && (!AlongDepth || llvm::is_contained(Inner, Innermost)))
-      (AlongDepth ? DepthRun : ColumnRun) *=
-          Target::VectorBytes / Large->ElementBytes;
+      (AlongDepth ? DepthRun : ColumnRun) *= fullVector(*Large);
   }
 
   llvm::SmallDenseSet<ValueId> Counted;
@@ -147,6 +146,11 @@ ProductProblem::ProductProblem(const TilingProblem &P, const Coefficients &K)
       SmallBytes += Each / Rows;
   }
   LargeBytes = std::clamp(LargeBytes, 0.25, 64.0);
+}
+
+double ProductProblem::tiles(const ProductTiling &C) const {
+  return double(Batch) * divideCeil(Rows, C.rows()) *
+         divideCeil(Columns, C.columns());
 }
 
 int64_t ProductProblem::tilesToSum(const ProductTiling &C) const {
@@ -261,16 +265,11 @@ void ProductProblem::estimate(ProductTiling &C) const {
   C.Registers = llvm::alignTo(uint64_t(E.Registers), 8);
   // The lowering keeps some room for the exchanges of reductions.
   double Shared = sharedBytes(*this, C) + ReservedShared;
-  C.BlocksPerSM =
-      std::min<int64_t>({T.BlocksPerSM, T.ThreadsPerSM / C.block(),
-                         Target::RegistersPerSM / (C.Registers * C.block()),
-                         int64_t(T.SharedPerSM / Shared)});
-  int64_t RowTiles = divideCeil(Rows, C.rows()),
-          Steps =
-              liveSteps(C) * (Grouped ? divideCeil(Depth, C.warpDepth()) : 1);
-  C.ReadsOnce = RowTiles * C.RowWarps == 1;
-  C.Blocks = double(Batch) * RowTiles * divideCeil(Columns, C.columns()) *
-             C.Cluster * C.Splits;
+  C.BlocksPerSM = C.blocksThatFit(T, C.block(), Shared);
+  int64_t Steps =
+      liveSteps(C) * (Grouped ? divideCeil(Depth, C.warpDepth()) : 1);
+  C.ReadsOnce = Rows <= C.rows() && C.RowWarps == 1;
+  C.Blocks = tiles(C) * C.Cluster * C.Splits;
   C.Fits = C.Registers <= MaxRegisters && C.BlocksPerSM &&
            Shared <= T.sharedPerBlock() * 0.7;
   if (!C.Fits) {

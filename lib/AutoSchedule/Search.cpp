@@ -4,6 +4,10 @@
 
 using namespace weft;
 
+std::string Estimate::str() const {
+  return llvm::formatv(" (r{0} b{1} {2:f1}us)", Registers, BlocksPerSM, Micros);
+}
+
 std::string Tiling::str() const {
   static constexpr const char *Keeps[] = {"", " shared", " reread"};
   std::string Text = llvm::formatv("v{0} outer t{1}u{2} inner t{3}u{4}{5}",
@@ -26,9 +30,7 @@ std::string Tiling::str() const {
   Add(AlignmentClasses > 1, "phases", AlignmentClasses);
   Add(!Staged.empty() && !Transposes, Crosswise ? "turned" : "staged");
   Add(RowGap > 1, "gap", RowGap);
-  return Text +
-         llvm::formatv(" (r{0} b{1} {2:f1}us)", Registers, BlocksPerSM, Micros)
-             .str();
+  return Text + Estimate::str();
 }
 
 bool Candidates::add(Tiling &C) {
@@ -181,9 +183,7 @@ std::vector<Tiling> Candidates::rank() {
       llvm::any_of(Found, std::mem_fn(&Tiling::Transposes)))
     for (Tiling &C : Found)
       C.Micros += C.Transposes ? 0 : std::min(C.Micros, ShortMicros);
-  llvm::stable_sort(Found, [](const Tiling &A, const Tiling &B) {
-    return A.Micros < B.Micros;
-  });
+  std::ranges::stable_sort(Found, {}, &Tiling::Micros);
   // A sweep learns more from different kinds of tiling than from neighbours.
   std::map<std::tuple<int64_t, int, bool, bool, bool, bool>, size_t> Families;
   std::vector<Tiling> Result;
@@ -203,10 +203,14 @@ std::vector<Tiling> Candidates::rank() {
 
 std::vector<Tiling> weft::enumerateTilings(const TilingProblem &P,
                                            const Coefficients &K, bool All) {
-  if (P.Loops.Sorts)
-    return searchSorts(P, K);
-  if (P.Loops.HoldsMatrices)
-    return searchMatrices(P, K);
+  if (P.Loops.Sorts || P.Loops.HoldsMatrices) {
+    constexpr size_t MaxCandidates = 12;
+    std::vector<Tiling> Found =
+        P.Loops.Sorts ? searchSorts(P, K) : searchMatrices(P, K);
+    std::ranges::stable_sort(Found, {}, &Tiling::Micros);
+    Found.resize(std::min(Found.size(), MaxCandidates));
+    return Found;
+  }
   Candidates Found(P, K, All);
   bool HasRows = P.Loops.Reductions || P.Loops.Scans;
   if (HasRows && P.FixedOrder)

@@ -47,7 +47,7 @@ void searchRowStorage(Candidates &Found, Tiling C);
 /// Returns the one tiling whose sums depend only on the length of the rows, or
 /// none if the frame's reductions cannot all have it.
 std::vector<Tiling> tileInFixedOrder(CostModel &Model);
-/// Returns the tilings of a frame with a sort, fastest first.
+/// Returns the tilings of a frame with a sort, in any order.
 std::vector<Tiling> searchSorts(const TilingProblem &P, const Coefficients &K);
 /// The same for a frame that holds matrices.
 std::vector<Tiling> searchMatrices(const TilingProblem &P,
@@ -80,6 +80,11 @@ inline SmallVector<int64_t> powersOfTwo(int64_t Least, int64_t Most) {
   for (int64_t N = Least; N <= Most; N *= 2)
     List.push_back(N);
   return List;
+}
+
+inline FactorList joined(FactorList First, const FactorList &Second) {
+  First.append(Second);
+  return First;
 }
 
 inline int64_t nextPowerOfTwo(int64_t N) { return llvm::bit_ceil(uint64_t(N)); }

@@ -83,10 +83,7 @@ void MatrixSearch::add(Tiling C) {
     Instructions += Loops.isLarge(A) * 2.0 * Elements / C.Vector;
   }
   C.Registers = llvm::alignTo(BaseRegisters + Elements * 5 / 2, 8);
-  C.BlocksPerSM =
-      std::min<int64_t>({T.BlocksPerSM, T.ThreadsPerSM / C.block(),
-                         Target::RegistersPerSM / (C.Registers * C.block()),
-                         T.SharedPerSM / (C.SharedBytes + Reserved)});
+  C.BlocksPerSM = C.blocksThatFit(T, C.block(), C.SharedBytes + Reserved);
   if (!C.BlocksPerSM || Elements > MaxElements ||
       Instructions > MaxInstructions)
     return;
@@ -129,13 +126,10 @@ void MatrixSearch::spread(Tiling C) {
 
 std::vector<Tiling> weft::searchMatrices(const TilingProblem &P,
                                          const Coefficients &K) {
-  constexpr size_t MaxCandidates = 12;
   MatrixSearch Search{P, K};
   Tiling C{.Outer = P.Loops.Outer, .Inner = Search.Inner, .AlongInner = true};
   C.Vector =
       std::gcd(CostModel(P, K).Widest, Search.extent(C.Inner.size() - 1));
   Search.spread(C);
-  std::ranges::stable_sort(Search.Found, {}, &Tiling::Micros);
-  Search.Found.resize(std::min(Search.Found.size(), MaxCandidates));
   return Search.Found;
 }

@@ -24,9 +24,7 @@ std::string ProductTiling::str() const {
     Text += " cluster" + std::to_string(Cluster);
   if (Splits > 1)
     Text += " splits" + std::to_string(Splits);
-  return Text +
-         llvm::formatv(" (r{0} b{1} {2:f1}us)", Registers, BlocksPerSM, Micros)
-             .str();
+  return Text + Estimate::str();
 }
 
 namespace {
@@ -47,17 +45,19 @@ struct ProductSearch {
 };
 } // namespace
 
+/// The least power of two of pieces of \p Each that cover \p Length, up to
+/// \p Most.
+static int64_t cover(int64_t Most, int64_t Length, int64_t Each) {
+  return std::min(Most, nextPowerOfTwo(divideCeil(Length, Each)));
+}
+
 /// The powers of two that are no longer than \p Length needs, from 1 on.
 static SmallVector<int64_t> upTo(int64_t Most, int64_t Length, int64_t Each) {
-  return powersOfTwo(1,
-                     std::min(Most, nextPowerOfTwo(divideCeil(Length, Each))));
+  return powersOfTwo(1, cover(Most, Length, Each));
 }
 
 void ProductSearch::chooseLanes(ProductTiling C) {
   constexpr int64_t Lanes = Target::WarpSize, MaxRun = 32, MaxColumnRun = 8;
-  auto Within = [](int64_t Run, int64_t Length, int64_t Across) {
-    return std::min(Run, nextPowerOfTwo(divideCeil(Length, Across)));
-  };
   C.AlongDepth = P.AlongDepth;
   if (C.Instruction) {
     // A chain's first sums are the next product's left tile as they lie.
@@ -66,14 +66,14 @@ void ProductSearch::chooseLanes(ProductTiling C) {
     C.DepthLanes = Tile::ColumnLanes;
     C.DepthRun =
         chained() ? 1
-                  : Within(std::min(P.DepthRun, MaxRun), P.Depth, C.DepthLanes);
+                  : cover(std::min(P.DepthRun, MaxRun), P.Depth, C.DepthLanes);
     C.DepthRun = std::max<int64_t>(C.DepthRun, Tile::Right);
     C.ColumnRun =
-        Within(std::min(P.ColumnRun, MaxColumnRun), P.Columns, C.ColumnLanes);
+        cover(std::min(P.ColumnRun, MaxColumnRun), P.Columns, C.ColumnLanes);
     return chooseDepth(C);
   }
-  C.DepthRun = Within(std::min(P.DepthRun, MaxRun), P.Depth, 1);
-  C.ColumnRun = Within(std::min(P.ColumnRun, 2 * MaxColumnRun), P.Columns, 1);
+  C.DepthRun = cover(std::min(P.DepthRun, MaxRun), P.Depth, 1);
+  C.ColumnRun = cover(std::min(P.ColumnRun, 2 * MaxColumnRun), P.Columns, 1);
   int64_t Deep = nextPowerOfTwo(divideCeil(P.Depth, C.DepthRun)),
           Wide = nextPowerOfTwo(divideCeil(P.Columns, C.ColumnRun));
   for (int64_t Along : {32, 8}) {
@@ -159,8 +159,7 @@ void ProductSearch::chooseBlocks(ProductTiling C) {
     C.Splits = chained() && MaySplit ? 2 : 1;
     return add(C);
   }
-  double Tiles = double(P.Batch) * divideCeil(P.Rows, C.rows()) *
-                 divideCeil(P.Columns, C.columns());
+  double Tiles = P.tiles(C);
   // Only the iterations of a loop can be skipped where a mask excludes them.
   int64_t Steps =
       divideCeil(P.tilesToSum(C), C.DepthWarps * (chained() ? 2 : 1));
@@ -211,7 +210,7 @@ weft::enumerateProductTilings(const TilingProblem &Given, const Coefficients &K,
       !Search.Found.empty() && llvm::any_of(Given.F.Nodes, isStagedProduct);
   if (!Alone && !P.ResultStatistics) {
     if (P.Instruction && !Plain)
-      Search.chooseLanes({P.Instruction});
+      Search.chooseLanes({.Instruction = P.Instruction});
     // Without the instruction, each row of a chain loads the operands anew.
     if (!P.Instruction || !(Given.FixedOrder || (P.FeederDepth && P.Rows > 1)))
       Search.chooseLanes({});

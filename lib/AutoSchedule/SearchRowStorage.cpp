@@ -92,8 +92,7 @@ int64_t StorageSearch::copyWidth(const Tiling &C) {
   if (C.AlongInner || C.Crosswise || C.Pitch || C.Vector == Model.Widest ||
       C.outerStep() * Model.extent(C.Head) % Model.Widest)
     return 0;
-  FactorList Strip = C.Outer;
-  Strip.append(C.Head);
+  FactorList Strip = joined(C.Outer, C.Head);
   for (const Access &A : Loops.Accesses)
     if (!A.IsStore && llvm::is_contained(C.Cached, A.Tensor) &&
         Model.width(A, Strip, Model.Widest) < Model.Widest)

@@ -55,8 +55,7 @@ bool ThreadSearch::canCutOut(const Tiling &C) const {
 static bool alignRows(const CostModel &Model, Tiling &C, const Access &Lead) {
   const Frame &Loops = Model.Loops;
   constexpr int64_t MinVectors = 32;
-  const FactorList &Along = C.AlongInner ? C.Inner : C.Outer,
-                   &Across = C.AlongInner ? C.Outer : C.Inner;
+  const FactorList &Along = C.along(), &Across = C.across();
   int64_t Length = C.AlongInner ? rowLength(Model, C) : Model.extent(C.Outer);
   if (C.Persistent || C.Vector != Model.Widest || Along.empty() ||
       Across.empty() || !C.Pieces.empty() || Loops.Scans ||
@@ -87,11 +86,8 @@ void ThreadSearch::chooseVector(Tiling C) {
         Continue(C);
       continue;
     }
-    int64_t Most =
-        std::min<int64_t>(Vector, Target::VectorBytes / Lead.ElementBytes);
-    bool Aligned =
-        Vector == 1 ||
-        Model.width(Lead, C.AlongInner ? C.Inner : C.Outer, Most) >= Most;
+    int64_t Most = std::min(Vector, fullVector(Lead));
+    bool Aligned = Vector == 1 || Model.width(Lead, C.along(), Most) >= Most;
     if (Aligned || canCutOut(C))
       Continue(C);
     if (Tiling Shifted = C; !Aligned && alignRows(Model, Shifted, Lead))
@@ -198,14 +194,11 @@ void ThreadSearch::stageShortRows(Tiling C) {
       Length.constant() % Model.Widest == 0 || C.Outer.empty() ||
       Loops.References.size() > 1 || Loops.Scans || Model.Bytes < ManyBytes)
     return;
-  FactorList All = C.Outer;
-  All.append(C.Inner);
-  for (const Access &A : Loops.Accesses) {
-    int64_t Most = Target::VectorBytes / A.ElementBytes;
+  FactorList All = joined(C.Outer, C.Inner);
+  for (const Access &A : Loops.Accesses)
     if (canStage(Model, A) && A.Strides.size() == All.size() &&
-        Model.width(A, All, Most) == Most)
-      stage(Loops, C, A, Most);
-  }
+        Model.width(A, All, fullVector(A)) == fullVector(A))
+      stage(Loops, C, A, fullVector(A));
   if (C.Staged.empty())
     return;
   int64_t MaxThreads =

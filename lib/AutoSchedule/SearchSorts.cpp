@@ -25,7 +25,9 @@ struct SortSearch {
   const Target &T = P.T;
   int64_t Rows = P.Sizes.extentHint(Loops.extent(Loops.Outer));
 
-  int64_t lengthOf(const Frame::Reference &Ref) const {
+  /// The bound on the rows whose loops \p V has.
+  int64_t lengthOf(ValueId V) const {
+    const Frame::Reference &Ref = Loops.References[Loops.Roles[V].Follows];
     return P.Sizes.boundOf(Loops.extent(Ref.Inner));
   }
   void countSort(ValueId V, const Tiling &C, Effort &E) const;
@@ -48,8 +50,7 @@ void SortSearch::countSort(ValueId V, const Tiling &C, Effort &E) const {
   // between registers, between lanes and between warps.
   constexpr double Instructions[] = {2, 5, 8}, Cycles[] = {0, 30, 120};
   constexpr double PackInstructions = 16;
-  int64_t Length = lengthOf(Loops.References[Loops.Roles[V].Follows]);
-  int64_t Places = std::max(nextPowerOfTwo(Length), C.InnerThreads),
+  int64_t Places = std::max(nextPowerOfTwo(lengthOf(V)), C.InnerThreads),
           Held = Places / C.InnerThreads, InWarp = Held * lanesOf(C),
           Kept = nextPowerOfTwo(
               std::min(P.Sizes.boundOf(F[V].Offsets[0]), Places));
@@ -113,16 +114,12 @@ Effort SortSearch::count(const Tiling &C) const {
     // Each has an array for its exchange, and a copy if it is read elsewhere.
     int64_t Slots = 2 * C.InnerThreads / lanesOf(C) *
                     (F[V].Opcode == Op::Scan ? C.InnerUnroll : 1);
-    bool IsRead = llvm::any_of(F.Nodes, [&](const Node &N) {
-      return llvm::is_contained(N.Operands, V);
-    });
-    int64_t Copied = !IsRead ? 0
+    int64_t Copied = !hasReaders(F, V) ? 0
                      : F[V].Opcode == Op::Sort
                          ? P.Sizes.boundOf(F[V].Offsets[0])
                      : F[V].Opcode == Op::Scan ? Expr::Infinity
                                                : 1;
-    Copied = std::min(Copied, nextPowerOfTwo(lengthOf(
-                                  Loops.References[Loops.Roles[V].Follows])));
+    Copied = std::min(Copied, nextPowerOfTwo(lengthOf(V)));
     E.SharedBytes += C.OuterThreads * (Slots * 8 * F[V].Operands.size() +
                                        Copied * sizeOf(F[V].Type));
   }
@@ -138,12 +135,9 @@ bool SortSearch::estimate(Tiling &C) const {
                    OverlapLoss = 0.15;
   constexpr unsigned EnoughBlocks = 4;
   Effort E = count(C);
-  C.Registers = llvm::alignTo(BaseRegisters + E.ItemBytes * 5 / 16, 8);
   C.SharedBytes = E.SharedBytes;
-  C.BlocksPerSM =
-      std::min<int64_t>({T.BlocksPerSM, T.ThreadsPerSM / C.block(),
-                         Target::RegistersPerSM / (C.Registers * C.block()),
-                         T.SharedPerSM / (E.SharedBytes + 2 * Reserved)});
+  C.Registers = llvm::alignTo(BaseRegisters + E.ItemBytes * 5 / 16, 8);
+  C.BlocksPerSM = C.blocksThatFit(T, C.block(), E.SharedBytes + 2 * Reserved);
   if (!C.BlocksPerSM || E.ItemBytes > MaxItemBytes)
     return false;
 
@@ -168,7 +162,6 @@ bool SortSearch::estimate(Tiling &C) const {
 
 std::vector<Tiling> weft::searchSorts(const TilingProblem &P,
                                       const Coefficients &K) {
-  constexpr size_t MaxCandidates = 12;
   // Wider vectors of narrow elements would meet in the banks of shared memory.
   constexpr int64_t MaxVector = 4;
   // A thread's other work is unrolled too, and this keeps the code small.
@@ -177,14 +170,14 @@ std::vector<Tiling> weft::searchSorts(const TilingProblem &P,
   const Frame &Loops = P.Loops;
   int64_t Longest = 1, Widest = MaxVector;
   for (const Frame::Reference &Ref : Loops.References)
-    if (int64_t Length = Search.lengthOf(Ref); Length >= Longest) {
+    if (int64_t Length = Search.lengthOf(Ref.Tensor); Length >= Longest) {
       Longest = Length;
       Widest = std::gcd(MaxVector,
                         P.Sizes.refine(Loops.extent(Ref.Inner)).divisor());
     }
   for (const Access &A : Loops.Accesses)
     if (A.Bytes >= Loops.Largest)
-      Widest = std::min<int64_t>(Widest, Target::VectorBytes / A.ElementBytes);
+      Widest = std::min(Widest, fullVector(A));
 
   std::vector<Tiling> Found;
   Tiling C{.Outer = Loops.Outer, .Inner = Loops.References[0].Inner};
@@ -206,7 +199,5 @@ std::vector<Tiling> weft::searchSorts(const TilingProblem &P,
             Search.estimate(C))
           Found.push_back(C);
       }
-  std::ranges::stable_sort(Found, {}, &Tiling::Micros);
-  Found.resize(std::min(Found.size(), MaxCandidates));
   return Found;
 }

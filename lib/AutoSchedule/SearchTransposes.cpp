@@ -68,10 +68,8 @@ void TransposeSearch::stageAlong(Tiling &C, const FactorList &Along, Factor X) {
   C.Staged.clear();
   for (const Access &A : Loops.Accesses)
     if (mustTranspose(A) && A.Strides.back().first == X)
-      stage(
-          Loops, C, A,
-          std::max<int64_t>(
-              Model.width(A, Along, Target::VectorBytes / A.ElementBytes), 1));
+      stage(Loops, C, A,
+            std::max<int64_t>(Model.width(A, Along, fullVector(A)), 1));
 }
 
 /// Returns the vector with which the large accesses that are not staged can
@@ -81,9 +79,8 @@ int64_t TransposeSearch::widestDirect(const FactorList &Along, Factor X) {
   for (const Access &A : Loops.Accesses) {
     if (!Loops.isLarge(A) || (mustTranspose(A) && A.Strides.back().first == X))
       continue;
-    int64_t Most = Target::VectorBytes / A.ElementBytes,
-            Width = Model.width(A, Along, Most);
-    if (Width && Width < Most)
+    int64_t Width = Model.width(A, Along, fullVector(A));
+    if (Width && Width < fullVector(A))
       Vector = std::min(Vector, Width);
   }
   return Vector;
@@ -92,14 +89,10 @@ int64_t TransposeSearch::widestDirect(const FactorList &Along, Factor X) {
 /// Stages the accesses that conflict, and finds the width of all vectors.
 /// \p Run is the contiguous part of the outer side.
 void TransposeSearch::chooseTileVectors(Tiling &C, const FactorList &Run) {
-  auto Both = [](FactorList First, const FactorList &Second) {
-    First.append(Second);
-    return First;
-  };
   FactorList AlongInner =
-      C.InnerTile == Model.extent(C.Inner) ? Both(C.Outer, C.Inner) : C.Inner;
+      C.InnerTile == Model.extent(C.Inner) ? joined(C.Outer, C.Inner) : C.Inner;
   FactorList AlongOuter =
-      C.OuterTile == Model.extent(Run) ? Both(C.Inner, Run) : C.Outer;
+      C.OuterTile == Model.extent(Run) ? joined(C.Inner, Run) : C.Outer;
   stageAlong(C, AlongInner, C.Inner.back());
   C.Vector = widestDirect(AlongOuter, C.Inner.back());
 }
@@ -160,7 +153,7 @@ void TransposeSearch::alignTile(Tiling C, const Access &Lead) {
     C.Vector = Vector;
     C.OuterTile = Slots;
     chooseLine(C, Lead);
-    C.OuterUnroll = llvm::divideCeil(Slots * C.InnerTile, C.block() * Vector);
+    C.OuterUnroll = divideCeil(Slots * C.InnerTile, C.block() * Vector);
     C.OuterTile -= C.Alignment;
     Found.add(C);
   }
@@ -185,8 +178,7 @@ void TransposeSearch::flatTiles() {
   int64_t Narrowest = Model.Widest;
   for (const Access &A : Loops.Accesses)
     if (Loops.isLarge(A))
-      Narrowest =
-          std::min<int64_t>(Narrowest, Target::VectorBytes / A.ElementBytes);
+      Narrowest = std::min(Narrowest, fullVector(A));
   for (int64_t OuterTile : tileSides(Run))
     for (int64_t InnerTile : tileSides(C.Inner))
       for (int64_t Threads : {256, 128}) {
@@ -205,7 +197,7 @@ void TransposeSearch::flatTiles() {
           Tiling With = C;
           With.Vector = Vector;
           chooseLine(With, *Lead);
-          With.OuterUnroll = llvm::divideCeil(Elements, Threads * Vector);
+          With.OuterUnroll = divideCeil(Elements, Threads * Vector);
           Found.add(With);
           if (Vector == C.Vector) {
             alignTile(With, *Lead);
@@ -233,8 +225,7 @@ void TransposeSearch::crosswiseRows(Tiling C) {
     return uint64_t(Lead->stride(X) - 1) > uint64_t(Lead->stride(Y) - 1);
   });
   C.Crosswise = true;
-  int64_t Widest =
-      widestDirect(C.AlongInner ? C.Inner : C.Outer, Across.back());
+  int64_t Widest = widestDirect(C.along(), Across.back());
   for (int64_t Vector : powersOfTwo(std::max<int64_t>(Widest / 2, 1), Widest))
     for (int64_t Lanes : powersOfTwo(4, 64))
       for (int64_t Block : {128, 256, 512})

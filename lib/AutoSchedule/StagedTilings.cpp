@@ -65,11 +65,9 @@ void ProductProblem::estimateStaged(ProductTiling &C) const {
   double Needed = OtherRegisters + !Staged->IsAsync * OperandRegisters + Sums +
                   (FeederDepth ? std::max(Scores, Sums + Scores / 2) : 0);
   C.Registers = llvm::alignTo(uint64_t(std::min(Needed, MaxRegisters)), 8);
-  C.BlocksPerSM = std::min<int64_t>(
-      Target::RegistersPerSM / (C.Registers * C.block()),
-      T.SharedPerSM / (C.Stages * StageBytes + OtherBytes + Reserved));
-  double Tiles = double(Batch) * divideCeil(Rows, C.rows()) *
-                 divideCeil(Columns, C.columns()) * C.Cluster * C.Splits;
+  C.BlocksPerSM = C.blocksThatFit(
+      T, C.block(), C.Stages * StageBytes + OtherBytes + Reserved);
+  double Tiles = tiles(C) * C.Cluster * C.Splits;
   C.Blocks = C.Resident ? C.Resident : Tiles;
 
   double Issue = T.share(T.Card.WarpInstructions),
@@ -150,8 +148,7 @@ void ProductProblem::searchStaged(
   int64_t Line = Tile::LineBytes / sizeOf(Staged->Operands);
   auto ChooseStages = [&](ProductTiling C) {
     auto [Stage, Other] = stagedBytes(C);
-    int64_t Across = divideCeil(Columns, C.columns()),
-            Tiles = Batch * divideCeil(Rows, C.rows()) * Across;
+    int64_t Across = divideCeil(Columns, C.columns());
     for (int64_t Blocks : {1, 2, 3}) {
       C.Stages = std::min<int64_t>(
           (double(T.SharedPerSM) / Blocks - Reserved - Other) / Stage,
@@ -164,7 +161,7 @@ void ProductProblem::searchStaged(
       if (Priced.BlocksPerSM < Blocks)
         return;
       if (int64_t Slots = Priced.BlocksPerSM * T.Multiprocessors;
-          !FeederDepth && C.ways() == 1 && Tiles > Slots)
+          !FeederDepth && C.ways() == 1 && tiles(C) > Slots)
         C.Resident = Slots;
       for (C.Band = FixedColumns && C.Resident ? MaxBand : 1; Across % C.Band;)
         --C.Band;
@@ -173,9 +170,7 @@ void ProductProblem::searchStaged(
     }
   };
   auto ChooseDepth = [&](ProductTiling C) {
-    int64_t Sums = C.rows() * C.columns() * Pieces * Products / C.block(),
-            Tiles = Batch * divideCeil(Rows, C.rows()) *
-                    divideCeil(Columns, C.columns());
+    int64_t Sums = C.rows() * C.columns() * Pieces * Products / C.block();
     if (Sums > MaxSums)
       return;
     for (int64_t Deep :
@@ -183,7 +178,8 @@ void ProductProblem::searchStaged(
       C.DepthLanes = Deep;
       ChooseStages(C);
       for (int64_t Ways = 2;
-           Ways <= MaxWays && Company * Tiles * Ways <= 2 * T.Multiprocessors &&
+           Ways <= MaxWays &&
+           Company * tiles(C) * Ways <= 2 * T.Multiprocessors &&
            Ways * MinSteps * Deep <= Depth && !ResultStatistics;
            Ways *= 2) {
         ProductTiling Shared = C;
@@ -199,13 +195,12 @@ void ProductProblem::searchStaged(
     }
   };
 
-  ProductTiling C{Staged};
   if (FeederDepth && Rows <= Tile::Rows)
     return;
   if (FeederDepth) {
+    ProductTiling C{.Instruction = Staged, .DepthLanes = Depth};
     C.RowLanes = GroupRows;
     C.ColumnLanes = llvm::alignTo(Columns, Staged->columns());
-    C.DepthLanes = Depth;
     for (C.RowWarps = 1; C.RowWarps <= 2 && (C.RowWarps - 1) * GroupRows < Rows;
          ++C.RowWarps)
       ChooseStages(C);
@@ -221,13 +216,11 @@ void ProductProblem::searchStaged(
             (Groups * Unroll > 1 &&
              Groups * Unroll * GroupRows / 2 >= (Turned ? Columns : Rows)))
           continue;
-        C.Turned = Turned;
-        std::tie(C.RowLanes, C.RowWarps, C.RowUnroll, C.ColumnLanes,
-                 C.ColumnWarps, C.ColumnUnroll) =
-            Turned ? std::tuple<int64_t, int, int, int64_t, int, int>(
-                         Width, 1, 1, GroupRows, Groups, Unroll)
-                   : std::tuple<int64_t, int, int, int64_t, int, int>(
-                         GroupRows, Groups, Unroll, Width, 1, 1);
+        ProductTiling C{.Instruction = Staged, .Turned = Turned};
+        C.RowLanes = Turned ? Width : GroupRows;
+        C.ColumnLanes = Turned ? GroupRows : Width;
+        (Turned ? C.ColumnWarps : C.RowWarps) = Groups;
+        (Turned ? C.ColumnUnroll : C.RowUnroll) = Unroll;
         ChooseDepth(C);
       }
 }

@@ -76,11 +76,6 @@ struct ProductWriter {
   SmallVector<std::string> Deferred;
 
   const std::string &name(ValueId V) const { return Out.S.name(F.Origin[V]); }
-  void ensure(LoopWriter &W, Slot Which);
-  void deal(LoopWriter &W, Slot From, int64_t Size, Slot To);
-  void unroll(LoopWriter &W, Slot From, int64_t Most, Slot To);
-  void merge(LoopWriter &W, Slot First, Slot Second);
-  LoopWriter follow(ValueId V, const LoopWriter &Leader);
 
   LoopWriter
   divideAmongBlocks(ValueId V,
@@ -102,45 +97,6 @@ struct ProductWriter {
   void run();
 };
 } // namespace
-
-/// Gives \p W a loop of one iteration in the slot \p Which, if it has none.
-void ProductWriter::ensure(LoopWriter &W, Slot Which) {
-  if (W.has(Which))
-    return;
-  Out.run("split", W.Name, int64_t(W.Loops.size() - 1), Expr(1));
-  W.Loops.push_back({Which, 1});
-}
-
-/// Takes exactly \p Size iterations off \p From, be they idle.
-void ProductWriter::deal(LoopWriter &W, Slot From, int64_t Size, Slot To) {
-  if (Size > 1)
-    ensure(W, From);
-  W.split(From, Size, To);
-}
-
-/// Takes as many as there are, up to \p Most.
-void ProductWriter::unroll(LoopWriter &W, Slot From, int64_t Most, Slot To) {
-  if (W.has(From))
-    W.split(From, std::min(Most, W.Loops[W.find(From)].second.max()), To);
-}
-
-void ProductWriter::merge(LoopWriter &W, Slot First, Slot Second) {
-  W.arrange([](unsigned L) { return L; });
-  int64_t At = W.find(First);
-  if (!W.has(First) || !W.has(Second))
-    return W.rename(Second, First);
-  Out.run("merge", W.Name, At);
-  W.Loops[At].second = W.Loops[At].second * W.Loops[At + 1].second;
-  W.Loops.erase(W.Loops.begin() + At + 1);
-}
-
-LoopWriter ProductWriter::follow(ValueId V, const LoopWriter &Leader) {
-  LoopWriter W = Leader;
-  W.Name = name(V);
-  if (W.Name != Leader.Name)
-    Out.run("set_loop_domain", W.Name, Out.named("like", Leader.Name));
-  return W;
-}
 
 /// Merges \p V's factors by their roles, and leaves Rows and Columns as what
 /// one block has.
@@ -170,7 +126,7 @@ ProductWriter::divideAmongBlocks(ValueId V,
   for (auto &[L, Extent] : W.Loops)
     L = Place(L).first;
   W.mergeEquals();
-  ensure(W, BatchGrid);
+  W.ensure(BatchGrid);
 
   bool Tiled = false;
   for (auto [Axis, Grid, Size] : {std::tuple(Rows, RowGrid, C.rows()),
@@ -179,7 +135,7 @@ ProductWriter::divideAmongBlocks(ValueId V,
       continue;
     // Inside a tiled axis, a tile must have its full size for threads to tell
     // which block they are in.
-    const Expr &Extent = W.Loops[W.find(Axis)].second;
+    Expr Extent = W.extent(Axis);
     if (!Tiled && Extent.isConstant() && Extent.constant() <= Size)
       continue;
     W.rename(Axis, Grid);
@@ -189,7 +145,7 @@ ProductWriter::divideAmongBlocks(ValueId V,
       Out.run("reverse", W.Name, W.find(Grid));
     Tiled = true;
   }
-  W.arrange([](unsigned L) { return L; });
+  W.arrange();
   return W;
 }
 
@@ -207,20 +163,20 @@ void ProductWriter::divideAmongWarps(LoopWriter &W) {
   // A fixed order may ask for more warps than the axis has tiles. Those split
   // off a single iteration would belong to no axis, and so not be reduced.
   for (auto [Size, To] : Digits)
-    if (To == Long || W.Loops[W.find(Serial)].second != 1)
+    if (To == Long || W.extent(Serial) != 1)
       W.split(Serial, Size, To, /*KeepOuter=*/true);
-  W.arrange([](unsigned L) { return L; });
+  W.arrange();
 }
 
 /// A feeder's own depth takes the lanes that the columns have in the product
 /// after it, so that each lane gets the elements that it needs there.
 void ProductWriter::dealToLanes(LoopWriter &W, int64_t FeederRun) {
   Slot Across = FeederRun ? FeederDepth : Columns;
-  deal(W, Across, FeederRun ? FeederRun : C.ColumnRun, ColumnRun);
-  deal(W, Across, C.ColumnLanes, C.AlongDepth ? HighLanes : LowLanes);
-  deal(W, Depth, C.DepthRun, DepthRun);
-  deal(W, Depth, C.DepthLanes, DepthLanes);
-  deal(W, Groups, C.GroupLanes, GroupLanes);
+  W.deal(Across, FeederRun ? FeederRun : C.ColumnRun, ColumnRun);
+  W.deal(Across, C.ColumnLanes, C.AlongDepth ? HighLanes : LowLanes);
+  W.deal(Depth, C.DepthRun, DepthRun);
+  W.deal(Depth, C.DepthLanes, DepthLanes);
+  W.deal(Groups, C.GroupLanes, GroupLanes);
 }
 
 /// A sum's terms may come in any order. So the instruction's depth is made of
@@ -234,19 +190,19 @@ void ProductWriter::dealToInstruction(LoopWriter &W, int64_t FeederRun,
               : Chained ? Columns
                         : Rows,
        Deep = FeederRun ? FeederDepth : Depth;
-  deal(W, Columns, FeederRun ? 1 : C.ColumnRun, ColumnRun);
-  deal(W, Tall, Tile::RowLanes, TileRowLanes);
-  Multiplies ? deal(W, Tall, Halves, TileHalf)
-             : unroll(W, Tall, Halves, TileHalf);
-  deal(W, Wide, Pair, TilePair);
+  W.deal(Columns, FeederRun ? 1 : C.ColumnRun, ColumnRun);
+  W.deal(Tall, Tile::RowLanes, TileRowLanes);
+  Multiplies ? W.deal(Tall, Halves, TileHalf)
+             : W.unroll(Tall, Halves, TileHalf);
+  W.deal(Wide, Pair, TilePair);
   // A lane's sums in two of a feeder's tiles are its run in the next product.
   if (FeederRun)
-    deal(W, Wide, Tile::Right / Pair, DepthRun);
-  deal(W, Wide, Tile::ColumnLanes, TileColumnLanes);
-  deal(W, Deep, Tile::Right, TileDepthRun);
-  deal(W, Deep, (FeederRun ? FeederRun : C.DepthRun) / Tile::Right,
-       FeederRun ? ColumnRun : DepthRun);
-  deal(W, Deep, Tile::ColumnLanes, TileDepthLanes);
+    W.deal(Wide, Tile::Right / Pair, DepthRun);
+  W.deal(Wide, Tile::ColumnLanes, TileColumnLanes);
+  W.deal(Deep, Tile::Right, TileDepthRun);
+  W.deal(Deep, (FeederRun ? FeederRun : C.DepthRun) / Tile::Right,
+         FeederRun ? ColumnRun : DepthRun);
+  W.deal(Deep, Tile::ColumnLanes, TileDepthLanes);
 }
 
 /// Deals a warp's tile to its lanes. \p FeederRun is set for a feeder and for
@@ -258,29 +214,28 @@ void ProductWriter::divideTile(LoopWriter W, Reduction::KindTy Kind,
                     (Kind == Reduction::Product || Kind == Reduction::Feeder);
   C.Instruction ? dealToInstruction(W, FeederRun, Multiplies)
                 : dealToLanes(W, FeederRun);
-  unroll(W, Rows, C.RowUnroll, RowUnroll);
-  deal(W, Rows, C.RowWarps, RowWarps);
-  unroll(W, Columns, C.ColumnUnroll, ColumnUnroll);
-  deal(W, Columns, C.ColumnWarps, ColumnWarps);
-  unroll(W, Depth, C.DepthUnroll, DepthUnroll);
-  if (FeederRun)
-    unroll(W, FeederDepth,
-           std::max<int64_t>((C.Instruction ? MaxFeederElements
-                                            : 4 * MaxFeederElements /
-                                                  (C.RowUnroll * C.DepthRun *
-                                                   C.DepthUnroll)) /
-                                 FeederRun,
-                             1),
-           ColumnUnroll);
+  W.unroll(Rows, C.RowUnroll, RowUnroll);
+  W.deal(Rows, C.RowWarps, RowWarps);
+  W.unroll(Columns, C.ColumnUnroll, ColumnUnroll);
+  W.deal(Columns, C.ColumnWarps, ColumnWarps);
+  W.unroll(Depth, C.DepthUnroll, DepthUnroll);
+  if (FeederRun) {
+    int64_t Elements = C.Instruction
+                           ? MaxFeederElements
+                           : 4 * MaxFeederElements /
+                                 (C.RowUnroll * C.DepthRun * C.DepthUnroll);
+    W.unroll(FeederDepth, std::max<int64_t>(Elements / FeederRun, 1),
+             ColumnUnroll);
+  }
   // A total lacks the depth, and a serial loop there would only be in its way.
   for (auto &[L, Extent] : W.Loops)
     if (L >= Rows)
       L = L >= Depth && Kind != Reduction::Total ? InnerSerial : GroupUnroll;
 
   if (Multiplies) {
-    merge(W, TileHalf, TileRowLanes);
-    merge(W, TileColumnLanes, TilePair);
-    merge(W, TileDepthLanes, TileDepthRun);
+    W.merge(TileHalf, TileRowLanes);
+    W.merge(TileColumnLanes, TilePair);
+    W.merge(TileDepthLanes, TileDepthRun);
     W.rename(TileHalf, Rows);
     W.rename(TileColumnLanes, Columns);
     W.rename(TileDepthLanes, Depth);
@@ -296,7 +251,7 @@ void ProductWriter::makeResident(LoopWriter &W) {
     return;
   W.split(ColumnGrid, C.Band, BandGrid);
   for (Slot Next : {ColumnGrid, RowGrid, BandGrid})
-    merge(W, BatchGrid, Next);
+    W.merge(BatchGrid, Next);
   W.rename(BatchGrid, Rounds);
   W.split(Rounds, C.Resident, BatchGrid, /*KeepOuter=*/true);
 }
@@ -312,21 +267,20 @@ void ProductWriter::divideStaged(LoopWriter W, Reduction::KindTy Kind,
                                                 : C.Turned ? Rows
                                                            : Columns;
   makeResident(W);
-  deal(W, Tall, Tile::Rows * C.Instruction->Warps, TileHalf);
-  deal(W, Wide,
-       Feeds      ? C.DepthLanes
-       : C.Turned ? C.RowLanes
-                  : C.ColumnLanes,
-       TileColumnLanes);
-  deal(W, Tall, C.RowUnroll * C.ColumnUnroll, RowUnroll);
-  deal(W, Tall, C.RowWarps * C.ColumnWarps, RowWarps);
+  W.deal(Tall, Tile::Rows * C.Instruction->Warps, TileHalf);
+  W.deal(Wide,
+         Feeds      ? C.DepthLanes
+         : C.Turned ? C.RowLanes
+                    : C.ColumnLanes,
+         TileColumnLanes);
+  W.deal(Tall, C.RowUnroll * C.ColumnUnroll, RowUnroll);
+  W.deal(Tall, C.RowWarps * C.ColumnWarps, RowWarps);
   if (Multiplies) {
     Slot Deep = Feeds ? FeederDepth : Depth;
-    deal(W, Deep,
-         Feeds ? llvm::alignTo(W.Loops[W.find(Deep)].second.max(),
-                               C.Instruction->depth())
-               : C.DepthLanes,
-         TileDepthLanes);
+    W.deal(Deep,
+           Feeds ? llvm::alignTo(W.extent(Deep).max(), C.Instruction->depth())
+                 : C.DepthLanes,
+           TileDepthLanes);
   } else {
     W.rename(TileHalf, HighLanes);
     W.split(HighLanes, Tile::RowLanes, TileRowLanes);
@@ -371,8 +325,8 @@ void ProductWriter::divideResults(LoopWriter &W) {
   constexpr int64_t MaxRun = 8;
   if (C.Stages)
     return divideStaged(W, Reduction::OfResults);
-  merge(W, Rows, Columns);
-  int64_t Count = W.has(Rows) ? W.Loops[W.find(Rows)].second.constant() : 1;
+  W.merge(Rows, Columns);
+  int64_t Count = W.extent(Rows).constant();
   if (Count >= MaxRun * C.block())
     W.split(Rows, MaxRun, ColumnRun);
   // A fixed order may leave the sums fewer warps than this, and an instruction
@@ -387,26 +341,26 @@ void ProductWriter::divideResults(LoopWriter &W) {
 /// Has the block's warps reduce whole rows of the small operand.
 void ProductWriter::divideRows(LoopWriter W) {
   constexpr int64_t Run = 8, RowsOfWarp = 4, MaxUnroll = 4;
-  merge(W, Groups, Depth);
-  int64_t Count = W.has(Rows) ? W.Loops[W.find(Rows)].second.constant() : 1,
+  W.merge(Groups, Depth);
+  int64_t Count = W.extent(Rows).constant(),
           Warps = std::min(nextPowerOfTwo(divideCeil(Count, RowsOfWarp)),
                            C.warps());
-  unroll(W, Rows, divideCeil(Count, Warps), RowUnroll);
-  deal(W, Rows, Warps, RowWarps);
+  W.unroll(Rows, divideCeil(Count, Warps), RowUnroll);
+  W.deal(Rows, Warps, RowWarps);
   // With the product's own digits, the two share their loads.
   bool Alike = !C.Instruction && C.DepthLanes == Target::WarpSize &&
                Count <= RowsOfWarp && C.DepthRun <= Run;
   int64_t Each = Target::WarpSize * Run * C.warps() / Warps,
-          Length = Out.S.sizes().extentHint(W.Loops[W.find(Groups)].second);
-  deal(W, Groups, Alike ? C.DepthRun : Run, DepthRun);
-  deal(W, Groups, Target::WarpSize, DepthLanes);
-  unroll(W, Groups,
-         Alike && C.DepthWarps == C.warps()
-             ? C.DepthUnroll
-             : std::min<int64_t>(divideCeil(Length, Each),
-                                 Count > 4 * C.warps() ? 1 : MaxUnroll),
-         DepthUnroll);
-  deal(W, Groups, C.warps() / Warps, DepthWarps);
+          Length = Out.S.sizes().extentHint(W.extent(Groups));
+  W.deal(Groups, Alike ? C.DepthRun : Run, DepthRun);
+  W.deal(Groups, Target::WarpSize, DepthLanes);
+  W.unroll(Groups,
+           Alike && C.DepthWarps == C.warps()
+               ? C.DepthUnroll
+               : std::min<int64_t>(divideCeil(Length, Each),
+                                   Count > 4 * C.warps() ? 1 : MaxUnroll),
+           DepthUnroll);
+  W.deal(Groups, C.warps() / Warps, DepthWarps);
   W.rename(Groups, InnerSerial);
   W.rename(Rows, RowUnroll);
   W.rename(Columns, ColumnUnroll);
@@ -448,7 +402,7 @@ int64_t ProductWriter::runOfFeeder(ValueId V) const {
   for (const Access &A : Loops.Accesses)
     if (A.movesAlong(Own) && A.Bytes > Most) {
       Most = A.Bytes;
-      Run = Target::VectorBytes / A.ElementBytes;
+      Run = fullVector(A);
     }
   int64_t Lanes = C.Instruction ? Tile::ColumnLanes : C.ColumnLanes;
   while (Run > 1 && Length % (Run * Lanes))
@@ -482,14 +436,14 @@ void ProductWriter::run() {
   for (const Contraction::Result &R : Roles.Results)
     if (F[R.V].Opcode != Op::Reduce && !R.Late && C.Splits == 1) {
       LoopWriter W = R.StandsFor ? divideAmongBlocks(R.V, &*R.StandsFor)
-                                 : follow(R.V, Main);
+                                 : Main.copyTo(name(R.V));
       divideResults(W);
     }
   for (const Reduction &R : Roles.Reductions)
     if (R.Kind == Reduction::OfRows)
-      divideRows(follow(R.V, Main));
+      divideRows(Main.copyTo(name(R.V)));
     else if (R.Kind == Reduction::OfResults)
-      deferStaged(R.V, follow(R.V, Main), R.Kind);
+      deferStaged(R.V, Main.copyTo(name(R.V)), R.Kind);
   divideAmongWarps(Main);
 
   // Each takes its leader's loops before any is divided further.
@@ -504,9 +458,9 @@ void ProductWriter::run() {
   for (const Reduction &R : Roles.Reductions)
     if (R.Kind == Reduction::OfGroup && Feeder) {
       auto [Leader, W, Run] = Writers[*Feeder];
-      Writers.emplace_back(R, follow(R.V, W), Run);
+      Writers.emplace_back(R, W.copyTo(name(R.V)), Run);
     } else if (R.Kind > Reduction::Feeder && R.Kind <= Reduction::Total) {
-      Writers.emplace_back(R, follow(R.V, Main), 0);
+      Writers.emplace_back(R, Main.copyTo(name(R.V)), 0);
     }
   for (auto &[R, W, Run] : Writers)
     if (C.Stages)

@@ -83,15 +83,12 @@ struct TilingWriter {
   SmallVector<std::string> InShared, Hoisted, EachRound;
 
   const std::string &name(ValueId V) const { return Out.S.name(F.Origin[V]); }
-  int64_t vectorOf(bool OnInner) const {
-    return OnInner ? C.innerVector() : C.outerVector();
-  }
   void groupFactors(LoopWriter &W, const Frame::Reference &Ref, bool IsFirst);
   void alignRows(LoopWriter &W);
   void divideAmongBlocks(LoopWriter &W);
   void spreadRows(LoopWriter &W);
   void divideAmongThreads(LoopWriter &W);
-  void divideStaged(LoopWriter &W, int64_t Width);
+  void divideStaged(LoopWriter W, int64_t Width);
   void defer(const LoopWriter &W);
   void addStagedAccesses();
   void addCache(ValueId Input);
@@ -169,9 +166,8 @@ void TilingWriter::divideAmongBlocks(LoopWriter &W) {
   }
   auto Divide = [&](Slot Axis, int64_t Size, Slot Rest, int64_t Ways,
                     Slot Among) {
-    if (!W.has(Axis) ||
-        (Ways == 1 && W.Loops[W.find(Axis)].second.isConstant() &&
-         W.Loops[W.find(Axis)].second.constant() <= Size))
+    if (!W.has(Axis) || (Ways == 1 && W.extent(Axis).isConstant() &&
+                         W.extent(Axis).constant() <= Size))
       return;
     W.rename(Axis, Rest);
     W.split(Rest, Size, Axis, /*KeepOuter=*/Ways > 1);
@@ -185,8 +181,7 @@ void TilingWriter::divideAmongBlocks(LoopWriter &W) {
   // If the side with fewer tiles varies fastest, neighbours along both sides
   // run close in time, and L2 merges the sectors that they share.
   if (C.Transposes && W.has(OuterGrid) && W.has(InnerGrid) &&
-      Out.S.sizes().hint(W.Loops[W.find(OuterGrid)].second -
-                         W.Loops[W.find(InnerGrid)].second) < 0)
+      Out.S.sizes().hint(W.extent(OuterGrid) - W.extent(InnerGrid)) < 0)
     std::swap(W.Loops[W.find(OuterGrid)].first,
               W.Loops[W.find(InnerGrid)].first);
   if (Backwards && W.has(OuterGrid) && !C.Persistent)
@@ -209,7 +204,7 @@ void TilingWriter::divideAmongThreads(LoopWriter &W) {
   if (C.Transposes) {
     if (C.Pitch)
       alignRows(W);
-    Expr Side = W.Loops[W.find(Outer)].second;
+    Expr Side = W.extent(Outer);
     W.split(Outer, C.Pitch || exactDiv(Side, C.Line) ? C.Line : Side, Head);
     return flattenTile(W, C.Vector, C.block());
   }
@@ -230,9 +225,9 @@ void TilingWriter::divideAmongThreads(LoopWriter &W) {
       W.split(Axis, C.InnerUnroll, ScanUnroll,
               /*KeepOuter=*/C.InnerThreads > 1);
     // The shorter rows beside a sort are spread over all threads too.
-    int64_t Width = vectorOf(OnInner);
+    int64_t Width = OnInner ? C.innerVector() : C.outerVector();
     while (Loops.Sorts && Width > 1 && W.has(Axis) &&
-           W.Loops[W.find(Axis)].second.max() <= Width / 2 * C.InnerThreads)
+           W.extent(Axis).max() <= Width / 2 * C.InnerThreads)
       Width /= 2;
     W.split(Axis, Width, Vector,
             /*KeepOuter=*/(OnInner ? C.InnerThreads : C.OuterThreads) > 1);
@@ -243,7 +238,7 @@ void TilingWriter::divideAmongThreads(LoopWriter &W) {
 }
 
 /// Deals a staged tensor's tile to the threads in the order of its own memory.
-void TilingWriter::divideStaged(LoopWriter &W, int64_t Width) {
+void TilingWriter::divideStaged(LoopWriter W, int64_t Width) {
   flattenTile(W, Width, C.block(), C.Crosswise == C.AlongInner ? Inner : Outer);
   W.parallelize(kindOf);
 }
@@ -380,12 +375,8 @@ void TilingWriter::run() {
     if (C.Pitch && !C.Transposes && !I)
       alignRows(W);
     divideAmongBlocks(W);
-    for (auto &[Name, Width] : Staged) {
-      LoopWriter Own = W;
-      Own.Name = Name;
-      Out.run("set_loop_domain", Name, Out.named("like", W.Name));
-      divideStaged(Own, Width);
-    }
+    for (auto &[Name, Width] : Staged)
+      divideStaged(W.copyTo(Name), Width);
     divideAmongThreads(W);
     W.parallelize(kindOf);
     if (Staged.empty() && Loops.References.size() == 1)

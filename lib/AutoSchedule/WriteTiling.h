@@ -73,6 +73,10 @@ public:
            Loops.begin();
   }
   bool has(unsigned Which) const { return find(Which) < int64_t(Loops.size()); }
+  /// The extent of the loop in the slot \p Which, or 1 if there is none.
+  Expr extent(unsigned Which) const {
+    return has(Which) ? Loops[find(Which)].second : 1;
+  }
   void rename(unsigned From, unsigned To) {
     if (has(From))
       Loops[find(From)].first = To;
@@ -91,6 +95,26 @@ public:
     Out.run("split", Name, At, Size);
     Extent = exactDiv(Extent, Size).value_or(ceilDiv(Extent, Size));
     Loops.insert(Loops.begin() + At + 1, {Low, Size});
+  }
+
+  /// Gives the slot \p Which a loop of one iteration, if it has none.
+  void ensure(unsigned Which) {
+    if (has(Which))
+      return;
+    Out.run("split", Name, int64_t(Loops.size() - 1), Expr(1));
+    Loops.push_back({Which, 1});
+  }
+
+  /// Takes exactly \p Size iterations off \p From, be they idle.
+  void deal(unsigned From, int64_t Size, unsigned To) {
+    if (Size > 1)
+      ensure(From);
+    split(From, Size, To);
+  }
+
+  /// Takes as many as there are, up to \p Most.
+  void unroll(unsigned From, int64_t Most, unsigned To) {
+    split(From, std::min(Most, extent(From).max()), To);
   }
 
   void align(unsigned Which, int64_t To, const Expr &Pitch) {
@@ -112,8 +136,17 @@ public:
     }
   }
 
-  /// Sorts the loops by \p Rank.
-  void arrange(llvm::function_ref<size_t(unsigned)> Rank) {
+  /// Gives the tensor \p Other these loops, and returns its writer.
+  LoopWriter copyTo(const std::string &Other) const {
+    LoopWriter W = *this;
+    W.Name = Other;
+    if (Other != Name)
+      Out.run("set_loop_domain", Other, Out.named("like", Name));
+    return W;
+  }
+
+  /// Sorts the loops by \p Rank, or else by their slots.
+  void arrange(llvm::function_ref<size_t(unsigned)> Rank = std::identity()) {
     AxisList Order = axisRange(0, Loops.size());
     llvm::stable_sort(Order, [&](int64_t A, int64_t B) {
       return Rank(Loops[A].first) < Rank(Loops[B].first);
@@ -124,22 +157,32 @@ public:
         Loops, [&](auto &A, auto &B) { return Rank(A.first) < Rank(B.first); });
   }
 
+  /// Merges the loop at the position \p At with the next.
+  void mergeAt(int64_t At) {
+    Out.run("merge", Name, At);
+    Loops[At].second = Loops[At].second * Loops[At + 1].second;
+    Loops.erase(Loops.begin() + At + 1);
+  }
+
   /// Merges neighbouring loops that have the same slot.
   void mergeEquals() {
-    for (int64_t At = 0; At + 1 < int64_t(Loops.size());) {
-      if (Loops[At].first != Loops[At + 1].first) {
-        ++At;
-        continue;
-      }
-      Out.run("merge", Name, At);
-      Loops[At].second = Loops[At].second * Loops[At + 1].second;
-      Loops.erase(Loops.begin() + At + 1);
-    }
+    for (size_t At = 0; At < Loops.size(); ++At)
+      while (At + 1 < Loops.size() && Loops[At].first == Loops[At + 1].first)
+        mergeAt(At);
+  }
+
+  /// Merges the loop \p Second into \p First, which it must follow once the
+  /// loops are sorted. Either may be missing.
+  void merge(unsigned First, unsigned Second) {
+    arrange();
+    if (has(First) && has(Second))
+      return mergeAt(find(First));
+    rename(Second, First);
   }
 
   /// Sorts the loops by their slots, and gives each its kind.
   void parallelize(LoopKind (*KindOf)(unsigned)) {
-    arrange([](unsigned L) { return L; });
+    arrange();
     for (auto [At, L] : llvm::enumerate(Loops)) {
       LoopKind Kind = KindOf(L.first);
       if (Kind != LoopKind::Serial && L.second != 1)

@@ -5,6 +5,11 @@
 #include "weft/AutoSchedule/Tiling.h"
 
 namespace weft {
+/// The elements of \p A in the widest vector that there is.
+inline int64_t fullVector(const Frame::Access &A) {
+  return Target::VectorBytes / A.ElementBytes;
+}
+
 /// Estimates a kernel's time as the smooth maximum of what DRAM, the caches,
 /// the instruction issue and the latency of its waves each allow.
 class CostModel : public TilingProblem {

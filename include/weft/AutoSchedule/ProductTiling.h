@@ -13,7 +13,7 @@
 #include "weft/Trace/MatrixInstructions.h"
 
 namespace weft {
-struct ProductTiling {
+struct ProductTiling : Estimate {
   const MatrixInstruction *Instruction = nullptr;
   /// A lane has a run of neighbours, lanes follow one another, and the warp
   /// then repeats both. An instruction's whole side counts as its lanes.
@@ -36,9 +36,6 @@ struct ProductTiling {
   /// of the columns before they go down, so that they share operands in L2.
   int64_t Resident = 0, Band = 1;
 
-  /// The cost model fills in these estimates.
-  unsigned Registers = 0, BlocksPerSM = 1;
-  double Blocks = 1, Micros = 0;
   /// One that exceeds the target's registers or shared memory is a last resort.
   bool Fits = true;
 
@@ -98,6 +95,8 @@ struct ProductProblem {
   /// Whether the columns have the same number at all sizes.
   bool FixedColumns = false;
 
+  /// How many tiles of \p C the results make.
+  double tiles(const ProductTiling &C) const;
   /// How many tiles of \p C the depth or the groups make.
   int64_t tilesToSum(const ProductTiling &C) const;
   /// The iterations of one of \p C's warps that a mask is likely to leave.

@@ -17,7 +17,19 @@ struct Coefficients {
 #include "weft/AutoSchedule/Coefficients.def"
 };
 
-struct Tiling {
+/// What the cost model fills in for a tiling of either kind.
+struct Estimate {
+  unsigned Registers = 0, BlocksPerSM = 1;
+  double Blocks = 1, Micros = 0;
+
+  /// How many blocks of \p Threads a multiprocessor holds, given Registers.
+  int64_t blocksThatFit(const Target &T, int64_t Threads,
+                        double SharedBytes) const;
+  /// The end of the report's "choice".
+  std::string str() const;
+};
+
+struct Tiling : Estimate {
   /// Where a row waits until its reduction is known.
   enum KeepTy : uint8_t {
     Computed, ///< In registers, as the values that were computed from it.
@@ -89,11 +101,12 @@ struct Tiling {
   /// spreads them over the banks of shared memory.
   int64_t RowGap = 1;
 
-  /// The cost model fills in these estimates.
-  unsigned Registers = 0, SharedBytes = 0, BlocksPerSM = 1;
-  double Blocks = 1, Micros = 0;
+  unsigned SharedBytes = 0; ///< The cost model fills this in.
 
   int64_t block() const { return HeadThreads * OuterThreads * InnerThreads; }
+  /// The axis that vectors and lanes run along, and the other one.
+  const FactorList &along() const { return AlongInner ? Inner : Outer; }
+  const FactorList &across() const { return AlongInner ? Outer : Inner; }
   /// The vector's elements along each axis.
   int64_t innerVector() const { return AlongInner ? Vector : 1; }
   int64_t outerVector() const {
