@@ -95,6 +95,20 @@ bool GlobalMemory::isSafe(const InputAccess &Load, ValueId Update) const {
   return Safe;
 }
 
+/// isSafe() takes the loads of a stretch to precede its stores. Where no pass
+/// puts the loads first, this puts the stores that overwrite inputs last.
+void GlobalMemory::delayUpdates() {
+  auto IsUpdate = [&](ir::StepId Id) {
+    auto *Store = B.Result[Id].as<ir::Store>();
+    return Store && llvm::any_of(Updates, [&](const InputAccess &Update) {
+             return Update.At.Buffer == Store->To.Buffer;
+           });
+  };
+  B.Result.rewriteStretches(B.Result.Body, [&](ir::Block &Stretch) {
+    std::ranges::stable_partition(Stretch, std::not_fn(IsUpdate));
+  });
+}
+
 void GlobalMemory::checkUpdates() {
   if (Updates.empty())
     return;
@@ -118,4 +132,6 @@ void GlobalMemory::checkUpdates() {
                                    "' while other threads may read it; store "
                                    "the new content from an earlier kernel");
   }
+  if (!K.Code.runs(ir::Pass::IssueLoads))
+    delayUpdates();
 }

@@ -36,6 +36,7 @@ private:
                     bool Writes);
   bool isRewritten(ValueId V) const;
   bool isSafe(const InputAccess &Load, ValueId Update) const;
+  void delayUpdates();
 };
 } // namespace weft::lower
 
