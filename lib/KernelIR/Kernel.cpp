@@ -42,6 +42,18 @@ std::vector<bool> ir::findLiveSteps(const Part &P) {
   return Live;
 }
 
+std::vector<bool> ir::findNeededSteps(const Part &P, ArrayRef<StepId> Among,
+                                      ArrayRef<StepId> Wanted) {
+  std::vector<bool> Needed(P.Steps.size());
+  for (StepId Id : Wanted)
+    Needed[Id] = true;
+  for (StepId Id : llvm::reverse(Among))
+    if (Needed[Id])
+      for (Value V : P[Id].uses())
+        Needed[V.Of] = true;
+  return Needed;
+}
+
 LiveRanges::LiveRanges(const Part &P)
     : Position(P.Steps.size()), LastUse(P.Steps.size()) {
   unsigned Next = 0;

@@ -187,8 +187,7 @@ void Verifier::verify(const Block &Steps, bool Divergent) {
                                     : !Indices.contains(A.Id);
     }),
           "has an expression with an unbound size or variable");
-    check(!Divergent || !(S.has(Wait) || S.has(Warp) ||
-                          (S.as<Combine>() && S.as<Combine>()->LaneMask)),
+    check(!Divergent || !(S.has(Wait) || S.needsWarp()),
           "needs threads that may be in the other version");
     if (auto *Own = S.as<Get>())
       check(Variables.contains(Own->Variable),

@@ -49,6 +49,10 @@ struct Part {
 /// steps.
 std::vector<bool> findLiveSteps(const Part &P);
 
+/// Finds the \p Wanted steps, and all that they need of the steps \p Among.
+std::vector<bool> findNeededSteps(const Part &P, ArrayRef<StepId> Among,
+                                  ArrayRef<StepId> Wanted);
+
 /// Where each step stands in the order of walk(), and where its last user does.
 struct LiveRanges {
   std::vector<unsigned> Position, LastUse;

@@ -379,6 +379,14 @@ struct Step {
   SmallVector<const Block *, 2> blocks() const;
   /// Where each of its lanes takes effect, if it has a predicate.
   ArrayRef<Predicate> predicates() const;
+  /// Whether an equal step always gives the same values.
+  bool isPure() const {
+    return has(Pure) && !(as<Load>() && as<Load>()->Mutable);
+  }
+  /// Whether all threads of a warp must run it together.
+  bool needsWarp() const {
+    return has(Warp) || (as<Combine>() && as<Combine>()->LaneMask);
+  }
   /// Whether it is a Load from global memory.
   bool loadsGlobal() const;
 

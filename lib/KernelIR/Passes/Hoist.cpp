@@ -5,13 +5,17 @@
 #include "weft/KernelIR/Passes.h"
 #include "weft/Target/Target.h"
 #include "llvm/ADT/BitVector.h"
-#include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace weft;
 using namespace weft::ir;
+
+/// The buffer that the global load \p S reads.
+static const Parameter &sourceOf(const Step &S, const Kernel &K) {
+  return K.Parameters[S.as<Load>()->From.Buffer];
+}
 
 /// Which of \p Steps could run before all of them, and do not use \p Variable.
 static llvm::BitVector findMovable(const Part &P, const Kernel &K,
@@ -21,9 +25,7 @@ static llvm::BitVector findMovable(const Part &P, const Kernel &K,
   const Atom *Varying = Variable.asAtom();
   for (StepId Id : Steps) {
     const Step &S = P[Id];
-    bool Changes =
-        S.as<Load>() &&
-        (!S.loadsGlobal() || K.Parameters[S.as<Load>()->From.Buffer].Written);
+    bool Changes = S.as<Load>() && (!S.loadsGlobal() || sourceOf(S, K).Written);
     Movable[Id] = S.has(Hoistable) && !Changes &&
                   !(Varying && S.mentions([&](const Atom &A) {
                     return A.Hash == Varying->Hash;
@@ -70,31 +72,27 @@ static unsigned loadBeforeWait(Part &P, const Kernel &K) {
   auto First =
       llvm::find_if(P.Body, [&](StepId Id) { return P[Id].has(Wait); });
   ArrayRef<StepId> Later = ArrayRef(P.Body).drop_front(First - P.Body.begin());
-  llvm::BitVector Movable = findMovable(P, K, Later), Chosen(P.Steps.size());
-  llvm::MapVector<unsigned, unsigned> BytesOf;
+  llvm::BitVector Movable = findMovable(P, K, Later);
+  llvm::MapVector<unsigned, Block> LoadsOf;
   for (StepId Id : Later)
     if (auto *L = P[Id].as<Load>(); L && Movable[Id])
-      BytesOf[L->From.Buffer] += sizeOf(P[Id].Results[0].Element);
-  auto Inputs = BytesOf.takeVector();
-  llvm::stable_sort(Inputs, llvm::less_second());
-  llvm::SmallDenseSet<unsigned> Early;
+      LoadsOf[L->From.Buffer].push_back(Id);
+  auto BytesOf = [&](const Block &Loads) {
+    return Loads.size() * sizeOf(P[Loads[0]].Results[0].Element);
+  };
+  auto Inputs = llvm::to_vector(llvm::make_second_range(LoadsOf));
+  std::ranges::stable_sort(Inputs, {}, BytesOf);
+  Block Early;
   unsigned Total = 0;
-  for (auto [Buffer, Bytes] : Inputs)
-    if (Total + Bytes <= MaxBytes) {
-      Early.insert(Buffer);
-      Total += Bytes;
+  for (const Block &Loads : Inputs)
+    if (Total + BytesOf(Loads) <= MaxBytes) {
+      llvm::append_range(Early, Loads);
+      Total += BytesOf(Loads);
     }
   if (!Total)
     return 0;
 
-  for (StepId Id : llvm::reverse(Later)) {
-    if (auto *L = P[Id].as<Load>();
-        L && Movable[Id] && Early.contains(L->From.Buffer))
-      Chosen.set(Id);
-    for (Value V : P[Id].uses())
-      if (Chosen[Id] && Movable[V.Of])
-        Chosen.set(V.Of);
-  }
+  std::vector<bool> Chosen = findNeededSteps(P, Later, Early);
   bool AwaitsCopies = P[*First].as<AwaitCopies>();
   std::stable_partition(First, P.Body.end(),
                         [&](StepId Id) { return Chosen[Id]; });
@@ -148,22 +146,17 @@ static size_t hoistStreamsIn(Part &P, const Kernel &K, Block &Within) {
   auto First =
       llvm::find_if(Within, [&](StepId Id) { return P[Id].has(Boundary); });
   ArrayRef<StepId> Later = ArrayRef(Within).drop_front(First - Within.begin());
-  llvm::BitVector Movable = findMovable(P, K, Later), Chosen(P.Steps.size());
-  size_t Moved = 0;
-  for (StepId Id : llvm::reverse(Later)) {
-    if (Movable[Id] && P[Id].loadsGlobal() &&
-        K.Parameters[P[Id].as<Load>()->From.Buffer].Streamed) {
-      Chosen.set(Id);
-      ++Moved;
-    }
-    for (Value V : P[Id].uses())
-      if (Chosen[Id] && Movable[V.Of])
-        Chosen.set(V.Of);
-    for (Block *Inner : P[Id].blocks())
-      Moved += hoistStreamsIn(P, K, *Inner);
-  }
+  llvm::BitVector Movable = findMovable(P, K, Later);
+  auto Loads = llvm::filter_to_vector(Later, [&](StepId Id) {
+    return Movable[Id] && P[Id].loadsGlobal() && sourceOf(P[Id], K).Streamed;
+  });
+  std::vector<bool> Chosen = findNeededSteps(P, Later, Loads);
   std::stable_partition(First, Within.end(),
                         [&](StepId Id) { return Chosen[Id]; });
+  size_t Moved = Loads.size();
+  for (StepId Id : Within)
+    for (Block *Inner : P[Id].blocks())
+      Moved += hoistStreamsIn(P, K, *Inner);
   return Moved;
 }
 
@@ -180,37 +173,26 @@ std::string ir::hoistStreams(Part &P, const Kernel &K) {
 /// are.
 static size_t loadAhead(Part &P, Block &Within, Step Wait,
                         llvm::function_ref<bool(const Step &)> IsFirst) {
-  auto End =
-      llvm::find_if(Within, [&](StepId Id) { return P[Id].has(Boundary); });
-  llvm::BitVector Chosen(P.Steps.size());
-  size_t Count = 0;
-  for (StepId Id : llvm::reverse(llvm::make_range(Within.begin(), End))) {
-    if (P[Id].loadsGlobal() && IsFirst(P[Id])) {
-      Chosen.set(Id);
-      ++Count;
-    }
-    for (Value V : P[Id].uses())
-      if (Chosen[Id])
-        Chosen.set(V.Of);
-  }
+  auto Stretch = ArrayRef(Within).take_until(
+      [&](StepId Id) { return P[Id].has(Boundary); });
+  auto Loads = llvm::filter_to_vector(Stretch, [&](StepId Id) {
+    return P[Id].loadsGlobal() && IsFirst(P[Id]);
+  });
+  std::vector<bool> Chosen = findNeededSteps(P, Stretch, Loads);
   // An address may depend on what the steps before it write.
-  if (!Count || std::any_of(Within.begin(), End, [&](StepId Id) {
-        auto *Read = P[Id].as<Load>();
-        return Chosen[Id] && (!P[Id].has(Pure) || (Read && Read->Mutable));
+  if (Loads.empty() || llvm::any_of(Stretch, [&](StepId Id) {
+        return Chosen[Id] && !P[Id].isPure();
       }))
     return 0;
-  Within.insert(std::stable_partition(Within.begin(), End,
+  Within.insert(std::stable_partition(Within.begin(), Within.end(),
                                       [&](StepId Id) { return Chosen[Id]; }),
                 P.add(std::move(Wait)));
-  return Count;
+  return Loads.size();
 }
 
 std::string ir::pinStreams(Part &P, const Kernel &K) {
-  auto BufferOf = [&](const Step &S) -> const Parameter & {
-    return K.Parameters[S.as<Load>()->From.Buffer];
-  };
   size_t Early = loadAhead(P, P.Body, {AwaitKernel()}, [&](const Step &S) {
-    return BufferOf(S).Settled && S.Bindings.empty();
+    return sourceOf(S, K).Settled && S.Bindings.empty();
   });
   SmallVector<Block *> Blocks;
   if (!Early)
@@ -222,7 +204,7 @@ std::string ir::pinStreams(Part &P, const Kernel &K) {
   if (K.Threads % Target::WarpSize == 0)
     for (Block *Within : Blocks)
       loadAhead(P, *Within, {SyncWarp()}, [&](const Step &S) {
-        return BufferOf(S).Streamed && !BufferOf(S).Written;
+        return sourceOf(S, K).Streamed && !sourceOf(S, K).Written;
       });
   if (!Early)
     return "";

@@ -4,7 +4,6 @@
 // causal masks, windows and mask tensors are all such conditions.
 #include "weft/KernelIR/Passes.h"
 #include "weft/Target/Target.h"
-#include "llvm/ADT/BitVector.h"
 #include "llvm/ADT/DenseSet.h"
 #include <cmath>
 
@@ -131,19 +130,17 @@ bool Skipper::run() {
   if (!findMasks())
     return false;
   Block &Body = P[LoopId].as<Loop>()->Body;
-  llvm::BitVector Needed(P.Steps.size());
+  Block Tests;
   for (const Mask &M : Masks)
     for (Value V : llvm::make_first_range(M))
-      Needed.set(V.Of);
-  for (StepId Id : llvm::reverse(Body)) {
+      Tests.push_back(V.Of);
+  std::vector<bool> Needed = findNeededSteps(P, Body, Tests);
+  for (StepId Id : Body) {
     // A mask that depends on the scores themselves would save nothing.
     bool Blocked = false;
     P.walk(Id, [&](StepId Inner) { Blocked |= Needed[Inner]; });
     if (Blocked && !P[Id].has(Hoistable))
       return false;
-    for (Value V : P[Id].uses())
-      if (Needed[Id])
-        Needed.set(V.Of);
   }
   auto Rest = std::stable_partition(Body.begin(), Body.end(),
                                     [&](StepId Id) { return Needed[Id]; });

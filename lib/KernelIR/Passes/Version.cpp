@@ -69,8 +69,7 @@ Predicate Versioner::findInterior(const Block &Stretch) const {
     // The threads of a warp may take different versions, so they cannot
     // exchange values inside one. A load that is used later would need a phi,
     // which waits for the data.
-    if (S.has(Warp) || S.as<Send>() ||
-        (S.as<Combine>() && S.as<Combine>()->LaneMask) ||
+    if (S.needsWarp() || S.as<Send>() ||
         (escapes(Id, Stretch) && (S.as<BindIndex>() || S.as<Load>())))
       return {};
     for (const Predicate &When : S.predicates())
