@@ -6,15 +6,25 @@
 #include "TileRings.h"
 
 namespace weft::lower {
+/// How a reduction is spread over a block's threads. Each group of threads
+/// has one result. Within a group, the lanes of a warp combine by shuffles,
+/// and each warp then writes one slot in shared memory.
+struct Spread {
+  unsigned LaneMask = 0;
+  int64_t Lanes = 1, Slots = 1, Groups = 1, Blocks = 1;
+  Expr Lane, Slot, Group;
+  MaybePredicate Active = Predicate();
+};
+
 /// Combines states across whichever kinds of loop a reduction or a scan has:
 /// registers, a serial loop, the lanes of a warp, shared memory and the
 /// cluster.
-class Collectives : PartContext {
+class Collectives : AttemptContext {
 public:
-  Collectives(const PartContext &Context, LoopPoints &Points, StepBuilder &B,
-              SharedStorage &Storage, Evaluator &Values, TileRings &Tiles)
-      : PartContext(Context), Points(Points), B(B), Storage(Storage),
-        Values(Values), Tiles(Tiles) {}
+  Collectives(const AttemptContext &Context, SharedStorage &Storage,
+              Evaluator &Values, TileRings &Tiles)
+      : AttemptContext(Context), Storage(Storage), Values(Values),
+        Tiles(Tiles) {}
 
   /// Sets the states that \p V's emitted loop number \p Depth carries, if any.
   void initialize(ValueId V, size_t Depth);
@@ -26,15 +36,6 @@ public:
   void sort(ValueId V);
 
 private:
-  /// How a reduction is spread over a block's threads. Each group of threads
-  /// has one result. Within a group, the lanes of a warp combine by shuffles,
-  /// and each warp then writes one slot in shared memory.
-  struct Spread {
-    unsigned LaneMask = 0;
-    int64_t Lanes = 1, Slots = 1, Groups = 1, Blocks = 1;
-    Expr Lane, Slot, Group;
-    MaybePredicate Active = Predicate();
-  };
   struct Accumulation {
     ValueId V;
     SmallVector<State> States;
@@ -59,8 +60,6 @@ private:
     SmallVector<State> Prefix;
     State InWarp; ///< The total of the same run in the lanes before.
   };
-  LoopPoints &Points;
-  StepBuilder &B;
   SharedStorage &Storage;
   Evaluator &Values;
   TileRings &Tiles;

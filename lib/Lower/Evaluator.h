@@ -9,12 +9,11 @@ namespace weft::lower {
 /// Computes elements. It looks for each operand by its index: first in this
 /// thread's registers, then in the block's storage, and otherwise it computes
 /// the operand again.
-class Evaluator : PartContext {
+class Evaluator : AttemptContext {
 public:
-  Evaluator(const PartContext &Context, LoopPoints &Points, StepBuilder &B,
-            SharedStorage &Storage, GlobalMemory &Global)
-      : PartContext(Context), Points(Points), B(B), Storage(Storage),
-        Global(Global) {}
+  Evaluator(const AttemptContext &Context, SharedStorage &Storage,
+            GlobalMemory &Global)
+      : AttemptContext(Context), Storage(Storage), Global(Global) {}
 
   /// Computes all points of \p V, which is no reduction or scan.
   void evaluate(ValueId V);
@@ -37,8 +36,6 @@ private:
   /// Identifies a cached value: the tensor, the exchange that the value must
   /// not outlive, and the element's Key and Assumption.
   using Slot = std::tuple<ValueId, unsigned, unsigned, unsigned>;
-  LoopPoints &Points;
-  StepBuilder &B;
   SharedStorage &Storage;
   GlobalMemory &Global;
   /// The values that are known, for each open scope.

@@ -2,14 +2,13 @@
 #ifndef WEFT_LIB_LOWER_GLOBALMEMORY_H
 #define WEFT_LIB_LOWER_GLOBALMEMORY_H
 
-#include "LoopPoints.h"
 #include "StepBuilder.h"
 
 namespace weft::lower {
-class GlobalMemory : PartContext {
+class GlobalMemory : AttemptContext {
 public:
-  GlobalMemory(const PartContext &Context, LoopPoints &Points, StepBuilder &B)
-      : PartContext(Context), Points(Points), B(B) {}
+  explicit GlobalMemory(const AttemptContext &Context)
+      : AttemptContext(Context) {}
 
   /// The access that reads element \p E of the input \p V.
   ir::Access source(ValueId V, const Element &E);
@@ -28,8 +27,6 @@ private:
     ValueId V;
     bool Repeated = false; ///< Other points compute the same element too.
   };
-  LoopPoints &Points;
-  StepBuilder &B;
   std::vector<InputAccess> Loads, Updates;
 
   ir::Access access(ValueId V, ArrayRef<Expr> Index, const MaybePredicate &When,

@@ -7,13 +7,7 @@ using namespace weft;
 using namespace weft::lower;
 
 unsigned KernelBuilder::parameter(LaunchArgument Argument, bool Written) {
-  size_t I = llvm::find_if(Arguments,
-                           [&](const LaunchArgument &A) {
-                             return A.Kind == Argument.Kind &&
-                                    A.Index == Argument.Index &&
-                                    A.Value == Argument.Value;
-                           }) -
-             Arguments.begin();
+  size_t I = llvm::find(Arguments, Argument) - Arguments.begin();
   if (I == Arguments.size()) {
     ir::Parameter New{Argument.Kind, Target::VectorBytes, false,
                       Argument.Value};

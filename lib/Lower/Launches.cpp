@@ -8,6 +8,15 @@
 using namespace weft;
 using namespace weft::lower;
 
+/// Adds a buffer of these \p Extents that is a view of the buffer \p Base.
+static unsigned addWindow(LaunchPlan &Calls, unsigned Base, const Window &W,
+                          const Shape &Extents) {
+  const Buffer &In = Calls.Buffers[Base];
+  Calls.Buffers.push_back({In.Place, In.Index, W.Offset * sizeOf(In.Type),
+                           In.Type, Extents, W.Strides});
+  return Calls.Buffers.size() - 1;
+}
+
 /// Gives each value in memory its buffer, and each output its own.
 static std::vector<unsigned> assignBuffers(const Schedule &S,
                                            LaunchPlan &Calls) {
@@ -23,11 +32,8 @@ static std::vector<unsigned> assignBuffers(const Schedule &S,
   for (auto [I, Out] : llvm::enumerate(G.Outputs)) {
     if (S.isWindow(Out.Value)) {
       Window W = *asWindow(G, Out.Value);
-      DType Type = G[W.Base].Type;
-      Calls.Outputs.push_back(Calls.Buffers.size());
-      Calls.Buffers.push_back({Buffer::Input, unsigned(G[W.Base].Bits),
-                               W.Offset * sizeOf(Type), Type,
-                               G[Out.Value].Extents, W.Strides});
+      Calls.Outputs.push_back(
+          addWindow(Calls, G[W.Base].Bits, W, G[Out.Value].Extents));
     } else {
       Calls.Outputs.push_back(Out.Updates ? BufferOf[Out.Value] = *Out.Updates
                                           : Add(Out.Value, Buffer::Output, I));
@@ -88,12 +94,9 @@ unsigned LaunchBuilder::matrixBuffer(ValueId Operand) {
   std::optional<Window> W = asMatrix(S.graph(), Operand);
   if (!W)
     return BufferOf[Operand];
-  unsigned Id = Calls.Buffers.size();
-  WindowOn[Id] = BufferOf[W->Base];
-  Buffer Base = Calls.Buffers[BufferOf[W->Base]];
-  Calls.Buffers.push_back({Base.Place, Base.Index,
-                           W->Offset * sizeOf(Base.Type), Base.Type,
-                           S.nodes()[Operand].Extents, W->Strides});
+  unsigned Base = BufferOf[W->Base],
+           Id = addWindow(Calls, Base, *W, S.nodes()[Operand].Extents);
+  WindowOn[Id] = Base;
   return Id;
 }
 
@@ -233,10 +236,7 @@ Expected<Plan> LaunchBuilder::run() {
             llvm::MutableArrayRef(S.Kernels).drop_front(First).take_front(
                 Batch)))
       return Err;
-  std::vector<unsigned> Backing;
-  for (unsigned Id = 0; Id < Calls.Buffers.size(); ++Id)
-    Backing.push_back(WindowOn.lookup_or(Id, Id));
-  packWorkspace(Calls, Backing, Sizes);
+  packWorkspace(Calls, WindowOn, Sizes);
   Calls.Guards = Sizes.conditions();
   return std::move(Result);
 }

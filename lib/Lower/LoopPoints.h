@@ -60,7 +60,8 @@ public:
   /// value of an index operand.
   IndexId operandOf(
       ValueId V, unsigned Operand, IndexId Root,
-      llvm::function_ref<Expr(unsigned Operand, const Expr &Extent)> Gathered);
+      llvm::function_ref<Expr(unsigned Operand, const Expr &Extent)> Gathered =
+          nullptr);
 
 private:
   std::deque<SymbolicIndex> Indices;

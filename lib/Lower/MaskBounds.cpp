@@ -15,9 +15,7 @@ constexpr int64_t Far = 1 << 28;
 
 namespace {
 /// Finds what must hold for the scores of one maximum to count.
-struct MaskFinder : PartContext {
-  LoopPoints &Points;
-  StepBuilder &B;
+struct MaskFinder : AttemptContext {
   Evaluator &Values;
   PointId At;
   /// None of these is negative there.
@@ -26,9 +24,6 @@ struct MaskFinder : PartContext {
   unsigned Loaded = 0;
   int Budget = 256;
 
-  IndexId below(ValueId V, unsigned Operand, IndexId Root) {
-    return Points.operandOf(V, Operand, Root, nullptr);
-  }
   std::optional<double> number(ValueId V) const {
     if (F[V].Opcode != Op::Constant || !isFloat(F[V].Type))
       return std::nullopt;
@@ -58,7 +53,7 @@ std::optional<Expr> MaskFinder::position(ValueId User, unsigned Operand,
                                          IndexId Root, int64_t Sign) {
   ValueId V = F[User].Operands[Operand];
   const Node &N = F[V];
-  IndexId Own = below(User, Operand, Root);
+  IndexId Own = Points.operandOf(User, Operand, Root);
   const Shape &Index = Points.element(Own, At).Index;
   if (--Budget < 0 || !isSigned(N.Type) || isFloat(N.Type) ||
       sizeOf(N.Type) < 4)
@@ -79,8 +74,8 @@ std::optional<Expr> MaskFinder::position(ValueId User, unsigned Operand,
       isKnownEarly(V) && !Loaded++) {
     // A value that is far off either way, such as a length, bounds nothing.
     Value Wide = B.cast(Values.operand(User, Operand, Root, At), DType::I64);
-    Value Biased = B.add(ir::Compute{Sign > 0 ? Op::Add : Op::Sub}, DType::I64,
-                         {B.constant(DType::I64, 2 * Far), Wide});
+    Value Biased = B.compute(Sign > 0 ? Op::Add : Op::Sub, DType::I64,
+                             {B.constant(DType::I64, 2 * Far), Wide});
     return B.asPosition(Biased, 4 * Far) % (4 * Far + 1) - 2 * Far;
   }
   if (N.Opcode != Op::Add && N.Opcode != Op::Sub)
@@ -97,14 +92,14 @@ void MaskFinder::addCondition(ValueId V, IndexId Root, bool Holds) {
   if (--Budget < 0)
     return;
   if (isView(N.Opcode) || N.Opcode == Op::Not)
-    return addCondition(N.Operands[0], below(V, 0, Root),
+    return addCondition(N.Operands[0], Points.operandOf(V, 0, Root),
                         Holds != (N.Opcode == Op::Not));
   if (N.Opcode == (Holds ? Op::And : Op::Or)) {
     for (ValueId Operand : N.Operands)
       addCondition(Operand, Root, Holds);
   } else if (N.Opcode == Op::Pad) {
     // The fill does not matter where another condition excludes it.
-    IndexId Inner = below(V, 0, Root);
+    IndexId Inner = Points.operandOf(V, 0, Root);
     for (auto [I, Extent, Padded, Offset] :
          llvm::zip_equal(Points.element(Inner, At).Index,
                          F[N.Operands[0]].Extents, N.Extents, N.Offsets))
@@ -128,7 +123,7 @@ void MaskFinder::addScores(ValueId V, IndexId Root) {
   bool Scales = (N.Opcode == Op::Mul || N.Opcode == Op::Div) &&
                 number(N.Operands[1]) > 0 && number(N.Operands[1]) < INFINITY;
   if (isView(N.Opcode) || N.Opcode == Op::Cast || Scales)
-    return addScores(N.Operands[0], below(V, 0, Root));
+    return addScores(N.Operands[0], Points.operandOf(V, 0, Root));
   for (unsigned Kept : {1, 2})
     if (N.Opcode == Op::Select && number(N.Operands[3 - Kept]) == -INFINITY) {
       addCondition(N.Operands[0], Root, Kept == 1);
@@ -153,8 +148,7 @@ static void narrow(std::pair<Expr, Expr> &Range, const Expr &Margin,
     Range.first = maximum(Range.first, -(Most / Slope));
 }
 
-std::pair<Expr, Expr> lower::boundByMasks(const PartContext &C,
-                                          LoopPoints &Points, StepBuilder &B,
+std::pair<Expr, Expr> lower::boundByMasks(const AttemptContext &C,
                                           Evaluator &Values, unsigned LoopClass,
                                           ArrayRef<ValueId> Inside) {
   const Fragment &F = C.F;
@@ -183,8 +177,8 @@ std::pair<Expr, Expr> lower::boundByMasks(const PartContext &C,
     return Whole;
 
   ValueId Top = Maxima[0];
-  PointId First = *Points.of(Top).begin();
-  Shape Any = Points[First].Loops;
+  PointId First = *C.Points.of(Top).begin();
+  Shape Any = C.Points[First].Loops;
   Expr Iteration;
   for (auto [At, Id] : llvm::enumerate(C.loopsOf(Top).Classes))
     if (const auto &[Loop, Mode] = C.Loops.Classes[Id];
@@ -192,9 +186,10 @@ std::pair<Expr, Expr> lower::boundByMasks(const PartContext &C,
       Any[At] = Expr::variable(FirstAnyId + At, Loop.Extent);
       Iteration = Id == LoopClass ? Any[At] : Iteration;
     }
-  MaskFinder Finder{C, Points, B, Values, Points.moved(First, Any)};
-  Finder.addScores(F[Top].Operands[0],
-                   Finder.below(Top, 0, Points.ownIndex(Top, /*Kept=*/false)));
+  MaskFinder Finder{C, Values, C.Points.moved(First, Any)};
+  Finder.addScores(
+      F[Top].Operands[0],
+      C.Points.operandOf(Top, 0, C.Points.ownIndex(Top, /*Kept=*/false)));
   std::pair<Expr, Expr> Range = Whole;
   for (const Expr &Margin : Finder.Margins)
     narrow(Range, Margin, Iteration);

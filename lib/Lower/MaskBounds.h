@@ -12,8 +12,7 @@ namespace weft::lower {
 ///
 /// This is the first half of the pass `skip`. The second tests each iteration,
 /// which serves any mask, but not tiles that are fetched ahead.
-std::pair<Expr, Expr> boundByMasks(const PartContext &Context,
-                                   LoopPoints &Points, StepBuilder &B,
+std::pair<Expr, Expr> boundByMasks(const AttemptContext &Context,
                                    Evaluator &Values, unsigned LoopClass,
                                    ArrayRef<ValueId> Inside);
 } // namespace weft::lower

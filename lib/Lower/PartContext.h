@@ -73,6 +73,12 @@ struct PartContext {
   const Buffer &bufferOf(ValueId V) const {
     return K.Buffers[K.BufferOf[F.Origin[V]]];
   }
+  /// The components of the tuple that \p V leads.
+  SmallVector<ValueId> siblingsOf(ValueId V) const {
+    return llvm::filter_to_vector(llvm::seq(V, F.size()), [&](ValueId Other) {
+      return areSiblings(F[Other], F[V]);
+    });
+  }
   bool isOnHost(ValueId V) const;
   bool overwritesInput(ValueId V) const {
     return F.IsResult[V] && bufferOf(V).Place == Buffer::Input;

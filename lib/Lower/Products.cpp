@@ -33,7 +33,7 @@ Value Collectives::tileElement(ValueId V, unsigned Operand, PointId At) {
   return B.select(
       whereReal(V, At),
       [&] {
-        IndexId Term = Points.operandOf(V, 0, Root, nullptr);
+        IndexId Term = Points.operandOf(V, 0, Root);
         return narrow(Values.operand(F[V].Operands[0], Operand, Term, At),
                       Type);
       },
@@ -56,9 +56,7 @@ State Collectives::multiplyTile(ValueId V, PointId At, const State &Sums) {
         V, !Left,
         Points.moved(At, {0, Row / Pair, 0, Row % Pair, Column * Run + I})));
   S.Operands.append(Sums);
-  ir::StepId Id = B.add(std::move(S));
-  return llvm::map_to_vector<3>(llvm::seq(Tile::Sums),
-                                [&](unsigned I) { return Value{Id, I}; });
+  return B.addResults(std::move(S));
 }
 
 void Collectives::multiply(Accumulation &A) {

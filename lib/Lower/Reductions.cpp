@@ -7,7 +7,6 @@
 using namespace weft;
 using namespace weft::lower;
 
-using Class = LoopGraph::Class;
 using llvm::divideCeil;
 
 static DType stateType(const Fragment &F, ValueId V, unsigned Component) {
@@ -29,19 +28,16 @@ State Collectives::identity(ValueId V) {
 
 State Collectives::combine(ValueId V, ArrayRef<State> States, unsigned LaneMask,
                            bool Running) {
-  if (States.empty() ||
-      (States.size() == 1 && !LaneMask && !normalizes(F[V].Combine)))
-    return States.empty() ? identity(V) : States[0];
+  if (States.empty())
+    return identity(V);
+  if (States.size() == 1 && !LaneMask && !normalizes(F[V].Combine))
+    return States[0];
   ir::Step S{ir::Combine{F[V].Combine, LaneMask, Running}};
   for (Value Component : States[0])
     S.Results.push_back({B.typeOf(Component)});
   for (const State &One : States)
     S.Operands.append(One);
-  ir::StepId Id = B.add(std::move(S));
-  State Result;
-  for (unsigned C = 0; C < States[0].size(); ++C)
-    Result.push_back({Id, C});
-  return Result;
+  return B.addResults(std::move(S));
 }
 
 /// A combine needs all its states in registers, so a long one is split into
@@ -103,9 +99,9 @@ bool Collectives::carries(ValueId V, std::optional<size_t> Depth) const {
   size_t Outside = 0;
   for (auto [Id, IsReduced] : llvm::zip_equal(
            Loops.Tensors[V].Classes, Loops.Tensors[V].Reduced.IsReduced)) {
-    if (Loops.Classes[Id].Mode == Class::Looped && IsReduced)
+    if (isLooped(Id) && IsReduced)
       return Depth.value_or(Outside) == Outside;
-    Outside += Loops.Classes[Id].Mode == Class::Looped;
+    Outside += isLooped(Id);
   }
   return false;
 }
@@ -131,7 +127,7 @@ void Collectives::initialize(ValueId V, size_t Depth) {
     setCarried(V, Group, Start);
 }
 
-Collectives::Spread Collectives::spreadOf(ValueId V) {
+Spread Collectives::spreadOf(ValueId V) {
   const LoopDomain &Domain = P.domain(V);
   ArrayRef<bool> IsReduced = Loops.Tensors[V].Reduced.IsReduced;
   int64_t Block = K.Code.Threads,
@@ -312,14 +308,15 @@ void Collectives::put(const Accumulation &A, const State &S, const Expr &Slot,
                       const Expr &Output, const MaybePredicate &When,
                       const ir::Send *Remote) {
   for (unsigned C = 0; When && C < S.size(); ++C) {
-    DType Type = wordType(stateType(F, A.V, C));
-    ir::Access To{
-        ir::SharedBuffer, A.Arrays[C] + Slot * A.Pitch + Output, {*When}};
+    Expr Index = A.Arrays[C] + Slot * A.Pitch + Output;
+    Value Word = B.cast(S[C], wordType(stateType(F, A.V, C)));
     if (Remote)
-      B.addEffect(ir::Send{To, Remote->Rank, Remote->MBarrier},
-                  B.cast(S[C], Type));
+      B.addEffect(ir::Send{{ir::SharedBuffer, Index, {*When}},
+                           Remote->Rank,
+                           Remote->MBarrier},
+                  Word);
     else
-      B.addEffect(ir::Store{To, Type}, B.cast(S[C], Type));
+      B.storeShared(Index, *When, Word);
   }
 }
 
@@ -332,10 +329,8 @@ State Collectives::take(const Accumulation &A, const Expr &Slot,
   State S = identity(A.V);
   for (unsigned C = 0; When && C < S.size(); ++C) {
     DType Type = stateType(F, A.V, C);
-    ir::Access From{
-        ir::SharedBuffer, A.Arrays[C] + Slot * A.Pitch + Output, {*When}};
-    S[C] =
-        B.cast(B.add(ir::Load{From, /*Mutable=*/true}, wordType(Type)), Type);
+    Expr Index = A.Arrays[C] + Slot * A.Pitch + Output;
+    S[C] = B.cast(B.loadShared(Index, *When, wordType(Type)), Type);
   }
   return B.select(When, S, identity(A.V));
 }
@@ -486,9 +481,7 @@ void Collectives::exchange(ArrayRef<ValueId> Reductions) {
       if (InRange)
         Idle.push_back(Members[0]);
     }
-    for (ValueId Sibling = V; Sibling < F.size(); ++Sibling) {
-      if (!areSiblings(F[Sibling], F[V]))
-        continue;
+    for (ValueId Sibling : siblingsOf(V)) {
       DType Type = F[Sibling].Type;
       for (const Accumulation &A = Accumulations[V];
            auto [At, Which] : A.Results)

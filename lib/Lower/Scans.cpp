@@ -128,13 +128,12 @@ void Collectives::scan(ValueId V) {
     if (!Which || Run.Line != Runs[Which - 1].Line)
       Carry = carries(V) ? getCarried(V, Run.Line) : identity(V);
     State Start = combine(V, {scanSlots(A, Which, Carry), Run.InWarp});
-    for (ValueId Sibling = V; Sibling < F.size(); ++Sibling)
-      if (areSiblings(F[Sibling], F[V]))
-        for (auto [At, Prefix] : llvm::zip_equal(Run.Points, Run.Prefix))
-          if (Points.ownElement(V, At).Exists)
-            Values.publish(Sibling, At,
-                           B.cast(combine(V, {Start, Prefix})[F[Sibling].Bits],
-                                  F[Sibling].Type));
+    for (ValueId Sibling : siblingsOf(V))
+      for (auto [At, Prefix] : llvm::zip_equal(Run.Points, Run.Prefix))
+        if (Points.ownElement(V, At).Exists)
+          Values.publish(Sibling, At,
+                         B.cast(combine(V, {Start, Prefix})[F[Sibling].Bits],
+                                F[Sibling].Type));
     if (carries(V))
       setCarried(V, Run.Line, Carry);
   }

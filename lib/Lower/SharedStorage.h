@@ -2,17 +2,16 @@
 #ifndef WEFT_LIB_LOWER_SHAREDSTORAGE_H
 #define WEFT_LIB_LOWER_SHAREDSTORAGE_H
 
-#include "LoopPoints.h"
 #include "SharedLayout.h"
 #include "StepBuilder.h"
 
 namespace weft::lower {
 /// Keeps tensors in shared memory, and places the barriers between their writes
 /// and their reads. What does not fit goes to the workspace.
-class SharedStorage : PartContext, public SharedLayout {
+class SharedStorage : AttemptContext, public SharedLayout {
 public:
-  SharedStorage(const PartContext &Context, LoopPoints &Points, StepBuilder &B)
-      : PartContext(Context), Found(Needs), Points(Points), B(B) {}
+  explicit SharedStorage(const AttemptContext &Context)
+      : AttemptContext(Context), Found(Needs) {}
   /// The given needs, and those that reads have shown.
   StorageNeeds Found;
   /// Why the last read failed, as a phrase that names an axis.
@@ -62,8 +61,6 @@ private:
 
     Expr slot(ArrayRef<Expr> Coordinates, MaybePredicate &When) const;
   };
-  LoopPoints &Points;
-  StepBuilder &B;
   std::map<ValueId, Storage> Storages;
   std::map<std::tuple<ValueId, ValueId, IndexId>, LoopClasses::Read> Reads;
   std::set<ValueId> PaddingChosen;

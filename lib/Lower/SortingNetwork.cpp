@@ -3,7 +3,6 @@
 // ascend and descend in turn, so two neighbours form a bitonic sequence, which
 // one stage for each bit sorts.
 #include "SortingNetwork.h"
-#include "llvm/ADT/bit.h"
 
 using namespace weft;
 using namespace weft::lower;
@@ -24,12 +23,12 @@ Value SortingNetwork::isDescending(size_t Bits, unsigned Register) {
 }
 
 Value SortingNetwork::less(const State &X, const State &Y) {
-  Value Less = compute(Op::Less, DType::Bool, {X.back(), Y.back()});
+  Value Less = B.compute(Op::Less, DType::Bool, {X.back(), Y.back()});
   for (size_t I = X.size() - 1; I--;) {
-    Value Equal = compute(Op::Equal, DType::Bool, {X[I], Y[I]});
-    Value Later = compute(Op::And, DType::Bool, {Equal, Less});
-    Less = compute(Op::Or, DType::Bool,
-                   {compute(Op::Less, DType::Bool, {X[I], Y[I]}), Later});
+    Value Equal = B.compute(Op::Equal, DType::Bool, {X[I], Y[I]});
+    Value Later = B.compute(Op::And, DType::Bool, {Equal, Less});
+    Less = B.compute(Op::Or, DType::Bool,
+                     {B.compute(Op::Less, DType::Bool, {X[I], Y[I]}), Later});
   }
   return Less;
 }
@@ -37,13 +36,13 @@ Value SortingNetwork::less(const State &X, const State &Y) {
 State SortingNetwork::select(Value Test, const State &Then, const State &Else) {
   State Picked;
   for (auto [X, Y] : llvm::zip_equal(Then, Else))
-    Picked.push_back(compute(Op::Select, B.typeOf(X), {Test, X, Y}));
+    Picked.push_back(B.compute(Op::Select, B.typeOf(X), {Test, X, Y}));
   return Picked;
 }
 
 /// The lesser of two items, or the greater one.
 State SortingNetwork::pick(const State &X, const State &Y, Value Greater) {
-  return select(compute(Op::Xor, DType::Bool, {less(Y, X), Greater}), Y, X);
+  return select(B.compute(Op::Xor, DType::Bool, {less(Y, X), Greater}), Y, X);
 }
 
 void SortingNetwork::order(State &X, State &Y, Value Descending) {
@@ -54,15 +53,17 @@ void SortingNetwork::order(State &X, State &Y, Value Descending) {
     auto Number = [&](double V) {
       return B.constant(Type, encodeFloat(V, Type));
     };
-    Value Sign = compute(Op::Select, Type, {Descending, Number(-1), Number(1)});
-    Value Difference = compute(Op::Sub, Type, {X[0], Y[0]});
-    Value Twice = compute(
-        Op::Fma, Type, {Sign, compute(Op::Abs, Type, Difference), Difference});
-    X[0] = compute(Op::Fma, Type, {Twice, Number(-0.5), X[0]});
-    Y[0] = compute(Op::Fma, Type, {Twice, Number(0.5), Y[0]});
+    Value Sign =
+        B.compute(Op::Select, Type, {Descending, Number(-1), Number(1)});
+    Value Difference = B.compute(Op::Sub, Type, {X[0], Y[0]});
+    Value Twice =
+        B.compute(Op::Fma, Type,
+                  {Sign, B.compute(Op::Abs, Type, Difference), Difference});
+    X[0] = B.compute(Op::Fma, Type, {Twice, Number(-0.5), X[0]});
+    Y[0] = B.compute(Op::Fma, Type, {Twice, Number(0.5), Y[0]});
     return;
   }
-  Value Swaps = compute(Op::Xor, DType::Bool, {less(Y, X), Descending});
+  Value Swaps = B.compute(Op::Xor, DType::Bool, {less(Y, X), Descending});
   std::tie(X, Y) = std::pair{select(Swaps, Y, X), select(Swaps, X, Y)};
 }
 
@@ -85,26 +86,21 @@ void SortingNetwork::prepareArrays(int64_t Count) {
 void SortingNetwork::store(const State &Item, const Expr &Index,
                            const Predicate &When) {
   for (auto [Word, Array] : llvm::zip_equal(Item, Arrays))
-    B.addEffect(
-        ir::Store{{ir::SharedBuffer, Array + Index, {When}}, B.typeOf(Word)},
-        Word);
+    B.storeShared(Array + Index, When, Word);
 }
 
 State SortingNetwork::load(const Expr &Index, const Predicate &When) {
   State Item;
   for (auto [Word, Array] : llvm::zip_equal(Held[0], Arrays))
-    Item.push_back(B.add(
-        ir::Load{{ir::SharedBuffer, Array + Index, {When}}, /*Mutable=*/true},
-        B.typeOf(Word)));
+    Item.push_back(B.loadShared(Array + Index, When, B.typeOf(Word)));
   return Item;
 }
 
 /// The items of the thread that differs from this one in \p W.
 std::map<unsigned, State> SortingNetwork::partners(const Wire &W) {
   std::map<unsigned, State> Others;
-  int64_t Lanes = int64_t(1) << llvm::popcount(Layout.LaneMask),
-          InSlot = Lanes * Layout.Groups, Block = InSlot * Layout.Slots;
-  Expr Own = Layout.Slot * InSlot + Layout.Group * Lanes + Layout.Lane;
+  int64_t InSlot = Layout.Lanes * Layout.Groups, Block = InSlot * Layout.Slots;
+  Expr Own = Layout.Slot * InSlot + Layout.Group * Layout.Lanes + Layout.Lane;
   Expr Other = Own + (1 - W.Bit * 2) * (W.Slot * InSlot);
   if (W.Slot) {
     prepareArrays(Block * Held.size());
@@ -144,7 +140,7 @@ void SortingNetwork::merge(size_t Bits) {
       if (!W.Register)
         Item = pick(
             Item, Others[Register],
-            compute(Op::Xor, DType::Bool, {isSet(W, Register), Descending}));
+            B.compute(Op::Xor, DType::Bool, {isSet(W, Register), Descending}));
       else if (!(Register & W.Register))
         order(Item, Held[Register | W.Register], Descending);
     }

@@ -2,7 +2,7 @@
 #ifndef WEFT_LIB_LOWER_SORTINGNETWORK_H
 #define WEFT_LIB_LOWER_SORTINGNETWORK_H
 
-#include "SharedStorage.h"
+#include "Collectives.h"
 
 namespace weft::lower {
 /// Finds, in order, the least of the items that a group of threads holds. An
@@ -15,12 +15,7 @@ namespace weft::lower {
 class SortingNetwork {
 public:
   /// The numbers of the lanes and of the slots are powers of two.
-  struct Threads {
-    unsigned LaneMask;
-    int64_t Slots, Groups;
-    Expr Lane, Slot, Group;
-  };
-  SortingNetwork(StepBuilder &B, SharedStorage &Storage, Threads Layout)
+  SortingNetwork(StepBuilder &B, SharedStorage &Storage, Spread Layout)
       : B(B), Storage(Storage), Layout(std::move(Layout)) {}
 
   /// Leaves the least \p Count of all threads' \p Items in shared memory,
@@ -40,7 +35,7 @@ private:
   };
   StepBuilder &B;
   SharedStorage &Storage;
-  Threads Layout;
+  Spread Layout;
   /// The thread's items, by the number of their register.
   std::map<unsigned, State> Held;
   SmallVector<Wire> Wires; ///< The least significant comes first.
@@ -52,9 +47,6 @@ private:
   /// the free slots behind each thread's.
   int64_t Kept = 0, Run = 0, Gap = 0;
 
-  Value compute(Op Opcode, DType Type, ArrayRef<Value> Operands) {
-    return B.add(ir::Compute{Opcode}, Type, Operands);
-  }
   Value isSet(const Wire &W, unsigned Register);
   Value isDescending(size_t Bits, unsigned Register);
   Value less(const State &X, const State &Y);

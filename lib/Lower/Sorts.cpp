@@ -2,10 +2,8 @@
 // Each element becomes an item that has its key above its position. No two are
 // equal, so the order is stable, and it does not matter which thread starts
 // with which element.
-#include "Collectives.h"
 #include "SortingNetwork.h"
 #include "weft/Trace/SortKeys.h"
-#include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/ADT/bit.h"
 
 using namespace weft;
@@ -40,11 +38,10 @@ private:
 
   bool hasSecondWord() const { return Shift < PositionBits; }
   Value with(Op Opcode, Value X, uint64_t Bits) {
-    return B.add(ir::Compute{Opcode}, B.typeOf(X),
-                 {X, B.constant(B.typeOf(X), Bits)});
+    return B.compute(Opcode, B.typeOf(X), {X, B.constant(B.typeOf(X), Bits)});
   }
   Value bitcast(Value X, DType To) {
-    return B.typeOf(X) == To ? X : B.add(ir::Compute{Op::Bitcast}, To, X);
+    return B.typeOf(X) == To ? X : B.compute(Op::Bitcast, To, X);
   }
 };
 } // namespace
@@ -73,7 +70,7 @@ State ItemFormat::pack(Value X, const Expr &Position,
   Value Key = buildSortKey(
       X, Element, Descending,
       [&](Op Opcode, DType To, auto... In) {
-        return B.add(ir::Compute{Opcode}, To, {In...});
+        return B.compute(Opcode, To, {In...});
       },
       [&](DType Of, uint64_t Bits) { return B.constant(Of, Bits); });
   State Item = {B.cast(Key, Word)};
@@ -81,8 +78,9 @@ State ItemFormat::pack(Value X, const Expr &Position,
   if (hasSecondWord())
     Item.push_back(Place);
   else if (Shift)
-    Item[0] = B.add(ir::Compute{Op::Or}, Word,
-                    {with(Op::ShiftLeft, Item[0], Shift), B.cast(Place, Word)});
+    Item[0] =
+        B.compute(Op::Or, Word,
+                  {with(Op::ShiftLeft, Item[0], Shift), B.cast(Place, Word)});
   if (AsDouble)
     Item[0] = bitcast(with(Op::Or, Item[0], Exponent), DType::F64);
   return B.select(Real, Item, last());
@@ -106,8 +104,7 @@ void Collectives::sortRow(ValueId V, const Spread &S,
                           ArrayRef<PointId> Members) {
   const Node &N = F[V];
   DType Type = F[N.Operands[0]].Type;
-  auto Components = llvm::filter_to_vector(
-      llvm::seq(V, F.size()), [&](ValueId X) { return areSiblings(F[X], N); });
+  SmallVector<ValueId> Components = siblingsOf(V);
   auto Gives = [&](bool Positions) {
     return llvm::any_of(Components,
                         [&](ValueId X) { return F[X].Bits == Positions; });
@@ -132,12 +129,10 @@ void Collectives::sortRow(ValueId V, const Spread &S,
     Value X = Values.operand(V, 0, Points.ownIndex(V, /*Kept=*/false), At);
     Item = Format.pack(X, Position, Real);
     if (LooksUp)
-      B.addEffect(
-          ir::Store{{ir::SharedBuffer, Originals + Position, {Real}}, Type}, X);
+      B.storeShared(Originals + Position, Real, X);
   }
   const Expr &Count = N.Offsets[0];
-  SortingNetwork Network(
-      B, Storage, {S.LaneMask, S.Slots, S.Groups, S.Lane, S.Slot, S.Group});
+  SortingNetwork Network(B, Storage, S);
   Network.run(Items, llvm::bit_ceil<uint64_t>(
                          std::min(K.S.sizes().boundOf(Count), Places)));
 
@@ -158,10 +153,7 @@ void Collectives::sortRow(ValueId V, const Spread &S,
       Expr From = B.asPosition(Format.position(Item), Places);
       MaybePredicate Valid = When;
       require(Valid, Condition::lessEqual(0, From));
-      return B.add(
-          ir::Load{{ir::SharedBuffer, Originals + From, {ir::orNever(Valid)}},
-                   /*Mutable=*/true},
-          Type);
+      return B.loadShared(Originals + From, ir::orNever(Valid), Type);
     };
     for (ValueId X : Components)
       Values.publish(X, At,
@@ -184,9 +176,9 @@ void Collectives::sort(ValueId V) {
     Storage.barrier();
   for (ArrayRef<PointId> Members : groupPoints(V)) {
     if (Members.size() > MostInThread)
-      return B.fail(V, "gives a thread " + llvm::Twine(Members.size()) +
+      return B.fail(V, "gives a thread " + Twine(Members.size()) +
                            " elements of a row to sort; the limit is " +
-                           llvm::Twine(MostInThread));
+                           Twine(MostInThread));
     sortRow(V, S, Members);
   }
 }

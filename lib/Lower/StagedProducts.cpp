@@ -2,16 +2,10 @@
 // The sums of one instruction are consecutive points of their tensor, in the
 // order of its registers.
 #include "Collectives.h"
-#include "llvm/ADT/STLExtras.h"
 
 using namespace weft;
 using namespace weft::lower;
 using Tile = MatrixInstruction;
-
-static State resultsOf(ir::StepId Id, size_t Count) {
-  return llvm::map_to_vector<3>(llvm::seq<unsigned>(Count),
-                                [&](unsigned I) { return Value{Id, I}; });
-}
 
 /// How many sums of \p V one instruction leaves with each thread.
 int64_t Collectives::sumsPerThread(ValueId V) const {
@@ -55,9 +49,8 @@ bool Collectives::mayRunOn(ValueId V) const {
 }
 
 State Collectives::awaitSums(const State &Sums) {
-  return resultsOf(
-      B.add({ir::AwaitSums{0}, {Sums.size(), {B.typeOf(Sums[0])}}, Sums}),
-      Sums.size());
+  return B.addResults(
+      {ir::AwaitSums{0}, {Sums.size(), {B.typeOf(Sums[0])}}, Sums});
 }
 
 /// Without a left tile, that operand is computed.
@@ -119,7 +112,7 @@ void Collectives::multiplyInWarps(ValueId V, ArrayRef<PointId> At,
                              ArrayRef(Right).slice(Next % 2 * Right.size() / 2,
                                                    Right.size() / 2));
           llvm::append_range(S.Operands, Mine);
-          llvm::copy(resultsOf(B.add(std::move(S)), Tile::Sums), Mine.begin());
+          llvm::copy(B.addResults(std::move(S)), Mine.begin());
         }
       }
     }
@@ -141,7 +134,7 @@ State Collectives::startProduct(ValueId V, PointId At, const State &Sums,
   for (int64_t I = 0; !Left && I < 4 * Depth / Using.depth(); ++I)
     appendLeftWord(S.Operands, V, At, I % 2, I / 2);
   Running &= Left.has_value();
-  return resultsOf(B.add(std::move(S)), Count);
+  return B.addResults(std::move(S));
 }
 
 void Collectives::multiplyAsync(Accumulation &A,
@@ -158,11 +151,10 @@ void Collectives::multiplyAsync(Accumulation &A,
     Tiles.awaitTurn();
   else
     Tiles.passTurn();
+  if (A.Running)
+    return Tiles.leaveRunning(Sums.size() * Steps.size());
   for (State &Own : Sums)
-    if (!A.Running)
-      Own = awaitSums(Own);
-  for (size_t I = 0; A.Running && I < Sums.size() * Steps.size(); ++I)
-    Tiles.leaveRunning();
+    Own = awaitSums(Own);
 }
 
 void Collectives::multiplyStaged(Accumulation &A) {
@@ -223,9 +215,8 @@ void Collectives::formRuns(Accumulation &A) {
     ir::Step S{ir::TransposePairs(), {2 * Pairs, {Type}}};
     for (size_t I = 0; I < 2 * Pairs; ++I)
       S.Operands.push_back(Sum(I));
-    ir::StepId Id = B.add(std::move(S));
-    for (unsigned I = 0; I < 2 * Pairs; ++I)
-      Sum(I) = {Id, I};
+    for (auto [I, Result] : llvm::enumerate(B.addResults(std::move(S))))
+      Sum(I) = Result;
   }
   // What follows has no exchanges, and so may get a version without checks.
   B.addEffect(ir::Fence());

@@ -18,8 +18,8 @@ using ItemList = SmallVector<const Item *>;
 /// One attempt at the steps of a part.
 class Attempt : PartContext {
 public:
-  Attempt(const PartContext &Context, LoopPoints &Points)
-      : PartContext(Context), Points(Points) {}
+  Attempt(const PartContext &Given, LoopPoints &Points)
+      : PartContext(Given), Points(Points) {}
   /// Gives the needs that it has found.
   const StorageNeeds &run(const ItemList &Items) {
     emitLevel(Items, 0);
@@ -33,11 +33,12 @@ public:
 private:
   LoopPoints &Points;
   StepBuilder B{P};
-  GlobalMemory Global{*this, Points, B};
-  SharedStorage Storage{*this, Points, B};
-  Evaluator Values{*this, Points, B, Storage, Global};
-  TileRings Tiles{*this, Points, B, Storage, Global};
-  Collectives Combines{*this, Points, B, Storage, Values, Tiles};
+  AttemptContext Context{*this, Points, B};
+  GlobalMemory Global{Context};
+  SharedStorage Storage{Context};
+  Evaluator Values{Context, Storage, Global};
+  TileRings Tiles{Context, Storage, Global};
+  Collectives Combines{Context, Storage, Values, Tiles};
   /// The innermost loop that is open.
   const Nest::Loop *Innermost = nullptr;
   bool Bounded = false; ///< Whether a mask has shortened a loop.
@@ -101,7 +102,7 @@ void Attempt::emitLoop(const ItemList &Items, size_t Depth) {
                         });
   };
   if (!Depth && K.Code.runs(ir::Pass::Skip) && llvm::none_of(Items, Exchanges))
-    Range = boundByMasks(*this, Points, B, Values, Items[0]->Loops[0], Inside);
+    Range = boundByMasks(Context, Values, Items[0]->Loops[0], Inside);
   Bounded |= Range != std::pair<Expr, Expr>(0, L.Extent);
   B.beginLoop(L.variable(), Range.first, Range.second);
   Values.enterLoop();

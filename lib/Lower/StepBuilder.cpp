@@ -21,7 +21,7 @@ ir::StepId StepBuilder::add(ir::Step S) {
           S.Bindings.push_back(By);
       return false;
     });
-  if (S.has(ir::Pure) && !(S.as<ir::Load>() && S.as<ir::Load>()->Mutable)) {
+  if (S.isPure()) {
     uint64_t Hash = S.hash();
     for (const Scope &Open : Scopes)
       for (auto [Same, Id] : llvm::make_range(Open.Pure.equal_range(Hash)))
@@ -34,6 +34,12 @@ ir::StepId StepBuilder::add(ir::Step S) {
          "takes the kernel past " + Twine(MaxSteps) + " unrolled steps");
   Stretch += S.has(ir::Boundary);
   return Scopes.back().Steps->emplace_back(Result.add(std::move(S)));
+}
+
+State StepBuilder::addResults(ir::Step S) {
+  ir::StepId Id = add(std::move(S));
+  return llvm::map_to_vector<3>(llvm::seq<unsigned>(Result[Id].Results.size()),
+                                [&](unsigned I) { return Value{Id, I}; });
 }
 
 Value StepBuilder::select(const MaybePredicate &When,

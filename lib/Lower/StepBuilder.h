@@ -2,7 +2,7 @@
 #ifndef WEFT_LIB_LOWER_STEPBUILDER_H
 #define WEFT_LIB_LOWER_STEPBUILDER_H
 
-#include "PartContext.h"
+#include "LoopPoints.h"
 
 namespace weft::lower {
 class StepBuilder {
@@ -28,6 +28,8 @@ public:
   Value add(Fields Of, DType Type, ArrayRef<Value> Operands = {}) {
     return {add({std::move(Of), {{Type}}, SmallVector<Value, 3>(Operands)})};
   }
+  /// The same, and gives all its results.
+  State addResults(ir::Step S);
   void addEffect(Fields Of, ArrayRef<Value> Operands = {}) {
     add({std::move(Of), {}, SmallVector<Value, 3>(Operands)});
   }
@@ -39,8 +41,18 @@ public:
   Value constant(DType Type, uint64_t Bits) {
     return add(ir::Constant{Bits}, Type);
   }
+  Value compute(Op Opcode, DType Type, ArrayRef<Value> Operands) {
+    return add(ir::Compute{Opcode}, Type, Operands);
+  }
   Value cast(Value V, DType To) {
-    return typeOf(V) == To ? V : add(ir::Compute{Op::Cast}, To, V);
+    return typeOf(V) == To ? V : compute(Op::Cast, To, V);
+  }
+  Value loadShared(const Expr &Index, const Predicate &When, DType Type) {
+    return add(ir::Load{{ir::SharedBuffer, Index, {When}}, /*Mutable=*/true},
+               Type);
+  }
+  void storeShared(const Expr &Index, const Predicate &When, Value V) {
+    addEffect(ir::Store{{ir::SharedBuffer, Index, {When}}, typeOf(V)}, V);
   }
   /// Builds only the operands that \p When can pick.
   Value select(const MaybePredicate &When, llvm::function_ref<Value()> Then,
@@ -87,6 +99,12 @@ private:
   std::optional<Expr> asIndex(Value V) const;
   bool isBounded(Value V, const Expr &Bound, int Sign, unsigned Depth) const;
   std::optional<Expr> asFixedPoint(Value V, unsigned Depth) const;
+};
+
+/// What all classes that build the steps of one attempt work with.
+struct AttemptContext : PartContext {
+  LoopPoints &Points;
+  StepBuilder &B;
 };
 } // namespace weft::lower
 

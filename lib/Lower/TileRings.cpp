@@ -144,20 +144,20 @@ TileRings::Ring &TileRings::ringAt(size_t Depth, ValueId V) {
     return Open->second;
   }
   auto [Round, Rounds] = countRounds(Depth);
-  Ring R{Stages, IsAsync, Round, Rounds};
+  Ring &R = Rings[Depth] = {Stages, IsAsync, Round, Rounds};
   // A whole inner loop hides the fetch for an outer one.
   R.Stages = std::clamp<int64_t>(
       R.Rounds.max(), 1,
       Depth + 1 < B.scopes().size() ? std::min<int64_t>(Stages, 2) : Stages);
   if (!IsAsync)
-    return Rings[Depth] = std::move(R);
+    return R;
   R.MBarriers = Storage.allocate(2 * R.Stages, DType::I64) * 8;
   for (int64_t Stage = 0; Stage < R.Stages; ++Stage) {
     Storage.addMBarrier(R.full(Stage));
     Storage.addMBarrier(R.empty(Stage), K.Code.Threads / Target::WarpSize);
   }
   B.addEffect(ir::AwaitRound{R.full(R.Round), R.Round / R.Stages % 2});
-  return Rings[Depth] = std::move(R);
+  return R;
 }
 
 unsigned TileRings::bufferOfTile(const Layout &Tile) {

@@ -17,12 +17,11 @@ namespace weft::lower {
 /// For an asynchronous instruction the TMA fills a ring, and mbarriers guard
 /// its stages. For any other, all threads copy, and wait at the block's
 /// barrier.
-class TileRings : PartContext {
+class TileRings : AttemptContext {
 public:
-  TileRings(const PartContext &Context, LoopPoints &Points, StepBuilder &B,
-            SharedStorage &Storage, GlobalMemory &Global)
-      : PartContext(Context), Points(Points), B(B), Storage(Storage),
-        Global(Global) {}
+  TileRings(const AttemptContext &Context, SharedStorage &Storage,
+            GlobalMemory &Global)
+      : AttemptContext(Context), Storage(Storage), Global(Global) {}
 
   /// Waits for the left or the right tile of the sum \p V at \p At. There is
   /// none unless that operand is made of boxes of a tensor in memory.
@@ -31,8 +30,8 @@ public:
   /// from \p First on, as ir::Mma takes it.
   State load(ValueId V, const ir::SharedTile &From, bool Right,
              const Expr &First, int64_t Slice);
-  /// An instruction of the innermost loop goes on into the next iteration.
-  void leaveRunning() { ++Running; }
+  /// So many instructions of the innermost loop go on into the next iteration.
+  void leaveRunning(unsigned Count) { Running += Count; }
   /// This is the pass `take_turns`. Two warpgroups that start together would
   /// both multiply, and then both leave the tensor cores idle. So only one at a
   /// time does the work between two products of a loop.
@@ -66,8 +65,6 @@ private:
     Expr full(const Expr &At) const { return MBarriers + At % Stages * 8; }
     Expr empty(const Expr &At) const { return full(At) + Stages * 8; }
   };
-  LoopPoints &Points;
-  StepBuilder &B;
   SharedStorage &Storage;
   GlobalMemory &Global;
   std::map<size_t, Ring> Rings; ///< By the depth of their scope.

@@ -31,6 +31,7 @@ struct LaunchArgument {
   KindTy Kind = Address;
   unsigned Index = 0;
   Expr Value;
+  bool operator==(const LaunchArgument &) const = default;
 };
 
 /// What boxes of a tensor look like, as the words of a launch's arguments. The
