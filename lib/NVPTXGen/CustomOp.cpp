@@ -13,6 +13,7 @@
 #include "llvm/IR/IntrinsicInst.h"
 #include "llvm/IR/Module.h"
 #include "llvm/IR/Verifier.h"
+#include "llvm/Support/ScopedPrinter.h"
 #include "llvm/Support/SourceMgr.h"
 #include "llvm/Support/xxhash.h"
 
@@ -94,9 +95,7 @@ static Error refuse(const CustomOp &Custom, const Twine &Reason,
 }
 
 static std::string spell(const auto &Printable) {
-  std::string Text;
-  raw_string_ostream(Text) << Printable;
-  return StringRef(Text).trim().str();
+  return StringRef(to_string(Printable)).trim().str();
 }
 
 /// Why the parser must not see the token at \p Lexer, or nothing.

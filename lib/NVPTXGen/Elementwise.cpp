@@ -15,11 +15,6 @@
 using namespace llvm;
 using namespace weft;
 
-/// The first architecture that converts to and from fp8.
-static constexpr unsigned FirstWithFP8 = 89;
-
-bool ElementwiseEmitter::convertsFP8() const { return T.SM >= FirstWithFP8; }
-
 Type *ElementwiseEmitter::typeOf(DType Type) const {
   switch (Type) {
   case DType::Bool:
@@ -40,9 +35,7 @@ Type *ElementwiseEmitter::typeOf(DType Type) const {
 Constant *ElementwiseEmitter::constant(DType Type, uint64_t Bits) const {
   llvm::Type *Ty = typeOf(Type);
   APInt Pattern = APInt(64, Bits).trunc(Ty->getScalarSizeInBits());
-  if (Ty->isIntegerTy())
-    return B.getInt(Pattern);
-  return ConstantFP::get(Ty, APFloat(Ty->getFltSemantics(), Pattern));
+  return ConstantExpr::getBitCast(B.getInt(Pattern), Ty);
 }
 
 /// The constant \p C in the type of \p V.
@@ -133,7 +126,7 @@ static Value *floatToInteger(IRBuilder<> &B, Value *V, Type *To, bool Signed) {
 
 Value *ElementwiseEmitter::decodeE4M3(Value *V) {
   Value *Byte = B.CreateZExt(V, B.getInt16Ty());
-  if (T.SM >= FirstWithFP8) {
+  if (convertsFP8()) {
     Value *Pair = B.CreateIntrinsic(Intrinsic::nvvm_e4m3x2_to_f16x2_rn, {Byte});
     return B.CreateFPExt(B.CreateExtractElement(Pair, uint64_t(0)),
                          B.getFloatTy());
@@ -182,7 +175,7 @@ Value *ElementwiseEmitter::packFP8(ArrayRef<Value *> Lanes, DType From,
   Value *Word = B.getInt32(0);
   auto Wide =
       map_to_vector(Lanes, [&](Value *V) { return cast(V, From, DType::F32); });
-  if (T.SM < FirstWithFP8) {
+  if (!convertsFP8()) {
     for (auto [I, V] : enumerate(Wide))
       Word = B.CreateOr(B.CreateShl(encodeFP8(B, V, To), 8 * I), Word);
     return B.CreateTrunc(Word, B.getIntNTy(8 * Lanes.size()));
@@ -436,9 +429,7 @@ Value *ElementwiseEmitter::emit(Op Opcode, DType From, DType To,
   }
   if (!isFloat(From))
     return emitIntegerOp(B, Opcode, From, Operands.front(), Operands.back());
-  SmallVector<Value *, 3> Wide;
-  for (Value *V : Operands)
-    Wide.push_back(widen(V, From));
+  auto Wide = map_to_vector(Operands, [&](Value *V) { return widen(V, From); });
   return narrow(emitFloatOp(B, Opcode, From, Wide, Strict), To);
 }
 

@@ -21,31 +21,16 @@ Value *KernelEmitter::extractShifted(Value *Address, Value *Low, Value *High,
     for (unsigned I = 0; I < 4 + Step; ++I)
       Words[I] = B.CreateSelect(Moves, Words[I + Step], Words[I]);
   }
-  Value *Bits = B.CreateShl(Offset, 3),
-        *Result = llvm::PoisonValue::get(Low->getType());
+  Value *Bits = B.CreateShl(Offset, 3);
   for (unsigned I = 0; I < 4; ++I)
-    Result = B.CreateInsertElement(
-        Result,
-        B.CreateIntrinsic(B.getInt32Ty(), llvm::Intrinsic::fshr,
-                          {Words[I + 1], Words[I], Bits}),
-        I);
-  return B.CreateBitCast(Result, Type);
+    Words[I] = B.CreateIntrinsic(B.getInt32Ty(), llvm::Intrinsic::fshr,
+                                 {Words[I + 1], Words[I], Bits});
+  return B.CreateBitCast(gpu::vectorOf(B, ArrayRef(Words).take_front(4)), Type);
 }
 
 llvm::Type *KernelEmitter::memoryType(DType Type, size_t Lanes) {
   llvm::Type *Element = Type == DType::Bool ? B.getInt8Ty() : Math.typeOf(Type);
   return Lanes == 1 ? Element : llvm::FixedVectorType::get(Element, Lanes);
-}
-
-/// A vector of \p Lanes, or the only one.
-Value *KernelEmitter::vectorOf(ArrayRef<Value *> Lanes) {
-  if (Lanes.size() == 1)
-    return Lanes[0];
-  Value *Vector = llvm::PoisonValue::get(
-      llvm::FixedVectorType::get(Lanes[0]->getType(), Lanes.size()));
-  for (auto [Lane, V] : llvm::enumerate(Lanes))
-    Vector = B.CreateInsertElement(Vector, V, Lane);
-  return Vector;
 }
 
 Value *KernelEmitter::address(unsigned Buffer, const Expr &At, DType Type) {
@@ -140,7 +125,7 @@ Value *KernelEmitter::loadLanes(const Access &A, DType Type, Value *Address,
         [&] { return ValueList{Load(Lane)}; },
         llvm::Constant::getNullValue(Element)));
   Index.leaveScope();
-  return vectorOf(Lanes);
+  return gpu::vectorOf(B, Lanes);
 }
 
 /// Whether \p A may take in elements that no lane wants, such as the next
@@ -375,12 +360,13 @@ Value *KernelEmitter::storedVector(const ir::Store &S) {
   if (operandType(0) == S.Element) {
     for (Value *V : In)
       Pieces.push_back(B.CreateZExtOrBitCast(V, memoryType(S.Element, 1)));
-    return vectorOf(Pieces);
+    return gpu::vectorOf(B, Pieces);
   }
   for (size_t I = 0; I < In.size(); I += 4)
     Pieces.push_back(Math.packFP8(ArrayRef(In).drop_front(I).take_front(4),
                                   operandType(0), S.Element));
-  return B.CreateBitCast(vectorOf(Pieces), memoryType(S.Element, In.size()));
+  return B.CreateBitCast(gpu::vectorOf(B, Pieces),
+                         memoryType(S.Element, In.size()));
 }
 
 void KernelEmitter::emit(const ir::Store &S) {

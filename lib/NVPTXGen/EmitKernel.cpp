@@ -112,11 +112,8 @@ ValueList KernelEmitter::emit(const ir::Versions &S) {
     Entry->insertInto(Kernel);
     B.SetInsertPoint(Entry);
     Index.enterScope();
-    if (Entry == Edge)
-      Index.forgetComparisons();
-    else
-      for (const Condition &C : S.Interior)
-        Index.assume(C);
+    Index.Assumed = Entry == Fast ? S.Interior : ir::Predicate();
+    Index.OwnComparisons = Entry == Edge;
     Variables = Before;
     emitBlock(Version->Body);
     Index.leaveScope();
@@ -135,13 +132,14 @@ ValueList KernelEmitter::emit(const ir::Versions &S) {
       Variables[Variable] = Merge(V);
     B.CreateBr(After);
   }
+  Index.OwnComparisons = false;
   After->insertInto(Kernel);
   B.SetInsertPoint(After);
   Phis.truncate(S.Edge.Yields.size());
   return Phis;
 }
 
-ValueList KernelEmitter::emit(const ir::Loop &S) {
+void KernelEmitter::emit(const ir::Loop &S) {
   if (Part.contains<ir::Send>(S.Body))
     awaitMBarriers();
   llvm::LLVMContext &Context = B.getContext();
@@ -180,7 +178,6 @@ ValueList KernelEmitter::emit(const ir::Loop &S) {
   B.CreateCondBr(B.CreateICmpULT(Next, Count), Body, After)
       ->setMetadata(llvm::LLVMContext::MD_loop, Properties);
   B.SetInsertPoint(After);
-  return {};
 }
 
 void KernelEmitter::emit(const ir::If &S) {

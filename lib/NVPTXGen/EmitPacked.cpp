@@ -9,6 +9,7 @@
 #include <cmath>
 
 using namespace weft;
+using gpu::permute;
 using llvm::Value;
 
 /// How many steps are looked through.
@@ -38,12 +39,6 @@ struct KernelEmitter::BitField {
   }
 };
 
-static Value *permute(llvm::IRBuilder<> &B, Value *Low, Value *High,
-                      unsigned Selector) {
-  return B.CreateIntrinsic(llvm::Intrinsic::nvvm_prmt,
-                           {Low, High, B.getInt32(Selector)});
-}
-
 /// `(Word & Mask) ^ Flip`, which ptxas would not make one instruction because
 /// it has two constants.
 static Value *maskAndFlip(llvm::IRBuilder<> &B, Value *Word, uint32_t Mask,
@@ -53,34 +48,53 @@ static Value *maskAndFlip(llvm::IRBuilder<> &B, Value *Word, uint32_t Mask,
                                 {Word, B.getInt32(Mask), B.getInt32(Flip)});
 }
 
-/// The word that holds what the Extract step \p S gives, and at which bit.
-static std::optional<std::pair<Value *, unsigned>> findWord(KernelEmitter &E,
-                                                            const ir::Step &S) {
+/// Whether the \p Elements are consecutive lanes of one vector, from a multiple
+/// of their number on.
+bool KernelEmitter::areAlignedLanes(ArrayRef<ir::Value> Elements) const {
+  const ir::Step &First = Part[Elements[0].Of];
+  auto *Start = First.as<ir::Extract>();
+  if (!Start || Start->Lane % Elements.size())
+    return false;
+  for (auto [I, V] : llvm::enumerate(Elements))
+    if (auto *Own = Part[V.Of].as<ir::Extract>();
+        !Own || Own->Lane != Start->Lane + I ||
+        Part[V.Of].Operands != First.Operands)
+      return false;
+  return true;
+}
+
+/// The bits of \p V in their word, if it is a lane of a vector.
+std::optional<KernelEmitter::BitField> KernelEmitter::findLane(ir::Value V) {
+  const ir::Step &S = Part[V.Of];
   if (!S.as<ir::Extract>())
     return std::nullopt;
-  auto [Element, Lanes] = E.Part.typeOf(S.Operands[0]);
+  auto [Element, Lanes] = Part.typeOf(S.Operands[0]);
   unsigned Bits = 8 * sizeOf(Element), At = S.as<ir::Extract>()->Lane * Bits;
-  Value *All = E.valueOf(S.Operands[0]);
   if (Bits > 32)
     return std::nullopt;
+  Value *All = valueOf(S.Operands[0]), *Word;
   if (Bits * Lanes <= 32)
-    return std::pair(
-        E.B.CreateZExt(E.B.CreateBitCast(All, E.B.getIntNTy(Bits * Lanes)),
-                       E.B.getInt32Ty()),
-        At);
-  auto *Words = llvm::FixedVectorType::get(E.B.getInt32Ty(), Bits * Lanes / 32);
-  return std::pair(
-      E.B.CreateExtractElement(E.B.CreateBitCast(All, Words), At / 32),
-      At % 32);
+    Word = B.CreateZExt(B.CreateBitCast(All, B.getIntNTy(Bits * Lanes)),
+                        B.getInt32Ty());
+  else
+    Word = B.CreateExtractElement(
+        B.CreateBitCast(All, memoryType(DType::I32, Bits * Lanes / 32)),
+        At / 32);
+  return BitField{Word, At % 32, Bits, isSigned(Element)};
+}
+
+/// A word whose lower half has these two bytes.
+Value *KernelEmitter::pairOfBytes(const BitField &Low, const BitField &High) {
+  return permute(B, Low.Word, High.Word,
+                 Low.Shift / 8 | (4 + High.Shift / 8) << 4);
 }
 
 std::optional<KernelEmitter::BitField>
 KernelEmitter::asBitField(ir::Value V, unsigned Depth) {
   const ir::Step &S = Part[V.Of];
   DType Type = Part.typeOf(V).Element;
-  if (auto Found = isInteger(Type) ? findWord(*this, S) : std::nullopt)
-    return BitField{Found->first, Found->second, 8 * sizeOf(Type),
-                    isSigned(Type)};
+  if (isInteger(Type) && S.as<ir::Extract>())
+    return findLane(V);
   auto *Computed = S.as<ir::Compute>();
   if (!Computed || S.Operands.size() > 2 || Depth > MaxDepth)
     return std::nullopt;
@@ -175,18 +189,12 @@ Value *KernelEmitter::pairOfFields(const BitField &Low, const BitField &High,
 Value *KernelEmitter::pairOfFloat8(ir::Value Low, ir::Value High, DType Type) {
   if (Part.typeOf(Low).Element != DType::F8E4M3 || !Math.convertsFP8())
     return nullptr;
-  auto First = findWord(*this, Part[Low.Of]),
-       Second = findWord(*this, Part[High.Of]);
+  std::optional<BitField> First = findLane(Low), Second = findLane(High);
   if (!First || !Second)
     return nullptr;
-  bool Adjacent = Part[Low.Of].Operands == Part[High.Of].Operands &&
-                  Part[Low.Of].as<ir::Extract>()->Lane % 2 == 0 &&
-                  Part[High.Of].as<ir::Extract>()->Lane ==
-                      Part[Low.Of].as<ir::Extract>()->Lane + 1;
-  Value *Bytes =
-      Adjacent ? B.CreateLShr(First->first, First->second)
-               : permute(B, First->first, Second->first,
-                         First->second / 8 | (4 + Second->second / 8) << 4);
+  Value *Bytes = areAlignedLanes({Low, High})
+                     ? B.CreateLShr(First->Word, First->Shift)
+                     : pairOfBytes(*First, *Second);
   Value *Halves = B.CreateIntrinsic(llvm::Intrinsic::nvvm_e4m3x2_to_f16x2_rn,
                                     {B.CreateTrunc(Bytes, B.getInt16Ty())});
   if (Type == DType::F16)
@@ -230,14 +238,11 @@ Value *KernelEmitter::pairOf(ir::Value Low, ir::Value High, DType Type,
       return Spliced;
   if (Value *Widened = pairOfFloat8(Low, High, Type))
     return Widened;
-  if (auto X = findWord(*this, A), Y = findWord(*this, Z);
-      X && Y && Own == Type) {
-    bool Whole = A.Operands == Z.Operands && !X->second &&
-                 Z.as<ir::Extract>()->Lane == A.as<ir::Extract>()->Lane + 1;
-    return B.CreateBitCast(Whole ? X->first
-                                 : permute(B, X->first, Y->first,
-                                           (X->second ? 0x32 : 0x10) |
-                                               (Y->second ? 0x7600 : 0x5400)),
+  if (auto X = findLane(Low), Y = findLane(High); X && Y && Own == Type) {
+    unsigned Selector = (X->Shift ? 0x32 : 0x10) | (Y->Shift ? 0x7600 : 0x5400);
+    return B.CreateBitCast(areAlignedLanes({Low, High})
+                               ? X->Word
+                               : permute(B, X->Word, Y->Word, Selector),
                            memoryType(Type, 2));
   }
 
@@ -267,41 +272,30 @@ Value *KernelEmitter::pairOf(ir::Value Low, ir::Value High, DType Type,
     return B.CreateIntrinsic(llvm::Intrinsic::nvvm_ff2bf16x2_rn,
                              {valueOf(High), valueOf(Low)});
   Value *Lower = Math.cast(valueOf(Low), Own, Type);
-  return vectorOf({Lower, Math.cast(valueOf(High), Own, Type)});
+  return gpu::vectorOf(B, {Lower, Math.cast(valueOf(High), Own, Type)});
+}
+
+/// Four values of 8 bits in one register.
+Value *KernelEmitter::wordOfBytes(ArrayRef<ir::Value> Bytes) {
+  auto Byte = [&](unsigned I) {
+    if (std::optional<BitField> Lane = findLane(Bytes[I]))
+      return *Lane;
+    return BitField{B.CreateZExt(valueOf(Bytes[I]), B.getInt32Ty()), 0, 8};
+  };
+  if (areAlignedLanes(Bytes))
+    return Byte(0).Word;
+  BitField First = Byte(0);
+  Value *Lower = pairOfBytes(First, Byte(1));
+  BitField Third = Byte(2);
+  return permute(B, Lower, pairOfBytes(Third, Byte(3)), 0x5410);
 }
 
 /// Operands of a matrix instruction, as many to a register as fit.
 ValueList KernelEmitter::wordsOf(ArrayRef<ir::Value> Elements, DType Type) {
   ValueList Words;
-  for (size_t Each = 4 / sizeOf(Type); !Elements.empty();
-       Elements = Elements.drop_front(Each)) {
-    if (Each == 2) {
-      Words.push_back(pairOf(Elements[0], Elements[1], Type));
-      continue;
-    }
-    auto Byte = [&](unsigned I) {
-      return findWord(*this, Part[Elements[I].Of])
-          .value_or(
-              std::pair(B.CreateZExt(valueOf(Elements[I]), B.getInt32Ty()), 0));
-    };
-    const ir::Step &First = Part[Elements[0].Of];
-    if (llvm::all_of(llvm::seq(4u), [&](unsigned I) {
-          const ir::Step &S = Part[Elements[I].Of];
-          return S.as<ir::Extract>() && S.Operands == First.Operands &&
-                 S.as<ir::Extract>()->Lane ==
-                     First.as<ir::Extract>()->Lane / 4 * 4 + I;
-        })) {
-      Words.push_back(Byte(0).first);
-      continue;
-    }
-    auto Half = [&](unsigned I) {
-      auto Low = Byte(I), High = Byte(I + 1);
-      return permute(B, Low.first, High.first,
-                     Low.second / 8 | (4 + High.second / 8) << 4);
-    };
-    Value *Lower = Half(0);
-    Words.push_back(permute(B, Lower, Half(2), 0x5410));
-  }
+  for (size_t I = 0, Each = 4 / sizeOf(Type); I < Elements.size(); I += Each)
+    Words.push_back(Each == 2 ? pairOf(Elements[I], Elements[I + 1], Type)
+                              : wordOfBytes(Elements.slice(I, Each)));
   return Words;
 }
 

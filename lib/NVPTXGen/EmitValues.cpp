@@ -1,7 +1,6 @@
 //===- EmitValues.cpp - IR for the steps that give a value ----------------===//
 #include "KernelEmitter.h"
 #include "Math.h"
-#include "llvm/IR/IntrinsicsNVPTX.h"
 #include "llvm/IR/PatternMatch.h"
 
 using namespace weft;
@@ -37,9 +36,7 @@ Value *KernelEmitter::emitCast(const ir::Compute &S) {
   Value *Word = B.CreateExtractElement(
       B.CreateBitCast(valueOf(From.Operands[0]), Words), Lane->Lane / 2);
   return B.CreateBitCast(
-      B.CreateIntrinsic(
-          llvm::Intrinsic::nvvm_prmt,
-          {Word, B.getInt32(0), B.getInt32(Lane->Lane % 2 ? 0x3244 : 0x1044)}),
+      gpu::permute(B, Word, B.getInt32(0), Lane->Lane % 2 ? 0x3244 : 0x1044),
       B.getFloatTy());
 }
 
@@ -123,8 +120,7 @@ Value *KernelEmitter::emit(const ir::Pack &) {
     return B.CreateZExt(B.CreateBitCast(V, B.getInt16Ty()), B.getInt32Ty());
   };
   // Plain inserts into a vector would be folded with the extracts.
-  return B.CreateBitCast(
-      B.CreateIntrinsic(llvm::Intrinsic::nvvm_prmt,
-                        {Word(In[0]), Word(In[1]), B.getInt32(0x5410)}),
-      memoryType(resultType(), 2));
+  Value *Low = Word(In[0]);
+  return B.CreateBitCast(gpu::permute(B, Low, Word(In[1]), 0x5410),
+                         memoryType(resultType(), 2));
 }

@@ -105,20 +105,13 @@ Value *IndexEmitter::emit(const Expr &E) {
 }
 
 bool IndexEmitter::isAssumed(const Condition &C) const {
-  return C.Kind == Condition::NonNegative &&
-         llvm::any_of(Scopes, [&](const Scope &Open) {
-           return llvm::any_of(Open.Assumed, [&](const Condition &Given) {
-             return Given.Value.constant() <= C.Value.constant() &&
-                    termsOf(Given.Value) == termsOf(C.Value);
-           });
-         });
+  const Condition *Given = ir::findLike(Assumed, C);
+  return Given && Given->Value.constant() <= C.Value.constant();
 }
 
 Value *IndexEmitter::emit(const Condition &C) {
   if (isAssumed(C))
     return B.getTrue();
-  bool OwnComparisons =
-      llvm::any_of(Scopes, std::mem_fn(&Scope::OwnComparisons));
   return cached(mixHash(mixHash(C.Kind, OwnComparisons), C.Value.hash()), [&] {
     bool Flip = !C.Value.isConstant() && C.Value.terms()[0].Coefficient < 0;
     Value *Left = emit(termsOf(Flip ? -C.Value : C.Value));
@@ -135,9 +128,9 @@ Value *IndexEmitter::emit(const Condition &C) {
 Value *IndexEmitter::emit(const ir::Predicate &When) {
   Value *All = B.getTrue();
   for (const Condition &C : When)
-    if (Value *Next = emit(C); All == B.getTrue() || Next == B.getTrue())
-      All = All == B.getTrue() ? Next : All;
-    else
+    if (Value *Next = emit(C); All == B.getTrue())
+      All = Next;
+    else if (Next != B.getTrue())
       All = cached(mixHash(uintptr_t(All), uintptr_t(Next)),
                    [&] { return B.CreateAnd(All, Next); });
   return All;

@@ -13,15 +13,15 @@ public:
   IndexEmitter(llvm::IRBuilder<> &B, llvm::IntegerType *Type)
       : Type(Type), B(B) {}
   llvm::IntegerType *const Type;
+  /// These conditions, and what is weaker, count as true.
+  ir::Predicate Assumed;
+  /// While this is set, comparisons are not shared with the code around them.
+  /// Hoisted out of a loop, they would fill the few predicate registers.
+  bool OwnComparisons = false;
 
   void bind(const Expr &Variable, Value *V);
   void enterScope() { Scopes.emplace_back(); }
   void leaveScope() { Scopes.pop_back(); }
-  /// Until the scope ends, \p C and what is weaker count as true.
-  void assume(const Condition &C) { Scopes.back().Assumed.push_back(C); }
-  /// Until the scope ends, comparisons are not shared with the code around it.
-  /// Hoisted out of a loop, they would fill the few predicate registers.
-  void forgetComparisons() { Scopes.back().OwnComparisons = true; }
   bool isAssumed(const Condition &C) const;
   Value *emit(const Expr &E);
   Value *emit(const Condition &C);
@@ -37,8 +37,6 @@ private:
   struct Scope {
     llvm::DenseMap<uint64_t, Value *> Values;
     llvm::DenseMap<uint64_t, Division> Divisions;
-    ir::Predicate Assumed;
-    bool OwnComparisons = false;
   };
   llvm::IRBuilder<> &B;
   std::vector<Scope> Scopes{1};

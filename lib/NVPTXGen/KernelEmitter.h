@@ -57,7 +57,7 @@ struct KernelEmitter {
   void reportBadIndex();
   void awaitMBarriers();
   std::map<unsigned, Value *> variablesSetIn(const ir::Block &Steps);
-  ValueList emit(const ir::Loop &S);
+  void emit(const ir::Loop &S);
   ValueList emit(const ir::Versions &S);
   void emit(const ir::If &S);
   void emit(const ir::AwaitKernel &) { gpu::awaitPreviousKernel(B); }
@@ -101,12 +101,16 @@ struct KernelEmitter {
 
   // Operands in their packed forms: EmitPacked.cpp.
   struct BitField;
+  bool areAlignedLanes(ArrayRef<ir::Value> Elements) const;
+  std::optional<BitField> findLane(ir::Value V);
+  Value *pairOfBytes(const BitField &Low, const BitField &High);
   std::optional<BitField> asBitField(ir::Value V, unsigned Depth = 0);
   Value *spliceFloat(const BitField &Field);
   Value *pairOfFields(const BitField &Low, const BitField &High, DType Type);
   Value *pairOfFloat8(ir::Value Low, ir::Value High, DType Type);
   bool isExact(ir::Value V, DType Type);
   Value *pairOf(ir::Value Low, ir::Value High, DType Type, unsigned Depth = 0);
+  Value *wordOfBytes(ArrayRef<ir::Value> Bytes);
   ValueList wordsOf(ArrayRef<ir::Value> Elements, DType Type);
   Value *unpackToFloat(ir::Value V);
   ValueList emit(const ir::Mma &S);
@@ -131,7 +135,6 @@ struct KernelEmitter {
   // Accesses with a predicate for each lane: EmitAccesses.cpp.
   llvm::Type *memoryType(DType Type, size_t Lanes);
   Value *address(unsigned Buffer, const Expr &At, DType Type);
-  Value *vectorOf(ArrayRef<Value *> Lanes);
   Value *extractShifted(Value *Address, Value *Low, Value *High,
                         llvm::Type *Type);
   bool isUniform(const ir::Access &A) const;

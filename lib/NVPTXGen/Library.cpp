@@ -25,9 +25,7 @@ static void markPure(Function &F) {
 
 Value *weft::callLibrary(IRBuilder<> &B, const Twine &Name,
                          ArrayRef<Value *> Operands) {
-  SmallVector<Type *, 3> Types;
-  for (Value *V : Operands)
-    Types.push_back(V->getType());
+  auto Types = map_to_vector(Operands, [](Value *V) { return V->getType(); });
   FunctionCallee Callee = B.GetInsertBlock()->getModule()->getOrInsertFunction(
       Name.str(), FunctionType::get(Types.back(), Types, /*isVarArg=*/false));
   auto *F = cast<Function>(Callee.getCallee());

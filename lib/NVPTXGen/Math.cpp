@@ -23,6 +23,7 @@ struct Real {
   IRBuilder<> *B;
   Value *V;
 
+  bool isF32() const { return V->getType()->isFloatTy(); }
   Real with(Value *Other) const { return {B, Other}; }
   Real number(double C) const { return with(ConstantFP::get(V->getType(), C)); }
   Real apply(Intrinsic::ID Id) const {
@@ -73,11 +74,9 @@ static Real polynomial(Real X, ArrayRef<float> Coefficients) {
 
 /// Calls OpenCL's function \p Name.
 static Real libclc(StringRef Name, ArrayRef<Real> Operands) {
-  SmallVector<Value *, 2> Values;
-  for (Real X : Operands)
-    Values.push_back(X.V);
+  auto Values = map_to_vector(Operands, [](Real X) { return X.V; });
   Real X = Operands[0];
-  std::string Types(Values.size(), X.V->getType()->isFloatTy() ? 'f' : 'd');
+  std::string Types(Values.size(), X.isF32() ? 'f' : 'd');
   return X.with(
       callLibrary(*X.B, "_Z" + Twine(Name.size()) + Name + Types, Values));
 }
@@ -154,9 +153,7 @@ static Real reciprocal(Real Y) {
 /// to the right f16 or fp8: a quotient of those is a tie between two of them,
 /// or more than an ulp of f32 away from one.
 static Real faithfulQuotient(Real X, Real Y) {
-  Real Inverse = isa<Constant>(Y.V) || !Y.V->getType()->isFloatTy()
-                     ? Y.number(1) / Y
-                     : rcp(Y);
+  Real Inverse = isa<Constant>(Y.V) || !Y.isF32() ? Y.number(1) / Y : rcp(Y);
   Real Rough = X * Inverse, Residual = fma(-Y, Rough, X);
   Real Corrected = fma(Residual, Inverse, Rough);
   return choose(abs(Residual) > 0, Corrected, Rough);
@@ -486,27 +483,25 @@ static Real gelu(Real X) {
 /// \p Of(X), for a function that is a multiple of exp(X) where that underflows.
 /// An f32 holds exp(-61) almost exactly.
 static Real keepingSubnormals(Real X, function_ref<Real(Real)> Of) {
-  double Least = X.V->getType()->isFloatTy() ? -87 : -708;
+  double Least = X.isF32() ? -87 : -708;
   return keepingSubnormals(X, Least, 61, 3.2213402859925163e-27, Of);
 }
 
 // libclc's f32 exponentials give no subnormals.
 static Real exp(Real X) {
   auto Plain = [](Real Of) { return libclc("exp", Of); };
-  return X.V->getType()->isFloatTy() ? keepingSubnormals(X, Plain) : Plain(X);
+  return X.isF32() ? keepingSubnormals(X, Plain) : Plain(X);
 }
 static Real exp2(Real X) {
   auto Plain = [](Real Of) { return libclc("exp2", Of); };
-  return X.V->getType()->isFloatTy()
-             ? keepingSubnormals(X, -125, 64, 0x1p-64, Plain)
-             : Plain(X);
+  return X.isF32() ? keepingSubnormals(X, -125, 64, 0x1p-64, Plain) : Plain(X);
 }
 
 /// libclc's f32 erfc gives no subnormals, so the tail takes the asymptotic
 /// series.
 static Real erfc(Real X) {
   Real Plain = libclc("erfc", X);
-  if (!X.V->getType()->isFloatTy())
+  if (!X.isF32())
     return Plain;
   Real T = X.apply(Intrinsic::minimum, X.number(11)), Square = T * T;
   Real Inverse = T.number(1) / T;
@@ -540,8 +535,7 @@ static Real pow(Real X, Real Y) {
 /// matter.
 static Real lgamma(Real X) {
   Real Size = abs(X);
-  Value *Tiny = Size < 0x1p-56,
-        *Infinite = X.B->CreateFCmpOEQ(Size.V, X.number(INFINITY).V);
+  Value *Tiny = Size < 0x1p-56, *Infinite = Size == X.number(INFINITY);
   return libclc("lgamma", choose(X.B->CreateOr(Tiny, Infinite), Size, X));
 }
 
@@ -561,7 +555,7 @@ static constexpr std::pair<Op, Intrinsic::ID> Intrinsics[] = {
     {Op::Sqrt, Intrinsic::sqrt},       {Op::Fma, Intrinsic::fma}};
 
 static Real emitAccurateForm(Op Opcode, Real X, Real Y) {
-  if ((Opcode == Op::Sin || Opcode == Op::Cos) && X.V->getType()->isFloatTy())
+  if ((Opcode == Op::Sin || Opcode == Op::Cos) && X.isF32())
     return X.with(
         callLibrary(*X.B, "weft_sine", {X.B->getInt1(Opcode == Op::Cos), X.V}));
   switch (Opcode) {
@@ -640,7 +634,7 @@ Value *weft::emitFloatOp(IRBuilder<> &B, Op Opcode, DType Type,
   default:
     break;
   }
-  if (!Strict && X.V->getType()->isFloatTy())
+  if (!Strict && X.isF32())
     if (std::optional<Real> Short = emitShortForm(Opcode, Type, X, Y))
       return Short->V;
   for (auto [Known, Id] : Intrinsics)

@@ -21,7 +21,8 @@ public:
   /// Whether a sum may take a product in unrounded. Which ones it would take
   /// depends on what else the kernel computes.
   bool contracts() const { return !Strict && !FixedOrder; }
-  bool convertsFP8() const;
+  /// Whether the GPU converts to and from fp8.
+  bool convertsFP8() const { return T.SM >= 89; }
   llvm::Type *typeOf(DType Type) const;
   llvm::Constant *constant(DType Type, uint64_t Bits) const;
   /// Widens a bf16 in one instruction if \p V extracts a constant lane from a

@@ -38,6 +38,11 @@ Value *shuffleUp(Builder &B, Value *V, unsigned Distance);
 /// Whether the i1 \p Holds in any of a warp's 32 lanes.
 Value *anyLane(Builder &B, Value *Holds);
 
+/// prmt: each digit of \p Selector picks one of the eight bytes of two i32.
+Value *permute(Builder &B, Value *Low, Value *High, unsigned Selector);
+/// A vector of \p Lanes, or the only one.
+Value *vectorOf(Builder &B, ArrayRef<Value *> Lanes);
+
 /// The result of PTX that has no effect, and that the simulator knows.
 Value *computeInAssembly(Builder &B, llvm::Type *Result, StringRef Text,
                          StringRef Constraints,
