@@ -174,24 +174,6 @@ def test_backward_twice(ctx: Context) -> None:
     assert "update(" in explain(lambda x: (x @ w).sin().mean())(x).programs[-1].source, "nothing was at stake"
 
 
-def test_compiled_autograd_is_right_or_refused(ctx: Context) -> None:
-    def gradient(fn: Any) -> Tensor:
-        torch.compiler.reset()
-        x.grad, loss = None, ctx.compile(fn)(x)
-        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="weft")):
-            loss.backward()
-        return x.grad
-
-    def weighted(x: Tensor) -> Tensor:
-        return (F.log_softmax(x.sin(), -1) * x).sum()
-
-    x = ctx.randn(1, 4, 6).requires_grad_()
-    for _ in "compiled", "from the cache":
-        same(gradient(weighted), torch.autograd.grad(weighted(x), x))
-    with pytest.raises(RuntimeError, match="compiled autograd cannot run"):
-        gradient(lambda x: F.max_pool2d(x, 2).sum())
-
-
 def test_saved_tensors_come_back_in_another_layout(ctx: Context) -> None:
     fn, x = ctx.compile(lambda x: (x.t().exp() @ x).sin().sum()), ctx.randn(5, 7).mul(0.3).requires_grad_()
     with torch.autograd.graph.saved_tensors_hooks(Tensor.contiguous, lambda saved: saved):

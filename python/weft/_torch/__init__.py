@@ -8,6 +8,7 @@ resampling      decomposes `interpolate` and `grid_sample`
 contractions    decides which matmuls and which attention are Weft's
 refusals        finds the ops whose arguments eager refuses
 rewrites        reshapes the traced graph around library calls and saved tensors, with `layouts`
+operators       defines the ops that `rewrites` adds, so that PyTorch can trace and run them too
 partition       chooses what the forward pass saves
 passes          compiles each pass, by the steps from here on
 flex            spells `flex_attention` out

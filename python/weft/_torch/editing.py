@@ -10,6 +10,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from weft._torch.nodes import tensors_of, traced
+from weft._torch.sizes import shape_of
 
 ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 _CHECKPOINT_MARKS = ("recompute", "ac_graph_id", "partitioner_tag")
@@ -36,6 +37,18 @@ def insert(before: Node, target: Any, *arguments: Any, like: torch.Tensor | None
         else:
             node.meta["val"] = like.new_empty_strided(like.shape, like.stride())
     return node
+
+
+def sizes_of(source: Node, before: Node, start: int = 0) -> list[int | Node]:
+    """The extents from axis `start` on, as arguments. Only a node carries a symbolic one into compiled autograd."""
+
+    def query(axis: int) -> Node:
+        node = insert(before, torch.ops.aten.sym_size.int, source, axis)
+        node.meta.pop("recompute", None)  # To redo the query, the backward pass would need the tensor.
+        return node
+
+    extents = list(enumerate(shape_of(traced(source))))[start:]
+    return [extent if isinstance(extent, int) else query(axis) for axis, extent in extents]
 
 
 def redefine(node: Node, target: Any, *arguments: Any, **keywords: Any) -> None:

@@ -10,11 +10,11 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
-from weft._torch import contractions
-from weft._torch.editing import ALIASES, insert, redefine
+from weft._torch import contractions, operators
+from weft._torch.editing import ALIASES, insert, redefine, sizes_of
 from weft._torch.layouts import prefer_channels_last
 from weft._torch.nodes import has_effect, hints_of, is_item, is_ours, operand, tensors_of, traced
-from weft._torch.ops import max_pooling, networks, windows
+from weft._torch.ops import networks, windows
 from weft._torch.ops.table import translation_of
 from weft._torch.options import Options
 from weft._torch.program import compute_type
@@ -97,12 +97,11 @@ class Rewriter:
         self._graph.erase_node(node)
 
     def _seed_random(self, node: Node) -> None:
-        self._draw(node, networks.seeded, 1, _DISTRIBUTIONS[node.target])  # type: ignore[index]
+        self._draw(node, operators.seeded, 1, _DISTRIBUTIONS[node.target])  # type: ignore[index]
 
     def _seed_integers(self, node: Node) -> None:
         """PyTorch keeps a range that the type cannot hold, which it refuses, and one as wide as a seed's."""
-        op: Any = node.target
-        named: Any = dict(zip((parameter.name for parameter in op._schema.arguments), node.args)) | node.kwargs
+        named = _named_arguments(node)
         ends = named.get("low", 0), named["high"]
         low, high = (traced(end) if isinstance(end, Node) else end for end in ends)
         least, most = _whole_numbers(traced(node).dtype)
@@ -110,7 +109,9 @@ class Rewriter:
         if traced(node).dtype != torch.int64 or (isinstance(low, int) and isinstance(high, int)):
             conditions += [least <= low, high - 1 <= most, high - low < 2**63]
         if all(map(statically_known_true, conditions)):
-            self._draw(node, networks.seeded_integers, 2, *ends)
+            # Compiled autograd may know the range better, and must still draw the same numbers.
+            is_wide = not self._hints.is_within(plain(high - low), 1, 2**16)
+            self._draw(node, operators.seeded_integers, 2, *ends, is_wide)
 
     def _draw(self, node: Node, function: Callable[..., Any], streams: int, *parameters: Any) -> None:
         """PyTorch draws one seed for the graph, on the device, so CUDA graph replays and checkpoints behave."""
@@ -119,7 +120,9 @@ class Rewriter:
             seed = insert(node, aten.randint.low, -(2**63), 2**63 - 1, [], dtype=torch.int64, device=result.device)
             seed.meta = {"val": traced(seed)}
             self._seeds[result.device] = seed
-        arguments = self._streams + 1, *parameters, list(result.shape), result.dtype
+        named = _named_arguments(node)
+        shape = named["size"] if "size" in named else sizes_of(operand(node), node)
+        arguments = self._streams + 1, *parameters, shape, _order_of(result), result.dtype
         self._streams += streams
         redefine(node, function, self._seeds[result.device], *arguments)
 
@@ -143,22 +146,15 @@ class Rewriter:
         ):
             return
         maxima = traced(node)[0]
-        redefine(node, max_pooling.max_pool, node.args[0], window, list(maxima.shape), list(maxima.stride()))
+        flat = [setting for axis in window for setting in axis]
+        image = sizes_of(operand(node), node, start=maxima.dim() - rank) if gradients else []
+        redefine(node, operators.max_pool, node.args[0], flat, _named_arguments(node).get("ceil_mode", False))
         with maxima.fake_mode:
             node.meta["val"] = maxima, maxima.new_empty_strided(maxima.shape, maxima.stride(), dtype=torch.int8)
         for item in indices:
             item.meta["val"] = traced(node)[1]
         for user in gradients:
-            result = traced(user)
-            redefine(
-                user,
-                max_pooling.max_pool_backward,
-                user.args[0],
-                indices[0],
-                window,
-                list(result.shape),
-                list(result.stride()),
-            )
+            redefine(user, operators.max_pool_backward, user.args[0], indices[0], flat, image, _order_of(traced(user)))
 
     def _split_bias(self, node: Node) -> None:
         """PyTorch adds a convolution's bias in a pass of its own, which Weft can fuse."""
@@ -229,6 +225,15 @@ class Rewriter:
             self._padded[x, tuple(more)] = insert(before, aten.constant_pad_nd.default, x, widths, like=like)
             _reduce_from_padded(x, self._padded[x, tuple(more)], more)
         return self._padded[x, tuple(more)]
+
+
+def _named_arguments(node: Node) -> dict[str, Any]:
+    op: Any = node.target
+    return dict(zip((parameter.name for parameter in op._schema.arguments), node.args)) | node.kwargs
+
+
+def _order_of(tensor: torch.Tensor) -> list[int]:
+    return dense_order(shape_of(tensor), strides_of(tensor)) or list(range(tensor.dim()))
 
 
 def _whole_numbers(dtype: torch.dtype) -> tuple[int, int]:

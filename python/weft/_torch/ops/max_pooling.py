@@ -1,17 +1,13 @@
-"""Max pooling.
-
-The plain functions are nodes that `rewrites` puts into the graph. Their bodies run only on fake tensors.
-"""
+"""Max pooling."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from weft._torch.ops.indexing import put
-from weft._torch.ops.table import Op, Unsupported, fake_only, translates
+from weft._torch.ops.table import Op, Unsupported, translates
 from weft._torch.ops.windows import (
     Window,
     adaptive_tiles,
@@ -31,26 +27,23 @@ from weft._torch.sizes import Shape, Size
 # A form that remembers a byte for each window, rather than its input and 8-byte indices
 
 
-def max_pool(x: Tensor, window: Window, shape: Sequence[Size], strides: Sequence[Size]) -> tuple[Tensor, Tensor]:
-    """The maxima, and the `place` of each."""
-    return fake_only(x).new_empty_strided(shape, strides), x.new_empty_strided(shape, strides, dtype=torch.int8)
-
-
-def max_pool_backward(
-    grad: Tensor, places: Tensor, window: Window, shape: Sequence[Size], strides: Sequence[Size]
-) -> Tensor:
-    return fake_only(grad).new_empty_strided(shape, strides)
-
-
-@translates(max_pool)
-def _max_pool(op: Op, x: Value, window: Window, *layout: Any) -> list[Value]:
+def _with_places(op: Op, x: Value, window: Window) -> list[Value]:
     results = [(op.shape, x.dtype), (op.shape, torch.int32)]
     return op.program.emit_several("max_pool", results, x, *settings(window, op.shape))
 
 
-@translates(max_pool_backward)
-def _max_pool_backward(op: Op, grad: Value, places: Value, window: Window, *layout: Any) -> Value:
-    return gather_windows(grad, window, op.shape, places)
+def _unflatten(window: Sequence[int]) -> Window:
+    return list(zip(*(window[setting::4] for setting in range(4))))
+
+
+@translates("weft.max_pool")
+def max_pool(op: Op, x: Value, window: Sequence[int], ceil_mode: bool) -> list[Value]:
+    return _with_places(op, x, _unflatten(window))
+
+
+@translates("weft.max_pool_backward")
+def max_pool_backward(op: Op, grad: Value, places: Value, window: Sequence[int], *layout: Any) -> Value:
+    return gather_windows(grad, _unflatten(window), op.shape, places)
 
 
 # PyTorch's forms, whose indices count the elements of an image
@@ -67,7 +60,7 @@ def _digits(number: Value, extents: Sequence[Size]) -> list[Value]:
 def _with_indices(op: Op, x: Value, window: Window) -> list[Value]:
     if not is_small(window) or not x.dtype.is_floating_point:
         raise Unsupported("a large or symbolic window, or pooling of integers")
-    best, place = _max_pool(op, x, window)
+    best, place = _with_places(op, x, window)
     steps = _digits(place, spans(window))
     return [best, row_major([a + b for a, b in zip(corners(best, window), steps)], x.shape[-len(window) :])]
 

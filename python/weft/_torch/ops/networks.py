@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from weft._torch.ops.table import Op, fake_only, translates
+from weft._torch.ops.table import Op, translates
 from weft._torch.program import Value
-from weft._torch.sizes import Size, dense_order, floor_div, plain, product, strides_of
+from weft._torch.sizes import Size, floor_div, product
 
 aten = torch.ops.aten
 
@@ -140,38 +140,30 @@ def _log_softmax_from(op: Op, x: Value, maximum: Value, log_sum: Value, dtype: t
 # Random numbers
 
 
-def seeded(seed: Tensor, stream: int, distribution: str, shape: Sequence[Size], dtype: torch.dtype) -> Tensor:
-    """A pure function of the seed, which can be redone and captured."""
-    return fake_only(seed).new_empty(shape, dtype=dtype)
-
-
-def seeded_integers(
-    seed: Tensor, stream: int, low: int, high: int, shape: Sequence[Size], dtype: torch.dtype
-) -> Tensor:
-    return fake_only(seed).new_empty(shape, dtype=dtype)
-
-
-def _in_memory_order(op: Op, draw: Callable[[list[Size]], Value]) -> Value:
+def _in_memory_order(shape: Sequence[Size], order: Sequence[int], draw: Callable[[list[Size]], Value]) -> Value:
     """Neighbours in memory share one round of the generator."""
-    order = dense_order(op.shape, strides_of(op.traced)) or list(range(len(op.shape)))
-    return draw([op.shape[axis] for axis in order]).permute([order.index(axis) for axis in range(len(order))])
+    return draw([shape[axis] for axis in order]).permute([order.index(axis) for axis in range(len(order))])
 
 
-@translates(seeded)
-def _seeded(op: Op, seed: Value, stream: int, distribution: str, shape: Any, dtype: torch.dtype) -> Value:
-    return _in_memory_order(op, lambda sizes: seed.derive(distribution, sizes, dtype, stream, shape=sizes, dtype=dtype))
+@translates("weft.seeded")
+def seeded(op: Op, seed: Value, stream: int, distribution: str, _: Any, order: Sequence[int], dtype: Any) -> Value:
+    return _in_memory_order(
+        op.shape, order, lambda sizes: seed.derive(distribution, sizes, dtype, stream, shape=sizes, dtype=dtype)
+    )
 
 
-@translates(seeded_integers)
-def _seeded_integers(op: Op, seed: Value, stream: int, low: Size, high: Size, *_: Any) -> Value:
-    """Takes two streams. A remainder favours small results, by under 2^-16 for a range of up to 2^48."""
+@translates("weft.seeded_integers")
+def seeded_integers(
+    op: Op, seed: Value, stream: int, low: Size, high: Size, is_wide: bool, _: Any, order: Sequence[int], dtype: Any
+) -> Value:
+    """A remainder favours small results, by under 2^-16 for a range of up to 2^48."""
 
     def word(stream: int) -> Value:
         return _in_memory_order(
-            op, lambda sizes: seed.derive("random_bits", sizes, stream, shape=sizes, dtype=torch.uint32)
+            op.shape, order, lambda sizes: seed.derive("random_bits", sizes, stream, shape=sizes, dtype=torch.uint32)
         )
 
     bits = word(stream)
-    if not op.program.hints.is_within(plain(high - low), 1, 2**16):
+    if is_wide:
         bits = bits.to(torch.uint64).apply("left_shift", 32) | word(stream + 1)
     return bits.apply("remainder", high - low).to(torch.int64).apply("add", low)

@@ -54,13 +54,6 @@ def translates(names: str | Callable[..., Any], *, view: bool = False, cheap: bo
     return register
 
 
-def fake_only(x: torch.Tensor) -> torch.Tensor:
-    """Guards a function of `rewrites` that gives no values. Compiled autograd would run it, and so be wrong."""
-    if type(x) is torch.Tensor:
-        raise NotImplementedError("compiled autograd cannot run Weft's max pooling, or its draws under checkpointing")
-    return x
-
-
 def translation_of(target: Any) -> Translation | None:
     if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         name = str(target).removeprefix("aten.")
