@@ -64,10 +64,16 @@ def test_gamma_functions_of_negative_numbers(ctx: Context) -> None:
     ctx.agrees(lambda x: [x.polygamma(order) for order in (0, 1, 2, 5)], x, want=want)
 
 
-def test_poles_of_gamma_functions(ctx: Context) -> None:
-    x, inf = ctx.tensor([0.0, -0.0, -1, -1e20]), math.inf
-    want = [ctx.tensor(row) for row in ([-inf, inf, math.nan, math.nan], [inf] * 4, [-inf] * 4)]
-    ctx.agrees(lambda x: [x.digamma(), x.polygamma(1), x.polygamma(2)], x, want=want, exact=True)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_poles_of_gamma_functions(ctx: Context, dtype: torch.dtype) -> None:
+    x = ctx.tensor([0.0, -0.0, -1, -2, -3, -7, -100, -1e6, -1e20, -math.inf, math.inf], dtype)
+    ctx.agrees(lambda x: [x.polygamma(order) for order in (0, 2, 3)], x, exact=True)
+    ctx.agrees(lambda x: x.polygamma(1), x)
+    ctx.agrees(lambda x: x.digamma(), x.requires_grad_(), grad=torch.ones_like(x))
+
+
+def test_trigamma_beside_its_poles(ctx: Context) -> None:
+    ctx.agrees(lambda x: x.polygamma(1), ctx.tensor([-1.0001, -20.999, -1000.01]))
 
 
 def test_polygamma_of_a_high_order_is_left_to_pytorch(ctx: Context) -> None:

@@ -114,7 +114,13 @@ def _polygamma(order: Value, x: Value) -> Value:
     a, factor = x.apply("abs") + (x < 0), math.factorial(n)
     rest = _on_half_line(lambda x: factor * special.zeta(n + 1, x + 1) * (1 + x) ** n, a, 2)
     size = math.prod([1 / a] * (n + 1), start=x.like(factor)) + math.prod([1 / (1 + a)] * n, start=rest)
-    return (-size - _cotangent_derivative(n, x)).where(x < 0, size if n % 2 else -size)
+    if n == 1:
+        # Eager rounds pi * x, so the sine is not quite 0 at a pole and the result is finite.
+        sine = (x.apply("minimum", 0) * math.pi).apply("sin")
+        return (math.pi**2 / (sine * sine) - size).where(x < 0, size)
+    result = (-size - _cotangent_derivative(n, x)).where(x < 0, size if n % 2 else -size)
+    # Eager's series multiplies infinity by 0, and takes -infinity for a pole.
+    return result.where(x < math.inf, math.nan).where(x.ne(-math.inf), math.inf if n % 2 else -math.inf)
 
 
 arithmetic("special_erfcx", _erfcx)
