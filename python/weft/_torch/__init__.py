@@ -4,6 +4,7 @@ backend         hands PyTorch's tracer the decompositions and the partitioner
 caching         keeps compiled graphs for other processes
 streams         cuts a graph where it uses streams or events
 guards          sends the calls that break the trace's assumptions to PyTorch
+norms           decomposes the norms
 resampling      decomposes `interpolate` and `grid_sample`
 contractions    decides which matmuls and which attention are Weft's
 refusals        finds the ops whose arguments eager refuses

@@ -109,17 +109,7 @@ def _cumprod_backward(grad: Tensor, x: Tensor, dim: int, result: Tensor) -> Tens
     return torch.where(zeros == 0, before, torch.where(is_first_zero, at_zero, 0))
 
 
-# Moments and activations
-
-
-def as_running_mean(mean: Tensor, x: Tensor) -> Tensor:
-    """Eager updates a variance's mean element by element, so an infinity that others follow makes it NaN."""
-    return mean if guard_or_false(mean.numel() == x.numel()) else mean + (mean.detach() - mean.detach())
-
-
-def _with_mean(op: Any, x: Tensor, dim: Any = None, **keywords: Any) -> Any:
-    spread, mean = op._op_dk(DispatchKey.Autograd, x, dim, **keywords)
-    return spread, as_running_mean(mean, x)
+# Activations
 
 
 def _whole(*_: Any, **__: Any) -> Any:
@@ -135,8 +125,6 @@ CORRECTIONS: dict[Any, Callable[..., Any]] = RESIZES | {
     aten.prod.default: _prod,
     aten.prod.dim_int: _prod,
     aten.cumprod_backward.default: _cumprod_backward,
-    aten.var_mean.correction: functools.partial(_with_mean, aten.var_mean.correction),
-    aten.std_mean.correction: functools.partial(_with_mean, aten.std_mean.correction),
     aten.hardshrink.default: _whole,
     aten.softshrink.default: _whole,
 }

@@ -11,7 +11,8 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false, sym_eq
 from torch.utils._pytree import tree_leaves
 
-from weft._torch.corrections import CORRECTIONS, as_running_mean
+from weft._torch import norms
+from weft._torch.corrections import CORRECTIONS
 from weft._torch.distributions import DISTRIBUTIONS
 from weft._torch.nodes import obstacle, runs_on
 from weft._torch.ops.table import translation_of
@@ -23,10 +24,12 @@ from weft._torch.sizes import may_overlap
 aten = torch.ops.aten
 
 # By name, since releases of PyTorch differ in which they have.
+_BATCH_NORMS = """
+    native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
+    _batch_norm_with_update _batch_norm_with_update_functional _batch_norm_no_update
+""".split()
 _ADDED = """
-    native_layer_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional
-    _native_batch_norm_legit_no_training _batch_norm_with_update _batch_norm_with_update_functional
-    _batch_norm_no_update batch_norm_backward leaky_relu hardtanh elu linalg_vector_norm dist addmv tril_indices
+    native_layer_norm batch_norm_backward leaky_relu hardtanh elu linalg_vector_norm dist addmv tril_indices
     triu_indices rrelu_with_noise_backward permute_copy narrow_copy unbind_copy view_copy as_strided_copy
 """.split()
 # Library calls, which their decompositions would spell out.
@@ -46,34 +49,6 @@ def _nll_loss_backward(
     grad = grad if weight is None else grad * weight[target.reshape(-1)].reshape(target.shape)
     zeros = torch.zeros(x.shape, dtype=x.dtype, device=x.device)
     return zeros.scatter(axis, target.unsqueeze(axis), torch.where(counted, grad, 0).unsqueeze(axis))
-
-
-def _group_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, n: int, c: int, area: int, groups: int, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """PyTorch's own has `as_strided` in it on the CPU."""
-    wide = x.to(compute_type(x.dtype)).reshape(n, groups, c // groups, area)
-    variance, mean = torch.var_mean(wide, (2, 3), correction=0, keepdim=True)
-    rstd = torch.rsqrt(variance + eps)
-    result, column = ((wide - mean) * rstd).reshape(x.shape), [c] + [1] * (x.dim() - 2)
-    result = result if weight is None else result * weight.reshape(column)
-    result = result if bias is None else result + bias.reshape(column)
-    return result.to(x.dtype), mean.reshape(n, groups).to(x.dtype), rstd.reshape(n, groups).to(x.dtype)
-
-
-def _norm(stock: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
-    """Beside parameters in f32, eager saves the statistics of a narrower input in f32 too."""
-    is_mixed = any(isinstance(item, Tensor) and item.dtype == compute_type(x.dtype) != x.dtype for item in arguments)
-    result, *statistics = stock(x.float() if is_mixed else x, *arguments)
-    return result.to(x.dtype), *statistics
-
-
-def _row_norm(stock: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
-    """Layer and group norms. Their kernels for the GPU refuse parameters of another type."""
-    if x.is_cuda and any(isinstance(item, Tensor) and item.dtype != x.dtype for item in arguments):
-        return NotImplemented
-    result, mean, rstd = _norm(stock, x, *arguments)
-    return result, as_running_mean(mean, x), rstd
 
 
 def _binary_cross_entropy(stock: Callable[..., Tensor], x: Tensor, target: Tensor, *arguments: Any) -> Tensor:
@@ -128,13 +103,6 @@ def _linspace(stock: Callable[..., Tensor], *arguments: Any, dtype: torch.dtype 
     return stock(*arguments, dtype=dtype, **options) if dtype is None or dtype.is_floating_point else NotImplemented
 
 
-def _weight_norm(x: Tensor, gain: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
-    """PyTorch's own reduces a vector over no axes, which means all of them."""
-    wide, axes = x.to(compute_type(x.dtype)), [axis for axis in range(x.dim()) if axis != dim]
-    norm = torch.linalg.vector_norm(wide, dim=axes, keepdim=True) if axes else wide.abs()
-    return (wide * (gain.reshape(norm.shape) / norm)).to(x.dtype), norm.reshape(gain.shape)
-
-
 def _norms(tensors: Sequence[Tensor], order: Any = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
     return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
 
@@ -183,13 +151,13 @@ def _only_for_weft(op: Any, decompose: Callable[..., Any], /, *arguments: Any, *
 @functools.cache
 def decompositions(fallback_random: bool) -> dict[Any, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = dict(core_aten_decompositions())
-    table |= get_decompositions([getattr(aten, name) for name in _ADDED if hasattr(aten, name)])
+    table |= get_decompositions([getattr(aten, name) for name in _BATCH_NORMS + _ADDED if hasattr(aten, name)])
     table = {op: f for op, f in table.items() if not translation_of(op) and op.overloadpacket.__name__ not in _REMOVED}
     table |= DISTRIBUTIONS | {
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.nll_loss2d_backward.default: _nll_loss_backward,
-        aten.native_group_norm.default: _group_norm,
-        aten._weight_norm_interface.default: _weight_norm,
+        aten.native_group_norm.default: norms.group_norm,
+        aten._weight_norm_interface.default: norms.weight_norm,
         aten._foreach_norm.Scalar: _norms,
         aten._unique.default: _unique,
         aten.grid_sampler_2d.default: grid_sample,
@@ -208,15 +176,14 @@ def decompositions(fallback_random: bool) -> dict[Any, Callable[..., Any]]:
     amendments: dict[str, Callable[..., Any]] = {
         "binary_cross_entropy": _binary_cross_entropy,
         **dict.fromkeys(["linspace", "logspace"], _linspace),
-        **dict.fromkeys(["native_layer_norm", "native_group_norm"], _row_norm),
-        **dict.fromkeys(
-            ["native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_functional"], _norm
-        ),
-        "_batch_norm_with_update_functional": _norm,
+        **dict.fromkeys(["native_layer_norm", "native_group_norm"], norms.row_norm),
+        "_fused_rms_norm": norms.rms_norm,
     }
     for op, decompose in table.items():
         if amend := amendments.get(op.overloadpacket.__name__):
             table[op] = functools.partial(amend, decompose)
+        elif op.overloadpacket.__name__ in _BATCH_NORMS:
+            table[op] = functools.partial(norms.batch_norm, op, decompose)
     # Inference mode skips the dispatch to autograd, where the corrections act.
     table |= {op: correction for op, correction in CORRECTIONS.items() if op in RESIZES or "margin" in str(op)}
     for view in aten.slice, aten.select, aten.diagonal:

@@ -14,7 +14,7 @@ from weft._torch import contractions, operators
 from weft._torch.editing import ALIASES, insert, redefine, sizes_of
 from weft._torch.layouts import prefer_channels_last
 from weft._torch.nodes import has_effect, hints_of, is_item, is_ours, operand, tensors_of, traced
-from weft._torch.ops import networks, windows
+from weft._torch.ops import networks, reductions, windows
 from weft._torch.ops.table import translation_of
 from weft._torch.options import Options
 from weft._torch.program import compute_type
@@ -67,6 +67,8 @@ class Rewriter:
             is_list_op = isinstance(node.target, torch._ops.OpOverload) and node.target.name().startswith(
                 "aten::_foreach_"
             )
+            if node.target is aten.var_mean.correction and is_ours(traced(operand(node))):
+                self._follow_eagers_mean(node)
             if self._options.batch_invariant and node.target in contractions.MATMULS:
                 contractions.take(node)
                 continue
@@ -132,6 +134,17 @@ class Rewriter:
             statistics = insert(node, networks.softmax_statistics, x, node.args[1], compute_type(traced(x).dtype))
             parts = [insert(node, operator.getitem, statistics, i) for i in range(2)]
             redefine(node, networks.log_softmax_from, x, *parts, traced(node).dtype)
+
+    def _follow_eagers_mean(self, node: Node) -> None:
+        """Picks the form of `var_mean` whose mean treats infinities as eager's does.
+
+        A norm's result is NaN either way, so of the norms only the CPU's running statistics need one.
+        """
+        origin, keywords = str(node.meta.get("original_aten")), dict(node.kwargs)
+        if "_norm" not in origin:
+            redefine(node, reductions.running_moments, *node.args, **keywords)
+        elif "batch_norm" in origin and not traced(operand(node)).is_cuda:
+            redefine(node, reductions.summed_moments, *node.args, **keywords)
 
     def _pool_with_places(self, node: Node) -> None:
         rank, backward = _POOLS[node.target]  # type: ignore[index]

@@ -23,8 +23,16 @@ def _share(like: Value, count: Size) -> Value:
     return like.like(1 / max(count, 1)) if isinstance(count, int) else 1 / like.like(count)
 
 
-def _normalized_backward(grad: Value, normalized: Value, rstd: Value, axes: Sequence[int]) -> Value:
-    return (grad - grad.reduce("mean", axes) - normalized * (grad * normalized).reduce("mean", axes)) * rstd
+def _expanded_backward(
+    scaled: Value, x: Value, mean: Value, rstd: Value, total: Value, weighted: Value, share: Value
+) -> Value:
+    """The input's gradient as `scaled + slope * x + offset`, which is NaN wherever two infinite terms cancel.
+
+    `scaled` is the result's gradient times the weight and `rstd`. `total` sums the gradient times the weight, and
+    `weighted` sums that times `x`.
+    """
+    slope = total.fma(mean, -weighted) * rstd * rstd * rstd * share
+    return scaled + x.fma(slope, (-slope).fma(mean, -(total * rstd * share)))
 
 
 @translates("native_layer_norm_backward")
@@ -33,11 +41,16 @@ def layer_norm_backward(
 ) -> list[Value]:
     grad, split = grad.widen(), x.rank - len(shape)
     column = x.shape[:split] + (1,) * len(shape)
-    rstd = grad.like(rstd).reshape(column)
-    normalized = (grad.like(x) - mean.reshape(column)) * rstd
+    x, axes = grad.like(x), range(split, x.rank)
+    mean, rstd = (grad.like(statistic).reshape(column) for statistic in (mean, rstd))
+    normalized = (x - mean) * rstd
     scaled = grad if weight is None else grad * weight
-    rows = [part.sum(range(split)) for part in (grad * normalized, grad)]
-    return [_normalized_backward(scaled, normalized, rstd, range(split, x.rank)), *rows]
+    if op.on_gpu:
+        result = (scaled - scaled.reduce("mean", axes) - normalized * (scaled * normalized).reduce("mean", axes)) * rstd
+    else:
+        sums = scaled.sum(axes), (scaled * x).sum(axes)
+        result = _expanded_backward(scaled * rstd, x, mean, rstd, *sums, _share(grad, product(shape)))
+    return [result, *(part.sum(range(split)) for part in (grad * normalized, grad))]
 
 
 @translates("native_group_norm_backward")
@@ -56,14 +69,14 @@ def group_norm_backward(
 ) -> list[Value]:
     shape = (n, groups, floor_div(c, groups), area)
     grad = grad.widen().reshape(shape)
-    rstd = grad.like(rstd).reshape((n, groups, 1, 1))
-    normalized = (grad.like(x).reshape(shape) - mean.reshape(rstd.shape)) * rstd
+    wide = grad.like(x).reshape(shape)
+    mean, rstd = (grad.like(statistic).reshape((n, groups, 1, 1)) for statistic in (mean, rstd))
     # Both the channels' and the groups' sums follow from these two.
-    total, weighted = grad.sum([3]), (grad * normalized).sum([3])
+    total, weighted = grad.sum([3]), (grad * wide).sum([3])
     scale = grad.like(1) if weight is None else grad.like(weight).reshape((*shape[1:3], 1))
-    shift = (total * scale).sum([2]) + normalized * (weighted * scale).sum([2])
-    result = (grad * scale - shift * _share(grad, shape[2] * area)) * rstd
-    return [result.reshape(x.shape), weighted.sum([0]), total.sum([0])]
+    sums = (total * scale).sum([2]), (weighted * scale).sum([2])
+    result = _expanded_backward(grad * (rstd * scale), wide, mean, rstd, *sums, _share(grad, shape[2] * area))
+    return [result.reshape(x.shape), ((-total).fma(mean, weighted) * rstd).sum([0]), total.sum([0])]
 
 
 @translates("native_batch_norm_backward")
@@ -97,7 +110,9 @@ def weight_norm_backward(op: Op, grad: Value, x: Value, gain: Value, norm: Value
     grad, axes = grad.widen(), [axis for axis in range(x.rank) if axis != dim]
     inverse = 1 / grad.like(norm).along(dim, x.rank)
     along = (grad * x).sum(axes) * inverse
-    return [(grad - along * inverse * x) * (inverse * gain.along(dim, x.rank)), along]
+    scale, slope = inverse * gain.along(dim, x.rank), along * inverse
+    # The CPU's kernel scales each term, so an infinite gain gives NaN where they have the same sign.
+    return [(grad - slope * x) * scale if op.on_gpu else grad * scale - slope * scale * x, along]
 
 
 # Losses

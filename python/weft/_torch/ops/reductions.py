@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 
 from weft._torch.ops.table import Op, translates
 from weft._torch.program import Operand, Value, compute_type
@@ -73,6 +74,45 @@ def var_mean(op: Op, x: Value, dim: Dims = None, *, correction: Operand = None, 
         count = x.like(product([x.shape[axis] for axis in axes]))
         variance = variance * (count / (count - correction).apply("maximum", 0))
     return [variance, mean]
+
+
+# Two forms of `var_mean` that `rewrites` chooses between. They differ in the mean of elements that are not all finite.
+
+
+def running_moments(x: Tensor, *arguments: Any, **keywords: Any) -> Any:
+    """Eager updates the mean step by step, so any step after an infinity makes it NaN."""
+    return torch.ops.aten.var_mean.correction(x, *arguments, **keywords)
+
+
+def summed_moments(x: Tensor, *arguments: Any, **keywords: Any) -> Any:
+    """The mean is a sum, so an infinity stays."""
+    return torch.ops.aten.var_mean.correction(x, *arguments, **keywords)
+
+
+def _unless_special(mean: Value, x: Value, specials: Value, axes: Sequence[int]) -> Value:
+    """The sum of `specials` over the elements of `x` that are not finite, or `mean` if there are none."""
+    total = specials.where(~x.program.map("isfinite", x, dtype=torch.bool), 0).sum(axes)
+    return mean.where(total.eq(0), total)
+
+
+@translates(running_moments)
+def _running_moments(op: Op, x: Value, dim: Dims = None, **keywords: Any) -> list[Value]:
+    variance, mean = var_mean(op, x, dim, **keywords)
+    x, axes = over(x.widen(), dim)
+    if op.on_gpu:
+        # Which element comes last depends on the shape of eager's launch, so all count as followed by another.
+        return [variance, mean if all(x.shape[axis] == 1 for axis in axes) else mean + (mean - mean)]
+    last = x
+    for axis in axes:
+        last = last.where(op.program.iota(x.shape[axis], axis, x.rank).eq(x.shape[axis] - 1), math.nan)
+    return [variance, _unless_special(mean, x, last, axes)]
+
+
+@translates(summed_moments)
+def _summed_moments(op: Op, x: Value, dim: Dims = None, **keywords: Any) -> list[Value]:
+    variance, mean = var_mean(op, x, dim, **keywords)
+    x, axes = over(x.widen(), dim)
+    return [variance, _unless_special(mean, x, x, axes)]
 
 
 @translates("var.correction")
