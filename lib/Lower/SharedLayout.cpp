@@ -1,6 +1,5 @@
 //===- SharedLayout.cpp - Offsets in a block's shared memory --------------===//
 #include "SharedLayout.h"
-#include "llvm/ADT/STLExtras.h"
 
 using namespace weft;
 using namespace weft::lower;
@@ -37,11 +36,17 @@ void SharedLayout::findLifetimes(const ir::Part &P) {
   };
   for (const Expr &At : llvm::make_first_range(MBarriers))
     At.mentions(LivesDuring(0, SIZE_MAX));
-  for (size_t Time = 0; Time < P.Body.size(); ++Time)
-    P.walk(P.Body[Time], [&](ir::StepId Id) {
+  // A life starts with its stretch, because a barrier within one would keep its
+  // loads from moving ahead of its updates.
+  for (size_t Stretch = 0; auto [Time, Outer] : llvm::enumerate(P.Body)) {
+    bool IsBoundary = P[Outer].has(ir::Boundary);
+    size_t Start = IsBoundary ? Time : Stretch;
+    P.walk(Outer, [&](ir::StepId Id) {
       // Another block may be far ahead of this one when it sends.
-      P[Id].mentions(LivesDuring(P[Id].as<ir::Send>() ? 0 : Time, Time));
+      P[Id].mentions(LivesDuring(P[Id].as<ir::Send>() ? 0 : Start, Time));
     });
+    Stretch = IsBoundary ? Time + 1 : Stretch;
+  }
 }
 
 /// Gives each array the lowest offset that is free during its life. The most
@@ -73,7 +78,7 @@ void SharedLayout::handOver(ir::Part &P) const {
   std::map<size_t, size_t> LastUse;
   for (const Array &New : Arrays)
     for (const Array &Old : Arrays)
-      if (Old.Last < New.First && New.overlaps(Old))
+      if (Old.First <= Old.Last && Old.Last < New.First && New.overlaps(Old))
         LastUse[New.First] = std::max(LastUse[New.First], Old.Last);
 
   std::vector<ir::Step> Waits;
@@ -90,6 +95,8 @@ void SharedLayout::handOver(ir::Part &P) const {
       Waited = Time;
     }
     P.Body.push_back(Id);
+    if (Waits.size() == 1 && P[Id].as<ir::Barrier>())
+      Waited = Time;
   }
 }
 
@@ -99,14 +106,15 @@ void SharedLayout::assign(ir::Part &P, int64_t Budget) {
     pack();
     handOver(P);
   }
-  auto Offset = [&](const Atom &A) -> std::optional<Expr> {
-    if (const Array *Used = arrayAt(A))
-      return Used->Start / Used->Alignment;
-    return std::nullopt;
+  // A variable is always a term of its own, so the rest can keep its form.
+  auto Resolve = [&](const Expr &E) {
+    for (const Term &T : E.terms())
+      if (const Array *Used = arrayAt(*T.Of))
+        return E - Expr::of(T) + Used->Start / Used->Alignment * T.Coefficient;
+    return E;
   };
   for (ir::Step &S : P.Steps)
-    S.forEachExpr([&](Expr &E, bool) { E = E.substitute(Offset); });
+    S.forEachExpr([&](Expr &E, bool) { E = Resolve(E); });
   for (const auto &[At, Arrivals] : MBarriers)
-    P.MBarriers.push_back(
-        {unsigned(At.substitute(Offset).constant()), Arrivals});
+    P.MBarriers.push_back({unsigned(Resolve(At).constant()), Arrivals});
 }

@@ -18,7 +18,8 @@ public:
   /// The end of the last array.
   int64_t bytes() const { return Bytes; }
   /// Replaces the variables in \p P by offsets. Handing memory from one array
-  /// to another takes a barrier, so that happens only if they exceed \p Budget.
+  /// to another may take a barrier, so that happens only if they exceed \p
+  /// Budget.
   void assign(ir::Part &P, int64_t Budget);
 
 private:

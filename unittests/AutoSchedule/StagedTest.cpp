@@ -148,14 +148,17 @@ TEST(StagedTest, TilesThatAMaskExcludesAreNotFetched) {
   EXPECT_LT(BytesRead(Attentions[1]), BytesRead(Attentions[0]) / 3);
 }
 
-/// Runs a matmul's kernel without the calls whose text has \p Dropped.
-static Error runWithout(StringRef Dropped,
-                        StringRef Instruction = "wgmma_bf16") {
-  std::string Text = scheduled(program("x: bf16[64, 512], w: bf16[64, 512]",
-                                       "y = x @ transpose(w); return y"),
-                               "split(y, 1, 64); reorder(y, [1, 0, 3, 2]); "
-                               "tensorize(y, " +
-                                   Instruction.str() + ", stages=2)");
+static constexpr StringRef Operands = "x: bf16[64, 512], w: bf16[64, 512]";
+
+/// The commands that give the product \p Name to one warpgroup.
+static std::string staged(StringRef Name, StringRef Instruction, int Stages) {
+  return formatv("split({0}, 1, 64); reorder({0}, [1, 0, 3, 2]); "
+                 "tensorize({0}, {1}, stages={2})",
+                 Name, Instruction, Stages);
+}
+
+/// Runs a function of Operands without the calls whose text has \p Dropped.
+static Error runWithout(StringRef Dropped, const std::string &Text) {
   llvm::LLVMContext LLVM;
   llvm::SMDiagnostic Problem;
   auto M =
@@ -177,16 +180,62 @@ static Error runWithout(StringRef Dropped,
 }
 
 TEST(StagedTest, TheSimulatorMissesNoWaitOrFence) {
-  EXPECT_TRUE(succeeds(runWithout("nothing")));
+  std::string Matmul = program(Operands, "y = x @ transpose(w); return y"),
+              Async = scheduled(Matmul, staged("y", "wgmma_bf16", 2)),
+              Copied = scheduled(Matmul, staged("y", "staged_mma_bf16", 2));
+  EXPECT_TRUE(succeeds(runWithout("nothing", Async)));
   for (StringRef Dropped : {"wgmma.fence", "wgmma.wait_group", "try_wait",
                             "mbarrier.arrive.shared", "barrier.cta.sync"})
-    EXPECT_TRUE(failsWith(runWithout(Dropped), ErrorCode::Device))
+    EXPECT_TRUE(failsWith(runWithout(Dropped, Async), ErrorCode::Device))
         << Dropped.str();
-  EXPECT_TRUE(succeeds(runWithout("nothing", "staged_mma_bf16")));
+  EXPECT_TRUE(succeeds(runWithout("nothing", Copied)));
   for (StringRef Dropped : {"cp.async.wait.group", "barrier.cta.sync"})
-    EXPECT_TRUE(
-        failsWith(runWithout(Dropped, "staged_mma_bf16"), ErrorCode::Device))
+    EXPECT_TRUE(failsWith(runWithout(Dropped, Copied), ErrorCode::Device))
         << Dropped.str();
+}
+
+/// Three blocks have room for one ring of 64 KiB each, and for no more.
+static std::string inShortMemory(StringRef Body, const Twine &Commands) {
+  return scheduled(program(Operands, Body),
+                   ("min_blocks(3); " + Commands).str());
+}
+
+static void checkReused(const std::string &Text) {
+  Compiled C(Text);
+  EXPECT_LT(std::stoi(C.report("kernels/0/shared_bytes")), 65 * 1024) << Text;
+  EXPECT_TRUE(!hasPtxas() || ptxasAccepts(C.emit("ptx"), "sm_90")) << Text;
+  checkProgram(Text);
+}
+
+TEST(StagedTest, ARingTakesOverTheMemoryOfAnother) {
+  for (StringRef First : {"wgmma_bf16", "staged_mma_bf16"})
+    for (StringRef Second : {"wgmma_bf16", "staged_mma_bf16"})
+      checkReused(inShortMemory(
+          "p = x @ transpose(w); q = w[:, :384] @ transpose(x[:, :384]); "
+          "y = p * q; return y",
+          staged("p", First, 4) + "; " + staged("q", Second, 4) +
+              "; propagate(q, to=y); inline_most()"));
+}
+
+TEST(StagedTest, ATensorTakesOverTheMemoryOfARing) {
+  std::string Text = inShortMemory("p = matmul(x, transpose(w), f32); y = "
+                                   "astype(flip(p, 0), bf16); return y",
+                                   staged("p", "wgmma_bf16", 4) +
+                                       "; parallelize(y, 1, thread)");
+  checkReused(Text);
+  EXPECT_TRUE(
+      failsWith(runWithout("barrier.cta.sync", Text), ErrorCode::Device));
+}
+
+TEST(StagedTest, BoxesOverwriteStoresOnlyAfterAFence) {
+  std::string Text = inShortMemory(
+      "p = x @ transpose(w); q = w[:, :384] @ transpose(x[:, :384]); "
+      "y = p * q; return y",
+      staged("p", "staged_mma_bf16", 4) + "; " + staged("q", "wgmma_bf16", 4) +
+          "; propagate(q, to=y); inline_most()");
+  EXPECT_TRUE(succeeds(runWithout("nothing", Text)));
+  EXPECT_TRUE(failsWith(runWithout("fence.proxy.async", Text),
+                        ErrorCode::Device, "no fence and barrier"));
 }
 
 TEST(StagedTest, KernelsStandInForTheLibrary) {
