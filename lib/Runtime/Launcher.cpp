@@ -202,7 +202,7 @@ void LauncherEmitter::define(const Definition &D, Value *Sizes) {
   Value *Found = evaluate(D.Value);
   // The stride of an axis that addresses nothing may be any number, so it is
   // replaced by one that meets the guards.
-  if (T && D.Kind != Definition::Extent)
+  if (!D.IsDeclared)
     Found = B.CreateSelect(T->Unused[D.Axis],
                            B.getInt64(Bound.Sizes.at(D.Symbol)), Found);
   Symbols[D.Symbol] = Found;

@@ -86,7 +86,8 @@ Signature::Signature(const Graph &G) : G(G) {
         Expr Scaled = Expr::unknown(Definitions.size()) - Rest;
         Definitions.push_back(
             {Kind, Index, unsigned(Axis), T.Of->Name,
-             (T.Coefficient < 0 ? -Scaled : Scaled) / std::abs(T.Coefficient)});
+             (T.Coefficient < 0 ? -Scaled : Scaled) / std::abs(T.Coefficient),
+             /*IsDeclared=*/true});
         Unknown.erase(T.Of->Name);
       }
   };
@@ -103,7 +104,8 @@ Signature::Signature(const Graph &G) : G(G) {
   Free.assign(Unknown.begin(), Unknown.end());
   for (auto [Index, Name] : llvm::enumerate(Free))
     Definitions.push_back({Definition::Size, unsigned(Index), 0, Name,
-                           Expr::unknown(Definitions.size())});
+                           Expr::unknown(Definitions.size()),
+                           /*IsDeclared=*/true});
 }
 
 std::string Signature::nameOf(bool IsOutput, unsigned Index) const {

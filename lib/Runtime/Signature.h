@@ -14,6 +14,7 @@ struct Definition {
   std::string Symbol;
   /// In terms of earlier symbols and one variable: the number found there.
   Expr Value;
+  bool IsDeclared = false; ///< The program names it, and so may use its value.
 };
 
 struct Layout {

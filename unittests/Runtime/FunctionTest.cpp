@@ -150,6 +150,15 @@ TEST_F(FunctionTest, DeclaredStridesMayBindSymbols) {
                         ErrorCode::InvalidArgument, "strides [S, 1]"));
 }
 
+TEST_F(FunctionTest, ADeclaredStrideHasItsValueWhereItAddressesNothing) {
+  Function F = make("func f(x: f32[1, 2] strides [S, 1]) {\n return x * S\n}");
+  View Out = {Y, {1, 2}};
+  for (int64_t Stride : {40, 48, 56}) {
+    ASSERT_TRUE(succeeds(call(F, {View{X, {1, 2}, {Stride, 1}}}, {Out})));
+    EXPECT_THAT(Out.values(), ElementsAre(0, Stride));
+  }
+}
+
 TEST_F(FunctionTest, ChangingSizesAndStridesCompileLittle) {
   Function Rows = make("func f(x: f32[M, 8]) {\n return x * 2\n}");
   for (int64_t M = 0; M < 64; ++M)
