@@ -272,14 +272,14 @@ bool SharedStorage::locate(ValueId V, Shape &Wanted, PointId At,
   const Point &Own = Points[*Points.of(V).begin()], &Here = Points[At];
   SmallVector<unsigned> Stored = storageLoops(V);
   for (auto [I, L] : llvm::enumerate(P.domain(V).loops())) {
-    // If the reader shares an outer loop, its variable is used as it is:
-    // evaluating the coordinate would give a wrong one at the idle points of
-    // inner loops. A constant coordinate is excluded, as it is right in only
-    // one iteration.
+    // If the reader has a loop with this coordinate, its variable is used as it
+    // is. Evaluating the coordinate would give a wrong one at the idle points
+    // of inner loops, and may not simplify. A constant coordinate is excluded,
+    // as it is right in only one iteration.
     bool IsStored = llvm::is_contained(Stored, I);
     Expr &Coordinate = Wanted[I];
     for (const Nest::Loop &Common : Here.Of->Loops)
-      if (!IsStored && Common.Id == L.Id &&
+      if (!IsStored && Common.Kind == L.Kind &&
           Here.Of->hasCoordinate(Common, Coordinate) &&
           !Coordinate.isConstant())
         Coordinate = Common.variable();
