@@ -211,7 +211,7 @@ Error Inliner::chooseModes() {
     }
   for (ValueId V : Order)
     for (auto [At, L] : llvm::enumerate(loops(V)))
-      if (classOf(V, At).Mode == Class::Dropped && L.Extent != 1 &&
+      if (classOf(V, At).Mode == Class::Dropped && L.Extent.max() > 1 &&
           needsLoop(V, At))
         classOf(V, At).Mode =
             L.Kind == LoopKind::Serial ? Class::Looped : Class::Unrolled;
