@@ -136,6 +136,10 @@ static Error checkValues(Function &F, Device &On, const SymbolValues &Sizes,
   if (Error Err = runFunction(F, On, Inputs, Sizes, nullptr, &Reported)
                       .moveInto(Outputs))
     return Err;
+  // An index into an empty axis is reported before there is any output.
+  if (Reported && Outputs.empty() &&
+      cantFail(interpret(G, Inputs, {Sizes})).IndexOutOfRange)
+    return Error::success();
   Expected<Comparison> Result =
       compareWithInterpreter(G, Inputs, Outputs, {Sizes});
   if (!Result)
@@ -171,7 +175,12 @@ static Error checkBatches(Function &F, Device &On, const Case &C,
   SymbolValues Fewer = Sizes;
   Fewer[Batch] = C.Resize % 2 ? 1 : (Fewer[Batch] + 1) / 2;
   Guards Smaller(Fewer);
-  if (Fewer[Batch] >= Sizes.at(Batch) ||
+  // A shorter scan gives a prefix of a longer one, but its axis is no batch.
+  auto ScansIt = [&](const Node &N) {
+    return N.Opcode == Op::Scan &&
+           N.Extents[N.Axes[0]].mentions(Expr::symbol(Batch));
+  };
+  if (Fewer[Batch] >= Sizes.at(Batch) || llvm::any_of(G.nodes(), ScansIt) ||
       !llvm::all_of(G.Requirements,
                     [&](const Condition &R) { return Smaller.holds(R); }))
     return Error::success();
@@ -202,7 +211,8 @@ static Error checkBatches(Function &F, Device &On, const Case &C,
                         .moveInto(Found))
       return Err;
     for (auto [I, Part] : llvm::enumerate(Found)) {
-      if (!llvm::is_contained(G[G.Outputs[I].Value].Extents,
+      if (Outputs.empty() ||
+          !llvm::is_contained(G[G.Outputs[I].Value].Extents,
                               Expr::symbol(Batch)) ||
           !llvm::equal(Part.Extents, Outputs[I].Extents, std::less_equal()) ||
           cornerOf(Exact.Outputs[I], Part.Extents).Bytes !=
