@@ -1,4 +1,4 @@
-//===- ImageOps.cpp - Convolution, pooling and resizing -------------------===//
+//===- ImageOps.cpp - Convolution, pooling and resampling -----------------===//
 #include "OpTable.h"
 #include <bit>
 #include <cmath>
@@ -167,7 +167,7 @@ static Value localResponseNorm(Tracer &T) {
                    T->real("beta", 0.75));
 }
 
-// Resizing
+// Resampling
 
 /// Where in an axis of \p From pixels each of \p To new ones lies. The last bit
 /// can choose the pixel, so this rounds where ONNX Runtime's kernel does.
@@ -184,20 +184,27 @@ static Tensor sourcePlaces(Tracer &T, const Size &From, const Size &To,
   return (X + 0.5) / Scale - 0.5;
 }
 
-static Tensor resizeAxis(Tracer &T, const Tensor &X, size_t Axis,
-                         const Tensor &Places) {
-  if (std::string Mode = T->text("mode", "nearest"); Mode != "nearest")
-    return interpolate(widen(X), Places, Axis,
-                       Mode == "cubic" ? Value(T->real("cubic_coeff_a", -0.75))
-                                       : std::nullopt,
-                       bool(T->integer("exclude_outside", 0)));
+/// The pixel that the attribute `nearest_mode` picks for each of \p Places.
+static Tensor nearestPixels(Tracer &T, const Tensor &Places) {
   std::string Rounding = T->text("nearest_mode", "round_prefer_floor");
   Tensor Below = floor(Places), Part = Places - Below;
   Tensor At = Rounding == "floor"               ? Below
               : Rounding == "ceil"              ? ceil(Places)
               : Rounding == "round_prefer_ceil" ? Below + (Part >= 0.5)
                                                 : Below + (Part > 0.5);
-  return take(X, clip(astype(At, DType::I64), 0, T.shape(X)[Axis] - 1), Axis);
+  return astype(At, DType::I64);
+}
+
+static Tensor resizeAxis(Tracer &T, const Tensor &X, size_t Axis,
+                         const Tensor &Places) {
+  std::string Mode = T->text("mode", "nearest");
+  bool Picks = Mode == "nearest";
+  std::vector<Value> List(Axis, std::nullopt);
+  List.push_back(
+      along(Picks ? nearestPixels(T, Places) : Places, Axis, T.rank(X)));
+  return interpolate(Picks ? X : widen(X), List, Mode.c_str(),
+                     T->integer("exclude_outside", 0) ? "exclude" : "clamp",
+                     T->real("cubic_coeff_a", -0.75));
 }
 
 static Value resize(Tracer &T) {
@@ -249,6 +256,46 @@ static const char *declineResize(const Node &N) {
                "fractional scale";
 }
 
+/// Before opset 20, the modes were called bilinear and bicubic.
+static std::string gridMode(const std::string &Mode) {
+  return Mode.substr(Mode.starts_with("bi") ? 2 : 0);
+}
+
+static Value gridSample(Tracer &T) {
+  Shape Extents = T.shape(T[0]), Grid = T.shape(T[1]);
+  size_t Rank = Extents.size();
+  if (Rank < 3 || Grid.size() != Rank || !T.equal(Grid[0], Extents[0]) ||
+      !T.equal(Grid.back(), Rank - 2))
+    throw Failure("the grid does not fit the image");
+  std::string Mode = gridMode(T->text("mode", "linear")),
+              Padding = T->text("padding_mode", "zeros");
+  bool Corners = T->integer("align_corners", 0);
+  // The grid lists a point's coordinates from the last axis to the first.
+  Value Coordinates = split(moveaxis(widen(T[1]), -1, 1), Rank - 2, 1);
+  std::vector<Value> Places(2, std::nullopt);
+  for (size_t D = 2; D < Rank; ++D) {
+    Tensor Shifted = Coordinates.item(Rank - 1 - D) + 1;
+    Tensor Place = Corners ? Shifted * 0.5 * (Extents[D] - 1)
+                           : (Shifted * Extents[D] - 1) * 0.5;
+    // ONNX breaks a tie before it reflects the place.
+    Places.push_back(Mode == "nearest" ? rint(Place) : Place);
+  }
+  return interpolate(T[0], Places, Mode.c_str(),
+                     Padding == "zeros"    ? "zero"
+                     : Padding == "border" ? "border"
+                     : Corners             ? "reflect"
+                                           : "symmetric");
+}
+
+static const char *declineGridSample(const Node &N) {
+  std::string Mode = gridMode(N.text("mode", "linear"));
+  if (Mode != "nearest" && !isFloat(N.input(0)->Type))
+    return "it interpolates integers";
+  return Mode == "cubic" && N.text("padding_mode", "zeros") == "border"
+             ? "ONNX and ONNX Runtime differ on cubic samples past the border"
+             : nullptr;
+}
+
 #define WEFT_WINDOWS                                                           \
   "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations kernel_shape pads "   \
   "strides "
@@ -264,6 +311,10 @@ static constexpr OpInfo Ops[] = {
      convTranspose},
     {"GlobalAveragePool", "", globalPool<"mean">},
     {"GlobalMaxPool", "", globalPool<"max">},
+    {"GridSample",
+     "align_corners mode=nearest|linear|cubic|bilinear|bicubic "
+     "padding_mode=zeros|border|reflection",
+     gridSample, nullptr, declineGridSample},
     {"LpPool", WEFT_WINDOWS "ceil_mode p", lpPool, nullptr, declineRoundingUp},
     {"LRN", "alpha beta bias size", localResponseNorm},
     {"MaxPool", WEFT_WINDOWS "ceil_mode storage_order=0", maxPool, nullptr,

@@ -165,6 +165,21 @@ def test_an_op_on_images_of_any_size(node, capfd):
     assert "cannot be symbolic" not in capfd.readouterr().err
 
 
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize(("opset", "mode"), [(22, "nearest"), (22, "linear"), (22, "cubic"), (16, "bilinear")])
+def test_grid_sample_at_ties_and_outside_the_image(opset, mode, padding, capfd):
+    settings = f'mode = "{mode}", padding_mode = "{padding}"'
+    graph = f"""(float[N, 3, H, W] x, float[N, A, B, 2] grid) => (float[N, 3, A, B] y, float[N, 3, A, B] z) {{
+        y = GridSample<{settings}>(x, grid)
+        z = GridSample<{settings}, align_corners = 1>(x, grid) }}"""
+    sizes = [(2, 4, 8), (3, 5, 3), (4, 9, 6)]
+    feeds = [(normal(n, 3, h, w), np.round(normal(n, w, h, 2) * 12) / 8) for n, h, w in sizes]
+    is_disputed = (mode, padding) == ("cubic", "border")
+    agree(parse(graph, opset), *feeds, tolerance=1e-4, log_level=INFO, fallback=is_disputed)
+    log = capfd.readouterr().err
+    assert "cannot be symbolic" not in log and ("differ on cubic samples" in log) == is_disputed
+
+
 @pytest.mark.parametrize(
     ("bits", "zeros", "depth"), [(4, None, 64), (4, "packed", 80), (4, "float", 64), (8, "packed", 40)]
 )

@@ -14,6 +14,7 @@ static constexpr std::pair<llvm::StringLiteral, ArrayRef<OpInfo> (*)()>
                   {"Shapes", shapeOps},
                   {"Reductions and scans", reductionOps},
                   {"Windows", windowOps},
+                  {"Resampling", resamplingOps},
                   {"Sorting", sortingOps},
                   {"Indexing", indexingOps},
                   {"Sizes and outputs", interfaceOps}};

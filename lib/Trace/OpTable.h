@@ -23,6 +23,7 @@ ArrayRef<OpInfo> creationOps();
 ArrayRef<OpInfo> shapeOps();
 ArrayRef<OpInfo> reductionOps();
 ArrayRef<OpInfo> windowOps();
+ArrayRef<OpInfo> resamplingOps();
 ArrayRef<OpInfo> sortingOps();
 ArrayRef<OpInfo> indexingOps();
 ArrayRef<OpInfo> interfaceOps();
@@ -34,6 +35,11 @@ constexpr std::pair<llvm::StringLiteral, Combiner> ScatterOps[] = {
     {"multiply", Combiner::Prod},
     {"min", Combiner::Min},
     {"max", Combiner::Max}};
+
+/// What `interpolate` and `splat` call their modes and their edges.
+constexpr StringRef SamplingModes[] = {"nearest", "linear", "cubic"};
+constexpr StringRef SamplingEdges[] = {"clamp",  "exclude", "zero",
+                                       "border", "reflect", "symmetric"};
 
 // Ops that other sections build on.
 Tensor concatenate(Composer &C, std::vector<Tensor> Arrays, int64_t Axis);

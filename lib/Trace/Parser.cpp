@@ -205,6 +205,8 @@ Argument Parser::lookUp(const Token &Name) {
   for (unsigned I = 0; I < NumCombiners; ++I)
     Words.push_back(nameOf(Combiner(I)));
   llvm::append_range(Words, llvm::make_first_range(ScatterOps));
+  llvm::append_range(Words, SamplingModes);
+  llvm::append_range(Words, SamplingEdges);
   for (const CustomOp &Custom : Build.graph().CustomOps)
     Words.push_back(Custom.Name);
   if (!llvm::is_contained(Words, Name.Text)) {

@@ -1,4 +1,4 @@
-//===- WindowOps.cpp - Pooling, convolution and interpolation -------------===//
+//===- WindowOps.cpp - Pooling and convolution ----------------------------===//
 #include "OpTable.h"
 #include "weft/Support/Limits.h"
 #include "weft/Trace/Scalar.h"
@@ -344,59 +344,6 @@ static Tensor convolution(Composer &C, Tensor X, Tensor Weight, Shape Strides,
   return C.reshape(matmul(C, Weight, Columns, Type), Extents);
 }
 
-static Tensor interpolate(Composer &C, Tensor X, Tensor Places, int64_t Axis,
-                          std::optional<Operand> Slope, bool ExcludeOutside) {
-  unsigned D = C.axis(Axis, X.rank());
-  if (!isFloat(X.Type) || !isFloat(Places.Type) || Places.rank() != 1)
-    C.fail("it takes floats, and a vector of floats as 'places'");
-  if (Slope && !Slope->constant())
-    C.fail("'cubic' must be a constant");
-  if (C.failed())
-    return X;
-  DType Type = computeType(X.Type);
-  Shape Extents = X.Extents, Column(X.rank() - D, 1);
-  Extents[D] = Column[0] = Places.Extents[0];
-  Places = C.reshape(C.cast(Places, computeType(Places.Type)), Column);
-  Tensor Floor = C.apply(Op::Floor, {Places});
-  Tensor Part = C.cast(C.apply(Op::Sub, {Places, Floor}), Type);
-
-  std::optional<Tensor> Sum, Mass;
-  auto Accumulate = [&](std::optional<Tensor> &Into, const Tensor &Term) {
-    Into = Into ? C.apply(Op::Add, {*Into, Term}) : Term;
-  };
-  int Reach = Slope ? 2 : 1;
-  double A = Slope ? *Slope->constant() : 0;
-  for (int Step = 1 - Reach; Step <= Reach; ++Step) {
-    // The weight is a polynomial in the distance. The cubic one is that of
-    // Keys.
-    SmallVector<double, 4> Coefficients = {-1, 1};
-    if (Slope && (Step == 0 || Step == 1))
-      Coefficients = {A + 2, -A - 3, 0, 1};
-    else if (Slope)
-      Coefficients = {A, -5 * A, 8 * A, -4 * A};
-    Tensor Distance = C.apply(Op::Abs, {C.apply(Op::Sub, {Part, Step})});
-    Tensor Weight = C.convert(Coefficients[0], Type, {});
-    for (double Next : llvm::drop_begin(Coefficients))
-      Weight = C.apply(Op::Fma, {Weight, Distance, Next});
-
-    Tensor At = C.cast(C.apply(Op::Add, {Floor, Step}), DType::I64);
-    Tensor Clamped =
-        C.apply(Op::Minimum, {C.apply(Op::Maximum, {At, 0}), X.Extents[D] - 1});
-    if (ExcludeOutside) {
-      Weight = C.where(C.apply(Op::Equal, {At, Clamped}), Weight, 0);
-      Accumulate(Mass, Weight);
-    }
-    Node N{Op::Gather,
-           X.Type,
-           Extents,
-           {X.Id, C.expand(Clamped, Extents).Id},
-           axesBetween(0, X.rank())};
-    N.Axes[D] = -1;
-    Accumulate(Sum, C.apply(Op::Mul, {C.cast(C.add(N), Type), Weight}));
-  }
-  return C.cast(Mass ? C.apply(Op::Div, {*Sum, *Mass}) : *Sum, X.Type);
-}
-
 static constexpr OpInfo Ops[] = {
     {"windows",
      "a, size, stride=1, padding=0, dilation=1, counts=none, fill_value=0",
@@ -422,11 +369,6 @@ static constexpr OpInfo Ops[] = {
      "x, weight, stride=1, padding=0, dilation=1, groups=1, dtype=none",
      "A `matmul` of `weight[outputs, channels / groups, size...]` with the "
      "windows of `x[batch, channels, ...]`",
-     rule<convolution>},
-    {"interpolate", "a, places, axis=-1, cubic=none, exclude_outside=false",
-     "The values at fractional positions: linear, or cubic with that slope, "
-     "such as -0.75. A neighbour outside the axis repeats the edge, unless it "
-     "is excluded",
-     rule<interpolate>}};
+     rule<convolution>}};
 
 ArrayRef<OpInfo> trace::windowOps() { return Ops; }

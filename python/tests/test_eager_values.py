@@ -51,6 +51,40 @@ def test_interpolate_with_symbolic_sizes_in_each_mode_of_autograd(ctx: Context) 
         ctx.agrees(fn, ctx.randn(2, 3, 5, 7))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("mode", "rank"), [("nearest", 1), ("nearest-exact", 3), ("linear", 1), ("trilinear", 3), ("bicubic", 2)]
+)
+def test_the_gradient_of_interpolate(ctx: Context, mode: str, rank: int, dynamic: bool) -> None:
+    def resize(x: Tensor) -> Tensor:
+        return F.interpolate(x, [2 * x.shape[2] + 1, x.shape[-1], 3][:rank], mode=mode)
+
+    fn = ctx.compile(resize, dynamic=dynamic)
+    for length in (4, 7) if dynamic else (4,):
+        x = ctx.randn(2, 3, *(length, 5, 5)[:rank])
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            ctx.agrees(fn, x.requires_grad_(), grad=torch.randn_like(resize(x)))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_interpolate_keeps_the_channels_last(ctx: Context, mode: str) -> None:
+    def resize(x: Tensor) -> Tensor:
+        return F.interpolate(x, scale_factor=(2.1, 1.5), mode=mode)
+
+    x = ctx.randn(2, 4, 6, 3).permute(0, 3, 1, 2)
+    with torch.inference_mode():
+        ctx.agrees(resize, x, strides=True)
+    ctx.agrees(resize, x.requires_grad_(), grad=torch.randn_like(resize(x)), strides=True)
+
+
+def test_interpolate_under_function_transforms(ctx: Context) -> None:
+    def loss(x: Tensor) -> Tensor:
+        return F.interpolate(x, (5, 7), mode="bilinear").square().sum()
+
+    x = ctx.randn(2, 1, 2, 3, 4).requires_grad_()
+    ctx.agrees(torch.vmap(torch.func.grad(loss)), x, grad=torch.randn_like(x))
+
+
 def test_interpolate_under_autocast_has_eagers_type(ctx: Context) -> None:
     with torch.autocast(ctx.device, BF16):
         ctx.agrees(lambda x: F.interpolate(x, scale_factor=2.0, mode="bilinear"), ctx.randn(1, 2, 3, 4, dtype=BF16))
@@ -65,6 +99,16 @@ def test_grid_sample_of_special_pixels_and_far_coordinates(ctx: Context, mode: s
     x, places = ctx.randn(1, 3, 4, 8), ctx.tensor([0, 0.5, -1, 1, 0.3, 1.1, -3.2, 600.375, inf, nan])
     x[0, 0, 0, 0], x[0, 1, 3, 7] = nan, inf
     ctx.agrees(sample, x, torch.cartesian_prod(places, places).view(1, 10, 10, 2), tolerance=2e-3)
+
+
+def test_grid_sample_of_any_size_and_layout(ctx: Context) -> None:
+    def sample(x: Tensor, grid: Tensor) -> list[Tensor]:
+        return [F.grid_sample(x, grid, "bilinear", "reflection", corners) for corners in (False, True)]
+
+    fn = ctx.compile(sample, dynamic=True)
+    for height in 4, 7:
+        x, grid = ctx.randn(2, height, 5, 3).permute(0, 3, 1, 2), ctx.randn(2, 2, 6, height).permute(0, 2, 3, 1)
+        ctx.agrees(fn, x, grid, strides=True)
 
 
 def test_isin_with_nans(ctx: Context) -> None:

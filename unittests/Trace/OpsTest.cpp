@@ -163,12 +163,33 @@ TEST(OpsTest, Windows) {
        {"convolution(m[none], m[none, :, :2])", "f32[1, 1, 2] 46 58"},
        {"convolution(m[none], m[:, none, :2], groups=2)",
         "f32[1, 2, 2] 5 8 41 50"},
-       {"interpolate(m, v[1:3] - 1)", "f32[2, 2] 2.5 1 5.5 4"},
-       {"interpolate(m[0], s[none], cubic=-0.75)", "f32[1] 1.40625"},
        {"normalize(m[:, ::2])",
         "f32[2, 2] -1 1 -1 1; f32[2, 1] 2 5; f32[2, 1] 1 1"},
        {"normalize(m[0, :2], epsilon=3 / 2, center=false)[0]",
         "f32[2] 0.5 1"}});
+}
+
+TEST(OpsTest, Resampling) {
+  expectValues(
+      {{"interpolate(m, [none, v[1:3] - 1])", "f32[2, 2] 2.5 1 5.5 4"},
+       {"interpolate(m, [s, s])", "f32[1, 1] 3"},
+       {"interpolate(m, [none, reshape(v[2:], [2, 1]) / 2])",
+        "f32[2, 1] 1 5.25"},
+       {"interpolate(m[0], s, cubic)", "f32[1] 1.40625"},
+       {"interpolate(m[0], s, cubic, slope=-0.5)", "f32[1] 1.4375"},
+       {"interpolate(m[0], s, cubic, exclude)", "f32[1] 1.37143"},
+       {"interpolate(m[0], s, cubic, reflect)", "f32[1] 1.3125"},
+       {"interpolate(m[0], v, edge=zero)", "f32[4] 0 1.5 1 1.5"},
+       {"interpolate(m[0], v, edge=border)", "f32[4] 1 3 1 3"},
+       {"interpolate(m[0], v, edge=reflect)", "f32[4] 2.5 2.5 1 2.5"},
+       {"interpolate(m[0], v, edge=symmetric)", "f32[4] 1.5 3 1 3"},
+       {"interpolate(i, v, nearest), interpolate(i, k, nearest, zero)",
+        "i32[4] -7 0 -7 0; i32[3] 0 0 -7"},
+       {"interpolate(m[0], nan, nearest, zero)", "f32[1] 0"},
+       {"splat(m[0, :2], v[1:3] - 0.25, [4])", "f32[4] 2 0 0.75 0.25"},
+       {"splat(m[0, :2], v[1:3] - 0.25, [3], edge=zero)", "f32[3] 1.5 0 0.75"},
+       {"splat(m, [none, k], [2, 3], nearest)", "f32[2, 3] 5 0 1 11 0 4"},
+       {"splat(8.0, [s, s / 2], [2, 2])", "f32[2, 2] 3 1 3 1"}});
 }
 
 TEST(OpsTest, SlicesAsPythonAtAnyLength) {
@@ -346,6 +367,9 @@ TEST(OpsTest, MistakesNameTheCause) {
       {"pad(v, -3)", "the extent -2 is negative"},
       {"argmax(v[:0])", "axis 0 is empty"},
       {"m @ m", "do not multiply"},
+      {"interpolate(i, v)", "only the mode 'nearest' takes"},
+      {"interpolate(v, m)", "more items or axes than shape [4]"},
+      {"interpolate(v, v, edge=linear)", "'edge' takes one of clamp"},
       {"slice(v, 2, 1, 3)", "the slice leaves axis 0"},
       {"update(exp(v), v)", "only an input can be updated"},
       {"update(v, v), update(v, 1)", "'v' is updated twice"},

@@ -5,7 +5,7 @@ caching         keeps compiled graphs for other processes
 streams         cuts a graph where it uses streams or events
 guards          sends the calls that break the trace's assumptions to PyTorch
 norms           decomposes the norms
-resampling      decomposes `interpolate` and `grid_sample`
+resampling      keeps `interpolate` and `grid_sample` whole
 contractions    decides which matmuls and which attention are Weft's
 refusals        finds the ops whose arguments eager refuses
 rewrites        reshapes the traced graph around library calls and saved tensors, with `layouts`
