@@ -61,7 +61,7 @@ static Enum choose(Composer &C, StringRef Parameter, StringRef Word,
 Sampling::Sampling(Composer &C, DType Elements, ArrayRef<Expr> Source,
                    const PlaceList &Places, StringRef ModeName,
                    StringRef EdgeName, const std::optional<Operand> &CubicSlope)
-    : Extents(Source.size(), 1), Axes(C.axisSet(std::nullopt, Source.size())),
+    : Extents(Source.size(), 1), Axes(axisRange(0, Source.size())),
       Type(computeType(Elements)), C(C),
       Kind(choose<Mode>(C, "mode", ModeName, SamplingModes)),
       Outside(choose<Edge>(C, "edge", EdgeName, SamplingEdges)) {

@@ -110,10 +110,6 @@ static Tensor permute(Composer &C, const Tensor &X, const AxisList &Axes) {
   return llvm::is_sorted(Axes) ? X : C.add(std::move(N));
 }
 
-static AxisList axesBetween(int64_t Begin, int64_t End) {
-  return llvm::to_vector<4>(llvm::seq(Begin, End));
-}
-
 /// `Scale * i + Offset` along \p Axis of \p Rank axes.
 static Tensor ramp(Composer &C, const Expr &Extent, const Expr &Scale,
                    const Expr &Offset, unsigned Axis, unsigned Rank,
@@ -163,7 +159,7 @@ static Tensor unfold(Composer &C, const Tensor &X, const Windows &W,
   if (llvm::all_of(W, IsView)) {
     Tensor Y = cover(C, X, W, Fill);
     Shape Split(ArrayRef(Extents).take_front(First));
-    AxisList Order = axesBetween(0, Extents.size());
+    AxisList Order = axisRange(0, Extents.size());
     for (auto [D, A] : llvm::enumerate(W)) {
       if (A.Size == 1 && A.Stride != 1)
         Y = C.sliceAxis(Y, First + D, 0, A.Count, A.Stride.constant());
@@ -174,7 +170,7 @@ static Tensor unfold(Composer &C, const Tensor &X, const Windows &W,
     return permute(C, C.reshape(Y, Split), Order);
   }
 
-  Node N{Op::Gather, X.Type, Extents, {X.Id}, axesBetween(0, First)};
+  Node N{Op::Gather, X.Type, Extents, {X.Id}, axisRange(0, First)};
   for (unsigned D = 0; D < W.size(); ++D) {
     N.Axes.push_back(-1);
     N.Operands.push_back(C.expand(positions(C, W, D), Extents).Id);
@@ -228,7 +224,7 @@ static Tensor sumPool(Composer &C, Tensor X, Shape Sizes, Shape Strides,
     return X;
   if (!W.areSmall()) {
     Tensor Terms = C.cast(unfold(C, X, W, 0), computeType(Type));
-    return C.reduce(Combiner::Sum, Terms, axesBetween(X.rank(), Terms.rank()),
+    return C.reduce(Combiner::Sum, Terms, axisRange(X.rank(), Terms.rank()),
                     /*KeepDims=*/false, Type);
   }
   std::optional<Tensor> Sum;
@@ -273,7 +269,7 @@ static Operand maxPool(Composer &C, Tensor X, Shape Sizes, Shape Strides,
     // Padding loses a tie, as the lowest index wins.
     Tensor Places =
         C.expand(fillPadding(C, Place, W, INT32_MAX), Terms.Extents);
-    AxisList Over = axesBetween(X.rank(), Terms.rank());
+    AxisList Over = axisRange(X.rank(), Terms.rank());
     return listArgument(
         {Operand(C.reduce(Combiner::Max, Terms, Over, false, X.Type)),
          Operand(C.reduce(Combiner::ArgMax, {Terms, Places}, Over, false,
@@ -332,7 +328,7 @@ static Tensor convolution(Composer &C, Tensor X, Tensor Weight, Shape Strides,
 
   // Each window becomes a column, so the product has the channels outermost.
   Tensor Columns = unfold(C, X, W, 0);
-  AxisList Order = axesBetween(0, Columns.rank());
+  AxisList Order = axisRange(0, Columns.rank());
   std::rotate(Order.begin() + 2, Order.begin() + X.rank(), Order.end());
   Shape Extents = W.replace(X.Extents, &WindowAxis::Count);
   Expr Depth = Inputs * product(Sizes),

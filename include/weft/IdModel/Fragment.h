@@ -26,11 +26,6 @@ using StrideLookup = llvm::function_ref<Shape(ValueId)>;
 Fragment extractFragment(ArrayRef<Node> Nodes, ArrayRef<ValueId> Results,
                          llvm::function_ref<bool(ValueId)> InMemory);
 
-/// Begin, Begin + 1, ..., End - 1.
-inline AxisList axisRange(int64_t Begin, int64_t End) {
-  return llvm::to_vector<4>(llvm::seq(Begin, End));
-}
-
 /// The operands that \p N's loops read: a scatter's target is only the initial
 /// content of its buffer.
 inline ArrayRef<ValueId> readOperands(const Node &N) {

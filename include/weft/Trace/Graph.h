@@ -15,6 +15,11 @@ using ValueId = uint32_t;
 constexpr ValueId NoValue = ~0u;
 using AxisList = SmallVector<int64_t, 4>;
 
+/// Begin, Begin + 1, ..., End - 1.
+inline AxisList axisRange(int64_t Begin, int64_t End) {
+  return llvm::to_vector<4>(llvm::seq(Begin, End));
+}
+
 /// One primitive. Nothing is implicit: no promotion and no broadcasting.
 ///
 /// Input        Bits is the position in Graph::Inputs.
