@@ -158,7 +158,7 @@ static Tensor unfold(Composer &C, const Tensor &X, const Windows &W,
   };
   if (llvm::all_of(W, IsView)) {
     Tensor Y = cover(C, X, W, Fill);
-    Shape Split(ArrayRef(Extents).take_front(First));
+    Shape Split(Extents.begin(), Extents.begin() + First);
     AxisList Order = axisRange(0, Extents.size());
     for (auto [D, A] : llvm::enumerate(W)) {
       if (A.Size == 1 && A.Stride != 1)
