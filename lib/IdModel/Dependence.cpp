@@ -152,17 +152,20 @@ static std::optional<Expr> positionAt(ArrayRef<Node> Nodes, ValueId V,
                : 0;
   if (isView(N.Opcode) || N.Opcode == Op::WrapIndex)
     return In[0];
+  // The offset below may pass a clamp's bound, which the position does not.
   if (N.Type == DType::I64)
     if (std::optional<Expr> Exact = applyToIndices(N.Opcode, In[0], In.back());
-        Exact && Exact->max() < INT32_MAX && Exact->min() > INT32_MIN)
+        Exact && Exact->max() < INT32_MAX && Exact->min() > INT32_MIN &&
+        (N.Opcode != Op::Minimum || !Exact->isConstant() || In[0].isConstant()))
       return Exact;
   // The scale keeps neighbours from being taken for a vector, and the offset
   // keeps two such positions apart.
   auto *Moving =
       llvm::find_if(In, [](const Expr &E) { return !E.isConstant(); });
-  return Moving == In.end()                             ? 0
-         : N.Opcode == Op::Cast && N.Type == DType::I64 ? *Moving * 2 / 3 + V
-                                                        : *Moving;
+  return Moving == In.end() ? 0
+         : N.Opcode == Op::Cast && N.Type == DType::I64
+             ? (*Moving * 2 + 1) / 3 + V
+             : *Moving;
 }
 
 std::optional<Expr> weft::estimatePosition(ArrayRef<Node> Nodes, ValueId V,
