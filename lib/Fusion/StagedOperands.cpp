@@ -110,6 +110,9 @@ static bool fitsPieces(const IdModel &Ids, const FactorList &Axis,
       [&](Factor X) { return llvm::is_contained(Pieces, X); });
   Expr Run = 1;
   for (Factor X : llvm::reverse(Axis)) {
+    // A box skips the lines of the other interleaved pieces.
+    if (X == Axis.back() && llvm::is_contained(Pieces, X) && !Transposed)
+      continue;
     if (llvm::is_contained(Pieces, X))
       return Run.divisor() % (Transposed && llvm::is_contained(Rest, X)
                                   ? MatrixInstruction::LineBytes / 2

@@ -60,11 +60,16 @@ static std::optional<std::pair<Expr, Expr>>
 mergeBounds(SmallVector<std::pair<Expr, Expr>> &Bounds, const Expr &Position) {
   std::optional<std::pair<Expr, Expr>> Needed, Idle;
   bool Agree = true;
-  llvm::erase_if(Bounds, [&](const std::pair<Expr, Expr> &Bound) {
+  llvm::erase_if(Bounds, [&](std::pair<Expr, Expr> Bound) {
     auto &[At, Extent] = Bound;
-    Expr Start = At - Position;
-    if (Start != atCorner(At))
+    // A box may take only every so many lines, as for interleaved pairs.
+    int64_t Step = std::max<int64_t>((At - atCorner(At)).divisor(), 1);
+    Extent = ceilDiv(Extent - At % Step, Step);
+    if (At - atCorner(At) != Position * Step ||
+        (Step > 1 && (!Extent.isUniform() || Extent.min() < 1)))
       return false;
+    At = At / Step;
+    Expr Start = At - Position;
     if (At.min() >= 0 && At.max() < Extent.min())
       Idle = Idle.value_or(std::pair(Start, Extent));
     else if (!Needed)

@@ -43,6 +43,8 @@ static const Fused Matmuls[] = {
      "return stack([y[:, :, 0] - y[:, :, 1], y[:, :, 0] * y[:, :, 1]], 2)"},
     {Linear, "y = reshape(x @ transpose(w), [{0}, -1, 32]); l = y[..., :16]; "
              "h = y[..., 16:]; return concatenate([l - h, l * h], 2)"},
+    {Linear, "y = reshape(x @ transpose(w), [{0}, -1, 2]); e = y[..., 0]; "
+             "o = y[..., 1]; return stack([e - o, e * o], -1)"},
     {"x: f16[{0}, {2}], q: f16[{2}, {1}], k: f16[{2}, {1}], b: f16[{1}]",
      "return x @ q + b, x @ k + b"},
     {"x: i8[{0}, {2}], w: i8[{1}, {2}], s: f32[{1}]",
@@ -131,7 +133,7 @@ TEST(StagedTest, OtherGPUsCopyTheirTiles) {
   for (StringRef Architecture : {"sm_80", "sm_120"})
     for (const std::string &Text :
          {Matmuls[0].at(4096, 4096, 2048), Matmuls[1].at(4096, 4096, 2048),
-          Matmuls[7].at(4096, 4096, 2048), Attentions[1].at(4096, 4096, 128)}) {
+          Matmuls[8].at(4096, 4096, 2048), Attentions[1].at(4096, 4096, 128)}) {
       Compiled C(Text, {.Architecture = Architecture, .Compile = Own});
       EXPECT_EQ(C.launches(), 1u) << Text;
       std::string PTX = C.emit("ptx");
