@@ -68,6 +68,16 @@ def gpt2(tiny: bool) -> tuple[torch.nn.Module, Tensors]:
 
 
 @model
+def bert(tiny: bool) -> tuple[torch.nn.Module, Tensors]:
+    """Its logits decide the peak memory: they have a bias, and rows that must be padded."""
+    sizes, vocabulary = (encoder(32, 48, 4, 1), 97) if tiny else (encoder(1024, 4096, 16, 3), 30522)
+    config = hf.BertConfig(**sizes, vocab_size=vocabulary, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    network = hf.BertForMaskedLM(config)
+    network.loss_type = "ForMaskedLM"
+    return network, tokens(*((2, 9) if tiny else (32, 384)), vocabulary)
+
+
+@model
 def vit(tiny: bool) -> tuple[torch.nn.Module, Tensors]:
     sizes = encoder(32, 48, 4, 1) if tiny else encoder(768, 3072, 12, 4)
     config = hf.ViTConfig(**sizes, image_size=32 if tiny else 224, num_labels=10 if tiny else 1000)
