@@ -135,7 +135,7 @@ static Value expand(Tracer &T) {
   Shape From = T.shape(T[0]), To = T.sizes(1);
   if (To.size() < From.size())
     To.insert(To.begin(), From.size() - To.size(), 1);
-  for (size_t Back = 1; Back <= From.size(); ++Back)
+  for (int64_t Back = 1; Back <= std::ssize(From); ++Back)
     if (T.equal(To.end()[-Back], 1))
       To.end()[-Back] = From.end()[-Back];
   return broadcastTo(T[0], To);

@@ -353,7 +353,7 @@ static Tensor sliceScatter(Composer &C, Tensor X, Operand Values, int64_t Axis,
   Extents[D] = R.Count;
   // The slice is clamped to the axis, so values that run past its end would
   // otherwise be refused as a shape that does not broadcast.
-  if (size_t Back = X.rank() - D;
+  if (int64_t Back = X.rank() - D;
       Values.Kind == Argument::Tensor && C[Values.Value].rank() >= Back)
     if (Expr Given = C[Values.Value].Extents.end()[-Back]; !C.proves(1 - Given))
       C.require(Condition::equal(Given, R.Count), [&] {
