@@ -1,6 +1,5 @@
 //===- Contraction.cpp - The roles in sums of products --------------------===//
 #include "weft/Fusion/Contraction.h"
-#include "weft/Fusion/Frame.h"
 #include "weft/IdModel/Boxes.h"
 
 using namespace weft;

@@ -22,17 +22,6 @@ bool weft::hasReaders(const Fragment &F, ValueId V) {
   });
 }
 
-std::vector<bool>
-weft::findDependents(ArrayRef<Node> Nodes,
-                     llvm::function_ref<bool(ValueId)> IsSource) {
-  std::vector<bool> Depends(Nodes.size());
-  for (auto [V, N] : llvm::enumerate(Nodes))
-    Depends[V] = IsSource(V) || llvm::any_of(N.Operands, [&](ValueId O) {
-                   return Depends[O];
-                 });
-  return Depends;
-}
-
 int64_t Frame::Access::stride(Factor F) const {
   for (auto [Of, Stride] : Strides)
     if (Of == F)

@@ -129,6 +129,17 @@ unsigned weft::costOf(ArrayRef<Node> Nodes, ValueId V) {
              : costOf(N.Opcode);
 }
 
+std::vector<bool>
+weft::findDependents(ArrayRef<Node> Nodes,
+                     llvm::function_ref<bool(ValueId)> IsSource) {
+  std::vector<bool> Depends(Nodes.size());
+  for (auto [V, N] : llvm::enumerate(Nodes))
+    Depends[V] = IsSource(V) || llvm::any_of(N.Operands, [&](ValueId O) {
+                   return Depends[O];
+                 });
+  return Depends;
+}
+
 static std::optional<Expr> positionAt(ArrayRef<Node> Nodes, ValueId V,
                                       const Shape &Index, int &Budget) {
   const Node &N = Nodes[V];

@@ -1,5 +1,6 @@
 //===- GlobalMemory.cpp - Loads of inputs and stores of results -----------===//
 #include "GlobalMemory.h"
+#include "weft/IdModel/Dependence.h"
 
 using namespace weft;
 using namespace weft::lower;
@@ -82,11 +83,9 @@ bool GlobalMemory::isSafe(const InputAccess &Load, ValueId Update) const {
       Repeated |= Store.Repeated;
       Safe |= Store.At.Index == Load.At.Index && Load.Stretch <= Store.Stretch;
     }
-  std::vector<bool> Depends(F.size());
+  std::vector<bool> Depends =
+      findDependents(F.Nodes, [&](ValueId V) { return V == Load.V; });
   for (ValueId V = Load.V; V < F.size(); ++V) {
-    Depends[V] = V == Load.V || llvm::any_of(F[V].Operands, [&](ValueId O) {
-                   return Depends[O];
-                 });
     bool Escapes =
         isCollective(F[V]) || hasStorage(V) || (F.IsResult[V] && V != Update);
     Safe &= !Depends[V] || (F[V].Opcode != Op::WrapIndex &&

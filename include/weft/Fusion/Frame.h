@@ -14,10 +14,6 @@ inline bool isAnchor(const Fragment &F, ValueId V) {
 }
 /// Whether a node of \p F has \p V as an operand.
 bool hasReaders(const Fragment &F, ValueId V);
-/// Marks the values for which \p IsSource holds, and all that are computed from
-/// them.
-std::vector<bool> findDependents(ArrayRef<Node> Nodes,
-                                 llvm::function_ref<bool(ValueId)> IsSource);
 
 /// How a fragment's factors can share one loop nest, and what memory it moves.
 /// The segmenter fuses what has a frame, and the scheduler tiles it.

@@ -51,6 +51,10 @@ std::optional<Expr> applyToIndices(Op Opcode, const Expr &A, const Expr &B);
 /// Those that pass through floats, as in resampling, are only roughly right.
 std::optional<Expr> estimatePosition(ArrayRef<Node> Nodes, ValueId V,
                                      const Shape &Index);
+/// Marks the values for which \p IsSource holds, and all that are computed from
+/// them.
+std::vector<bool> findDependents(ArrayRef<Node> Nodes,
+                                 llvm::function_ref<bool(ValueId)> IsSource);
 } // namespace weft
 
 #endif // WEFT_IDMODEL_DEPENDENCE_H
