@@ -238,9 +238,12 @@ void Binder::forgetAlignment() {
         return std::get<0>(Pair).Alignment < sizeOf(std::get<1>(Pair).Type);
       }))
     return;
-  for (auto [Index, L] : llvm::enumerate(B.Inputs))
-    if (!S.G.isUpdated(Index))
-      L.Alignment = 1;
+  std::vector<bool> Updated(B.Inputs.size());
+  for (const Output &O : S.G.Outputs)
+    if (O.Updates)
+      Updated[*O.Updates] = true;
+  for (auto [L, IsUpdated] : llvm::zip_equal(B.Inputs, Updated))
+    L.Alignment = IsUpdated ? L.Alignment : 1;
 }
 
 Shape Binder::inferStrides(bool IsOutput, unsigned Index, const TensorRef &T,

@@ -47,7 +47,7 @@ Schedule::Schedule(const Graph &Function, const Guards &Sizes, bool AliasViews)
   }
 
   std::vector<LaidOut> Sources;
-  std::vector<bool> IsMatrix(G.size());
+  std::vector<bool> IsMatrix(G.size()), Updated(G.Inputs.size());
   for (const Input &I : G.Inputs)
     Sources.push_back({I.Value, stridesOf(G, I)});
   for (ValueId V = 0; V < G.size(); ++V)
@@ -86,6 +86,7 @@ Schedule::Schedule(const Graph &Function, const Guards &Sizes, bool AliasViews)
     Require(Source.Value, Source.Strides);
   for (const Output &O : G.Outputs) {
     if (O.Updates) {
+      Updated[*O.Updates] = true;
       Overwritten[O.Value] = G[O.Value].Opcode == Op::Copy;
       Require(O.Value, stridesOf(G, G.Inputs[*O.Updates]));
     } else if (O.Strides) {
@@ -96,7 +97,7 @@ Schedule::Schedule(const Graph &Function, const Guards &Sizes, bool AliasViews)
     if (auto W = AliasViews && !O.Strides && !O.Updates ? asWindow(G, O.Value)
                                                         : std::nullopt)
       Windows[O.Value] = G[W->Base].Opcode == Op::Input &&
-                         !G.isUpdated(G[W->Base].Bits) &&
+                         !Updated[G[W->Base].Bits] &&
                          !G.Inputs[G[W->Base].Bits].OnHost;
 }
 
