@@ -163,7 +163,8 @@ static std::optional<Expr> positionAt(ArrayRef<Node> Nodes, ValueId V,
                : 0;
   if (isView(N.Opcode) || N.Opcode == Op::WrapIndex)
     return In[0];
-  // The offset below may pass a clamp's bound, which the position does not.
+  // An estimate may lie past a clamp's upper bound where the real position does
+  // not. Such a clamp is ignored, or the position would seem not to move.
   if (N.Type == DType::I64)
     if (std::optional<Expr> Exact = applyToIndices(N.Opcode, In[0], In.back());
         Exact && Exact->max() < INT32_MAX && Exact->min() > INT32_MIN &&

@@ -5,8 +5,9 @@
 #include "weft/KernelIR/Kernel.h"
 
 namespace weft::lower {
-/// The arrays of one part. Each starts at a variable until all steps are built,
-/// and those steps then show how long it lives.
+/// Lays out the shared arrays of one part. While its steps are being built, an
+/// array's offset is a variable. The steps that mention that variable then give
+/// the array's lifetime.
 class SharedLayout {
 public:
   /// The index of the first of \p Count new elements.

@@ -86,8 +86,8 @@ struct Block {
   std::vector<BoxLines> Boxes;
   /// The groups that the warps had awaited by the last barrier.
   GroupCounts EndedByAll;
-  /// Boxes may overwrite what was accessed before this epoch. It follows a
-  /// barrier if all threads have fenced since the one before.
+  /// Boxes may overwrite what was accessed before the epoch BoxHorizon. A
+  /// barrier advances it if all threads have fenced, which Fences counts.
   uint32_t BoxHorizon, Fences;
 };
 

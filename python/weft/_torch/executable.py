@@ -65,7 +65,7 @@ class _Pickler(pickle.Pickler):
 
 
 def serialize(executable: Executable) -> bytes:
-    """The constants are real tensors, and a GPU's pass through the host."""
+    """Fake mode is turned off, because pickling copies a GPU's constant tensors to the host."""
     stream = io.BytesIO()
     with unset_fake_temporarily():
         _Pickler(stream).dump(executable)
