@@ -30,7 +30,7 @@ void sim::suspend(Thread &T, std::vector<Thread *> &Queue, const char *For) {
 
 /// Starts threads, one after another, while no waiting one can go on.
 static void runFiber(fiber::transfer_t From) {
-  auto &M = *static_cast<Machine::State *>(From.data);
+  auto &M = *static_cast<Machine *>(From.data);
   M.Scheduler = From.fctx;
   char *Stack = M.FreeStacks.back();
   M.FreeStacks.pop_back();
@@ -40,13 +40,13 @@ static void runFiber(fiber::transfer_t From) {
   fiber::jump_fcontext(M.Scheduler, nullptr);
 }
 
-void Machine::State::switchTo(fiber::fcontext_t Fiber) {
+void Machine::switchTo(fiber::fcontext_t Fiber) {
   fiber::transfer_t Back = fiber::jump_fcontext(Fiber, this);
   if (auto *Suspended = static_cast<Thread *>(Back.data))
     Suspended->Resume = Back.fctx;
 }
 
-void Machine::State::runThread(size_t Index) {
+void Machine::runThread(size_t Index) {
   Thread &T = Threads[Index];
   T.View.Epoch = T.View.Horizon = T.Released = 1;
   T.View.Known.clear();
@@ -69,7 +69,7 @@ void Machine::State::runThread(size_t Index) {
     W.Accesses.drain(*Launch->Count);
 }
 
-void Machine::State::runCluster(uint32_t FirstBlock) {
+void Machine::runCluster(uint32_t FirstBlock) {
   for (Block &B : Blocks) {
     B.Id = FirstBlock++;
     B.Memory.reset(Info->SharedBytes);
@@ -114,48 +114,44 @@ void Machine::State::runCluster(uint32_t FirstBlock) {
   }
 }
 
-Machine::Machine() : Self(std::make_unique<State>()) {}
-Machine::~Machine() = default;
-
-Error Machine::run(const KernelInfo &Info, ThreadFunction *Entry,
-                   size_t StackBytes, const Dispatch &Launch) {
-  State &M = *Self;
-  M.Info = &Info;
-  M.Entry = Entry;
-  M.Launch = &Launch;
-  M.Fault.clear();
-  M.Ready.clear();
-  M.ClusterWaiting.clear();
+Error Machine::run(const KernelInfo &Kernel, ThreadFunction *Code,
+                   size_t FrameBytes, const Dispatch &D) {
+  Info = &Kernel;
+  Entry = Code;
+  Launch = &D;
+  Fault.clear();
+  Ready.clear();
+  ClusterWaiting.clear();
 
   // The margin is for the machine's own calls. Its odd size spreads the stacks'
   // tops over the sets of the host's cache.
   constexpr size_t Step = 32 * 1024, Margin = 48 * 1024 + 320;
-  StackBytes = llvm::alignTo(StackBytes, Step) + Margin;
-  if (StackBytes > M.StackBytes) {
-    M.Stacks.clear();
-    M.StackBytes = StackBytes;
+  if (size_t Needed = llvm::alignTo(FrameBytes, Step) + Margin;
+      Needed > StackBytes) {
+    Stacks.clear();
+    StackBytes = Needed;
   }
-  M.FreeStacks.clear();
-  for (const auto &Stack : llvm::reverse(M.Stacks))
-    M.FreeStacks.push_back(Stack.get());
+  FreeStacks.clear();
+  for (const auto &Stack : llvm::reverse(Stacks))
+    FreeStacks.push_back(Stack.get());
 
-  M.Blocks.resize(Info.Cluster);
-  for (Block &B : M.Blocks)
-    B.Warps.resize(llvm::divideCeil(Info.Block, WarpSize));
-  M.Threads.resize(Info.Cluster * Info.Block);
-  for (auto [I, T] : llvm::enumerate(M.Threads)) {
-    T.Owner = &M;
-    T.Home = &M.Blocks[I / Info.Block];
-    T.View.Thread = I % Info.Block;
+  Blocks.resize(Kernel.Cluster);
+  for (Block &B : Blocks)
+    B.Warps.resize(llvm::divideCeil(Kernel.Block, WarpSize));
+  Threads.resize(Kernel.Cluster * Kernel.Block);
+  for (auto [I, T] : llvm::enumerate(Threads)) {
+    T.Owner = this;
+    T.Home = &Blocks[I / Kernel.Block];
+    T.View.Thread = I % Kernel.Block;
   }
 
-  if (Launch.Grid % Info.Cluster)
-    M.Fault = "the grid is no multiple of the cluster";
-  for (uint64_t B = 0; B < Launch.Grid && M.Fault.empty(); B += Info.Cluster)
-    M.runCluster(B);
-  if (M.Fault.empty())
+  if (D.Grid % Kernel.Cluster)
+    Fault = "the grid is no multiple of the cluster";
+  for (uint64_t B = 0; B < D.Grid && Fault.empty(); B += Kernel.Cluster)
+    runCluster(B);
+  if (Fault.empty())
     return Error::success();
-  return makeError(ErrorCode::Device, "kernel '" + Info.Name + "', " + M.Fault);
+  return makeError(ErrorCode::Device, "kernel '" + Kernel.Name + "', " + Fault);
 }
 
 //===----------------------------------------------------------------------===//
@@ -228,7 +224,7 @@ static uint32_t anyLane(Thread &T, Site Where, uint32_t /*Members*/,
 void sim::syncWarp(Thread &T, Site Where) { shuffle(T, Where, 0, 0); }
 
 static void clusterArriveRelaxed(Thread &T) {
-  Machine::State &M = *T.Owner;
+  Machine &M = *T.Owner;
   if (T.ClusterArrivals++ != T.ClusterWaits)
     fail(T, "it arrives at the cluster barrier twice without waiting");
   if (++M.ClusterArrived < M.Threads.size())

@@ -35,19 +35,6 @@ constexpr llvm::StringLiteral EntryName = "weft.thread";
 /// Turns the kernel in \p M into the ThreadFunction EntryName.
 Error retarget(llvm::Module &M);
 
-/// Runs one launch at a time, and keeps its memory for the next.
-class Machine {
-public:
-  Machine();
-  ~Machine();
-  Error run(const KernelInfo &Info, ThreadFunction *Entry, size_t StackBytes,
-            const Dispatch &Launch);
-
-  struct State;
-
-private:
-  std::unique_ptr<State> Self;
-};
 } // namespace weft::sim
 
 #endif // WEFT_LIB_SIMULATOR_MACHINE_H

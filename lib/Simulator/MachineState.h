@@ -91,8 +91,10 @@ struct Block {
   uint32_t BoxHorizon, Fences;
 };
 
+struct Machine;
+
 struct Thread {
-  Machine::State *Owner;
+  Machine *Owner;
   Block *Home;
   Observer View;
   /// While it waits: where it goes on, and what it waits for.
@@ -110,7 +112,11 @@ struct Thread {
   Warp &warp() const { return Home->Warps[View.Thread / WarpSize]; }
 };
 
-struct Machine::State {
+/// Runs one launch at a time, and keeps its memory for the next.
+struct Machine {
+  Error run(const KernelInfo &Kernel, ThreadFunction *Code, size_t FrameBytes,
+            const Dispatch &D);
+
   const KernelInfo *Info;
   ThreadFunction *Entry;
   const Dispatch *Launch;

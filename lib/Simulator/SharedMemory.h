@@ -6,7 +6,6 @@
 #define WEFT_LIB_SIMULATOR_SHAREDMEMORY_H
 
 #include "llvm/ADT/SmallVector.h"
-#include <string>
 #include <vector>
 
 namespace weft::sim {

@@ -1,7 +1,8 @@
 //===- Simulator.cpp - The simulator as a device --------------------------===//
 #include "weft/Simulator/Simulator.h"
-#include "Machine.h"
+#include "MachineState.h"
 #include "weft/Device/BadIndices.h"
+#include "weft/Trace/Scalar.h"
 #include <chrono>
 #include <mutex>
 
@@ -107,33 +108,29 @@ Error Simulator::withMachine(llvm::function_ref<Error(sim::Machine &)> Use) {
 /// Stands in for the library, and sums in f64.
 Error Simulator::matmul(const Matmul &Problem, void *, Stream) {
   auto Type = DType(Problem.Type);
-  auto Element = [&](const Matmul::Operand &Of, int64_t Batch, int64_t Row,
-                     int64_t Column) {
-    return static_cast<char *>(Of.Data) +
-           sizeOf(Type) * (Batch * Of.BatchStride + Row * Of.RowStride +
-                           Column * Of.ColumnStride);
+  auto Offset = [](const Matmul::Operand &Of, int64_t Batch, int64_t Row,
+                   int64_t Column) {
+    return Batch * Of.BatchStride + Row * Of.RowStride +
+           Column * Of.ColumnStride;
   };
-  auto Read = [&](const char *At) {
-    uint64_t Bits = 0;
-    std::memcpy(&Bits, At, sizeOf(Type));
-    return decodeFloat(Bits, Type);
+  auto Read = [&](const Matmul::Operand &Of, auto... Index) {
+    return decodeFloat(
+        trace::loadBits(Of.Data, Offset(Of, Index...), sizeOf(Type)), Type);
   };
   std::vector<double> Right(Problem.K * Problem.N), Sums(Problem.N);
   for (int64_t Batch = 0; Batch < Problem.Batch; ++Batch) {
     for (auto [I, Value] : llvm::enumerate(Right))
-      Value = Read(Element(Problem.B, Batch, I / Problem.N, I % Problem.N));
+      Value = Read(Problem.B, Batch, I / Problem.N, I % Problem.N);
     for (int64_t Row = 0; Row < Problem.M; ++Row) {
       llvm::fill(Sums, 0);
       for (int64_t K = 0; K < Problem.K; ++K) {
-        double Left = Read(Element(Problem.A, Batch, Row, K));
+        double Left = Read(Problem.A, Batch, Row, K);
         for (auto [Column, Sum] : llvm::enumerate(Sums))
           Sum += Left * Right[K * Problem.N + Column];
       }
-      for (auto [Column, Sum] : llvm::enumerate(Sums)) {
-        uint64_t Bits = encodeFloat(Sum, Type);
-        std::memcpy(Element(Problem.C, Batch, Row, Column), &Bits,
-                    sizeOf(Type));
-      }
+      for (auto [Column, Sum] : llvm::enumerate(Sums))
+        trace::storeBits(Problem.C.Data, Offset(Problem.C, Batch, Row, Column),
+                         sizeOf(Type), encodeFloat(Sum, Type));
     }
   }
   return Error::success();
