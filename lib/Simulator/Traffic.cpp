@@ -1,5 +1,6 @@
 //===- Traffic.cpp - Counting a simulated warp's accesses -----------------===//
 #include "Traffic.h"
+#include "llvm/ADT/DenseMap.h"
 
 using namespace weft;
 using namespace weft::sim;
@@ -7,17 +8,9 @@ using namespace weft::sim;
 constexpr unsigned BankBytes = 4, Banks = 32;
 
 void Traffic::drain(Counters &Count) {
-  for (auto [Position, A] : llvm::enumerate(Log))
-    A.Turn = Position;
-  auto Origin = [](const Access &A) {
-    return std::tuple(A.Site, A.Kind, A.Lane);
-  };
-  llvm::sort(Log, [&](const Access &A, const Access &B) {
-    return std::pair(Origin(A), A.Turn) < std::pair(Origin(B), B.Turn);
-  });
-  for (size_t I = 0; I < Log.size(); ++I)
-    Log[I].Turn =
-        I && Origin(Log[I - 1]) == Origin(Log[I]) ? Log[I - 1].Turn + 1 : 0;
+  llvm::DenseMap<std::tuple<uint32_t, KindTy, uint8_t>, uint32_t> Visits;
+  for (Access &A : Log)
+    A.Turn = Visits[{A.Site, A.Kind, A.Lane}]++;
 
   // Shared memory serves wide accesses to a half or a quarter of a warp at
   // once.
