@@ -2,6 +2,7 @@
 #include "weft/Device/HostCode.h"
 #include "llvm/ExecutionEngine/Orc/AbsoluteSymbols.h"
 #include "llvm/ExecutionEngine/Orc/CompileUtils.h"
+#include "llvm/ExecutionEngine/Orc/ExecutionUtils.h"
 #include "llvm/ExecutionEngine/Orc/JITTargetMachineBuilder.h"
 #include "llvm/ExecutionEngine/Orc/ObjectLinkingLayer.h"
 #include "llvm/ExecutionEngine/Orc/SelfExecutorProcessControl.h"
@@ -37,29 +38,6 @@ struct Diagnostics : DiagnosticHandler {
   }
 };
 
-/// Serves one HostCode::load().
-struct Resolver : orc::DefinitionGenerator {
-  ArrayRef<Import> Imports;
-
-  explicit Resolver(ArrayRef<Import> Imports) : Imports(Imports) {}
-  Error tryToGenerate(orc::LookupState &, orc::LookupKind, orc::JITDylib &Into,
-                      orc::JITDylibLookupFlags,
-                      const orc::SymbolLookupSet &Wanted) override {
-    orc::SymbolMap Found;
-    for (const auto &[Name, Flags] : Wanted) {
-      const Import *Own =
-          find_if(Imports, [&](const Import &I) { return I.Name == *Name; });
-      // Unlike the program's scope, this has libm even if only Weft needs it.
-      if (void *Address = Own != Imports.end()
-                              ? Own->Address
-                              : dlsym(RTLD_DEFAULT, (*Name).str().c_str()))
-        Found[Name] = {orc::ExecutorAddr::fromPtr(Address),
-                       JITSymbolFlags::Exported};
-    }
-    return Found.empty() ? Error::success()
-                         : Into.define(orc::absoluteSymbols(std::move(Found)));
-  }
-};
 } // namespace
 
 Expected<HostObject> weft::compileForHost(llvm::Module &M, StringRef CPU) {
@@ -131,7 +109,14 @@ HostCode::load(StringRef Object, ArrayRef<Import> Imports,
     Code->Linked = std::make_unique<Session>(std::move(*Process));
     orc::ExecutionSession &Execution = Code->Linked->Execution;
     orc::JITDylib &Library = Execution.createBareJITDylib("code");
-    Library.addGenerator(std::make_unique<Resolver>(Imports));
+    orc::SymbolMap Own;
+    for (const Import &I : Imports)
+      Own[Execution.intern(I.Name)] = {orc::ExecutorAddr::fromPtr(I.Address),
+                                       JITSymbolFlags::Exported};
+    cantFail(Library.define(orc::absoluteSymbols(std::move(Own))));
+    // Unlike the program's scope, this has libm even if only Weft needs it.
+    Library.addGenerator(std::make_unique<orc::DynamicLibrarySearchGenerator>(
+        sys::DynamicLibrary(RTLD_DEFAULT), /*GlobalPrefix=*/0));
     if (Error Err = Code->Linked->Linker.add(
             Library, MemoryBuffer::getMemBufferCopy(Object)))
       return Err;
