@@ -12,51 +12,31 @@ using llvm::formatv;
 // The form on disk
 //===----------------------------------------------------------------------===//
 
-namespace {
-// Only the build that wrote an entry reads it, after its checksum has passed.
-struct Writer {
-  std::string Bytes;
-  void copy(const void *From, size_t Size) {
-    Bytes.append(static_cast<const char *>(From), Size);
-  }
-  template <typename ListTy> void length(ListTy &List) {
-    size_t Size = List.size();
-    copy(&Size, sizeof(Size));
-  }
-};
-
-struct Reader {
-  StringRef Bytes;
-  void copy(void *To, size_t Size) {
-    llvm::copy(Bytes.take_front(Size), static_cast<char *>(To));
-    Bytes = Bytes.substr(Size);
-  }
-  template <typename ListTy> void length(ListTy &List) {
-    size_t Size = 0;
-    copy(&Size, sizeof(Size));
-    List.resize(Size);
-  }
-};
-} // namespace
-
-/// Lists the fields once, for both directions.
-template <typename ArchiveTy>
-static void transfer(ArchiveTy &Archive, Specialization &S) {
+/// Lists the fields once, for both directions: \p Copy reads or fills each.
+/// Only the build that wrote an entry reads it, after its checksum has passed.
+static void transfer(Specialization &S,
+                     llvm::function_ref<void(char *, size_t)> Copy) {
   auto Numbers = [&](auto &...Fields) {
-    (Archive.copy(&Fields, sizeof(Fields)), ...);
+    (Copy(reinterpret_cast<char *>(&Fields), sizeof(Fields)), ...);
   };
-  auto Arrays = [&](auto &...Fields) {
-    ((Archive.length(Fields),
-      Archive.copy(Fields.data(), Fields.size() * sizeof(Fields[0]))),
-     ...);
+  auto Length = [&](auto &List) {
+    size_t Size = List.size();
+    Numbers(Size);
+    List.resize(Size);
+  };
+  auto Array = [&](auto &List) {
+    Length(List);
+    Copy(reinterpret_cast<char *>(List.data()), List.size() * sizeof(List[0]));
   };
   Numbers(S.Launcher.NumValues, S.Rule, S.NeedsFlag);
-  Arrays(S.Launcher.Bytes, S.Aliases);
-  Archive.length(S.Images);
+  Array(S.Launcher.Bytes);
+  Array(S.Aliases);
+  Length(S.Images);
   for (auto &[Info, Key, Binary] : S.Images) {
     auto &[Name, Block, Cluster, SharedBytes, EarlyLaunch, TensorMaps] = Info;
     Numbers(Block, Cluster, SharedBytes, EarlyLaunch, TensorMaps);
-    Arrays(Name, Key, Binary);
+    for (std::string *Text : {&Name, &Key, &Binary})
+      Array(*Text);
   }
 }
 
@@ -224,8 +204,9 @@ weft::specialize(ContextState &State, OpenDevice &On, const Request &R) {
       if (!Entry)
         break;
       auto Stored = std::make_unique<Specialization>();
-      Reader Archive{*Entry};
-      transfer(Archive, *Stored);
+      size_t At = 0;
+      transfer(*Stored,
+               [&](char *To, size_t Size) { At += Entry->copy(To, Size, At); });
       if (Error Err = loadLauncher(*Stored))
         return Err;
       Members.push_back(std::move(Stored));
@@ -249,8 +230,8 @@ weft::specialize(ContextState &State, OpenDevice &On, const Request &R) {
   auto S = std::make_unique<Specialization>();
   if (Error Err = compile(State, On, R, *S))
     return Err;
-  Writer Archive;
-  transfer(Archive, *S);
-  State.Disk.write(Key + std::to_string(Members.size()), Archive.Bytes);
+  std::string Bytes;
+  transfer(*S, [&](char *From, size_t Size) { Bytes.append(From, Size); });
+  State.Disk.write(Key + std::to_string(Members.size()), Bytes);
   return Found(*Members.emplace_back(std::move(S)), State.Compiled, "compiled");
 }
