@@ -159,6 +159,12 @@ Error Signature::checkTypes(const Arguments &Args) const {
 namespace weft {
 /// The state of one Signature::bind().
 struct Binder {
+  /// A tensor of the call, and the input or output that it is given for.
+  struct Port : TensorRef {
+    bool IsOutput;
+    unsigned Index;
+  };
+
   const Signature &S;
   const Arguments &Args;
   Binding B;
@@ -167,18 +173,14 @@ struct Binder {
   /// Infinity on overflow.
   int64_t valueOf(const Expr &E) const;
   bool hasStrides(const TensorRef &T, ArrayRef<Expr> Strides) const;
-  std::string defineStride(bool IsOutput, unsigned Index, unsigned Axis,
-                           int64_t Value, int64_t Sign);
-  Expr freshStride(bool IsOutput, unsigned Index, unsigned Axis, int64_t Value);
-  Shape anyStrides(bool IsOutput, unsigned Index, const TensorRef &T);
+  std::string defineStride(const Port &T, unsigned Axis, int64_t Value,
+                           int64_t Sign);
+  Expr freshStride(const Port &T, unsigned Axis, int64_t Value);
+  Shape anyStrides(const Port &T);
   void forgetAlignment();
-  Shape inferStrides(bool IsOutput, unsigned Index, const TensorRef &T,
-                     ArrayRef<Expr> Extents);
-  Error checkShape(bool IsOutput, unsigned Index, const TensorRef &T,
-                   ArrayRef<Expr> Extents) const;
-  template <typename PortTy>
-  Expected<Layout> layoutOf(unsigned Index, const PortTy &Port,
-                            const TensorRef &T);
+  Shape inferStrides(const Port &T, ArrayRef<Expr> Extents);
+  Error checkShape(const Port &T, ArrayRef<Expr> Extents) const;
+  Expected<Layout> layoutOf(const Port &T, const auto &Declared);
 };
 } // namespace weft
 
@@ -195,35 +197,34 @@ bool Binder::hasStrides(const TensorRef &T, ArrayRef<Expr> Strides) const {
 }
 
 /// A new symbol for \p Sign times a stride, which is \p Value in this call.
-std::string Binder::defineStride(bool IsOutput, unsigned Index, unsigned Axis,
-                                 int64_t Value, int64_t Sign) {
-  std::string Name =
-      (Twine(IsOutput ? "out" : "in") + Twine(Index) + "_stride" + Twine(Axis))
-          .str();
+std::string Binder::defineStride(const Port &T, unsigned Axis, int64_t Value,
+                                 int64_t Sign) {
+  std::string Name = (Twine(T.IsOutput ? "out" : "in") + Twine(T.Index) +
+                      "_stride" + Twine(Axis))
+                         .str();
   while (!B.Sizes.try_emplace(Name, Value * Sign).second)
     Name += '_';
   B.Definitions.push_back(
-      {IsOutput ? Definition::OutputStride : Definition::InputStride, Index,
+      {T.IsOutput ? Definition::OutputStride : Definition::InputStride, T.Index,
        Axis, Name, Expr::unknown(B.Definitions.size()) * Sign});
   return Name;
 }
 
-Expr Binder::freshStride(bool IsOutput, unsigned Index, unsigned Axis,
-                         int64_t Value) {
+Expr Binder::freshStride(const Port &T, unsigned Axis, int64_t Value) {
   int64_t Sign = Value < 0 ? -1 : 1;
-  Expr Stride = Expr::symbol(defineStride(IsOutput, Index, Axis, Value, Sign));
+  Expr Stride = Expr::symbol(defineStride(T, Axis, Value, Sign));
   // Strides of 0 and 1 get kernels of their own, which are much faster.
   B.Conditions.push_back(Condition::lessEqual(2, Stride));
   return Stride * Sign;
 }
 
-Shape Binder::anyStrides(bool IsOutput, unsigned Index, const TensorRef &T) {
+Shape Binder::anyStrides(const Port &T) {
   Shape Strides;
   for (unsigned Axis = 0; Axis < T.Rank; ++Axis) {
     // A stride that addresses nothing may be any number, so it is no hint.
     int64_t Value = isEmpty(T) || T.Extents[Axis] == 1 ? int64_t(T.Rank - Axis)
                                                        : strideOf(T, Axis);
-    std::string Name = defineStride(IsOutput, Index, Axis, Value, /*Sign=*/1);
+    std::string Name = defineStride(T, Axis, Value, /*Sign=*/1);
     B.Open[Name] = {Value, /*Unconstrained=*/true};
     Strides.push_back(Expr::symbol(Name, -Expr::Infinity));
   }
@@ -246,8 +247,7 @@ void Binder::forgetAlignment() {
     L.Alignment = IsUpdated ? L.Alignment : 1;
 }
 
-Shape Binder::inferStrides(bool IsOutput, unsigned Index, const TensorRef &T,
-                           ArrayRef<Expr> Extents) {
+Shape Binder::inferStrides(const Port &T, ArrayRef<Expr> Extents) {
   Shape Strides = denseStrides(Extents);
   if (hasStrides(T, Strides))
     return Strides;
@@ -271,19 +271,18 @@ Shape Binder::inferStrides(bool IsOutput, unsigned Index, const TensorRef &T,
     else if (Static || std::abs(Stride) <= 1)
       Strides[Axis] = Stride;
     else
-      Strides[Axis] = freshStride(IsOutput, Index, Axis, Stride);
+      Strides[Axis] = freshStride(T, Axis, Stride);
     if (int64_t Value = valueOf(Strides[Axis]))
       Dense = (Value < 0 ? -Strides[Axis] : Strides[Axis]) * Extents[Axis];
   }
   return Strides;
 }
 
-Error Binder::checkShape(bool IsOutput, unsigned Index, const TensorRef &T,
-                         ArrayRef<Expr> Extents) const {
+Error Binder::checkShape(const Port &T, ArrayRef<Expr> Extents) const {
   ArrayRef Given(T.Extents, T.Rank);
   for (auto [Actual, Wanted] : llvm::zip_equal(Given, Extents))
     if (Actual < 0 || Actual != valueOf(Wanted))
-      return invalidArgument(S.nameOf(IsOutput, Index) + " has the shape " +
+      return invalidArgument(S.nameOf(T.IsOutput, T.Index) + " has the shape " +
                              shapeText(Shape(Given)) + ", but must have " +
                              shapeText(Extents) +
                              describeSymbols(Extents, B.Sizes));
@@ -295,40 +294,37 @@ Error Binder::checkShape(bool IsOutput, unsigned Index, const TensorRef &T,
   }
   if (std::max(Elements, Reach) > double(limits::Elements))
     return makeError(ErrorCode::LimitExceeded,
-                     S.nameOf(IsOutput, Index) + " of shape " +
+                     S.nameOf(T.IsOutput, T.Index) + " of shape " +
                          shapeText(Shape(Given)) + " spans more than 2^" +
                          Twine(llvm::Log2_64(limits::Elements)) + " elements");
   return Error::success();
 }
 
-template <typename PortTy>
-Expected<Layout> Binder::layoutOf(unsigned Index, const PortTy &Port,
-                                  const TensorRef &T) {
-  constexpr bool IsOutput = std::is_same_v<PortTy, Output>;
-  const Shape &Extents = S.G[Port.Value].Extents;
-  if (Error Err = checkShape(IsOutput, Index, T, Extents))
+Expected<Layout> Binder::layoutOf(const Port &T, const auto &Declared) {
+  const Shape &Extents = S.G[Declared.Value].Extents;
+  if (Error Err = checkShape(T, Extents))
     return Err;
   unsigned Alignment =
-      llvm::MinAlign(reinterpret_cast<uint64_t>(T.Data), Port.Alignment);
+      llvm::MinAlign(reinterpret_cast<uint64_t>(T.Data), Declared.Alignment);
   // A call may have other strides than the declared ones, unless those give a
   // symbol its value.
   bool Required =
-      !IsOutput && Port.Strides &&
+      !T.IsOutput && Declared.Strides &&
       llvm::any_of(S.Definitions, [&](const Definition &D) {
-        return D.Kind == Definition::InputStride && D.Index == Index;
+        return D.Kind == Definition::InputStride && D.Index == T.Index;
       });
   if (B.Layouts == LayoutRule::Any) {
     Alignment = std::min(Alignment, sizeOf(T.Type));
     if (!Required)
-      return Layout{anyStrides(IsOutput, Index, T), Alignment};
+      return Layout{anyStrides(T), Alignment};
   }
-  if (Port.Strides && hasStrides(T, *Port.Strides))
-    return Layout{*Port.Strides, Alignment};
+  if (Declared.Strides && hasStrides(T, *Declared.Strides))
+    return Layout{*Declared.Strides, Alignment};
   if (Required)
-    return invalidArgument(S.nameOf(IsOutput, Index) +
+    return invalidArgument(S.nameOf(T.IsOutput, T.Index) +
                            " must have the strides " +
-                           shapeText(*Port.Strides));
-  return Layout{inferStrides(IsOutput, Index, T, Extents), Alignment};
+                           shapeText(*Declared.Strides));
+  return Layout{inferStrides(T, Extents), Alignment};
 }
 
 Expected<Binding> Binder::run() {
@@ -346,7 +342,9 @@ Expected<Binding> Binder::run() {
 
   for (auto [Index, T] : llvm::enumerate(Args.Inputs)) {
     const Input &I = S.G.Inputs[Index];
-    Expected<Layout> L = I.OnHost ? Layout() : layoutOf(Index, I, T);
+    Expected<Layout> L =
+        I.OnHost ? Layout()
+                 : layoutOf({T, /*IsOutput=*/false, unsigned(Index)}, I);
     if (!L)
       return L.takeError();
     B.Inputs.push_back(std::move(*L));
@@ -370,7 +368,9 @@ Expected<Binding> Binder::run() {
   }
   for (auto [Index, T] : llvm::enumerate(Args.Outputs)) {
     const Output &O = S.G.Outputs[Index];
-    Expected<Layout> L = O.Updates ? Layout() : layoutOf(Index, O, T);
+    Expected<Layout> L =
+        O.Updates ? Layout()
+                  : layoutOf({T, /*IsOutput=*/true, unsigned(Index)}, O);
     if (!L)
       return L.takeError();
     B.Outputs.push_back(std::move(*L));
