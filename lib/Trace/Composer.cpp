@@ -207,8 +207,7 @@ AxisList Composer::axes(ArrayRef<int64_t> Axes, unsigned Rank) {
 }
 
 AxisList Composer::axisSet(const std::optional<AxisList> &Axes, unsigned Rank) {
-  AxisList Result =
-      Axes ? axes(*Axes, Rank) : llvm::to_vector<4>(llvm::seq<int64_t>(Rank));
+  AxisList Result = Axes ? axes(*Axes, Rank) : axisRange(0, Rank);
   llvm::sort(Result);
   return Result;
 }
@@ -277,11 +276,9 @@ Tensor Composer::convert(const Operand &X, DType Type, ArrayRef<Expr> Extents) {
   if (std::optional<double> Value = X.constant()) {
     bool Whole =
         X.Kind != Argument::Real && X.Kind != Argument::Test && !X.Rounded;
-    return add({.Opcode = Op::Constant,
-                .Type = Type,
-                .Extents = Shape(Extents),
-                .Bits = Whole ? fromWhole(X.Number.constant(), Type)
-                              : fromReal(*Value, Type)});
+    return constant(Whole ? fromWhole(X.Number.constant(), Type)
+                          : fromReal(*Value, Type),
+                    Type, Extents);
   }
   if (X.Rounded)
     fail("the size " + X.Number.str() +

@@ -75,6 +75,9 @@ public:
   // Primitives. Those that take a Tensor add nothing if it would stay the same.
 
   Tensor add(Node N);
+  Tensor constant(uint64_t Bits, DType Type, ArrayRef<Expr> Extents = {}) {
+    return add({Op::Constant, Type, Shape(Extents), {}, {}, {}, Bits});
+  }
   /// \p X as a tensor, of rank 0 if it is a literal.
   Tensor tensor(const Operand &X);
   /// \p X, cast and broadcast.

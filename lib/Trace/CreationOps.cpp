@@ -17,10 +17,7 @@ static Tensor fullOfBits(Composer &C, Shape Extents, int64_t Bits, DType Type) {
           ? uint64_t(Bits) > 1
           : sizeOf(Type) < 8 && uint64_t(Bits) >> sizeOf(Type) * 8)
     C.fail("the bits do not fit " + nameOf(Type));
-  return C.add({.Opcode = Op::Constant,
-                .Type = Type,
-                .Extents = Extents,
-                .Bits = uint64_t(Bits)});
+  return C.constant(Bits, Type, Extents);
 }
 
 static Tensor fullLike(Composer &C, Tensor X, Operand Value,

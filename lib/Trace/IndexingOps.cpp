@@ -104,11 +104,8 @@ static Selection selectAlong(Composer &C, const Tensor &X, const Tensor &Index,
            " must have the rank of " + shapeText(X.Extents));
   if (C.failed())
     return {};
-  Selection S{X.Extents,
-              C.axisSet(std::nullopt, X.rank()),
-              {wrapIndex(C, Index, X.Extents[D], Wrap)},
-              D,
-              D + 1};
+  Tensor Checked = wrapIndex(C, Index, X.Extents[D], Wrap);
+  Selection S{X.Extents, axisRange(0, X.rank()), {Checked}, D, D + 1};
   S.Extents[D] = Index.Extents[D];
   S.Axes[D] = -1;
   return S;
@@ -221,9 +218,8 @@ static void resolveCollisions(Composer &C, const Tensor &X, Tensor &Updates,
     Axis -= Axis >= S.End ? S.End - S.First - 1 : 0;
   S.End = S.First + 1;
 
-  Selection Winners{S.Extents,
-                    C.axisSet(std::nullopt, Updates.rank()),
-                    {C.cast(lastColliding(C, X, S), DType::I64)}};
+  Tensor Last = C.cast(lastColliding(C, X, S), DType::I64);
+  Selection Winners{S.Extents, axisRange(0, Updates.rank()), {Last}};
   Winners.Axes[S.First] = -1;
   Updates = gather(C, Updates, Winners);
 }

@@ -65,7 +65,7 @@ static Tensor squeeze(Composer &C, Tensor X, std::optional<AxisList> Axes) {
   return C.reshape(X, Extents);
 }
 
-static Tensor transpose(Composer &C, Tensor X, std::optional<AxisList> Axes) {
+Tensor trace::transpose(Composer &C, Tensor X, std::optional<AxisList> Axes) {
   Node N{Op::Permute, X.Type, {}, {X.Id}};
   N.Axes =
       Axes ? C.axes(*Axes, X.rank())
@@ -78,7 +78,7 @@ static Tensor transpose(Composer &C, Tensor X, std::optional<AxisList> Axes) {
 }
 
 static Tensor swapAxes(Composer &C, Tensor X, int64_t First, int64_t Second) {
-  AxisList Axes = C.axisSet(std::nullopt, X.rank());
+  AxisList Axes = axisRange(0, X.rank());
   unsigned A = C.axis(First, X.rank()), B = C.axis(Second, X.rank());
   if (!C.failed())
     std::swap(Axes[A], Axes[B]);

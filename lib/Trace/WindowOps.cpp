@@ -104,10 +104,7 @@ static Tensor cover(Composer &C, const Tensor &X, const Windows &W,
 }
 
 static Tensor permute(Composer &C, const Tensor &X, const AxisList &Axes) {
-  Node N{Op::Permute, X.Type, {}, {X.Id}, Axes};
-  for (int64_t D : Axes)
-    N.Extents.push_back(X.Extents[D]);
-  return llvm::is_sorted(Axes) ? X : C.add(std::move(N));
+  return llvm::is_sorted(Axes) ? X : transpose(C, X, Axes);
 }
 
 /// `Scale * i + Offset` along \p Axis of \p Rank axes.
@@ -253,9 +250,7 @@ static Operand maxPool(Composer &C, Tensor X, Shape Sizes, Shape Strides,
   Windows W(C, X.Extents, Sizes, Strides, Pads, Dilations, Counts);
   if (C.failed())
     return {};
-  Tensor Best = C.add({.Opcode = Op::Constant,
-                       .Type = X.Type,
-                       .Bits = identityBits(Combiner::Max, 0, X.Type)});
+  Tensor Best = C.constant(identityBits(Combiner::Max, 0, X.Type), X.Type);
   Tensor Place = C.convert(0, DType::I32, {});
   auto AppendDigit = [&](const WindowAxis &A, const Tensor &Digit) {
     Place = C.apply(Op::Add, {C.apply(Op::Mul, {Place, A.span()}),
