@@ -9,6 +9,7 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <tuple>
 
 namespace weft {
 inline namespace v1 {
@@ -86,11 +87,8 @@ public:
 private:
   /// The inputs that a trace serves. Their extents stand in one list.
   struct Trace {
-    struct Kind {
-      DType Type;
-      int Rank;
-      bool IsHostScalar;
-    };
+    /// A type, a rank, and whether it is a scalar in host memory.
+    using Kind = std::tuple<DType, int, bool>;
     struct Extent {
       int64_t Seen;
       /// Empty if it is static. It must equal extent First of input FirstInput.
@@ -109,12 +107,9 @@ private:
               !T.ndim && T.device.device_type == kDLCPU};
     }
     bool hasKinds(Span<DLTensor> Inputs) const {
-      return std::equal(Kinds.begin(), Kinds.end(), Inputs.begin(),
-                        Inputs.end(), [](const Kind &A, const DLTensor &T) {
-                          Kind B = kindOf(T);
-                          return A.Type == B.Type && A.Rank == B.Rank &&
-                                 A.IsHostScalar == B.IsHostScalar;
-                        });
+      return std::equal(
+          Kinds.begin(), Kinds.end(), Inputs.begin(), Inputs.end(),
+          [](const Kind &K, const DLTensor &T) { return K == kindOf(T); });
     }
     bool serves(Span<DLTensor> Inputs) const {
       if (!hasKinds(Inputs))
@@ -196,12 +191,12 @@ private:
       for (int Axis = 0; Axis < T.ndim; ++Axis, ++E)
         Shape.push_back(E->Symbol.empty() ? Size(E->Seen)
                                           : Size::symbol(E->Symbol));
-      Trace::Kind Kind = Trace::kindOf(T);
+      auto [Type, Rank, IsHostScalar] = Trace::kindOf(T);
       const std::vector<std::string> &Names = Self->Given.InputNames;
       size_t Index = Parameters.size();
-      Parameters.push_back(G.input(
-          Index < Names.size() ? Names[Index].c_str() : nullptr, Kind.Type,
-          Shape, {Value(HostScalars && Kind.IsHostScalar).as("host")}));
+      Parameters.push_back(
+          G.input(Index < Names.size() ? Names[Index].c_str() : nullptr, Type,
+                  Shape, {Value(HostScalars && IsHostScalar).as("host")}));
     }
     G.output(Self->Body(Parameters));
     return G.compile(Self->Given.Owner, Self->Given.Compile);
