@@ -1,5 +1,6 @@
 //===- PartialReductions.cpp - The commands rfactor and defer -------------===//
 #include "CommandRunner.h"
+#include "weft/IdModel/Dependence.h"
 
 using namespace weft;
 
@@ -171,15 +172,13 @@ void CommandRunner::defer() {
       storePartials(Later);
   if (!Failure.empty())
     return;
+  Later = findDependents(F.Nodes, [&](ValueId V) -> bool { return Later[V]; });
   SmallVector<ValueId> Results;
-  for (ValueId V = 0; V < F.size(); ++V) {
-    Later[V] = Later[V] ||
-               llvm::any_of(F[V].Operands, [&](ValueId O) { return Later[O]; });
+  for (ValueId V = 0; V < F.size(); ++V)
     if (Later[V] && F.IsResult[V])
       S.StoredBy[F.Origin[V]] = -1;
     else if (F.IsResult[V])
       Results.push_back(V);
-  }
   Fragment Kept =
       extractFragment(F.Nodes, Results, [](ValueId) { return false; });
   std::vector<ScheduledTensor> Tensors;

@@ -9,8 +9,8 @@ Expected<Rates> Rates::parse(llvm::StringRef Text) {
   Text.consume_front("\xEF\xBB\xBF");
   Expected<llvm::json::Value> Parsed = llvm::json::parse(Text);
   if (!Parsed)
-    return makeError(ErrorCode::InvalidArgument,
-                     "it is not JSON: " + llvm::toString(Parsed.takeError()));
+    return invalidArgument("it is not JSON: " +
+                           llvm::toString(Parsed.takeError()));
   const llvm::json::Object *Fields = Parsed->getAsObject();
   Rates Read;
   for (auto [Key, Rate] :
@@ -19,10 +19,9 @@ Expected<Rates> Rates::parse(llvm::StringRef Text) {
         {"warp_instructions_per_ns", &Read.WarpInstructions}}) {
     int64_t Value = Fields ? Fields->getInteger(Key).value_or(0) : 0;
     if (Value < 1 || Value > MaxRate)
-      return makeError(ErrorCode::InvalidArgument,
-                       llvm::Twine("'") + Key +
-                           "' must be a whole number from 1 to " +
-                           llvm::Twine(MaxRate));
+      return invalidArgument(Twine("'") + Key +
+                             "' must be a whole number from 1 to " +
+                             Twine(MaxRate));
     *Rate = Value;
   }
   return Read;
