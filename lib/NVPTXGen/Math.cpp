@@ -359,30 +359,35 @@ static Real fastErf(Real X) {
   return choose(T < 0.75, Near, Far);
 }
 
-/// Takes off the nearest multiple of pi / 2, which is held in three floats.
-/// That is too few for large operands, which take a slow path.
+/// Takes off the nearest zero of the function, which leaves a sine of at most
+/// a quarter turn. Three floats hold pi. That is too few for large operands,
+/// which take a slow path.
 static Real fastSinCos(Real X, bool Cos) {
   IRBuilder<> &B = *X.B;
   // Adding this leaves the rounded quotient in the low bits.
   constexpr double Rounder = 0x1.8p23;
-  Real Shifted = fma(X, X.number(2 / std::numbers::pi), X.number(Rounder));
-  Real Turns = Shifted - Rounder;
+  Real InversePi = X.number(std::numbers::inv_pi);
+  Real Shifted = Cos ? fma(X, InversePi, X.number(0.5)) + Rounder
+                     : fma(X, InversePi, X.number(Rounder));
+  Real Halves = Cos ? Shifted - Rounder - 0.5 : Shifted - Rounder;
+  // All parts are positive, so that -0 stays -0.
   Real R = X;
-  for (double Part : {0x1.921fb6p+0, -0x1.777a5cp-25, -0x1.ee59dap-50})
-    R = fma(Turns, X.number(-Part), R);
-  Real Square = R * R;
-  Real Sine = R * polynomial(Square, {1, -0.166666538F, 0.00833209511F,
-                                      -0.0001950554F});
-  Real Cosine = polynomial(
-      Square, {1, -0.5F, 0.0416666418F, -0.00138871302F, 2.44120802e-05F});
-
-  Value *Quadrant =
-      B.CreateAdd(B.CreateBitCast(Shifted.V, B.getInt32Ty()), B.getInt32(Cos));
-  Real Size = choose(B.CreateTrunc(Quadrant, B.getInt1Ty()), Cosine, Sine);
-  Value *Negative = B.CreateIsNotNull(B.CreateAnd(Quadrant, 2));
-  Real Signed = choose(Negative, -Size, Size);
-  // The reduction turns -0 into +0.
-  Real Near = Cos ? Signed : choose(X.isZero(), X, Signed);
+  for (double Part : {0x1.921fb4p+1, 0x1.4442dp-23, 0x1.84698ap-47})
+    R = fma(Halves, X.number(-Part), R);
+  // An odd count of half turns flips the sign.
+  Value *Odd = B.CreateShl(B.CreateBitCast(Shifted.V, B.getInt32Ty()), 31);
+  R.V = B.CreateBitCast(B.CreateAdd(B.CreateBitCast(R.V, B.getInt32Ty()), Odd),
+                        B.getFloatTy());
+  // The cube of -0 is +0 here, which again keeps its sign in the sum. The last
+  // bits of the coefficients make the peak exactly 1.
+  Real Square = R * R, Cube = fma(R, Square, X.number(0));
+  Real Near = fma(Cube,
+                  polynomial(Square, {-0.166666627F, 0.0083330879F,
+                                      -0.00019808457F, 2.59946728e-06F}),
+                  R);
+  // Programs take 1 - cos(x) of small angles, where rounding errors would show.
+  if (Cos)
+    Near = choose(abs(X) < 0x1p-12, X.number(1), Near);
   constexpr double Limit = 1e5;
   Value *Far = callLibrary(B, "weft_far_sine",
                            {B.getInt1(Cos), X.V, X.number(Limit).V, Near.V});

@@ -637,6 +637,20 @@ TEST(NumericsTest, FunctionsKeepTheManualsBounds) {
   llvm::outs().flush();
 }
 
+TEST(NumericsTest, SinesPeakAtExactlyOne) {
+  constexpr int64_t Count = 1 << 14;
+  HostTensor Right(DType::F32, {Count}), Small(DType::F32, {Count});
+  for (int64_t I = 0; I < Count; ++I) {
+    Right.setBits(I, encodeFloat(M_PI_2, DType::F32) + I - Count / 2);
+    Small.setBits(I, encodeFloat(0x1p-26 * (I - Count / 2.0), DType::F32));
+  }
+  std::vector<HostTensor> Got =
+      run("x: f32[N], y: f32[N]", "return sin(x), cos(y)", {Right, Small});
+  EXPECT_EQ(Got[0][Count / 2], 1);
+  EXPECT_THAT(Got[0].values(), testing::Each(testing::Le(1)));
+  EXPECT_THAT(Got[1].values(), testing::Each(1));
+}
+
 TEST(NumericsTest, PowerKeepsItsBoundWhereTheLogarithmIsMagnified) {
   // Bases near 1, and exponents that reach from below the subnormals to both
   // sides of the largest number.
