@@ -343,10 +343,11 @@ bool CostModel::Trial::occupy() {
   int64_t Threads = G.Warps * Target::WarpSize;
   C.Registers = llvm::alignTo(Registers, 8);
   // Each of the four warp schedulers has a quarter of the registers for its
-  // warps. Most kernels make do with fewer, but column totals would spill.
+  // warps. Most kernels make do with fewer, but column totals would spill, and
+  // so would what lives across a slow path.
   int64_t Warps =
       llvm::alignDown(Target::RegistersPerSM / (C.Registers * Target::WarpSize),
-                      C.Persistent ? 4 : 1);
+                      C.Persistent || Model.Branches ? 4 : 1);
   if (Registers > MaxRegisters || Warps < G.Warps ||
       Shared * SharedMargin + SpareBytes > T.sharedPerBlock())
     return false;
