@@ -7,6 +7,7 @@
 #include "Fatal.h"
 #include "Library.h"
 #include "SlowPaths.h"
+#include "weft/NVPTXGen/Primitives.h"
 #include "llvm/Analysis/TargetLibraryInfo.h"
 #include "llvm/Analysis/TargetTransformInfo.h"
 #include "llvm/IR/InlineAsm.h"
@@ -141,6 +142,30 @@ Error weft::finishModule(llvm::Module &M) {
   return Error::success();
 }
 
+/// Scales each 32-bit index into global memory by mul.wide, which ptxas merges
+/// with the addition of the base. LLVM selects that only when it optimises, and
+/// its extension and shift take up to three more instructions.
+static void widenByProducts(Function &F) {
+  for (Instruction &I : instructions(F)) {
+    auto *Address = dyn_cast<GetElementPtrInst>(&I);
+    if (!Address || Address->getAddressSpace() != weft::gpu::GlobalSpace ||
+        Address->getNumIndices() != 1)
+      continue;
+    Value *Index = Address->getOperand(1);
+    uint64_t Bytes =
+        F.getDataLayout().getTypeAllocSize(Address->getSourceElementType());
+    if (Bytes == 1 || isa<Constant>(Index) ||
+        !Index->getType()->isIntegerTy(32))
+      continue;
+    IRBuilder<> B(Address);
+    Address->setSourceElementType(B.getInt8Ty());
+    Address->setResultElementType(B.getInt8Ty());
+    Address->setOperand(1, weft::gpu::computeInAssembly(
+                               B, B.getInt64Ty(), "mul.wide.s32 $0, $1, $2;",
+                               "=l,r,n", {Index, B.getInt32(Bytes)}));
+  }
+}
+
 Expected<std::string> weft::emitPTX(llvm::Module &M, const Target &T) {
   auto Machine = createMachine(M, T.SM);
   if (!Machine)
@@ -150,6 +175,8 @@ Expected<std::string> weft::emitPTX(llvm::Module &M, const Target &T) {
   for (GlobalValue &G : M.global_values())
     if (G.hasLocalLinkage())
       G.setName(M.getName() + "$" + G.getName());
+  if ((*Machine)->getOptLevel() == CodeGenOptLevel::None)
+    for_each(M, widenByProducts);
   SmallString<0> Text;
   Error Err = catchLLVMErrors(M.getContext(), [&] {
     raw_svector_ostream OS(Text);
