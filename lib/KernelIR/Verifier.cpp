@@ -134,7 +134,8 @@ void Verifier::checkTypes(const Step &S) {
       check(T.Element == DType::Bool && !P.contains<Barrier>(S.as<If>()->Body),
             "tests no bool, or keeps warps from a barrier");
     else if (S.as<BindIndex>())
-      check(T.Element == DType::I64, "binds no i64");
+      check(T.Element == DType::I64 || T.Element == DType::I32,
+            "binds no i32 or i64");
   }
   if (auto *Own = S.as<Load>()) {
     check(S.Results[0].Lanes == Own->From.Lanes.size(),

@@ -22,12 +22,24 @@ bool Evaluator::isLazy(ValueId V) const {
          !isPrefetched(V);
 }
 
+/// \p V as an index into an axis of \p Extent, or -1 if it is outside. An
+/// expression stays one, so that neighbouring elements can share their loads.
+static Expr positionAt(StepBuilder &B, const Point &At, Value V,
+                       const Expr &Extent) {
+  // The point's values will be put into the index, and must leave it alone.
+  std::optional<Expr> E = B.asIndex(V);
+  return E && B.isWithin(V, Extent) && At.evaluate(*E) == *E
+             ? *E
+             : B.asPosition(V, Extent);
+}
+
 IndexId Evaluator::indexOf(ValueId V, unsigned Operand, IndexId Root,
                            PointId At) {
-  return Points.operandOf(
-      V, Operand, Root, [&](unsigned IndexOperand, const Expr &Extent) {
-        return B.asPosition(operand(V, IndexOperand, Root, At), Extent);
-      });
+  return Points.operandOf(V, Operand, Root,
+                          [&](unsigned IndexOperand, const Expr &Extent) {
+                            Value Index = operand(V, IndexOperand, Root, At);
+                            return positionAt(B, Points[At], Index, Extent);
+                          });
 }
 
 Value Evaluator::operand(ValueId V, unsigned Operand, IndexId Root,
@@ -119,10 +131,11 @@ Value Evaluator::computeGather(ValueId V, IndexId Root, PointId At) {
   MaybePredicate Inside = Predicate();
   unsigned IndexOperand = 0;
   for (auto [Along, Extent] : llvm::zip(N.Axes, F[N.Operands[0]].Extents)) {
-    if (Along < 0)
-      require(Inside, Condition::lessEqual(
-                          0, B.asPosition(operand(V, ++IndexOperand, Root, At),
-                                          Extent)));
+    if (Along >= 0)
+      continue;
+    if (Value Index = operand(V, ++IndexOperand, Root, At);
+        !B.isWithin(Index, Extent))
+      require(Inside, Condition::lessEqual(0, B.asPosition(Index, Extent)));
   }
   return B.select(
       Inside, [&] { return operand(V, 0, Root, At); },

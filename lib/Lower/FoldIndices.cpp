@@ -27,7 +27,6 @@ static bool isSmall(const Expr &E) {
   return isSmall(E, Budget);
 }
 
-/// The index expression that \p V equals, if it has a small one.
 std::optional<Expr> StepBuilder::asIndex(Value V) const {
   std::optional<Expr> E;
   if (auto *Number = definedBy<ir::Constant>(V))
@@ -36,6 +35,9 @@ std::optional<Expr> StepBuilder::asIndex(Value V) const {
     E = Index->Of;
   return E && typeOf(V) == DType::I64 && isSmall(*E) ? E : std::nullopt;
 }
+
+/// How many steps of a clamp are looked through.
+constexpr unsigned ClampDepth = 3;
 
 /// Whether \p V is at least \p Bound, or with a \p Sign of -1, at most. A clamp
 /// proves that of any value.
@@ -54,14 +56,38 @@ bool StepBuilder::isBounded(Value V, const Expr &Bound, int Sign,
 }
 
 bool StepBuilder::isWithin(Value V, const Expr &Extent) const {
-  constexpr unsigned Depth = 3;
-  return isBounded(V, 0, 1, Depth) && isBounded(V, Extent - 1, -1, Depth);
+  return isBounded(V, 0, 1, ClampDepth) &&
+         isBounded(V, Extent - 1, -1, ClampDepth);
+}
+
+/// The i32 that is nearest to \p V, if that is a float's whole part or a clamp
+/// of one. Conversions to 64 bits are slow, and so are comparisons there.
+std::optional<Value> StepBuilder::saturate(Value V, unsigned Depth) {
+  if (std::optional<Expr> E = asIndex(V))
+    return add(ir::IndexValue{*E}, DType::I32);
+  auto *Computed = definedBy<ir::Compute>(V);
+  if (!Computed || !Depth)
+    return std::nullopt;
+  Op Opcode = Computed->Opcode;
+  SmallVector<Value, 3> Operands = Result[V.Of].Operands;
+  if (Opcode == Op::Cast && isFloat(typeOf(Operands[0])))
+    return cast(Operands[0], DType::I32);
+  if (Opcode != Op::Maximum && Opcode != Op::Minimum)
+    return std::nullopt;
+  for (Value &Operand : Operands)
+    if (std::optional<Value> Narrow = saturate(Operand, Depth - 1))
+      Operand = *Narrow;
+    else
+      return std::nullopt;
+  return compute(Opcode, DType::I32, Operands);
 }
 
 Expr StepBuilder::asPosition(Value V, const Expr &Extent) {
   bool Within = isWithin(V, Extent);
   unsigned Number =
       Bound.try_emplace({V.Of, V.Result, Extent}, Bound.size()).first->second;
+  if (!asIndex(V) && (Within || Extent.max() <= limits::NarrowIndex))
+    V = saturate(V, ClampDepth).value_or(V);
   Value Binder = add(ir::BindIndex{ir::FirstBoundId + Number, Extent, Within},
                      DType::I64, V);
   Binders.resize(Bound.size());
@@ -102,6 +128,8 @@ std::optional<Expr> StepBuilder::asFixedPoint(Value V, unsigned Depth) const {
     if (Opcode == Op::Mul || Opcode == Op::Fma) {
       if ((E = exactDiv(In[0] * In[1], FixedOne)) && Opcode == Op::Fma)
         E = *E + In[2];
+    } else if (Opcode == Op::Floor) {
+      E = In[0] / FixedOne * FixedOne;
     } else if (Opcode != Op::FloorDiv && !In.empty()) {
       E = applyToIndices(Opcode, In.front(), In.back());
     }
@@ -112,10 +140,23 @@ std::optional<Expr> StepBuilder::asFixedPoint(Value V, unsigned Depth) const {
 
 std::optional<Value> StepBuilder::foldIndices(Op Opcode, DType Type,
                                               ArrayRef<Value> Operands) {
+  constexpr unsigned Depth = 8;
   if (Opcode == Op::Cast && Type == DType::I64)
-    if (std::optional<Expr> E = asFixedPoint(Operands[0], /*Depth=*/6);
-        E && E->isNonNegative() && isSmall(*E / FixedOne))
+    if (std::optional<Expr> E = asFixedPoint(Operands[0], Depth);
+        E && (E->isNonNegative() || exactDiv(*E, FixedOne)) &&
+        isSmall(*E / FixedOne))
       return add(ir::IndexValue{*E / FixedOne}, DType::I64);
+  // The lanes of a vector often lie at fixed fractions past an element. Equal
+  // numbers differ by +0, as a number and its floor have the same sign.
+  if (Opcode == Op::Sub)
+    if (auto *Whole = definedBy<ir::Compute>(Operands[1]);
+        Whole && Whole->Opcode == Op::Floor &&
+        Result[Operands[1].Of].Operands[0] == Operands[0])
+      if (std::optional<Expr> E = asFixedPoint(Operands[0], Depth);
+          E && (*E % FixedOne).isConstant())
+        return constant(
+            Type,
+            encodeFloat((*E % FixedOne).constant() / double(FixedOne), Type));
   if (Operands.size() > 2 || Operands.empty() ||
       typeOf(Operands[0]) != DType::I64)
     return std::nullopt;

@@ -79,6 +79,8 @@ public:
   size_t stretch() const { return Stretch; }
 
   // Values that are indices: FoldIndices.cpp.
+  /// The index expression that \p V equals, if it has a small one.
+  std::optional<Expr> asIndex(Value V) const;
   /// \p V as an index into an axis of \p Extent, or -1 if it is outside.
   Expr asPosition(Value V, const Expr &Extent);
   bool isWithin(Value V, const Expr &Extent) const;
@@ -96,8 +98,8 @@ private:
   std::unordered_map<Shape, unsigned, ShapeHash> Bound;
   std::vector<Value> Binders;
 
-  std::optional<Expr> asIndex(Value V) const;
   bool isBounded(Value V, const Expr &Bound, int Sign, unsigned Depth) const;
+  std::optional<Value> saturate(Value V, unsigned Depth);
   std::optional<Expr> asFixedPoint(Value V, unsigned Depth) const;
 };
 

@@ -75,9 +75,10 @@ Value *KernelEmitter::emit(const ir::WrapIndex &S) {
 }
 
 Value *KernelEmitter::emit(const ir::BindIndex &S) {
-  Value *V = B.CreateTrunc(In[0], Index.Type);
+  Value *V = B.CreateSExtOrTrunc(In[0], Index.Type);
   if (!S.InRange) {
-    Value *Inside = B.CreateICmpULT(In[0], wideIndex(S.Extent));
+    Value *Inside = B.CreateICmpULT(
+        In[0], B.CreateTrunc(wideIndex(S.Extent), In[0]->getType()));
     V = B.CreateSelect(Inside, B.CreateAdd(V, Index.emit(Expr(1))),
                        Index.emit(Expr(0)));
   }
