@@ -103,7 +103,7 @@ CostModel::CostModel(const TilingProblem &P, const Coefficients &K)
 }
 
 /// The instructions that \p V takes for one element.
-static double instructionsOf(const Fragment &F, ValueId V,
+static double instructionsOf(const Fragment &F, const IdModel &Ids, ValueId V,
                              const Coefficients &K) {
   const Node &N = F[V];
   switch (N.Opcode) {
@@ -120,11 +120,12 @@ static double instructionsOf(const Fragment &F, ValueId V,
            (N.Opcode == Op::Scan ? 2 : 1);
   }
   default:
-    // Positions that come from floats are converted slowly, and then clamped in
-    // 64 bits.
+    // Positions that come from floats are converted slowly, unless they are
+    // exact.
     if (N.Opcode == Op::Cast && N.Type == DType::I64 &&
         isFloat(F[N.Operands[0]].Type))
-      return K.PositionInstructions;
+      return exactPosition(F.Nodes, V, Ids.index(V)) ? 0
+                                                     : K.PositionInstructions;
     return isElementwise(N.Opcode) ? costOf(F.Nodes, V) : 0;
   }
 }
@@ -147,11 +148,17 @@ void CostModel::countWork() {
         Exchanges = std::max(Exchanges, Depth[V] + 1);
     }
     bool PerElement = Role.HasInner || Loops.References[0].Inner.empty();
-    Gathers |= PerElement && N.Opcode == Op::Gather;
+    if (N.Opcode == Op::Gather || N.Opcode == Op::Scatter)
+      for (ValueId At :
+           ArrayRef(N.Operands).drop_front(N.Opcode == Op::Gather ? 1 : 2))
+        if (!exactPosition(F.Nodes, At, Loops.Ids.index(At))) {
+          KnowsAddresses = false;
+          Gathers |= PerElement && N.Opcode == Op::Gather;
+        }
     Branches |= PerElement && N.Type == DType::F32 && N.Bits == 0 &&
                 llvm::is_contained({Op::Div, Op::Reciprocal, Op::Sin, Op::Cos},
                                    N.Opcode);
-    double Instructions = instructionsOf(F, V, K);
+    double Instructions = instructionsOf(F, Loops.Ids, V, K);
     (PerElement ? Work : RowWork) += Instructions;
     Rework += Kept[V] ? Instructions : 0;
     if (!Loops.Reductions && !Loops.Scans &&

@@ -65,6 +65,26 @@ std::pair<double, double> CostModel::footprint(const Access &A,
   return Entry->second = {Lines.size(), Sectors.size()};
 }
 
+/// The longest vector and the most unrolled iterations of a pointwise tiling.
+constexpr int64_t PathSteps = 16;
+
+ArrayRef<int64_t> CostModel::path(const Access &A, Factor X) {
+  auto [Entry, New] = Paths.try_emplace({&A, X});
+  if (!New)
+    return Entry->second;
+  Expr Step = Expr::variable(~0u, PathSteps);
+  Expr Address =
+      A.Address.substitute([&](const Atom &Leaf) -> std::optional<Expr> {
+        if (Leaf.Kind != Atom::Variable)
+          return std::nullopt;
+        return Expr(llvm::alignDown(extent(Leaf.Id) / 2, PathSteps)) +
+               (Leaf.Id == X ? Step : 0);
+      });
+  for (int64_t I : llvm::seq(PathSteps))
+    Entry->second.push_back(Sizes.hint(Address.substitute(Step, I)));
+  return Entry->second;
+}
+
 double CostModel::bankPasses(const Tiling &C, int64_t ElementBytes) const {
   constexpr int64_t Banks = 32, WordBytes = 4;
   int64_t Apart = C.RowGap * extent(C.Inner);
@@ -109,6 +129,9 @@ private:
   /// tensor, direction and variable part of the address, and a position.
   llvm::SmallDenseSet<std::pair<const Access *, int64_t>, 16> Seen;
 
+  /// The accesses that addTogether() has counted.
+  llvm::SmallDenseSet<const Access *, 16> Counted;
+
   bool isCached(const Access &A) const {
     return !A.IsStore && llvm::is_contained(C.Cached, A.Tensor);
   }
@@ -126,6 +149,8 @@ private:
   double splitShare(const Access &A, int64_t Width) const;
   void addStaged(const Access &A, int64_t Width);
   void holdInLoop(double Loads, double Bytes);
+  bool addTogether(const Access &First);
+  SmallVector<int64_t> elementsOf(ArrayRef<const Access *> Group);
   void addDirect(const Access &A);
   void addVectors(const Access &A, double Vectors, int64_t Width);
 };
@@ -153,7 +178,101 @@ void CostModel::TrafficCounter::add(const Access &A) {
   if (A.IsStore && (Model.F[A.Tensor].Opcode == Op::Reduce || Role.Late ||
                     (!Role.HasInner && !Loops.References[0].Inner.empty())))
     return;
-  addDirect(A);
+  if (!Counted.contains(&A) && !addTogether(A))
+    addDirect(A);
+}
+
+/// The distinct addresses at which a thread has the accesses of \p Group, in
+/// order.
+SmallVector<int64_t>
+CostModel::TrafficCounter::elementsOf(ArrayRef<const Access *> Group) {
+  SmallVector<std::pair<Factor, int64_t>> Unrolled = {{Along.back(), C.Vector}};
+  if (C.Reuse)
+    Unrolled.push_back({*C.Reuse, C.OuterUnroll});
+  for (Factor X : C.Pieces)
+    Unrolled.push_back({X, Model.extent(X)});
+  SmallVector<int64_t> All;
+  for (const Access *A : Group) {
+    SmallVector<int64_t> Own = {Model.path(*A, Along.back())[0]};
+    for (auto [X, Count] : Unrolled) {
+      ArrayRef<int64_t> Path = Model.path(*A, X);
+      for (size_t I : llvm::seq(Own.size()))
+        for (int64_t At : Path.slice(1, Count - 1))
+          Own.push_back(Own[I] + At - Path[0]);
+    }
+    All.append(Own);
+  }
+  llvm::sort(All);
+  All.erase(llvm::unique(All), All.end());
+  return All;
+}
+
+/// Accesses that are no vectors on their own may be so together, as are the
+/// taps of a stencil or the components of a point. If \p First leads such a
+/// group, this merges its elements as the vectorizer will, and returns true.
+bool CostModel::TrafficCounter::addTogether(const Access &First) {
+  constexpr double Warp = Target::WarpSize;
+  if (Loops.Reductions || Loops.Scans || C.Transposes || Along.empty() ||
+      !Model.KnowsAddresses || !Loops.isLarge(First) || isAtomic(First) ||
+      Loops.extent(Along.back()).divisor() % C.Vector ||
+      Model.extent(Along.back()) < 2 * PathSteps)
+    return false;
+  SmallVector<const Access *> Group;
+  bool AreVectors = true;
+  for (const Access &A : Loops.Accesses)
+    if (A.Tensor == First.Tensor && A.IsStore == First.IsStore &&
+        llvm::all_of(C.Outer, [&](Factor X) {
+          return A.stride(X) == First.stride(X);
+        })) {
+      Group.push_back(&A);
+      int64_t Most = std::min(C.Vector, fullVector(A)),
+              Width = Model.width(A, Along, Most);
+      if (isCutOut(A, Width))
+        return false;
+      AreVectors &= Width == Most;
+    }
+  bool HasComponents = llvm::is_contained(C.Pieces, Loops.Order.back());
+  ArrayRef<int64_t> Path = Model.path(First, Along.back());
+  int64_t Size = First.ElementBytes;
+  // These are the elements between the vectors of neighbouring lanes.
+  double Step =
+      C.Vector * std::abs(Path[PathSteps / 2] - Path[0]) / (PathSteps / 2.0);
+  if (!Step || First.stride(Along.back()) * Size > Target::VectorBytes ||
+      (!HasComponents && (AreVectors || Group.size() == 1)))
+    return false;
+  Counted.insert_range(Group);
+
+  uint64_t Aligned =
+      Step < 1 ? 1
+               : llvm::MinAlign(
+                     Step, std::clamp<int64_t>(
+                               Model.Buffers[First.Tensor].Alignment / Size, 1,
+                               fullVector(First)));
+  for (Factor X : ArrayRef(C.Outer).drop_back())
+    Aligned = llvm::MinAlign(Aligned, First.stride(X));
+  SmallVector<int64_t> Elements = elementsOf(Group);
+  double Times = C.Reuse ? 1 : C.OuterUnroll;
+  for (size_t I = 0, Width; I < Elements.size(); I += Width) {
+    Width = llvm::MinAlign(Aligned, Elements[I]);
+    while (I + Width > Elements.size() ||
+           Elements[I + Width - 1] - Elements[I] >= int64_t(Width))
+      Width /= 2;
+    // Each run of neighbours has an address, and brings a strip from L2.
+    double Gap = I ? Elements[I] - Elements[I - 1] : INFINITY;
+    Sum.Instructions +=
+        Times * (1 + K.AddressInstructions * (Gap > 1 || Width == 1));
+    Sum.Wavefronts +=
+        Times * std::clamp(Warp * Step * Size / LineBytes, 1.0, Warp);
+    // L1 does not merge stores, so each request sends whole sectors to L2.
+    Sum.CacheBytes +=
+        Times * (First.IsStore ? std::min(Step * Size, SectorBytes)
+                               : Size * std::min(Step, Gap / Lanes));
+    Sum.HeldBytes +=
+        First.IsStore ? 0 : Times * std::max<double>(Width * Size, 4);
+  }
+  Sum.Stores |= First.IsStore;
+  Sum.LoadedBytes += First.IsStore ? 0 : Times * Elements.size() * Size;
+  return true;
 }
 
 void CostModel::TrafficCounter::addStaged(const Access &A, int64_t Width) {

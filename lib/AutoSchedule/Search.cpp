@@ -171,6 +171,25 @@ static void searchPointwise(Candidates &Found, Tiling C) {
       }
 }
 
+/// If the innermost factor is short and read at other positions, as are the
+/// components of a cross product, a thread may take all of it. Each element is
+/// then loaded once, and its position is a constant.
+static void searchWholePoints(Candidates &Found, Tiling C) {
+  constexpr int64_t MaxComponents = 4;
+  const Frame &Loops = Found.Model.Loops;
+  if (C.Outer.size() < 2 || !C.Pieces.empty() ||
+      C.Outer.back() != Loops.Order.back() ||
+      !Loops.extent(C.Outer.back()).isConstant() ||
+      Found.Model.extent(C.Outer.back()) > MaxComponents ||
+      llvm::none_of(Loops.Accesses, [&](const Access &A) {
+        return Loops.isLarge(A) && A.stride(C.Outer.back()) &&
+               Loops.Roles[A.Tensor].Recomputed;
+      }))
+    return;
+  C.Pieces = {C.Outer.pop_back_val()};
+  searchPointwise(Found, C);
+}
+
 std::vector<Tiling> Candidates::rank() {
   if (All)
     return Found;
@@ -216,6 +235,8 @@ std::vector<Tiling> weft::enumerateTilings(const TilingProblem &P,
   if (HasRows && P.FixedOrder)
     return tileInFixedOrder(Found.Model);
   (HasRows ? searchRows : searchPointwise)(Found, groupFactors(Found.Model));
+  if (!HasRows)
+    searchWholePoints(Found, groupFactors(Found.Model));
   // A reduction over all axes can take any tile.
   if (!HasRows || (P.Loops.Outer.empty() && P.Loops.canSplit() && P.MaySplit))
     searchTransposes(Found);

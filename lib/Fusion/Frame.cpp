@@ -294,6 +294,9 @@ void Analysis::findAccesses(StrideLookup StridesOf) {
       int64_t Step = std::abs(At(1) - At(0));
       if (At(1) < At(0) && At(2) > At(1))
         Step = At(2) - At(1);
+      // Several steps of an enlargement read the same element.
+      for (int64_t Far = 2; !Step && Far <= FixedOne; Far *= 2)
+        Step = std::abs(At(Far) - At(0));
       A.Strides.push_back({X, std::max<int64_t>(Step, 1)});
       A.Bytes *= Sizes.extentHint(R.Ids.extent(X));
     }

@@ -1,5 +1,6 @@
 //===- Dependence.cpp - What a value can change with ----------------------===//
 #include "weft/IdModel/Dependence.h"
+#include <cmath>
 
 using namespace weft;
 
@@ -117,6 +118,35 @@ std::optional<Expr> weft::applyToIndices(Op Opcode, const Expr &A,
   }
 }
 
+constexpr int64_t ExactInF32 = 1 << 24;
+
+std::optional<Expr> weft::asFixedPoint(double Value) {
+  double Count = Value * FixedOne;
+  if (std::abs(Count) < ExactInF32 && Count == std::trunc(Count))
+    return int64_t(Count);
+  return std::nullopt;
+}
+
+std::optional<Expr> weft::applyToFixedPoint(Op Opcode, ArrayRef<Expr> In) {
+  std::optional<Expr> E;
+  if (Opcode == Op::Cast) {
+    E = In[0] * FixedOne;
+  } else if (Opcode == Op::Floor) {
+    E = In[0] / FixedOne * FixedOne;
+  } else if (Opcode == Op::Mul || Opcode == Op::Fma) {
+    if ((E = exactDiv(In[0] * In[1], FixedOne)) && Opcode == Op::Fma)
+      E = *E + In[2];
+  } else if (Opcode != Op::FloorDiv && !In.empty()) {
+    E = applyToIndices(Opcode, In.front(), In.back());
+  }
+  return E && E->min() > -ExactInF32 && E->max() < ExactInF32 ? E
+                                                              : std::nullopt;
+}
+
+std::optional<Expr> weft::truncateFixedPoint(const Expr &Fixed) {
+  return Fixed.isNonNegative() ? Fixed / FixedOne : exactDiv(Fixed, FixedOne);
+}
+
 unsigned weft::costOf(ArrayRef<Node> Nodes, ValueId V) {
   // A constant divisor of integers becomes a multiplication.
   constexpr unsigned ByConstant = 4;
@@ -140,36 +170,62 @@ weft::findDependents(ArrayRef<Node> Nodes,
   return Depends;
 }
 
-static std::optional<Expr> positionAt(ArrayRef<Node> Nodes, ValueId V,
-                                      const Shape &Index, int &Budget) {
+namespace {
+/// Follows positions back to the `arange` that they are computed from.
+struct PositionFinder {
+  ArrayRef<Node> Nodes;
+  /// Whether a rough estimate will do.
+  bool Estimates;
+  int Budget = 96;
+
+  std::optional<Expr> exactly(const Node &N, ArrayRef<Expr> In) const;
+  std::optional<Expr> at(ValueId V, const Shape &Index);
+};
+} // namespace
+
+/// The value of \p N for these operands. Floats are in fixed point.
+std::optional<Expr> PositionFinder::exactly(const Node &N,
+                                            ArrayRef<Expr> In) const {
+  bool Whole = N.Type == DType::I64;
+  if (!Whole && (Estimates || N.Type < DType::F32))
+    return std::nullopt;
+  std::optional<Expr> E;
+  if (N.Opcode == Op::Constant)
+    E = Whole ? Expr(int64_t(N.Bits))
+              : asFixedPoint(decodeFloat(N.Bits, N.Type));
+  else if (In.empty())
+    return std::nullopt;
+  else if (N.Opcode != Op::Cast)
+    E = Whole ? applyToIndices(N.Opcode, In[0], In.back())
+              : applyToFixedPoint(N.Opcode, In);
+  else if (!Estimates && Whole == isFloat(Nodes[N.Operands[0]].Type))
+    E = Whole ? truncateFixedPoint(In[0]) : applyToFixedPoint(Op::Cast, In);
+  return E && E->max() < INT32_MAX && E->min() > INT32_MIN ? E : std::nullopt;
+}
+
+std::optional<Expr> PositionFinder::at(ValueId V, const Shape &Index) {
   const Node &N = Nodes[V];
   if (--Budget < 0 || N.Opcode == Op::Input ||
       !(isView(N.Opcode) || isElementwise(N.Opcode) || N.Operands.empty()))
     return std::nullopt;
   if (N.Opcode == Op::Iota)
-    return Index[0];
+    return Estimates || !isFloat(N.Type) ? Index[0]
+                                         : applyToFixedPoint(Op::Cast, Index);
   Shape In;
   for (unsigned I = 0; I < N.Operands.size(); ++I)
     if (std::optional<Expr> Known =
-            positionAt(Nodes, N.Operands[I],
-                       operandIndex(Nodes, V, I, Index, nullptr), Budget))
+            at(N.Operands[I], operandIndex(Nodes, V, I, Index, nullptr)))
       In.push_back(*Known);
     else
       return std::nullopt;
-  if (In.empty())
-    return N.Opcode == Op::Constant && N.Type == DType::I64 &&
-                   int64_t(N.Bits) == int32_t(N.Bits)
-               ? int64_t(N.Bits)
-               : 0;
   if (isView(N.Opcode) || N.Opcode == Op::WrapIndex)
     return In[0];
   // An estimate may lie past a clamp's upper bound where the real position does
   // not. Such a clamp is ignored, or the position would seem not to move.
-  if (N.Type == DType::I64)
-    if (std::optional<Expr> Exact = applyToIndices(N.Opcode, In[0], In.back());
-        Exact && Exact->max() < INT32_MAX && Exact->min() > INT32_MIN &&
-        (N.Opcode != Op::Minimum || !Exact->isConstant() || In[0].isConstant()))
-      return Exact;
+  std::optional<Expr> Exact = exactly(N, In);
+  if (!Estimates || (Exact && (N.Opcode != Op::Minimum ||
+                               !Exact->isConstant() || In[0].isConstant())))
+    return Exact;
   // The scale keeps neighbours from being taken for a vector, and the offset
   // keeps two such positions apart.
   auto *Moving =
@@ -180,8 +236,13 @@ static std::optional<Expr> positionAt(ArrayRef<Node> Nodes, ValueId V,
              : *Moving;
 }
 
+std::optional<Expr> weft::exactPosition(ArrayRef<Node> Nodes, ValueId V,
+                                        const Shape &Index) {
+  return PositionFinder{Nodes, /*Estimates=*/false}.at(V, Index);
+}
+
 std::optional<Expr> weft::estimatePosition(ArrayRef<Node> Nodes, ValueId V,
                                            const Shape &Index) {
-  int Budget = 96;
-  return positionAt(Nodes, V, Index, Budget);
+  std::optional<Expr> Exact = exactPosition(Nodes, V, Index);
+  return Exact ? Exact : PositionFinder{Nodes, /*Estimates=*/true}.at(V, Index);
 }

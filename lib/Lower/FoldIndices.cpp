@@ -3,7 +3,6 @@
 // the lanes of a vector share it.
 #include "StepBuilder.h"
 #include "weft/IdModel/Dependence.h"
-#include <cmath>
 
 using namespace weft;
 using namespace weft::lower;
@@ -95,57 +94,36 @@ Expr StepBuilder::asPosition(Value V, const Expr &Extent) {
   return Expr::variable(ir::FirstBoundId + Number, Extent + !Within) - !Within;
 }
 
-constexpr int64_t FixedOne = 64;
-
 /// If \p V is a float that is computed from indices without rounding, this
-/// gives it in units of 1 / FixedOne. The positions at which an image is
-/// resampled are such floats.
+/// gives it in units of 1 / FixedOne.
 std::optional<Expr> StepBuilder::asFixedPoint(Value V, unsigned Depth) const {
-  constexpr int64_t ExactInF32 = 1 << 24;
   if (typeOf(V) < DType::F32 || !Depth)
     return std::nullopt;
-  ArrayRef<Value> Operands = Result[V.Of].Operands;
+  if (auto *Number = definedBy<ir::Constant>(V))
+    return weft::asFixedPoint(decodeFloat(Number->Bits, typeOf(V)));
+  if (auto *Index = definedBy<ir::IndexValue>(V); Index && isSmall(Index->Of))
+    return applyToFixedPoint(Op::Cast, Index->Of);
   auto *Computed = definedBy<ir::Compute>(V);
-  std::optional<Expr> E;
-  if (auto *Number = definedBy<ir::Constant>(V)) {
-    double Count = decodeFloat(Number->Bits, typeOf(V)) * FixedOne;
-    if (std::abs(Count) < ExactInF32 && Count == std::trunc(Count))
-      E = int64_t(Count);
-  } else if (auto *Index = definedBy<ir::IndexValue>(V)) {
-    if (isSmall(Index->Of))
-      E = Index->Of * FixedOne;
-  } else if (Computed && Computed->Opcode == Op::Cast) {
-    if ((E = asIndex(Operands[0])))
-      E = *E * FixedOne;
-  } else if (Computed) {
-    Op Opcode = Computed->Opcode;
-    Shape In;
-    for (Value Operand : Operands)
-      if (std::optional<Expr> Known = asFixedPoint(Operand, Depth - 1))
-        In.push_back(*Known);
-      else
-        return std::nullopt;
-    if (Opcode == Op::Mul || Opcode == Op::Fma) {
-      if ((E = exactDiv(In[0] * In[1], FixedOne)) && Opcode == Op::Fma)
-        E = *E + In[2];
-    } else if (Opcode == Op::Floor) {
-      E = In[0] / FixedOne * FixedOne;
-    } else if (Opcode != Op::FloorDiv && !In.empty()) {
-      E = applyToIndices(Opcode, In.front(), In.back());
-    }
-  }
-  return E && E->min() > -ExactInF32 && E->max() < ExactInF32 ? E
-                                                              : std::nullopt;
+  if (!Computed)
+    return std::nullopt;
+  Shape In;
+  for (Value Operand : Result[V.Of].Operands)
+    if (std::optional<Expr> Known = Computed->Opcode == Op::Cast
+                                        ? asIndex(Operand)
+                                        : asFixedPoint(Operand, Depth - 1))
+      In.push_back(*Known);
+    else
+      return std::nullopt;
+  return applyToFixedPoint(Computed->Opcode, In);
 }
 
 std::optional<Value> StepBuilder::foldIndices(Op Opcode, DType Type,
                                               ArrayRef<Value> Operands) {
   constexpr unsigned Depth = 8;
   if (Opcode == Op::Cast && Type == DType::I64)
-    if (std::optional<Expr> E = asFixedPoint(Operands[0], Depth);
-        E && (E->isNonNegative() || exactDiv(*E, FixedOne)) &&
-        isSmall(*E / FixedOne))
-      return add(ir::IndexValue{*E / FixedOne}, DType::I64);
+    if (std::optional<Expr> Fixed = asFixedPoint(Operands[0], Depth))
+      if (std::optional<Expr> E = truncateFixedPoint(*Fixed); E && isSmall(*E))
+        return add(ir::IndexValue{*E}, DType::I64);
   // The lanes of a vector often lie at fixed fractions past an element. Equal
   // numbers differ by +0, as a number and its floor have the same sign.
   if (Opcode == Op::Sub)

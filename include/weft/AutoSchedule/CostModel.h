@@ -86,12 +86,16 @@ private:
   unsigned Batches = 0;
   /// Whether the elements' loads wait for their indices.
   bool Gathers = false;
+  /// Whether the accesses' addresses are exact, and not estimates.
+  bool KnowsAddresses = true;
   /// Whether the elements branch to slow paths, across which ptxas neither
   /// reorders nor recomputes.
   bool Branches = false;
   using Walk = std::tuple<const Frame::Access *, FactorList, int64_t>;
   std::map<Walk, int64_t> Widths;
   std::map<Walk, std::pair<double, double>> Footprints;
+  std::map<std::pair<const Frame::Access *, Factor>, SmallVector<int64_t>>
+      Paths;
   mutable std::map<Factor, int64_t> Extents;
 
   /// Takes a warp whose lanes each have \p Vector neighbours along the merged
@@ -99,6 +103,9 @@ private:
   /// \p A touches, and the sectors that all its requests touch.
   std::pair<double, double>
   footprint(const Frame::Access &A, const FactorList &Factors, int64_t Vector);
+  /// The addresses of \p A at a few steps along \p X, from a thread's first
+  /// element in the middle of the tensor.
+  ArrayRef<int64_t> path(const Frame::Access &A, Factor X);
   void countWork();
   Geometry geometryOf(const Tiling &C) const;
   Traffic trafficOf(const Tiling &C, const Geometry &G);

@@ -47,8 +47,21 @@ bool isExactIn(ArrayRef<Node> Nodes, ValueId V, DType Type);
 unsigned costOf(ArrayRef<Node> Nodes, ValueId V);
 /// The integer op \p Opcode on two indices, if an index can express it.
 std::optional<Expr> applyToIndices(Op Opcode, const Expr &A, const Expr &B);
-/// The element \p Index of the positions \p V, unless they depend on data.
-/// Those that pass through floats, as in resampling, are only roughly right.
+/// A float that is computed from indices without rounding is an index too, in
+/// units of 1 / FixedOne. The places at which an image is doubled are such.
+constexpr int64_t FixedOne = 64;
+/// The float \p Value in those units, if it is a whole number of them.
+std::optional<Expr> asFixedPoint(double Value);
+/// The float op \p Opcode in those units, if it is exact in f32. A cast takes
+/// an index.
+std::optional<Expr> applyToFixedPoint(Op Opcode, ArrayRef<Expr> Operands);
+/// The cast of \p Fixed to an integer, if an index can express it.
+std::optional<Expr> truncateFixedPoint(const Expr &Fixed);
+/// The element \p Index of the positions \p V, if an index can express it.
+std::optional<Expr> exactPosition(ArrayRef<Node> Nodes, ValueId V,
+                                  const Shape &Index);
+/// The same for any positions that do not depend on data. Those that pass
+/// through rounded floats are only roughly right.
 std::optional<Expr> estimatePosition(ArrayRef<Node> Nodes, ValueId V,
                                      const Shape &Index);
 /// Marks the values for which \p IsSource holds, and all that are computed from
