@@ -80,24 +80,64 @@ done:
   ret i64 %next
 }
 
-; The sine, or the cosine if %cos is set. From 2^16 to 2^23 libclc often takes
-; off the wrong multiple of pi / 2, so there this takes off a multiple of pi in
-; f64, and sums Taylor's series.
-define float @weft_sine(i1 %cos, float %x) {
+; The first 192 bits of 1 / pi, 24 at a time.
+@weft_inverse_pi = private addrspace(1) constant [8 x double] [
+  double 0x3FD45F3040000000, double 0x3E66E4E440000000,
+  double 0x3CA529FC00000000, double 0x3B33ABE800000000,
+  double 0x39EF534DC0000000, double 0x386C0DB620000000,
+  double 0x36D2B32780000000, double 0x3540E41000000000]
+
+; The sine, or the cosine if %cos is set, where the magnitude of %x is above
+; %limit, and else %near. It takes off a multiple of pi in f64, and sums Taylor's
+; series. It needs few registers, which a caller must keep free on its fast path.
+define float @weft_far_sine(i1 %cos, float %x, float %limit, float %near) {
 entry:
   %size = call float @llvm.fabs.f32(float %x)
-  %above = fcmp oge float %size, 65536.0
-  %below = fcmp olt float %size, 8388608.0
-  %between = and i1 %above, %below
-  br i1 %between, label %wide, label %library
-wide:
+  %far = fcmp ogt float %size, %limit
+  br i1 %far, label %slow, label %done
+slow:
   %angle = fpext float %x to double
   %phase = select i1 %cos, double 0.5, double 0.0
+  %moderate = fcmp olt float %size, 8388608.0
+  br i1 %moderate, label %once, label %piecewise
+once:
   %turns = call double @llvm.fma.f64(double %angle, double 0.3183098861837907, double %phase)
-  %whole = call double @llvm.roundeven.f64(double %turns)
+  ; Adding 1.5 * 2^52 leaves the nearest whole number in the low bits.
+  %shifted = fadd double %turns, 0x4338000000000000
+  %whole = fsub double %shifted, 0x4338000000000000
   %back = fsub double %phase, %whole
   %rough = call double @llvm.fma.f64(double %back, double 3.141592653589793, double %angle)
-  %r = call double @llvm.fma.f64(double %back, double 1.2246467991473532e-16, double %rough)
+  %exact = call double @llvm.fma.f64(double %back, double 1.2246467991473532e-16, double %rough)
+  %halves = bitcast double %shifted to i64
+  br label %series
+; Each product is exact, and so is what remains of it without its whole turns.
+; A sum is rounded only once the later pieces are too small to cancel it.
+piecewise:
+  %i = phi i32 [ 0, %slow ], [ %next, %piecewise ]
+  %before = phi double [ %phase, %slow ], [ %fraction, %piecewise ]
+  %counted = phi i64 [ 0, %slow ], [ %total, %piecewise ]
+  %address = getelementptr double, ptr addrspace(1) @weft_inverse_pi, i32 %i
+  %piece = load double, ptr addrspace(1) %address
+  %product = fmul double %angle, %piece
+  %half = fmul double %product, 0.5
+  %even = call double @llvm.roundeven.f64(double %half)
+  %rest = call double @llvm.fma.f64(double %even, double -2.0, double %product)
+  %sum = fadd double %before, %rest
+  %rounded = fadd double %sum, 0x4338000000000000
+  %carry = fsub double %rounded, 0x4338000000000000
+  %fraction = fsub double %sum, %carry
+  %carried = bitcast double %rounded to i64
+  %total = xor i64 %counted, %carried
+  %next = add i32 %i, 1
+  ; Only the last piece is below 2^-168. ptxas would unroll a counted loop.
+  %more = fcmp oge double %piece, 0x3570000000000000
+  br i1 %more, label %piecewise, label %scale
+scale:
+  %scaled = fmul double %fraction, 3.141592653589793
+  br label %series
+series:
+  %r = phi double [ %exact, %once ], [ %scaled, %scale ]
+  %count = phi i64 [ %halves, %once ], [ %total, %scale ]
   %rr = fmul double %r, %r
   %p11 = call double @llvm.fma.f64(double %rr, double 1.6059043836821613e-10, double -2.505210838544172e-08)
   %p9 = call double @llvm.fma.f64(double %rr, double %p11, double 2.7557319223985893e-06)
@@ -105,35 +145,12 @@ wide:
   %p5 = call double @llvm.fma.f64(double %rr, double %p7, double 8.333333333333333e-03)
   %p3 = call double @llvm.fma.f64(double %rr, double %p5, double -1.6666666666666666e-01)
   %p1 = call double @llvm.fma.f64(double %rr, double %p3, double 1.0)
-  %series = fmul double %r, %p1
-  %even = fptrunc double %series to float
-  %flipped = fneg float %even
-  %count = fptosi double %whole to i32
-  %odd = trunc i32 %count to i1
-  %signed = select i1 %odd, float %flipped, float %even
+  %wide = fmul double %r, %p1
+  %sine = fptrunc double %wide to float
+  %flipped = fneg float %sine
+  %odd = trunc i64 %count to i1
+  %signed = select i1 %odd, float %flipped, float %sine
   ret float %signed
-library:
-  br i1 %cos, label %cosine, label %sine
-cosine:
-  %c = call float @_Z3cosf(float %x)
-  ret float %c
-sine:
-  %s = call float @_Z3sinf(float %x)
-  ret float %s
-}
-
-; The same where the magnitude of %x is above %limit, and else %near.
-define float @weft_far_sine(i1 %cos, float %x, float %limit, float %near) {
-entry:
-  %size = call float @llvm.fabs.f32(float %x)
-  %far = fcmp ogt float %size, %limit
-  br i1 %far, label %slow, label %done
-slow:
-  %exact = call float @weft_sine(i1 %cos, float %x)
-  ret float %exact
 done:
   ret float %near
 }
-
-declare float @_Z3sinf(float)
-declare float @_Z3cosf(float)

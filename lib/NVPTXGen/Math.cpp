@@ -359,6 +359,13 @@ static Real fastErf(Real X) {
   return choose(T < 0.75, Near, Far);
 }
 
+/// The sine or the cosine where \p X is beyond \p Limit, and else \p Near.
+static Real farSinCos(Real X, bool Cos, double Limit, Real Near) {
+  return X.with(
+      callLibrary(*X.B, "weft_far_sine",
+                  {X.B->getInt1(Cos), X.V, X.number(Limit).V, Near.V}));
+}
+
 /// Takes off the nearest zero of the function, which leaves a sine of at most
 /// a quarter turn. Three floats hold pi. That is too few for large operands,
 /// which take a slow path.
@@ -389,9 +396,8 @@ static Real fastSinCos(Real X, bool Cos) {
   if (Cos)
     Near = choose(abs(X) < 0x1p-12, X.number(1), Near);
   constexpr double Limit = 1e5;
-  Value *Far = callLibrary(B, "weft_far_sine",
-                           {B.getInt1(Cos), X.V, X.number(Limit).V, Near.V});
-  return withSlowPath(abs(X) > Limit, X.with(Far), Near);
+  Real Far = farSinCos(X, Cos, Limit, Near);
+  return withSlowPath(abs(X) > Limit, Far, Near);
 }
 
 static std::optional<Real> emitShortForm(Op Opcode, DType Type, Real X,
@@ -560,9 +566,9 @@ static constexpr std::pair<Op, Intrinsic::ID> Intrinsics[] = {
     {Op::Sqrt, Intrinsic::sqrt},       {Op::Fma, Intrinsic::fma}};
 
 static Real emitAccurateForm(Op Opcode, Real X, Real Y) {
+  // From 2^16 on, libclc often takes off the wrong multiple of pi / 2.
   if ((Opcode == Op::Sin || Opcode == Op::Cos) && X.isF32())
-    return X.with(
-        callLibrary(*X.B, "weft_sine", {X.B->getInt1(Opcode == Op::Cos), X.V}));
+    return farSinCos(X, Opcode == Op::Cos, 0x1.fffffep15, libclc(Opcode, X));
   switch (Opcode) {
   case Op::Add:
     return X + Y;

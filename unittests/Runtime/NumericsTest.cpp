@@ -651,6 +651,20 @@ TEST(NumericsTest, SinesPeakAtExactlyOne) {
   EXPECT_THAT(Got[1].values(), testing::Each(1));
 }
 
+TEST(NumericsTest, HugeAnglesKeepTheirPrecisionBesideAZero) {
+  // The first is the f32 that lies nearest to a multiple of pi / 2.
+  std::vector<double> Angles;
+  for (double Angle : {0x1.f37c8ap95, 0x1.47d0fep34, 0x1.fffffep127, 0x1p23})
+    Angles.insert(Angles.end(), {Angle, -Angle, float(Angle / 2)});
+  Angles.push_back(0x1.f37c8ap96);
+  HostTensor X(DType::F32, {int64_t(Angles.size())}, Angles);
+  std::vector<HostTensor> Got = run("x: f32[N]", "return sin(x), cos(x)", X);
+  for (auto [I, Angle] : llvm::enumerate(Angles)) {
+    EXPECT_FLOAT_EQ(Got[0][I], std::sin(Angle)) << Angle;
+    EXPECT_FLOAT_EQ(Got[1][I], std::cos(Angle)) << Angle;
+  }
+}
+
 TEST(NumericsTest, PowerKeepsItsBoundWhereTheLogarithmIsMagnified) {
   // Bases near 1, and exponents that reach from below the subnormals to both
   // sides of the largest number.
