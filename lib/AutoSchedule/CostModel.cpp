@@ -489,12 +489,14 @@ double CostModel::Trial::overhead() const {
                                          : overheadToStream();
   Share += (stagesRows() ? 0 : K.LoadedByteOverhead * Moves.LoadedBytes) +
            K.LoopOverhead * (G.Steps > 1);
+  // The components of a point lie side by side, as the lanes of a vector do.
+  double Run = C.Vector * (Model.hasWholePoints(C) ? G.Pieces : 1);
   if (C.Transposes)
     Share += K.TransposeElementOverhead * G.Elements +
              (C.Vector == 1 ? K.ScalarTransposeOverhead * C.SharedBytes : 0);
   else if (!stagesRows())
-    Share += K.NarrowVectorOverhead *
-             std::log2(std::max(double(Model.Widest) / C.Vector, 1.0));
+    Share +=
+        K.NarrowVectorOverhead * std::log2(std::max(Model.Widest / Run, 1.0));
   if (C.Pitch && C.Transposes)
     Share += K.ShiftedTileRowOverhead * (double(C.InnerTile) / G.Warps - 4) +
              K.ShiftedTileIdleOverhead *

@@ -231,7 +231,7 @@ bool CostModel::TrafficCounter::addTogether(const Access &First) {
         return false;
       AreVectors &= Width == Most;
     }
-  bool HasComponents = llvm::is_contained(C.Pieces, Loops.Order.back());
+  bool HasComponents = Model.hasWholePoints(C);
   ArrayRef<int64_t> Path = Model.path(First, Along.back());
   int64_t Size = First.ElementBytes;
   // These are the elements between the vectors of neighbouring lanes.

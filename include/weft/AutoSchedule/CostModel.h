@@ -106,6 +106,10 @@ private:
   /// The addresses of \p A at a few steps along \p X, from a thread's first
   /// element in the middle of the tensor.
   ArrayRef<int64_t> path(const Frame::Access &A, Factor X);
+  /// Whether a thread has all of the innermost factor.
+  bool hasWholePoints(const Tiling &C) const {
+    return !C.Pieces.empty() && C.Pieces.back() == Loops.Order.back();
+  }
   void countWork();
   Geometry geometryOf(const Tiling &C) const;
   Traffic trafficOf(const Tiling &C, const Geometry &G);
