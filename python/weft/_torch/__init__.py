@@ -8,6 +8,7 @@ norms           decomposes the norms
 resampling      keeps `interpolate` and `grid_sample` whole
 contractions    decides which matmuls and which attention are Weft's
 refusals        finds the ops whose arguments eager refuses
+causal          tells PyTorch's attention that a mask is causal, which `elements` proves
 rewrites        reshapes the traced graph around library calls and saved tensors, with `layouts`
 operators       defines the ops that `rewrites` adds, so that PyTorch can trace and run them too
 partition       chooses what the forward pass saves

@@ -59,6 +59,13 @@ def operand(node: Node, position: int = 0) -> Node:
     return argument
 
 
+def named_arguments(node: Node) -> dict[str, Any]:
+    """Every argument of an ATen op, defaults included, in the order of its schema."""
+    assert isinstance(node.target, torch._ops.OpOverload)
+    defaults = {parameter.name: parameter.default_value for parameter in node.target._schema.arguments}
+    return defaults | dict(zip(defaults, node.args)) | dict(node.kwargs)
+
+
 def storage_of(tensor: torch.Tensor) -> int | None:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else None
 

@@ -10,6 +10,7 @@ from torch._functorch import config, partitioners
 from torch._functorch.compile_utils import get_aten_target, rand_ops
 from torch.fx import Graph, GraphModule, Node
 
+from weft._torch.causal import mark_causal_attention
 from weft._torch.contractions import MATMULS
 from weft._torch.editing import insert
 from weft._torch.nodes import has_effect, storage_of, tensors_of, traced, written_by
@@ -24,6 +25,7 @@ def partition(
     joint: GraphModule, inputs: Any, *, options: Options, num_fwd_outputs: int, **keywords: Any
 ) -> tuple[GraphModule, GraphModule]:
     """PyTorch's min-cut partitioner, told which further ops fuse and which are worth recomputing."""
+    mark_causal_attention(joint.graph)
     Rewriter(joint.graph, options).run(training=True)
     nodes = (node for node in joint.graph.nodes if node.target not in MATMULS)
     ours = {get_aten_target(node): found for node in nodes if (found := translation_of(node.target))}

@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from weft._torch import contractions, cuda_graphs
 from weft._torch.bad_indices import traced_function
 from weft._torch.bodies import compile_bodies
+from weft._torch.causal import mark_causal_attention
 from weft._torch.executable import Boxed, Executable, deserialize, serialize
 from weft._torch.flex import inline_flex_attention
 from weft._torch.mutations import write_in_place
@@ -84,6 +85,7 @@ class PassCompiler:
         inputs = module.graph.find_nodes(op="placeholder")
         donated = [inputs[position] for position in _take_donated()] if kind == "backward" else []
         if kind == "inference":
+            mark_causal_attention(module.graph)
             Rewriter(module.graph, self._options).run(training=False)
         plan, executable = self._lower(kind, module, module.graph, donated, is_body=False)
         if self._options.cuda_graphs:

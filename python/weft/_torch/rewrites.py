@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from weft._torch import contractions, operators
 from weft._torch.editing import ALIASES, insert, redefine, sizes_of
 from weft._torch.layouts import prefer_channels_last
-from weft._torch.nodes import has_effect, hints_of, is_item, is_ours, operand, tensors_of, traced
+from weft._torch.nodes import has_effect, hints_of, is_item, is_ours, named_arguments, operand, tensors_of, traced
 from weft._torch.ops import networks, reductions, windows
 from weft._torch.ops.table import translation_of
 from weft._torch.options import Options
@@ -103,7 +103,7 @@ class Rewriter:
 
     def _seed_integers(self, node: Node) -> None:
         """PyTorch keeps a range that the type cannot hold, which it refuses, and one as wide as a seed's."""
-        named = _named_arguments(node)
+        named = named_arguments(node)
         ends = named.get("low", 0), named["high"]
         low, high = (traced(end) if isinstance(end, Node) else end for end in ends)
         least, most = _whole_numbers(traced(node).dtype)
@@ -122,7 +122,7 @@ class Rewriter:
             seed = insert(node, aten.randint.low, -(2**63), 2**63 - 1, [], dtype=torch.int64, device=result.device)
             seed.meta = {"val": traced(seed)}
             self._seeds[result.device] = seed
-        named = _named_arguments(node)
+        named = named_arguments(node)
         shape = named["size"] if "size" in named else sizes_of(operand(node), node)
         arguments = self._streams + 1, *parameters, shape, _order_of(result), result.dtype
         self._streams += streams
@@ -161,7 +161,7 @@ class Rewriter:
         maxima = traced(node)[0]
         flat = [setting for axis in window for setting in axis]
         image = sizes_of(operand(node), node, start=maxima.dim() - rank) if gradients else []
-        redefine(node, operators.max_pool, node.args[0], flat, _named_arguments(node).get("ceil_mode", False))
+        redefine(node, operators.max_pool, node.args[0], flat, named_arguments(node)["ceil_mode"])
         with maxima.fake_mode:
             node.meta["val"] = maxima, maxima.new_empty_strided(maxima.shape, maxima.stride(), dtype=torch.int8)
         for item in indices:
@@ -238,11 +238,6 @@ class Rewriter:
             self._padded[x, tuple(more)] = insert(before, aten.constant_pad_nd.default, x, widths, like=like)
             _reduce_from_padded(x, self._padded[x, tuple(more)], more)
         return self._padded[x, tuple(more)]
-
-
-def _named_arguments(node: Node) -> dict[str, Any]:
-    op: Any = node.target
-    return dict(zip((parameter.name for parameter in op._schema.arguments), node.args)) | node.kwargs
 
 
 def _order_of(tensor: torch.Tensor) -> list[int]:
