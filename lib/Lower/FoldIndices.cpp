@@ -140,6 +140,8 @@ std::optional<Value> StepBuilder::foldIndices(Op Opcode, DType Type,
     return std::nullopt;
   std::optional<Expr> A = asIndex(Operands.front()),
                       B = asIndex(Operands.back());
+  if (A && Opcode == Op::Cast && Type == DType::F32)
+    return add(ir::IndexValue{*A}, Type);
   bool Equality = Opcode == Op::Equal || Opcode == Op::NotEqual;
   if (const std::optional<Expr> &Own = A ? A : B;
       Equality && !A != !B && !Own->isUniform() && Own->min() >= 0)

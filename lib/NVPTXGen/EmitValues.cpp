@@ -110,6 +110,14 @@ Value *KernelEmitter::emit(const ir::Select &S) {
 }
 
 Value *KernelEmitter::emit(const ir::Extract &S) {
+  // One instruction tests a byte where it lies in its word.
+  if (unsigned Lanes = Part.typeOf(Part[Current].Operands[0]).Lanes;
+      resultType() == DType::Bool && Lanes % 4 == 0) {
+    Value *Words = B.CreateBitCast(
+        In[0], llvm::FixedVectorType::get(B.getInt32Ty(), Lanes / 4));
+    return B.CreateIsNotNull(B.CreateAnd(
+        B.CreateExtractElement(Words, S.Lane / 4), 0xffu << S.Lane % 4 * 8));
+  }
   Value *V = In[0]->getType()->isVectorTy()
                  ? B.CreateExtractElement(In[0], S.Lane)
                  : In[0];
