@@ -562,7 +562,7 @@ Expected<std::string> GPU::compile(llvm::Module &M, const KernelInfo &Info) {
 Expected<std::string> GPU::assemble(std::string &PTX, const KernelInfo &Info,
                                     std::optional<unsigned> &Spilled) {
   Setup Scope(*this);
-  char Log[2048] = "", Usage[sizeof(Log)] = "";
+  char Log[8192] = "", Usage[sizeof(Log)] = "";
   void *Room = reinterpret_cast<void *>(sizeof(Log) - 1);
   int Options[] = {cuda::ErrorLog, cuda::ErrorLogBytes, cuda::InfoLog,
                    cuda::InfoLogBytes, cuda::Verbose};
@@ -581,10 +581,12 @@ Expected<std::string> GPU::assemble(std::string &PTX, const KernelInfo &Info,
   if (Error Err = check(Status ? Status : cuLinkComplete(Link, &Cubin, &Bytes),
                         "compile kernel '" + Info.Name + "' (" + Log + ")"))
     return Err;
-  auto [Before, After] = StringRef(Usage).split(" bytes spill stores");
-  if (unsigned Count;
-      !After.empty() && llvm::to_integer(Before.rsplit(' ').second, Count))
-    Spilled = Count;
+  // Each function has a report, and the kernel's need not be the first.
+  SmallVector<StringRef> Reports;
+  StringRef(Usage).split(Reports, " bytes spill stores");
+  for (StringRef Before : ArrayRef(Reports).drop_back())
+    if (unsigned Count; llvm::to_integer(Before.rsplit(' ').second, Count))
+      Spilled = std::max(Spilled.value_or(0), Count);
   return std::string(static_cast<char *>(Cubin), Bytes);
 }
 

@@ -435,13 +435,16 @@ TEST_F(FakeDriverTest, LimitOnRegistersIsLiftedIfManySpill) {
   };
   Driver.cuLinkAddData = [](void *, int, void *PTX, size_t, const char *,
                             unsigned, int *, void **) {
-    // As in the driver, a text that is in its cache gets no report.
+    // As in the driver, a text that is in its cache gets no report, and a
+    // function that the kernel calls comes first.
     bool Cached = llvm::is_contained(Seen->Assembled, static_cast<char *>(PTX));
     Seen->Assembled.push_back(static_cast<char *>(PTX));
     std::snprintf(
-        Seen->Usage, 100,
+        Seen->Usage, 200,
         Cached ? "info    : %u bytes gmem"
-               : "    8 bytes stack frame, %u bytes spill stores, 4 bytes "
+               : "    0 bytes stack frame, 0 bytes spill stores, 0 bytes spill "
+                 "loads\n"
+                 "    8 bytes stack frame, %u bytes spill stores, 4 bytes "
                  "spill loads",
         Seen->Spilled);
     return 0;
