@@ -158,6 +158,7 @@ void CostModel::countWork() {
     Branches |= PerElement && N.Type == DType::F32 && N.Bits == 0 &&
                 llvm::is_contained({Op::Div, Op::Reciprocal, Op::Sin, Op::Cos},
                                    N.Opcode);
+    Calls |= PerElement && (N.Opcode == Op::Sin || N.Opcode == Op::Cos);
     double Instructions = instructionsOf(F, Loops.Ids, V, K);
     (PerElement ? Work : RowWork) += Instructions;
     Rework += Kept[V] ? Instructions : 0;
@@ -307,7 +308,10 @@ double CostModel::Trial::registers() const {
             (Live && C.Cluster > 1
                  ? K.ClusterStateRegisters * Model.States + C.InnerUnroll + Ends
                  : 0);
-  return std::max({Linear, Batch,
+  double Beside =
+      Model.Calls * K.CallRegisters + C.Prefetches * Moves.HeldBytes / 4;
+  return Beside +
+         std::max({Linear, Batch,
                    K.MinRegisters + G.Columns + K.MinComputedRegisters * Live,
                    HasEnds && Live ? K.ShiftedRowRegisters +
                                          K.ShiftedElementRegisters * G.Elements
@@ -392,7 +396,9 @@ CostModel::Trial::Effort CostModel::Trial::effort() const {
   double Work = Model.Work;
   if (!C.Outer.empty() && !C.Transposes) {
     Factor Last = C.Outer.back(), Reused = C.Reuse.value_or(Last);
-    double InVector = 1 - 1.0 / C.Vector,
+    // A vector that may straddle two rows shares nothing.
+    bool Straddles = C.Outer.size() > 1 && Model.extent(Last) % C.Vector;
+    double InVector = Straddles ? 0 : 1 - 1.0 / C.Vector,
            InUnroll = C.Reuse ? 1 - 1.0 / C.OuterUnroll : 0;
     Work -= Model.workWithout({Last}) * InVector +
             Model.workWithout({Reused}) * InUnroll -
@@ -419,6 +425,8 @@ CostModel::Trial::Effort CostModel::Trial::effort() const {
   double Loads = G.Steps * (C.Keep == Tiling::Nowhere ? 1 + E.Passes : 1);
   if (C.Persistent)
     Loads = Moves.CopiesAhead ? K.PrefetchedWaits : K.UnprefetchedWaits;
+  else if (C.Prefetches)
+    Loads = 1 + (G.Steps - 1) * K.PrefetchedWaits;
   else if (C.Keep == Tiling::Shared)
     Loads = (Moves.CopiesAhead ? K.CopyWaits : G.Steps) +
             K.OperandWaits * G.Steps * (Moves.HeldBytes > 0);

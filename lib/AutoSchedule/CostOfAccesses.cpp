@@ -144,6 +144,12 @@ private:
   bool hasWholeSide(const Access &A) const {
     return C.Transposes && A.stride(C.Inner.back()) == C.OuterTile;
   }
+  /// How far \p A moves for each element of a vector, which in an enlargement
+  /// is less than 1.
+  double slope(const Access &A) {
+    ArrayRef<int64_t> Path = Model.path(A, Along.back());
+    return 2.0 * std::abs(Path[PathSteps / 2] - Path[0]) / PathSteps;
+  }
   double countVectors(const Access &A);
   bool isCutOut(const Access &A, int64_t Width) const;
   double splitShare(const Access &A, int64_t Width) const;
@@ -217,6 +223,9 @@ bool CostModel::TrafficCounter::addTogether(const Access &First) {
       Loops.extent(Along.back()).divisor() % C.Vector ||
       Model.extent(Along.back()) < 2 * PathSteps)
     return false;
+  int64_t Size = First.ElementBytes;
+  // These are the elements between the vectors of neighbouring lanes.
+  double Step = C.Vector * slope(First);
   SmallVector<const Access *> Group;
   bool AreVectors = true;
   for (const Access &A : Loops.Accesses)
@@ -227,16 +236,11 @@ bool CostModel::TrafficCounter::addTogether(const Access &First) {
       Group.push_back(&A);
       int64_t Most = std::min(C.Vector, fullVector(A)),
               Width = Model.width(A, Along, Most);
-      if (isCutOut(A, Width))
+      if (Step >= C.Vector && isCutOut(A, Width))
         return false;
       AreVectors &= Width == Most;
     }
   bool HasComponents = Model.hasWholePoints(C);
-  ArrayRef<int64_t> Path = Model.path(First, Along.back());
-  int64_t Size = First.ElementBytes;
-  // These are the elements between the vectors of neighbouring lanes.
-  double Step =
-      C.Vector * std::abs(Path[PathSteps / 2] - Path[0]) / (PathSteps / 2.0);
   if (!Step || First.stride(Along.back()) * Size > Target::VectorBytes ||
       (!HasComponents && (AreVectors || Group.size() == 1)))
     return false;
@@ -252,6 +256,7 @@ bool CostModel::TrafficCounter::addTogether(const Access &First) {
     Aligned = llvm::MinAlign(Aligned, First.stride(X));
   SmallVector<int64_t> Elements = elementsOf(Group);
   double Times = C.Reuse ? 1 : C.OuterUnroll;
+  int64_t InStrip = std::min(Lanes, Model.extent(Along) / C.Vector);
   for (size_t I = 0, Width; I < Elements.size(); I += Width) {
     Width = llvm::MinAlign(Aligned, Elements[I]);
     while (I + Width > Elements.size() ||
@@ -266,12 +271,15 @@ bool CostModel::TrafficCounter::addTogether(const Access &First) {
     // L1 does not merge stores, so each request sends whole sectors to L2.
     Sum.CacheBytes +=
         Times * (First.IsStore ? std::min(Step * Size, SectorBytes)
-                               : Size * std::min(Step, Gap / Lanes));
+                               : Size * std::min(Step, Gap / InStrip));
     Sum.HeldBytes +=
         First.IsStore ? 0 : Times * std::max<double>(Width * Size, 4);
   }
   Sum.Stores |= First.IsStore;
-  Sum.LoadedBytes += First.IsStore ? 0 : Times * Elements.size() * Size;
+  // Unlike other large tiles, those that reuse their taps show no overhead.
+  if (!First.IsStore)
+    Sum.LoadedBytes +=
+        Elements.size() * Size * (C.Reuse ? 1.0 / C.OuterUnroll : Times);
   return true;
 }
 
@@ -400,6 +408,9 @@ void CostModel::TrafficCounter::addVectors(const Access &A, double Vectors,
   double Gap = std::max<int64_t>(A.stride(Along.back()), 1);
   // These are the bytes between two lanes' requests, and between two strips.
   double Apart = std::min(Gap * C.Vector * Size, LineBytes);
+  if (Gap == 1 && !Model.KnowsAddresses &&
+      Model.extent(Along.back()) >= 2 * PathSteps)
+    Apart *= std::min(slope(A), 1.0);
   double Pitch = LineBytes;
   if (Whole)
     Pitch = Model.extent(Along) * Size * (C.Head.empty() ? 1 : G.Outer);

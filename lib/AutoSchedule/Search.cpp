@@ -24,6 +24,7 @@ std::string Tiling::str() const {
   Add(Cluster > 1, "cluster", Cluster);
   Add(Splits > 1, "splits", Splits);
   Add(Persistent, "resident", Persistent);
+  Add(Prefetches, "prefetch");
   Add(Transposes, "tile" + std::to_string(OuterTile) + "x", InnerTile);
   Add(Reuse.has_value(), "reuse", Reuse.value_or(0));
   Add(Pitch.has_value(), "aligned");
@@ -151,10 +152,10 @@ static void searchPointwise(Candidates &Found, Tiling C) {
         Model.workWithout({X}) >= WorthSharing)
       Reusable.push_back(X);
   // The factors inside a reused one must still divide into whole vectors.
-  llvm::erase_if(Reusable, [&](Factor X) {
+  auto HasWholeVectors = [&](Factor X) {
     ArrayRef<Factor> Inside(llvm::find(C.Outer, X) + 1, C.Outer.end());
-    return Loops.extent(Inside).divisor() % Model.Widest;
-  });
+    return Loops.extent(Inside).divisor() % C.Vector == 0;
+  };
   for (int64_t Vector = Model.Widest; Vector; Vector /= 2)
     for (int64_t Threads : {128, 256, 64})
       for (int64_t Unroll : powersOfTwo(1, 16)) {
@@ -164,7 +165,8 @@ static void searchPointwise(Candidates &Found, Tiling C) {
         C.Reuse.reset();
         Found.add(C);
         for (Factor X : Reusable)
-          if (Unroll > 1 && Unroll <= Model.extent(X) && Threads != 64) {
+          if (Unroll > 1 && Unroll <= Model.extent(X) && Threads != 64 &&
+              HasWholeVectors(X)) {
             C.Reuse = X;
             Found.add(C);
           }

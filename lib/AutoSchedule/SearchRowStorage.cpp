@@ -13,6 +13,7 @@ struct StorageSearch {
   const Target &T = Model.T;
 
   void stream(Tiling C);
+  void prefetch(Tiling C);
   void spreadOverBlocks(Tiling C, int64_t Tiles, int64_t Steps);
   void persist(Tiling C);
   SmallVector<ValueId> cacheableInputs(const std::vector<bool> &Kept) const;
@@ -33,9 +34,24 @@ void StorageSearch::stream(Tiling C) {
   for (int64_t Unroll : powersOfTwo(
            1, std::min<int64_t>(nextPowerOfTwo(Each), C.Vector > 2 ? 8 : 16))) {
     C.InnerUnroll = std::min(Unroll, Each);
-    if (Found.add(C) && !Loops.Scans && (Unroll > 1 || Each <= 8))
+    if (!Found.add(C))
+      continue;
+    if (Loops.Scans && Each > C.InnerUnroll)
+      prefetch(C);
+    else if (!Loops.Scans && (Unroll > 1 || Each <= 8))
       spreadOverBlocks(C, Tiles, divideCeil(Each, C.InnerUnroll));
   }
+}
+
+/// The warps of a scan meet at a barrier in each iteration, so they all wait
+/// for memory together. With few lines there are no other blocks to fill that
+/// time.
+void StorageSearch::prefetch(Tiling C) {
+  if (C.Blocks > C.BlocksPerSM * T.Multiprocessors ||
+      llvm::any_of(Model.Buffers, [](auto &B) { return B.InPlace; }))
+    return;
+  C.Prefetches = true;
+  Found.add(C);
 }
 
 /// Where \p Tiles of the outer axis do not fill the GPU, several blocks divide

@@ -309,6 +309,7 @@ void TilingWriter::addCache(ValueId Input) {
   // memory.
   bool Ahead = Plain && !Role.HasInner && C.Persistent &&
                !(C.Cached.empty() && C.Staged.empty());
+  Ahead |= Plain && Role.HasInner && C.Prefetches;
   // An operand that all rows share is loaded once, since it may be misaligned
   // and expensive.
   bool Once = Plain && (C.AlignmentClasses > 1 || C.Persistent) &&
@@ -326,7 +327,7 @@ void TilingWriter::addCache(ValueId Input) {
   // to make each round wait for their loads.
   bool TwoRows =
       C.OuterUnroll > 1 && C.OuterThreads == 1 && C.Keep != Tiling::Shared;
-  if (Shared || (Ahead && TwoRows && C.Cluster == 1))
+  if (Shared || (Ahead && C.Persistent && TwoRows && C.Cluster == 1))
     InShared.push_back(Name);
   (Once ? Hoisted : EachRound).push_back(Name);
 }
@@ -350,10 +351,10 @@ void TilingWriter::assignTensor(ValueId V, bool Kept) {
 void TilingWriter::placeCaches(const LoopWriter &W) {
   for (const std::string &Name : InShared)
     Out.run("set_memory", Name, "shared");
+  Slot Round = C.Prefetches ? InnerSerial : OuterSerial;
   for (const std::string &Name : EachRound) {
-    Out.run("inline_at", Name,
-            W.has(OuterSerial) ? W.find(OuterSerial) + 1 : 0);
-    if (W.has(OuterSerial))
+    Out.run("inline_at", Name, W.has(Round) ? W.find(Round) + 1 : 0);
+    if (W.has(Round))
       Out.run("prefetch", Name);
   }
   for (const std::string &Name : Hoisted)

@@ -226,14 +226,20 @@ std::optional<Expr> PositionFinder::at(ValueId V, const Shape &Index) {
   if (!Estimates || (Exact && (N.Opcode != Op::Minimum ||
                                !Exact->isConstant() || In[0].isConstant())))
     return Exact;
-  // The scale keeps neighbours from being taken for a vector, and the offset
-  // keeps two such positions apart.
   auto *Moving =
       llvm::find_if(In, [](const Expr &E) { return !E.isConstant(); });
-  return Moving == In.end() ? 0
-         : N.Opcode == Op::Cast && N.Type == DType::I64
-             ? (*Moving * 2 + 1) / 3 + V
-             : *Moving;
+  if (Moving == In.end())
+    return 0;
+  // Odd scales keep neighbours from being taken for a vector or for one
+  // element, and the offset keeps two such positions apart.
+  if (N.Opcode == Op::Cast && N.Type == DType::I64)
+    return (*Moving * (FixedOne - 1) + 1) / FixedOne + V;
+  if (isFloat(N.Type) && (N.Opcode == Op::Mul || N.Opcode == Op::Fma))
+    for (ValueId By : ArrayRef(N.Operands).take_front(2))
+      if (double Scale = std::abs(decodeFloat(Nodes[By].Bits, N.Type));
+          Nodes[By].Opcode == Op::Constant && Scale < FixedOne)
+        return *Moving * (int64_t(Scale * FixedOne) | 1) / FixedOne;
+  return *Moving;
 }
 
 std::optional<Expr> weft::exactPosition(ArrayRef<Node> Nodes, ValueId V,

@@ -91,6 +91,8 @@ private:
   /// Whether the elements branch to slow paths, across which ptxas neither
   /// reorders nor recomputes.
   bool Branches = false;
+  /// Whether those slow paths call the math library.
+  bool Calls = false;
   using Walk = std::tuple<const Frame::Access *, FactorList, int64_t>;
   std::map<Walk, int64_t> Widths;
   std::map<Walk, std::pair<double, double>> Footprints;

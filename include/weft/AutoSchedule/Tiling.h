@@ -73,6 +73,9 @@ struct Tiling : Estimate {
   /// If not 0, the kernel is persistent: this many clusters loop over the rows.
   /// It is 1 until the search chooses the number. The report says "resident".
   int64_t Persistent = 0;
+  /// Whether each iteration along the inner axis loads the next one's elements
+  /// into registers.
+  bool Prefetches = false;
   /// If not 0, the inner extent is symbolic and assumed to be at most this.
   int64_t Bound = 0;
   /// The sides of a transpose's tile, or else 0.
