@@ -260,12 +260,16 @@ void AutoScheduler::findCompany(std::deque<Job> &Jobs) const {
   for (Job &J : Jobs)
     if (J.Loops->Products)
       Alike[{Extent(&J, {Rows}), Extent(&J, {Groups, Depth})}].push_back(&J);
+  auto WidthOf = [&](const Job *J) {
+    return Extent(J, {Batch, Columns, Pieces}) *
+           J->Loops->Products->count(Contraction::Reduction::Product);
+  };
   for (ArrayRef<Job *> Launch : llvm::make_second_range(Alike)) {
     double Width = 0;
     for (Job *J : Launch.take_front(MaxParts))
-      Width += Extent(J, {Batch, Columns, Pieces});
+      Width += WidthOf(J);
     for (Job *J : Launch)
-      J->Company = std::max(Width / Extent(J, {Batch, Columns, Pieces}), 1.0);
+      J->Company = std::max(Width / WidthOf(J), 1.0);
   }
 }
 
@@ -413,12 +417,15 @@ Error AutoScheduler::writeLevel(std::deque<Job> &Jobs) {
       if (First.isPersistent() || !First.OfRows != !J->Chosen->OfRows ||
           !mayShareLaunch(Parts, *J))
         return false;
+      // The time of a job in company is that of the whole launch.
+      double Allowed =
+          (J->Company > 1 ? First.Micros : J->Chosen->Micros) + LaunchMicros;
       // All parts get the registers and shared memory of the greediest.
       for (const Choice &C :
            llvm::drop_begin(J->Tilings, J->Chosen - J->Tilings.data()))
         if (C.Block == First.Block && C.isStaged() == J->Chosen->isStaged() &&
             C.Cluster == First.Cluster && !C.isPersistent() &&
-            C.Micros <= J->Chosen->Micros + LaunchMicros &&
+            C.Micros <= Allowed &&
             (First.Micros < ShortMicros ||
              (C.BlocksPerSM * 4 >= First.BlocksPerSM * 3 &&
               (C.Micros < ShortMicros ||

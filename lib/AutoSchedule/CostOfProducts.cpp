@@ -2,7 +2,7 @@
 #include "Search.h"
 #include "weft/AutoSchedule/ProductTiling.h"
 #include "weft/IdModel/Boxes.h"
-#include "llvm/ADT/DenseSet.h"
+#include "llvm/ADT/DenseMap.h"
 
 using namespace weft;
 using Reduction = Contraction::Reduction;
@@ -128,13 +128,19 @@ ProductProblem::ProductProblem(const TilingProblem &P, const Coefficients &K)
       (AlongDepth ? DepthRun : ColumnRun) *= fullVector(*Large);
   }
 
-  llvm::SmallDenseSet<ValueId> Counted;
+  double Results = double(Batch) * Rows * Columns;
+  llvm::SmallDenseMap<ValueId, double> Counted;
   for (const Access &A : Loops.Accesses) {
-    if (!Counted.insert(A.Tensor).second)
+    // Several accesses may take slices of one tensor, but no more than it has.
+    double Whole = double(A.ElementBytes) *
+                   P.Sizes.extentHint(product(F[A.Tensor].Extents));
+    if ((Counted[A.Tensor] += A.Bytes) > Whole)
       continue;
     Bytes += A.Bytes;
     if (A.movesAlong(C.Factors[Contraction::Rows]) && A.movesAlong(Across))
-      ResultBytes += A.ElementBytes;
+      ResultBytes +=
+          std::max(A.ElementBytes * K.ReusedOperandWeight,
+                   std::min<double>(A.ElementBytes, A.Bytes / Results));
     if (A.IsStore ||
         !A.movesAlong(C.factors({Contraction::Groups, Contraction::Depth})))
       continue;
@@ -330,6 +336,5 @@ void ProductProblem::estimate(ProductTiling &C) const {
              (C.Splits > 1) * K.ProductSplitTime +
              std::log2(C.Splits) * K.SplitDoublingTime +
              (Busiest > C.BlocksPerSM && !FeederDepth ? Life : Life / Steps) *
-                 K.TailShare +
-             (Steps > 1 && T.EarlyLaunch && !FeederDepth) * K.LateLoadTime;
+                 K.TailShare;
 }

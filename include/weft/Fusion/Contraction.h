@@ -75,10 +75,10 @@ struct Contraction {
   /// If there are any, staged instructions can compute all the products.
   SmallVector<Operand> Staged;
 
-  bool has(Reduction::KindTy Kind) const {
-    return llvm::any_of(Reductions,
-                        [&](const Reduction &R) { return R.Kind == Kind; });
+  size_t count(Reduction::KindTy Kind) const {
+    return std::ranges::count(Reductions, Kind, &Reduction::Kind);
   }
+  bool has(Reduction::KindTy Kind) const { return count(Kind); }
   /// The kind of the reductions that nothing but results follows.
   Reduction::KindTy lastKind() const {
     return Factors[Groups].empty() ? Reduction::Product : Reduction::Total;
