@@ -76,6 +76,10 @@ struct ProductWriter {
   SmallVector<std::string> Deferred;
 
   const std::string &name(ValueId V) const { return Out.S.name(F.Origin[V]); }
+  bool isOfResults(const Access &A) const {
+    return A.movesAlong(Roles.Factors[Contraction::Rows]) &&
+           A.movesAlong(Roles.Factors[Contraction::Columns]);
+  }
 
   LoopWriter
   divideAmongBlocks(ValueId V,
@@ -261,8 +265,13 @@ void ProductWriter::makeResident(LoopWriter &W) {
 void ProductWriter::divideStaged(LoopWriter W, Reduction::KindTy Kind,
                                  bool Feeds) {
   bool Multiplies = Kind == Reduction::Product || Kind == Reduction::Feeder;
-  // Whole vectors of results are worth an exchange between lanes.
-  int64_t Run = Chained || C.Turned ? Tile::Columns / Tile::ColumnLanes : 8;
+  // The pairs of four lanes fill no sector unless their elements are wide, so
+  // narrow ones are worth an exchange that makes whole vectors.
+  bool Narrow = llvm::any_of(Loops.Accesses, [&](const Access &A) {
+    return A.ElementBytes <= 2 && isOfResults(A);
+  });
+  int64_t Run =
+      Chained || C.Turned || !Narrow ? Tile::Columns / Tile::ColumnLanes : 8;
   Slot Tall = C.Turned ? Columns : Rows, Wide = Feeds      ? Depth
                                                 : C.Turned ? Rows
                                                            : Columns;
@@ -347,18 +356,18 @@ void ProductWriter::divideRows(LoopWriter W) {
                            C.warps());
   W.unroll(Rows, divideCeil(Count, Warps), RowUnroll);
   W.deal(Rows, Warps, RowWarps);
-  // With the product's own digits, the two share their loads.
-  bool Alike = !C.Instruction && C.DepthLanes == Target::WarpSize &&
-               Count <= RowsOfWarp && C.DepthRun <= Run;
   int64_t Each = Target::WarpSize * Run * C.warps() / Warps,
           Length = Out.S.sizes().extentHint(W.extent(Groups));
+  // With the product's own digits and no loop, the two share their loads.
+  bool Alike = !C.Instruction && C.DepthLanes == Target::WarpSize &&
+               Count <= RowsOfWarp && C.DepthRun <= Run &&
+               C.DepthWarps == C.warps() && Length <= C.warpDepth() * C.warps();
   W.deal(Groups, Alike ? C.DepthRun : Run, DepthRun);
   W.deal(Groups, Target::WarpSize, DepthLanes);
   W.unroll(Groups,
-           Alike && C.DepthWarps == C.warps()
-               ? C.DepthUnroll
-               : std::min<int64_t>(divideCeil(Length, Each),
-                                   Count > 4 * C.warps() ? 1 : MaxUnroll),
+           Alike ? C.DepthUnroll
+                 : std::min<int64_t>(divideCeil(Length, Each),
+                                     Count > 4 * C.warps() ? 1 : MaxUnroll),
            DepthUnroll);
   W.deal(Groups, C.warps() / Warps, DepthWarps);
   W.rename(Groups, InnerSerial);
@@ -416,9 +425,7 @@ SmallVector<std::string> ProductWriter::findStreamed() const {
   // while it multiplies.
   if (C.Stages && !Chained && C.BlocksPerSM == 1 && C.Splits == 1)
     for (const Access &A : Loops.Accesses)
-      if (!A.IsStore && A.ElementBytes <= 2 &&
-          A.movesAlong(Roles.Factors[Contraction::Rows]) &&
-          A.movesAlong(Roles.Factors[Contraction::Columns]))
+      if (!A.IsStore && A.ElementBytes <= 2 && isOfResults(A))
         return {name(A.Tensor)};
   if (const Access *Large = C.ReadsOnce ? Loops.largeOperand() : nullptr)
     for (const Access &A : Loops.Accesses)
