@@ -135,6 +135,8 @@ std::string Printer::fields(const Step &S) {
                    Own->Stream);
   if (auto *Own = S.as<Load>())
     return text(Own->From) + Flag(Own->Shifted, " shifted").str();
+  if (auto *Own = S.as<Prefetch>())
+    return text(Own->From);
   if (auto *Own = S.as<Extract>())
     return formatv("{}[{}]", In, Own->Lane);
   if (auto *Own = S.as<Combine>())

@@ -52,6 +52,7 @@ static auto exprsOf(BindIndex &S) { return std::tie(S.Extent); }
 static auto exprsOf(Random &S) { return std::tie(S.Element); }
 static auto exprsOf(Select &S) { return std::tie(S.When); }
 static auto exprsOf(Load &S) { return std::tie(S.From); }
+static auto exprsOf(Prefetch &S) { return std::tie(S.From); }
 static auto exprsOf(LoadTiles &S) { return std::tie(S.From); }
 static auto exprsOf(Store &S) { return std::tie(S.To); }
 static auto exprsOf(Copy &S) { return std::tie(S.To, S.From, S.Fills); }

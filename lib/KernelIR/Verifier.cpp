@@ -103,7 +103,7 @@ void Verifier::checkCounts(const Step &S) {
 void Verifier::checkTypes(const Step &S) {
   for (auto [I, V] : llvm::enumerate(S.Operands)) {
     Type T = P.typeOf(V);
-    check(T.Lanes == 1 || S.as<Extract>(), "takes a vector");
+    check(T.Lanes == 1 || S.as<Extract>() || S.as<Set>(), "takes a vector");
     if (S.as<Combine>() || S.as<Select>() || S.as<ShuffleUp>() ||
         S.as<ShuffleXor>())
       check(T == S.Results[I % S.Results.size()],

@@ -82,8 +82,11 @@ struct LaunchBuilder {
 
   unsigned matrixBuffer(ValueId Operand);
   Error addMatmul(const Kernel &Scheduled, Launch &Next);
-  void markSettled(ir::Kernel &Code, const Launch &Next) const;
-  void addKernel(KernelBuilder &K, const Kernel &Scheduled, Launch &Next);
+  bool isSettled(const LaunchArgument &A) const;
+  ir::Handover chooseHandover(const ir::Kernel &Code,
+                              const KernelBuilder *Successor) const;
+  void addKernel(KernelBuilder &K, const Kernel &Scheduled, Launch &Next,
+                 const KernelBuilder *Successor);
   Error checkOverwrites(const Kernel &Scheduled, const Launch &Next);
   Error addLaunches(llvm::MutableArrayRef<Kernel> Kernels);
   Expected<Plan> run();
@@ -115,19 +118,33 @@ Error LaunchBuilder::addMatmul(const Kernel &Scheduled, Launch &Next) {
   return Error::success();
 }
 
-/// Marks the inputs that no launch of this call writes. Only a kernel that
-/// streams is worth starting so early.
-void LaunchBuilder::markSettled(ir::Kernel &Code, const Launch &Next) const {
-  if (llvm::none_of(Code.Parameters, std::mem_fn(&ir::Parameter::Streamed)))
-    return;
-  for (auto [P, A] : llvm::zip_first(Code.Parameters, Next.Arguments))
-    P.Settled = A.Kind == LaunchArgument::Address &&
-                A.Index < S.graph().Inputs.size() &&
-                !llvm::is_contained(Calls.Outputs, A.Index);
+/// Whether \p A is an input that no launch of this call writes.
+bool LaunchBuilder::isSettled(const LaunchArgument &A) const {
+  return A.Kind == LaunchArgument::Address &&
+         A.Index < S.graph().Inputs.size() &&
+         !llvm::is_contained(Calls.Outputs, A.Index);
+}
+
+/// A \p Successor that streams settled buffers should start as soon as it may.
+/// One that streams others gains nothing from that, and its blocks would crowd
+/// the multiprocessors that are free first.
+ir::Handover
+LaunchBuilder::chooseHandover(const ir::Kernel &Code,
+                              const KernelBuilder *Successor) const {
+  bool Streams = Code.streams();
+  if (Successor)
+    for (auto [P, A] :
+         llvm::zip_first(Successor->Code.Parameters, Successor->Arguments)) {
+      if (P.Streamed && !isSettled(A))
+        return ir::Handover::AtEnd;
+      Streams |= P.Streamed;
+    }
+  return Streams && CallHasBegun ? ir::Handover::AtStart
+                                 : ir::Handover::AfterWait;
 }
 
 void LaunchBuilder::addKernel(KernelBuilder &K, const Kernel &Scheduled,
-                              Launch &Next) {
+                              Launch &Next, const KernelBuilder *Successor) {
   Next.Arguments = std::move(K.Arguments);
   for (LaunchArgument &A : Next.Arguments)
     if (A.Kind == LaunchArgument::Address && A.Index >= K.Buffers.size())
@@ -143,8 +160,12 @@ void LaunchBuilder::addKernel(KernelBuilder &K, const Kernel &Scheduled,
   // once, and one might then not fit, so it does not launch early.
   bool Early = T.EarlyLaunch && K.Code.runs(ir::Pass::EarlyLaunch) &&
                !(K.Code.Cluster > 1 && K.Prefetches);
-  if (Early && CallHasBegun)
-    markSettled(K.Code, Next);
+  K.Code.EarlyLaunch = Early;
+  if (Early && CallHasBegun && K.Code.streams())
+    for (auto [P, A] : llvm::zip_first(K.Code.Parameters, Next.Arguments))
+      P.Settled = isSettled(A);
+  if (Early)
+    K.Code.Next = chooseHandover(K.Code, Successor);
   CallHasBegun |= Sizes.implies(Condition::less(0, Next.Grid));
 
   // Equal kernels are compiled once. Different kernels whose hashes collide get
@@ -219,7 +240,7 @@ Error LaunchBuilder::addLaunches(llvm::MutableArrayRef<Kernel> Kernels) {
   for (auto [Scheduled, K] : llvm::zip_equal(Kernels, Plans)) {
     Launch &Next = Calls.Launches.emplace_back();
     if (Scheduled.Matmul == NoValue)
-      addKernel(K, Scheduled, Next);
+      addKernel(K, Scheduled, Next, &K == &Plans.back() ? nullptr : &K + 1);
     else if (Error Err = addMatmul(Scheduled, Next))
       return Err;
     if (Error Err = checkOverwrites(Scheduled, Next))

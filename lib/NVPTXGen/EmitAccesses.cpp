@@ -316,6 +316,11 @@ void KernelEmitter::emitCopies(ArrayRef<ir::StepId> Which) {
     onlyIf(C.Fills, [&] { B.CreateAlignedStore(C.Loaded, C.To, C.Bytes); });
 }
 
+void KernelEmitter::emit(const ir::Prefetch &S) {
+  Value *Address = address(S.From.Buffer, S.From.Index, S.Element);
+  onlyIf(allLanes(S.From), [&] { gpu::prefetch(B, Address); });
+}
+
 void KernelEmitter::emitAtomic(const ir::Store &S, Value *Address,
                                Value *Update) {
   using llvm::AtomicRMWInst;

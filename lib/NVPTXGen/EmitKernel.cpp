@@ -207,6 +207,14 @@ void KernelEmitter::emit(const ir::Send &S) {
          [&] { gpu::send(B, Data, To, MBarrier, Rank); });
 }
 
+static void awaitKernel(llvm::IRBuilder<> &B, const ir::Kernel &Code) {
+  gpu::awaitPreviousKernel(B);
+  if (Code.Next == ir::Handover::AfterWait)
+    gpu::releaseNextKernel(B);
+}
+
+void KernelEmitter::emit(const ir::AwaitKernel &) { awaitKernel(B, Code); }
+
 void KernelEmitter::emit(const ir::AwaitCopies &S) {
   gpu::commitCopies(B);
   gpu::awaitCopies(B, S.Pending);
@@ -232,8 +240,13 @@ void KernelEmitter::run() {
     gpu::clusterArrive(B, /*Relaxed=*/true);
     MBarriersReady = false;
   }
-  if (Part.contains<ir::Fetch>(Part.Body))
+  if (Part.contains<ir::Fetch>(Part.Body)) {
     gpu::barrier(B);
+    // Boxes and descriptors take their operands from uniform registers.
+    Warp = gpu::warpId(B);
+    Expr Thread = Expr::variable(ir::ThreadId, Code.Threads);
+    Index.bind(Thread / (4 * Target::WarpSize), B.CreateLShr(Warp, 2));
+  }
   emitBlock(Part.Body);
   B.CreateRetVoid();
 }
@@ -253,10 +266,10 @@ void weft::emitKernel(llvm::Module &M, const ir::Kernel &Code,
     return P.contains<ir::AwaitKernel>(P.Body);
   };
   bool WaitsLater = llvm::any_of(Code.Parts, WaitsItself);
-  if (Info.EarlyLaunch && !WaitsLater)
-    gpu::awaitPreviousKernel(B);
-  if (Info.EarlyLaunch)
+  if (Code.EarlyLaunch && Code.Next == ir::Handover::AtStart)
     gpu::releaseNextKernel(B);
+  if (Code.EarlyLaunch && !WaitsLater)
+    awaitKernel(B, Code);
   ElementwiseEmitter Math(B, T, Strict, FixedOrder);
   IndexEmitter Index(B, B.getIntNTy(Code.WideIndices ? 64 : 32));
   for (auto [P, Argument] : llvm::zip_first(Code.Parameters, Kernel->args()))
@@ -281,7 +294,7 @@ void weft::emitKernel(llvm::Module &M, const ir::Kernel &Code,
       B.SetInsertPoint(Own);
     }
     if (WaitsLater && !WaitsItself(Part))
-      gpu::awaitPreviousKernel(B);
+      awaitKernel(B, Code);
     // The inputs of a kernel that launches early may change until it has
     // waited, so its loads are not invariant.
     KernelEmitter{B, Index, Math, Code, Part, CustomOps, !Info.EarlyLaunch}

@@ -13,8 +13,7 @@ Value *KernelEmitter::emit(const ir::LoadTiles &S) {
 }
 
 void KernelEmitter::emit(const ir::Fetch &S) {
-  Value *First =
-      B.CreateICmpULT(gpu::threadId(B), B.getInt32(Target::WarpSize));
+  Value *First = B.CreateIsNull(Warp);
   onlyIf(B.CreateAnd(First, Index.emit(S.When)), [&] {
     Index.enterScope();
     // The addresses are ready by the time that the stage is.

@@ -31,7 +31,7 @@ struct KernelEmitter {
   std::map<std::tuple<Value *, Value *, uint64_t>, std::array<Value *, 4>>
       RandomBlocks;
   std::map<unsigned, Value *> Variables;
-  Value *Shared = nullptr;
+  Value *Shared = nullptr, *Warp = nullptr;
   /// Whether an index of this stretch was out of range, and the flag to set.
   Value *BadIndex = nullptr;
   unsigned ErrorFlag = 0;
@@ -60,7 +60,7 @@ struct KernelEmitter {
   void emit(const ir::Loop &S);
   ValueList emit(const ir::Versions &S);
   void emit(const ir::If &S);
-  void emit(const ir::AwaitKernel &) { gpu::awaitPreviousKernel(B); }
+  void emit(const ir::AwaitKernel &);
   void emit(const ir::Send &S);
   void emit(const ir::AwaitCopies &S);
   void emit(const ir::Receive &S);
@@ -152,6 +152,7 @@ struct KernelEmitter {
   /// Consecutive loads, and consecutive copies, share their branches.
   void emitLoads(ArrayRef<ir::StepId> Which);
   void emitCopies(ArrayRef<ir::StepId> Which);
+  void emit(const ir::Prefetch &S);
   Value *storedVector(const ir::Store &S);
   void emitAtomic(const ir::Store &S, Value *Address, Value *Update);
   void emit(const ir::Store &S);

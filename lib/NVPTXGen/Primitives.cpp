@@ -105,6 +105,11 @@ Value *gpu::shuffleUp(Builder &B, Value *V, unsigned Distance) {
   return shuffle(B, Intrinsic::nvvm_shfl_sync_up_i32, V, Distance, /*Clamp=*/0);
 }
 
+Value *gpu::warpId(Builder &B) {
+  return shuffle(B, Intrinsic::nvvm_shfl_sync_idx_i32,
+                 B.CreateLShr(threadId(B), 5), /*Lane=*/0, /*Clamp=*/31);
+}
+
 Value *gpu::anyLane(Builder &B, Value *Holds) {
   return B.CreateIntrinsic(Intrinsic::nvvm_vote_any_sync,
                            {B.getInt32(~0U), Holds});
@@ -197,6 +202,10 @@ Value *gpu::loadOnce(Builder &B, Value *Global, bool FetchesAround) {
                                   ".v4.b32 {$0, $1, $2, $3}, [$4], $5;",
                               "=r,=r,=r,=r,l,l", {Global, Policy});
   return vectorOf(B, membersOf(B, Words));
+}
+
+void gpu::prefetch(Builder &B, Value *Global) {
+  B.CreateIntrinsic(Intrinsic::nvvm_prefetch_global_L2, {Global});
 }
 
 void gpu::copyAsync(Builder &B, Value *Shared, Value *Global, unsigned Bytes,

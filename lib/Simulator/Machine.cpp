@@ -160,7 +160,7 @@ Error Machine::run(const KernelInfo &Kernel, ThreadFunction *Code,
 
 static uint32_t threadId(Thread &T) { return T.View.Thread; }
 static uint32_t blockId(Thread &T) { return T.Home->Id; }
-static void releaseNextKernel(Thread &) {}
+static void ignore(Thread &) {}
 static void awaitPreviousKernel(Thread &T) { T.MayTouchGlobal = true; }
 
 /// Waits for the others. The last to come gets true, and runs before the rest.
@@ -212,6 +212,11 @@ static uint32_t shuffleUp(Thread &T, Site Where, uint32_t /*Members*/,
                           uint32_t Value, uint32_t Distance) {
   return shuffle(T, Where, Value,
                  T.lane() - (T.lane() < Distance ? 0 : Distance));
+}
+
+static uint32_t shuffleFrom(Thread &T, Site Where, uint32_t /*Members*/,
+                            uint32_t Value, uint32_t Lane) {
+  return shuffle(T, Where, Value, Lane);
 }
 
 static uint32_t anyLane(Thread &T, Site Where, uint32_t /*Members*/,
@@ -426,6 +431,7 @@ ArrayRef<Import> sim::operations() {
       {"nvvm.bar.warp.sync", (void *)syncWarp},
       {"nvvm.shfl.sync.bfly.i32", (void *)shuffleXor},
       {"nvvm.vote.any.sync", (void *)anyLane},
+      {"nvvm.shfl.sync.idx.i32", (void *)shuffleFrom},
       {"nvvm.shfl.sync.up.i32", (void *)shuffleUp},
       {"red.relaxed.gpu.global.add.v4.f32", (void *)addVector},
       {"nvvm.ldmatrix.sync.aligned.m8n8.x4.b16.p3", (void *)loadTiles<false>},
@@ -441,7 +447,8 @@ ArrayRef<Import> sim::operations() {
       {"nvvm.barrier.cluster.arrive", (void *)clusterArrive},
       {"nvvm.barrier.cluster.arrive.relaxed", (void *)clusterArriveRelaxed},
       {"nvvm.barrier.cluster.wait", (void *)clusterWait},
-      {"nvvm.griddepcontrol.launch.dependents", (void *)releaseNextKernel},
+      {"nvvm.griddepcontrol.launch.dependents", (void *)ignore},
+      {"nvvm.prefetch.global.L2", (void *)ignore},
       {"nvvm.griddepcontrol.wait", (void *)awaitPreviousKernel}};
   static const auto All = llvm::to_vector<0>(llvm::concat<const Import>(
       ArrayRef(Own), mbarrierOperations(), tensorCoreOperations()));

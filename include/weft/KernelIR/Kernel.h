@@ -89,9 +89,15 @@ struct Remark {
   bool operator==(const Remark &) const = default;
 };
 
+/// When a kernel that is launched early lets the next one start: once the
+/// previous one has ended, at its own start, or at its own end.
+enum class Handover : uint8_t { AfterWait, AtStart, AtEnd };
+
 struct Kernel {
   unsigned Threads = 1, Cluster = 1, SharedBytes = 0, MinBlocks = 0;
   bool WideIndices = false;
+  bool EarlyLaunch = false;
+  Handover Next = Handover::AfterWait;
   bool AddsVectors = false; ///< As its Target does.
   std::vector<Parameter> Parameters;
   unsigned TensorMaps = 0; ///< They follow the parameters.
@@ -100,6 +106,9 @@ struct Kernel {
   std::vector<Remark> Remarks;
 
   bool runs(Pass P) const { return !llvm::is_contained(Disabled, P); }
+  bool streams() const {
+    return llvm::any_of(Parameters, std::mem_fn(&Parameter::Streamed));
+  }
   /// The bytes that the address of element \p Index of \p Buffer is known to be
   /// a multiple of.
   unsigned alignment(unsigned Buffer, const Expr &Index, DType Element) const;

@@ -20,6 +20,9 @@ std::string skipMasked(Part &P, const Kernel &K);
 /// Moves the loads of streamed buffers to the start of their loop or kernel.
 std::string hoistStreams(Part &P, const Kernel &K);
 
+/// Does the same for the first iteration of a loop that streams.
+std::string rotateStreams(Part &P, const Kernel &K);
+
 /// Keeps those loads first, and starts those of settled buffers before the
 /// previous kernel has ended.
 std::string pinStreams(Part &P, const Kernel &K);

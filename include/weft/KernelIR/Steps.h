@@ -123,6 +123,13 @@ struct Load {
   bool operator==(const Load &) const = default;
 };
 
+/// Starts bringing global elements to L2, if all their predicates hold.
+struct Prefetch {
+  Access From;
+  DType Element;
+  bool operator==(const Prefetch &) const = default;
+};
+
 /// One lane of what a Load or a Pack gives.
 struct Extract {
   unsigned Lane;

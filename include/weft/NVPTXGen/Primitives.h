@@ -24,6 +24,9 @@ llvm::Function *createKernel(llvm::Module &M, const KernelInfo &Info,
 /// All i32. A block's rank in its cluster is blockId() % KernelInfo::Cluster.
 Value *threadId(Builder &B);
 Value *blockId(Builder &B);
+/// The thread's warp, which must be whole. It passes through a shuffle, so that
+/// the driver's compiler can keep what follows from it in uniform registers.
+Value *warpId(Builder &B);
 /// The block's dynamic shared memory, aligned to 128 bytes, or as boxes
 /// need if the kernel has tensor maps.
 Value *sharedMemory(Builder &B);
@@ -60,6 +63,8 @@ Value *loadTiles(Builder &B, Value *Shared, bool Transposed);
 /// nothing in L1 and are the first to leave L2. With \p FetchesAround, L2 gets
 /// their whole 256 bytes.
 Value *loadOnce(Builder &B, Value *Global, bool FetchesAround);
+/// Starts bringing an address to L2. This reads nothing, so it cannot race.
+void prefetch(Builder &B, Value *Global);
 /// Adds to each of four aligned f32 atomically.
 void addVector(Builder &B, Value *Global, ArrayRef<Value *> Terms);
 

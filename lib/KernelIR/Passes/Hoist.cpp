@@ -2,9 +2,8 @@
 // Inlining puts a value next to its readers. Without this pass, a value that
 // all iterations share is computed in each, and a load that follows a barrier
 // starts only after it.
+#include "Hoist.h"
 #include "weft/KernelIR/Passes.h"
-#include "weft/Target/Target.h"
-#include "llvm/ADT/BitVector.h"
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -12,15 +11,8 @@
 using namespace weft;
 using namespace weft::ir;
 
-/// The buffer that the global load \p S reads.
-static const Parameter &sourceOf(const Step &S, const Kernel &K) {
-  return K.Parameters[S.as<Load>()->From.Buffer];
-}
-
-/// Which of \p Steps could run before all of them, and do not use \p Variable.
-static llvm::BitVector findMovable(const Part &P, const Kernel &K,
-                                   ArrayRef<StepId> Steps,
-                                   const Expr &Variable = 0) {
+llvm::BitVector ir::findMovable(const Part &P, const Kernel &K,
+                                ArrayRef<StepId> Steps, const Expr &Variable) {
   llvm::BitVector Movable(P.Steps.size()), Stays(P.Steps.size());
   const Atom *Varying = Variable.asAtom();
   for (StepId Id : Steps) {
@@ -65,12 +57,14 @@ static size_t hoistInvariants(Part &P, const Kernel &K, Block &Within) {
   return Moved;
 }
 
-/// Starts the later loads of the smallest inputs before the first wait, which
-/// then hides their latency. Gives their bytes.
+/// Starts the later loads of the smallest inputs before the first wait, or the
+/// first loop if the kernel streams. That hides their latency. Gives their
+/// bytes.
 static unsigned loadBeforeWait(Part &P, const Kernel &K) {
   constexpr unsigned MaxBytes = 32;
-  auto First =
-      llvm::find_if(P.Body, [&](StepId Id) { return P[Id].has(Wait); });
+  auto First = llvm::find_if(P.Body, [&](StepId Id) {
+    return P[Id].has(K.streams() ? Boundary : Wait);
+  });
   ArrayRef<StepId> Later = ArrayRef(P.Body).drop_front(First - P.Body.begin());
   llvm::BitVector Movable = findMovable(P, K, Later);
   llvm::MapVector<unsigned, Block> LoadsOf;
@@ -139,75 +133,4 @@ std::string ir::hoist(Part &P, const Kernel &K) {
     Changes.push_back("combines states as they are computed");
   }
   return llvm::join(Changes, "; ");
-}
-
-/// Returns how many loads it has moved, in \p Within and in the blocks there.
-static size_t hoistStreamsIn(Part &P, const Kernel &K, Block &Within) {
-  auto First =
-      llvm::find_if(Within, [&](StepId Id) { return P[Id].has(Boundary); });
-  ArrayRef<StepId> Later = ArrayRef(Within).drop_front(First - Within.begin());
-  llvm::BitVector Movable = findMovable(P, K, Later);
-  auto Loads = llvm::filter_to_vector(Later, [&](StepId Id) {
-    return Movable[Id] && P[Id].loadsGlobal() && sourceOf(P[Id], K).Streamed;
-  });
-  std::vector<bool> Chosen = findNeededSteps(P, Later, Loads);
-  std::stable_partition(First, Within.end(),
-                        [&](StepId Id) { return Chosen[Id]; });
-  size_t Moved = Loads.size();
-  for (StepId Id : Within)
-    for (Block *Inner : P[Id].blocks())
-      Moved += hoistStreamsIn(P, K, *Inner);
-  return Moved;
-}
-
-std::string ir::hoistStreams(Part &P, const Kernel &K) {
-  if (llvm::none_of(K.Parameters, std::mem_fn(&Parameter::Streamed)))
-    return "";
-  if (size_t Moved = hoistStreamsIn(P, K, P.Body))
-    return llvm::formatv("loads {} streamed elements ahead of a wait", Moved);
-  return "";
-}
-
-/// Puts the loads of \p Within's first stretch for which \p IsFirst holds
-/// before the other steps, and \p Wait between the two. Returns how many there
-/// are.
-static size_t loadAhead(Part &P, Block &Within, Step Wait,
-                        llvm::function_ref<bool(const Step &)> IsFirst) {
-  auto Stretch = ArrayRef(Within).take_until(
-      [&](StepId Id) { return P[Id].has(Boundary); });
-  auto Loads = llvm::filter_to_vector(Stretch, [&](StepId Id) {
-    return P[Id].loadsGlobal() && IsFirst(P[Id]);
-  });
-  std::vector<bool> Chosen = findNeededSteps(P, Stretch, Loads);
-  // An address may depend on what the steps before it write.
-  if (Loads.empty() || llvm::any_of(Stretch, [&](StepId Id) {
-        return Chosen[Id] && !P[Id].isPure();
-      }))
-    return 0;
-  Within.insert(std::stable_partition(Within.begin(), Within.end(),
-                                      [&](StepId Id) { return Chosen[Id]; }),
-                P.add(std::move(Wait)));
-  return Loads.size();
-}
-
-std::string ir::pinStreams(Part &P, const Kernel &K) {
-  size_t Early = loadAhead(P, P.Body, {AwaitKernel()}, [&](const Step &S) {
-    return sourceOf(S, K).Settled && S.Bindings.empty();
-  });
-  SmallVector<Block *> Blocks;
-  if (!Early)
-    Blocks.push_back(&P.Body);
-  P.walk(P.Body, [&](StepId Id) {
-    if (!P[Id].as<Versions>())
-      Blocks.append(P[Id].blocks());
-  });
-  if (K.Threads % Target::WarpSize == 0)
-    for (Block *Within : Blocks)
-      loadAhead(P, *Within, {SyncWarp()}, [&](const Step &S) {
-        return sourceOf(S, K).Streamed && !sourceOf(S, K).Written;
-      });
-  if (!Early)
-    return "";
-  return llvm::formatv("starts {} loads before the previous kernel has ended",
-                       Early);
 }

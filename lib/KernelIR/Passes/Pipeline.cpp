@@ -29,6 +29,7 @@ Error ir::runPasses(Kernel &K) {
     Run(Pass::Vectorize, vectorize);
     Run(Pass::IssueLoads, issueLoads);
     Run(Pass::Pack, packRegisters);
+    Run(Pass::Stream, rotateStreams);
     Run(Pass::Stream, pinStreams);
   }
   return verify(K);
