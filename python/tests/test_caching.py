@@ -47,6 +47,21 @@ def test_training_step_is_not_traced_again(ctx: Context, dynamic, monkeypatch):
     same(got, step(function))
 
 
+def test_backward_graph_holds_no_constant(ctx: Context, monkeypatch):
+    """PyTorch could not pickle one that is on a GPU."""
+    constants, compile = {}, passes.PassCompiler.compile
+
+    def watch(self, kind, module, inputs):
+        constants[kind] = len(module.graph.find_nodes(op="get_attr"))
+        return compile(self, kind, module, inputs)
+
+    monkeypatch.setattr(passes.PassCompiler, "compile", watch)
+    x = ctx.randn(2).requires_grad_()
+    ctx.compile(lambda x: x * torch.tensor([2.0, 3.0], device=x.device))(x).sum().backward()
+    assert x.grad.tolist() == [2, 3]
+    assert constants == {"forward": 1, "backward": 0}
+
+
 def test_constant_is_stored_and_loaded_for_real():
     """A GPU's tensor is pickled by ops, which tracing would make fake."""
     with FakeTensorMode():

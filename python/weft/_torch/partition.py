@@ -9,6 +9,7 @@ import torch
 from torch._functorch import config, partitioners
 from torch._functorch.compile_utils import get_aten_target, rand_ops
 from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from weft._torch.causal import mark_causal_attention
 from weft._torch.contractions import MATMULS
@@ -27,6 +28,9 @@ def partition(
     """PyTorch's min-cut partitioner, told which further ops fuse and which are worth recomputing."""
     mark_causal_attention(joint.graph)
     Rewriter(joint.graph, options).run(training=True)
+    # PyTorch's cache pickles the backward graph under fake mode, which fails if that holds a GPU's constant.
+    for copy in joint.graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+        copy.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
     nodes = (node for node in joint.graph.nodes if node.target not in MATMULS)
     ours = {get_aten_target(node): found for node in nodes if (found := translation_of(node.target))}
     stock = partitioners.get_default_op_list()
