@@ -253,7 +253,8 @@ def test_decoders_of_transformers(ctx: Context, kernel: str, flags: list[bool], 
     hf = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 16, "use_cache": False}
     if name == "llama":
-        model = hf.LlamaModel(hf.LlamaConfig(**sizes, intermediate_size=32, num_key_value_heads=1))
+        groups = 2 if kernel == "EFFICIENT" else 1  # Eager passes `enable_gqa`, which that kernel lacks.
+        model = hf.LlamaModel(hf.LlamaConfig(**sizes, intermediate_size=32, num_key_value_heads=groups))
     else:
         model = hf.GPT2Model(hf.GPT2Config(**sizes))
     model.to(ctx.device).eval()
