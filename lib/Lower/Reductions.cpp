@@ -463,6 +463,7 @@ void Collectives::exchange(ArrayRef<ValueId> Reductions) {
   if (Communicates) {
     B.addEffect(ir::Fence());
     Values.noteExchange();
+    Tiles.noteExchange();
   }
 
   for (ValueId V : Reductions) {

@@ -140,6 +140,8 @@ State Collectives::startProduct(ValueId V, PointId At, const State &Sums,
 void Collectives::multiplyAsync(Accumulation &A,
                                 ArrayRef<SmallVector<PointId>> Steps,
                                 llvm::MutableArrayRef<State> Sums) {
+  // Up to this depth, a score's softmax takes longer than its products.
+  constexpr int64_t ShortDepth = 128;
   ValueId V = A.V;
   A.Running = mayRunOn(V);
   for (auto [Which, Own] : llvm::enumerate(Sums))
@@ -148,7 +150,7 @@ void Collectives::multiplyAsync(Accumulation &A,
   if (llvm::any_of(llvm::seq<ValueId>(V + 1, F.size()),
                    [&](ValueId Later) { return isStaged(Later); }) &&
       !carries(V))
-    Tiles.awaitTurn();
+    Tiles.awaitTurn(/*Brief=*/tileExtent(V, LoopGraph::Depth) <= ShortDepth);
   else
     Tiles.passTurn();
   if (A.Running)

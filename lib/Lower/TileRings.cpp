@@ -267,7 +267,7 @@ ir::Step TileRings::fetch(const Ring &R, const Expr &Round) const {
   return S;
 }
 
-void TileRings::awaitTurn() {
+void TileRings::awaitTurn(bool Brief) {
   size_t Depth = B.scopes().size() - 1;
   if (Turn || !Depth || K.Code.Threads != 2 * GroupThreads ||
       !K.Code.runs(ir::Pass::TakeTurns))
@@ -280,6 +280,7 @@ void TileRings::awaitTurn() {
                              (countRounds(Depth).first + 1 - Group) % 2});
   Turn = {First + 8 - Group * 8, Depth};
   TookTurns = true;
+  TurnIsBrief = Brief;
 }
 
 void TileRings::passTurn() {

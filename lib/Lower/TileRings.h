@@ -34,9 +34,15 @@ public:
   void leaveRunning(unsigned Count) { Running += Count; }
   /// This is the pass `take_turns`. Two warpgroups that start together would
   /// both multiply, and then both leave the tensor cores idle. So only one at a
-  /// time does the work between two products of a loop.
-  void awaitTurn();
+  /// time does the work between two products of a loop. If that work takes
+  /// longer than the products, a turn is \p Brief and ends at the first
+  /// exchange.
+  void awaitTurn(bool Brief);
   void passTurn();
+  void noteExchange() {
+    if (TurnIsBrief)
+      passTurn();
+  }
   bool TookTurns = false;
   /// Ends the innermost open scope, and refills its ring.
   void finishBody();
@@ -72,6 +78,7 @@ private:
   /// While a warpgroup has the turn, the other's mbarrier and the scope's
   /// depth.
   std::optional<std::pair<Expr, size_t>> Turn;
+  bool TurnIsBrief = false;
 
   SourceElement elementOf(ValueId V, bool Right, PointId At, int64_t Group,
                           const Expr &Across, const Expr &Along);
