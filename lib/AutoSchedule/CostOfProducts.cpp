@@ -264,7 +264,8 @@ static double sharedBytes(const ProductProblem &P, const ProductTiling &C) {
 }
 
 void ProductProblem::estimate(ProductTiling &C) const {
-  constexpr double MaxRegisters = 224, ReservedShared = 2048;
+  // A loop that streams has its next loads in flight, and so spills sooner.
+  constexpr double MaxRegisters = 224, MaxInLoop = 176, ReservedShared = 2048;
   if (C.Stages)
     return estimateStaged(C);
   WarpEffort E = effortOf(*this, C);
@@ -276,8 +277,9 @@ void ProductProblem::estimate(ProductTiling &C) const {
       liveSteps(C) * (Grouped ? divideCeil(Depth, C.warpDepth()) : 1);
   C.ReadsOnce = Rows <= C.rows() && C.RowWarps == 1;
   C.Blocks = tiles(C) * C.Cluster * C.Splits;
-  C.Fits = C.Registers <= MaxRegisters && C.BlocksPerSM &&
-           Shared <= T.sharedPerBlock() * 0.7;
+  C.Fits =
+      C.Registers <= (Steps > 1 && !FeederDepth ? MaxInLoop : MaxRegisters) &&
+      C.BlocksPerSM && Shared <= T.sharedPerBlock() * 0.7;
   if (!C.Fits) {
     C.Micros = 1e12 * C.rows() * C.columns() * C.warpDepth() * C.ways();
     C.BlocksPerSM = 1;

@@ -185,7 +185,7 @@ void ProductSearch::add(ProductTiling C) {
   constexpr double MaxRatio = 1.6;
   P.estimate(C);
   Best = std::min(Best, C.Micros);
-  if (All || C.Micros <= MaxRatio * Best)
+  if ((All && C.Fits) || C.Micros <= MaxRatio * Best)
     Found.push_back(C);
 }
 
