@@ -321,6 +321,39 @@ void KernelEmitter::emit(const ir::Prefetch &S) {
   onlyIf(allLanes(S.From), [&] { gpu::prefetch(B, Address); });
 }
 
+/// The bits of positive floats are ordered as signed integers, and those of
+/// negative ones in reverse as unsigned integers. So a maximum or minimum needs
+/// no loop.
+void KernelEmitter::emitAtomicExtreme(Value *Address, Value *Update,
+                                      bool Least) {
+  using llvm::AtomicRMWInst;
+  constexpr auto Relaxed = llvm::AtomicOrdering::Monotonic;
+  llvm::SyncScope::ID Device = B.getContext().getOrInsertSyncScopeID("device");
+  unsigned Width = Update->getType()->getPrimitiveSizeInBits();
+  Align Bytes(Width / 8);
+  // Most updates lose against what is there already. A NaN must stay, although
+  // its bits may be on the losing side.
+  llvm::LoadInst *Old = B.CreateAlignedLoad(Update->getType(), Address, Bytes);
+  Old->setAtomic(Relaxed, Device);
+  Value *IsNumber = B.CreateFCmpORD(Old, Old);
+  Value *MayWin =
+      Least ? B.CreateFCmpULE(Update, Old) : B.CreateFCmpUGE(Update, Old);
+  MayWin = B.CreateAnd(IsNumber, MayWin);
+  // This NaN wins in both orders.
+  Value *NaN = B.getInt(Least ? llvm::APInt::getAllOnes(Width)
+                              : llvm::APInt::getSignedMaxValue(Width));
+  Value *Bits = B.CreateBitCast(Update, NaN->getType());
+  Bits = B.CreateSelect(B.CreateFCmpUNO(Update, Update), NaN, Bits);
+  Value *Negative = B.CreateIsNeg(Bits);
+  auto Issue = [&](Value *If, AtomicRMWInst::BinOp How) {
+    onlyIf(B.CreateAnd(MayWin, If), [&] {
+      B.CreateAtomicRMW(How, Address, Bits, Bytes, Relaxed, Device);
+    });
+  };
+  Issue(Negative, Least ? AtomicRMWInst::UMax : AtomicRMWInst::UMin);
+  Issue(B.CreateNot(Negative), Least ? AtomicRMWInst::Min : AtomicRMWInst::Max);
+}
+
 void KernelEmitter::emitAtomic(const ir::Store &S, Value *Address,
                                Value *Update) {
   using llvm::AtomicRMWInst;
@@ -339,6 +372,10 @@ void KernelEmitter::emitAtomic(const ir::Store &S, Value *Address,
                           ? (Least ? AtomicRMWInst::Min : AtomicRMWInst::Max)
                           : (Least ? AtomicRMWInst::UMin : AtomicRMWInst::UMax),
                       Address, Update, Bytes, Relaxed, Device);
+    return;
+  }
+  if (S.Atomic != Combiner::Prod) {
+    emitAtomicExtreme(Address, Update, S.Atomic == Combiner::Min);
     return;
   }
   llvm::Type *Word = B.getIntNTy(Bytes.value() * 8);

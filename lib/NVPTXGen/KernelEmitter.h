@@ -154,6 +154,7 @@ struct KernelEmitter {
   void emitCopies(ArrayRef<ir::StepId> Which);
   void emit(const ir::Prefetch &S);
   Value *storedVector(const ir::Store &S);
+  void emitAtomicExtreme(Value *Address, Value *Update, bool Least);
   void emitAtomic(const ir::Store &S, Value *Address, Value *Update);
   void emit(const ir::Store &S);
 };

@@ -692,6 +692,19 @@ TEST(NumericsTest, PowerKeepsItsBoundWhereTheLogarithmIsMagnified) {
   llvm::outs() << llvm::format("Worst error in ulps: %.3f\n", Worst);
 }
 
+TEST(NumericsTest, AtomicExtremesOrderEverySpecialValue) {
+  for (DType Type : {DType::F32, DType::F64})
+    for (StringRef Combine : {"max", "min"}) {
+      auto [Table, First, Second] = operands(Type, 64);
+      std::string Inputs = llvm::formatv(
+          "t: {0}[{1}], a: {0}[{1}], b: {0}[{1}]", nameOf(Type), Table.size());
+      std::string Body = llvm::formatv("return index_put(t, [arange({0}) % "
+                                       "{1}], concatenate([a, b]), op={2})",
+                                       2 * Table.size(), Table.size(), Combine);
+      checkProgram(program(Inputs, Body), {.Inputs = {Table, First, Second}});
+    }
+}
+
 TEST(NumericsTest, FunctionsReadNoTableFromConstantMemory) {
   // The lanes of a warp would take turns.
   EXPECT_THAT(Compiled(program("x: f64[64]", "return log(x)")).emit("ptx"),
