@@ -81,6 +81,7 @@ struct Simplifier : GraphRewriter {
   ValueId unrollReduction(const Node &N);
   std::optional<ValueId> mergeMaxAndSum(const Node &N);
   std::optional<ValueId> splitScan(const Node &N);
+  std::optional<ValueId> shortenScan(ValueId V);
   std::optional<ValueId> foldScatter(const Node &N);
   ValueId expandMatmul(const Node &N);
   std::optional<ValueId> pairProductWithSum(ValueId V);
@@ -355,6 +356,25 @@ std::optional<ValueId> Simplifier::splitScan(const Node &N) {
   return cast(pad(reshape(Result, Flat), Identity, N.Extents), N.Type);
 }
 
+/// The start of a scan is the scan of the start. An exclusive scan, which is
+/// written with one element too many, can then share loops with its readers.
+std::optional<ValueId> Simplifier::shortenScan(ValueId V) {
+  Node Slice = Old[V];
+  if (Slice.Opcode != Op::Slice || Options.Scheduled || isEmpty(Slice) ||
+      Uses[Slice.Operands[0]] > 1 || Old[Slice.Operands[0]].Opcode != Op::Scan)
+    return std::nullopt;
+  Node Scan = Old[Slice.Operands[0]];
+  int64_t Axis = Scan.Axes[0];
+  if (Scan.Operands.size() > 1 || Slice.Offsets[Axis] != 0 ||
+      Slice.Axes[Axis] != 1)
+    return std::nullopt;
+  Slice.Operands = {Map[Scan.Operands[0]]};
+  Slice.Type = G[Slice.Operands[0]].Type;
+  Scan.Extents = Slice.Extents;
+  Scan.Operands = {make(std::move(Slice))};
+  return make(std::move(Scan));
+}
+
 /// If a computed target has one update for each line, every element can select
 /// its own update, so the target need not be stored.
 std::optional<ValueId> Simplifier::foldScatter(const Node &N) {
@@ -517,9 +537,10 @@ Graph Simplifier::run(bool Pair) {
         N.Combine = Combiner::MaxSumExp;
         N.Operands.push_back(G.add(Old[One->second]));
       }
-    std::optional<ValueId> Paired =
-        Pair && !isEmpty(N) ? pairProductWithSum(V) : std::nullopt;
-    ValueId New = Paired ? *Paired : make(std::move(N));
+    std::optional<ValueId> Merged = shortenScan(V);
+    if (!Merged && Pair && !isEmpty(N))
+      Merged = pairProductWithSum(V);
+    ValueId New = Merged ? *Merged : make(std::move(N));
     if (Old[V].Opcode == Op::Select)
       for (const Output &O : Old.Outputs)
         if (O.Value == V && O.Updates)
