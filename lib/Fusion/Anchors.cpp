@@ -52,7 +52,10 @@ struct AnchorFinder {
   void capWork(ValueId V);
   void capParameters(ValueId V);
   void growCone(ValueId V);
+  bool isShared(ValueId V) const { return Reads[V] > 1 + 1e-9; }
+  bool followsItsOperand(ValueId V) const;
   bool isBetterRead(ValueId V) const;
+  bool savesLoads(ValueId V) const;
   void findSources(ValueId Anchor);
 };
 } // namespace
@@ -188,6 +191,13 @@ void AnchorFinder::growCone(ValueId V) {
   Own.NestedReshapes += regroups(G.nodes(), V);
 }
 
+/// Whether \p V's operand is better stored than \p V. A narrow value takes less
+/// memory, and a matrix instruction can use it.
+bool AnchorFinder::followsItsOperand(ValueId V) const {
+  return isView(G[V].Opcode) ||
+         ((Expanded[V] || Cones[V].FollowsMatmul) && widens(G.nodes(), V));
+}
+
 /// Whether \p V's readers should not compute it themselves.
 bool AnchorFinder::isBetterRead(ValueId V) const {
   const Node &N = G[V];
@@ -202,9 +212,7 @@ bool AnchorFinder::isBetterRead(ValueId V) const {
   if (Own.NestedReshapes >= Frame::MaxNestedReshapes ||
       (Uses[V] > 1 && Own.Work > 2 * MaxRecomputed))
     return true;
-  // The narrow value takes less memory, and a matrix instruction can use it.
-  if (isView(N.Opcode) ||
-      ((Expanded[V] || Own.FollowsMatmul) && widens(G.nodes(), V)))
+  if (followsItsOperand(V))
     return false;
   // A matmul's epilogue costs nothing, while each reader would load all that
   // went into it.
@@ -213,13 +221,17 @@ bool AnchorFinder::isBetterRead(ValueId V) const {
   // What follows a reduction is finished before a broadcast repeats it.
   if (Expanded[V] && (Own.Reduces || Own.Work > MaxRecomputed))
     return true;
-  double Elements = Sizes.extentHint(product(N.Extents)), Reread = 0;
-  for (ValueId Leaf : Own.Leaves)
-    Reread +=
-        std::min(bytesOf(G[Leaf], Sizes), Elements * sizeOf(G[Leaf].Type));
-  return Reads[V] > 1 + 1e-9 &&
-         (Own.Work > MaxRecomputed ||
-          Reread > 1.5 * bytesOf(N, Sizes) + LaunchBytes);
+  return isShared(V) && Own.Work > MaxRecomputed;
+}
+
+/// Whether \p V's readers would each load much more to compute it.
+bool AnchorFinder::savesLoads(ValueId V) const {
+  if (!isShared(V) || Overwritten[V] || followsItsOperand(V))
+    return false;
+  double Reread = 0;
+  for (ValueId Leaf : Cones[V].Leaves)
+    Reread += bytesFor(G[V], G[Leaf], Sizes);
+  return Reread > 1.5 * bytesOf(G[V], Sizes) + LaunchBytes;
 }
 
 /// What \p Anchor reads becomes an anchor in turn.
@@ -247,7 +259,8 @@ void AnchorFinder::findSources(ValueId Anchor) {
 std::vector<Anchoring>
 weft::findAnchors(const Graph &G, StrideLookup StridesOf,
                   llvm::function_ref<bool(ValueId)> IsWindow,
-                  const Guards &Sizes, const Refusals &Refused) {
+                  const Guards &Sizes, const Refusals &Refused,
+                  const llvm::DenseSet<ValueId> &Reloaded) {
   AnchorFinder Finder{G, StridesOf, Sizes, Refused};
   for (const Output &O : G.Outputs)
     if (!isEmpty(G[O.Value]) && !IsWindow(O.Value))
@@ -256,7 +269,10 @@ weft::findAnchors(const Graph &G, StrideLookup StridesOf,
     Finder.noteOperands(V);
   for (ValueId V = 0; V < G.size(); ++V) {
     Finder.growCone(V);
-    Finder.Values[V].IsRead |= Finder.isBetterRead(V);
+    Anchoring &Own = Finder.Values[V];
+    Own.IsRead |= Finder.isBetterRead(V);
+    if (!Own.IsRead && !Reloaded.contains(V))
+      Own.IsRead = Own.SavesLoads = Finder.savesLoads(V);
   }
   for (ValueId V = G.size(); V--;)
     if (Finder.Values[V].IsAnchor)

@@ -14,6 +14,8 @@ struct Anchoring {
   bool IsAnchor = false; ///< It starts in a segment of its own.
   bool IsRead = false;   ///< Readers load it rather than compute it.
   bool MustStore = false;
+  /// It is read only because it is smaller than what it is computed from.
+  bool SavesLoads = false;
   ValueId Updates = NoValue; ///< The input that it overwrites.
   /// For an anchor: the anchors and inputs that it reads.
   SmallVector<ValueId, 2> Sources;
@@ -25,13 +27,21 @@ inline double bytesOf(const Node &N, const Guards &Sizes) {
   return double(Sizes.extentHint(product(N.Extents))) * sizeOf(N.Type);
 }
 
+/// The bytes of \p Source that are loaded to compute \p N.
+inline double bytesFor(const Node &N, const Node &Source, const Guards &Sizes) {
+  return std::min(bytesOf(Source, Sizes),
+                  double(Sizes.extentHint(product(N.Extents))) *
+                      sizeOf(Source.Type));
+}
+
 /// An anchor is a value that starts a segment: an output that is not a window,
 /// a reduction, scan, scatter or matmul, or a value that is too expensive to
-/// recompute. All other values are computed wherever they are read.
+/// recompute. All other values are computed wherever they are read. So are
+/// those in \p Reloaded, even if that takes more loads.
 std::vector<Anchoring> findAnchors(const Graph &G, StrideLookup StridesOf,
                                    llvm::function_ref<bool(ValueId)> IsWindow,
-                                   const Guards &Sizes,
-                                   const Refusals &Refused);
+                                   const Guards &Sizes, const Refusals &Refused,
+                                   const llvm::DenseSet<ValueId> &Reloaded);
 } // namespace weft
 
 #endif // WEFT_LIB_FUSION_ANCHORS_H

@@ -75,6 +75,7 @@ struct Segmenter {
   void closeChain(ValueId Total);
   void recomputeInMatmuls(unsigned Id);
   Segmentation run();
+  bool isStoredInVain(ValueId V) const;
 };
 } // namespace
 
@@ -479,12 +480,52 @@ Segmentation Segmenter::run() {
   return Result;
 }
 
+/// Whether the kernels that load \p V would move fewer bytes if they computed
+/// it. They may load some of its sources anyway.
+bool Segmenter::isStoredInVain(ValueId V) const {
+  const Value &Info = Values[V];
+  if (!Info.SavesLoads || !Info.IsAnchor || Info.MustStore)
+    return false;
+  llvm::SmallSetVector<unsigned, 4> Others;
+  for (ValueId Reader : Info.Readers)
+    Others.insert(groupOf(Reader));
+  Others.remove(Info.Group);
+  if (Others.empty() || hasMatmul(Info.Group) ||
+      llvm::any_of(Others, [&](unsigned Id) { return hasMatmul(Id); }))
+    return false;
+  double Added = 0;
+  for (ValueId Source : Info.Sources) {
+    auto IsLoadedBy = [&](unsigned Id) {
+      return llvm::any_of(Values[Source].Readers,
+                          [&](ValueId R) { return groupOf(R) == Id; });
+    };
+    size_t Loading = llvm::count_if(Others, IsLoadedBy);
+    Added += bytesFor(G[V], G[Source], Sizes) * (Others.size() - Loading);
+    if (groupOf(Source) == Info.Group && !Values[Source].MustStore && !Loading)
+      Added += bytes(Source);
+  }
+  return Added < bytes(V) * (1 + Others.size());
+}
+
 Segmentation weft::segment(const Graph &G, StrideLookup StridesOf,
                            llvm::function_ref<bool(ValueId)> IsWindow,
                            const Guards &Sizes, const Refusals &Refused,
                            bool FixedOrder, FrameCheck Check) {
-  Segmenter S{G, StridesOf, Sizes, Refused, FixedOrder, Check};
-  for (Anchoring &One : findAnchors(G, StridesOf, IsWindow, Sizes, Refused))
-    S.Values.push_back({std::move(One)});
-  return S.run();
+  // Only the segments show which stores do not pay, so a second round does
+  // without those.
+  llvm::DenseSet<ValueId> Reloaded;
+  for (;;) {
+    Segmenter S{G, StridesOf, Sizes, Refused, FixedOrder, Check};
+    for (Anchoring &One :
+         findAnchors(G, StridesOf, IsWindow, Sizes, Refused, Reloaded))
+      S.Values.push_back({std::move(One)});
+    Segmentation Result = S.run();
+    if (!Reloaded.empty())
+      return Result;
+    for (ValueId V = 0; V < G.size(); ++V)
+      if (S.isStoredInVain(V))
+        Reloaded.insert(V);
+    if (Reloaded.empty())
+      return Result;
+  }
 }
