@@ -75,6 +75,7 @@ struct Segmenter {
   void closeChain(ValueId Total);
   void recomputeInMatmuls(unsigned Id);
   Segmentation run();
+  bool isStoredForLoads(ValueId V) const;
   bool isStoredInVain(ValueId V) const;
 };
 } // namespace
@@ -310,13 +311,20 @@ void Segmenter::place(ValueId Anchor) {
   auto Trials = Saved.takeVector();
   llvm::stable_sort(Trials,
                     [](auto &A, auto &B) { return A.second > B.second; });
+  SmallVector<unsigned> Blocked;
   for (auto [Other, Bytes] : ArrayRef(Trials).take_front(MaxTrials))
     if (ValueId Member = Groups[Other].Members[0];
         Values[Member].InChain != Info.InChain)
       Postponed.push_back({Member, Anchor});
     else if (Info.InChain || !hasMatmul(Other) ||
-             !normalizesRows(Anchor, Other))
+             !normalizesRows(Anchor, Other)) {
+      if (hasDetour({Other, groupOf(Anchor)}))
+        Blocked.push_back(Other);
       tryMerge(Other, Anchor);
+    }
+  // The group that lay in between may have joined since.
+  for (unsigned Other : Blocked)
+    tryMerge(Other, Anchor);
 }
 
 /// Adds to \p Nest the groups on the ways from \p V back to the nearest
@@ -480,29 +488,39 @@ Segmentation Segmenter::run() {
   return Result;
 }
 
+/// Whether \p V is cheap, and is stored only to save another kernel loads.
+bool Segmenter::isStoredForLoads(ValueId V) const {
+  const Value &Info = Values[V];
+  return Info.SavesLoads && !Info.MustStore &&
+         llvm::any_of(Info.Readers,
+                      [&](ValueId R) { return groupOf(R) != Info.Group; });
+}
+
 /// Whether the kernels that load \p V would move fewer bytes if they computed
-/// it. They may load some of its sources anyway.
+/// it. They may load some of its sources anyway, or for other such values too.
 bool Segmenter::isStoredInVain(ValueId V) const {
   const Value &Info = Values[V];
-  if (!Info.SavesLoads || !Info.IsAnchor || Info.MustStore)
+  if (!isStoredForLoads(V) || hasMatmul(Info.Group))
     return false;
   llvm::SmallSetVector<unsigned, 4> Others;
   for (ValueId Reader : Info.Readers)
     Others.insert(groupOf(Reader));
   Others.remove(Info.Group);
-  if (Others.empty() || hasMatmul(Info.Group) ||
-      llvm::any_of(Others, [&](unsigned Id) { return hasMatmul(Id); }))
+  if (llvm::any_of(Others, [&](unsigned Id) { return hasMatmul(Id); }))
     return false;
   double Added = 0;
   for (ValueId Source : Info.Sources) {
-    auto IsLoadedBy = [&](unsigned Id) {
-      return llvm::any_of(Values[Source].Readers,
-                          [&](ValueId R) { return groupOf(R) == Id; });
-    };
-    size_t Loading = llvm::count_if(Others, IsLoadedBy);
-    Added += bytesFor(G[V], G[Source], Sizes) * (Others.size() - Loading);
+    ArrayRef<ValueId> Readers = Values[Source].Readers;
+    size_t Loading = llvm::count_if(Others, [&](unsigned Id) {
+      return llvm::any_of(Readers, [&](ValueId R) { return groupOf(R) == Id; });
+    });
+    double Bytes = bytesFor(G[V], G[Source], Sizes) * (Others.size() - Loading);
     if (groupOf(Source) == Info.Group && !Values[Source].MustStore && !Loading)
-      Added += bytes(Source);
+      Bytes += bytes(Source);
+    Added += Bytes / llvm::count_if(Groups[Info.Group].Members, [&](ValueId M) {
+               return llvm::is_contained(Values[M].Sources, Source) &&
+                      isStoredForLoads(M);
+             });
   }
   return Added < bytes(V) * (1 + Others.size());
 }
