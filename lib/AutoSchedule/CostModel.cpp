@@ -130,10 +130,27 @@ static double instructionsOf(const Fragment &F, const IdModel &Ids, ValueId V,
   }
 }
 
+/// The factors of the loops along which each value changes. One that has other
+/// factors is wanted at new positions only where its readers are.
+static std::vector<FactorList> findChanges(const Fragment &F,
+                                           const Frame &Loops) {
+  VaryingFactors Varying(F.Nodes, Loops.Ids);
+  std::vector<FactorList> Changes(F.size());
+  for (ValueId V = F.size(); V--;) {
+    if (isSubset(Loops.Ids.factors(V), Loops.Order))
+      Changes[V] = Varying[V];
+    else if (isAnchor(F, V))
+      Changes[V] = Loops.Order;
+    for (ValueId Operand : F[V].Operands)
+      Changes[Operand].append(without(Changes[V], Changes[Operand]));
+  }
+  return Changes;
+}
+
 void CostModel::countWork() {
   std::vector<bool> Kept = findKeptTensors(F, Loops, &LiveBytes);
   std::vector<unsigned> Depth = findDepths(F);
-  VaryingFactors Varying(F.Nodes, Loops.Ids);
+  std::vector<FactorList> Changes = findChanges(F, Loops);
   for (ValueId V = 0; V < F.size(); ++V) {
     const Node &N = F[V];
     const Frame::Role &Role = Loops.Roles[V];
@@ -162,9 +179,8 @@ void CostModel::countWork() {
     double Instructions = instructionsOf(F, Loops.Ids, V, K);
     (PerElement ? Work : RowWork) += Instructions;
     Rework += Kept[V] ? Instructions : 0;
-    if (!Loops.Reductions && !Loops.Scans &&
-        isSubset(Loops.Ids.factors(V), Loops.Order))
-      SharedWork.push_back({Instructions, without(Loops.Order, Varying[V])});
+    if (PerElement && !isCollective(N))
+      SharedWork.push_back({Instructions, without(Loops.Order, Changes[V])});
   }
 }
 
@@ -173,6 +189,14 @@ double CostModel::workWithout(const FactorList &Factors) const {
   for (const auto &[Instructions, Constant] : SharedWork)
     Sum += isSubset(Factors, Constant) ? Instructions : 0;
   return Sum;
+}
+
+int64_t CostModel::codeOfElement(const Tiling &C) const {
+  double Shared = C.Pieces.empty() ? 0 : workWithout(C.Pieces);
+  if (!Shared)
+    return Loops.Work;
+  double Own = std::min<double>(Work - Shared, Loops.Work);
+  return Own + (Loops.Work - Own) / extent(C.Pieces);
 }
 
 int64_t CostModel::extent(ArrayRef<Factor> Factors) const {
@@ -211,7 +235,8 @@ CostModel::Geometry CostModel::geometryOf(const Tiling &C) const {
                  ? std::min<int64_t>(G.Across & -G.Across, Target::WarpSize)
                  : 1;
   G.Elements = C.Vector * C.OuterUnroll * C.InnerUnroll * G.Pieces;
-  G.Rows = C.outerVector() * C.OuterUnroll;
+  G.Rows =
+      C.outerVector() * C.OuterUnroll * extent(common(C.Pieces, Loops.Outer));
   G.Columns = LateStates * G.Elements / C.OuterUnroll;
 
   double Tiles;
@@ -394,7 +419,7 @@ CostModel::Trial::Effort CostModel::Trial::effort() const {
                  C.InnerUnroll;
 
   double Work = Model.Work;
-  if (!C.Outer.empty() && !C.Transposes) {
+  if (!C.Outer.empty() && !C.Transposes && !Model.States) {
     Factor Last = C.Outer.back(), Reused = C.Reuse.value_or(Last);
     // A vector that may straddle two rows shares nothing.
     bool Straddles = C.Outer.size() > 1 && Model.extent(Last) % C.Vector;
@@ -404,6 +429,9 @@ CostModel::Trial::Effort CostModel::Trial::effort() const {
             Model.workWithout({Reused}) * InUnroll -
             Model.workWithout({Last, Reused}) * InVector * InUnroll;
   }
+
+  if (G.Pieces > 1 && Work > 0)
+    Work *= 1 - Model.workWithout(C.Pieces) / Model.Work * (1 - 1.0 / G.Pieces);
 
   Effort E;
   E.Passes = C.Keep == Tiling::Computed ? 0 : Model.Exchanges;

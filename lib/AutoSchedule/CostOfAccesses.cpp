@@ -317,10 +317,17 @@ double CostModel::TrafficCounter::countVectors(const Access &A) {
   }
   if (A.movesAlong(C.Inner))
     Vectors *= C.InnerUnroll;
-  if (A.movesAlong(C.Pieces) &&
-      (A.IsStore || !Loops.Roles[A.Tensor].Recomputed))
-    Vectors *= G.Pieces;
-  return Vectors;
+  if (!A.movesAlong(C.Pieces))
+    return Vectors;
+  if (A.IsStore || !Loops.Roles[A.Tensor].Recomputed)
+    return Vectors * G.Pieces;
+  if (!isSubset(C.Pieces, Loops.Ids.factors(A.Tensor)))
+    return Vectors;
+  // Each other access of the tensor has counted one of the pieces.
+  int64_t Others = llvm::count_if(Loops.Accesses, [&](const Access &B) {
+    return &B != &A && B.Tensor == A.Tensor;
+  });
+  return Vectors * std::max<int64_t>(G.Pieces - Others, 1);
 }
 
 /// Whether the vectorizer will cut \p A's vectors, which are aligned only to

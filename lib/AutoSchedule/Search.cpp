@@ -43,9 +43,10 @@ bool Candidates::add(Tiling &C) {
   int64_t Elements = C.Vector * C.OuterUnroll * C.InnerUnroll * Pieces;
   // This limit on a thread's unrolled instructions keeps the code small.
   constexpr int64_t MaxInstructions = 2560;
+  int64_t Work = Model.codeOfElement(C);
   if (C.block() > Target::MaxBlock ||
-      Elements > std::clamp<int64_t>(MaxInstructions / (Model.Loops.Work + 1),
-                                     Pieces, 128) ||
+      Elements >
+          std::clamp<int64_t>(MaxInstructions / (Work + 1), Pieces, 128) ||
       !Model.estimate(C))
     return false;
   // A tiling that is this many times slower is of no interest, even to a sweep.
@@ -173,23 +174,39 @@ static void searchPointwise(Candidates &Found, Tiling C) {
       }
 }
 
-/// If the innermost factor is short and read at other positions, as are the
-/// components of a cross product, a thread may take all of it. Each element is
-/// then loaded once, and its position is a constant.
-static void searchWholePoints(Candidates &Found, Tiling C) {
-  constexpr int64_t MaxComponents = 4;
-  const Frame &Loops = Found.Model.Loops;
-  if (C.Outer.size() < 2 || !C.Pieces.empty() ||
-      C.Outer.back() != Loops.Order.back() ||
-      !Loops.extent(C.Outer.back()).isConstant() ||
-      Found.Model.extent(C.Outer.back()) > MaxComponents ||
-      llvm::none_of(Loops.Accesses, [&](const Access &A) {
-        return Loops.isLarge(A) && A.stride(C.Outer.back()) &&
-               Loops.Roles[A.Tensor].Recomputed;
-      }))
-    return;
-  C.Pieces = {C.Outer.pop_back_val()};
-  searchPointwise(Found, C);
+/// Finds a short outer factor that a thread may take whole, because it is read
+/// at other positions or counts the pieces of a concatenation. Such are the
+/// components of a cross product, the classes of a softmax and a stack. Each
+/// element is then loaded and computed once, and its position is a constant.
+static std::optional<Factor> findComponents(const CostModel &Model,
+                                            const Tiling &C) {
+  constexpr int64_t MaxInnermost = 4, MaxComponents = 16;
+  const Frame &Loops = Model.Loops;
+  if (Loops.Order.size() < 2 || !C.Pieces.empty() || Loops.Scans ||
+      Loops.LateReductions || Loops.KeepsRows || Loops.References.size() > 1)
+    return std::nullopt;
+  FactorList Stacked;
+  for (auto [V, N] : llvm::enumerate(Model.F.Nodes))
+    if (N.Opcode == Op::Concatenate)
+      Stacked.append(Loops.Ids.factors(V, N.Axes));
+  for (Factor X : llvm::reverse(C.Outer)) {
+    bool Innermost = X == Loops.Order.back();
+    if (!Loops.extent(X).isConstant() || (Innermost && Loops.Reductions) ||
+        Model.extent(X) > (Innermost ? MaxInnermost : MaxComponents))
+      continue;
+    auto IsReadElsewhere = [&](const Access &A) {
+      if (!Loops.isLarge(A) || !A.stride(X) ||
+          !Loops.Roles[A.Tensor].Recomputed)
+        return false;
+      return Innermost || llvm::any_of(Loops.Accesses, [&](const Access &B) {
+               return B.Tensor == A.Tensor && !B.stride(X);
+             });
+    };
+    if (llvm::is_contained(Stacked, X) ||
+        llvm::any_of(Loops.Accesses, IsReadElsewhere))
+      return X;
+  }
+  return std::nullopt;
 }
 
 std::vector<Tiling> Candidates::rank() {
@@ -236,9 +253,14 @@ std::vector<Tiling> weft::enumerateTilings(const TilingProblem &P,
   bool HasRows = P.Loops.Reductions || P.Loops.Scans;
   if (HasRows && P.FixedOrder)
     return tileInFixedOrder(Found.Model);
-  (HasRows ? searchRows : searchPointwise)(Found, groupFactors(Found.Model));
-  if (!HasRows)
-    searchWholePoints(Found, groupFactors(Found.Model));
+  auto Search = HasRows ? searchRows : searchPointwise;
+  Tiling Axes = groupFactors(Found.Model);
+  Search(Found, Axes);
+  if (std::optional<Factor> Components = findComponents(Found.Model, Axes)) {
+    llvm::erase(Axes.Outer, *Components);
+    Axes.Pieces = {*Components};
+    Search(Found, Axes);
+  }
   // A reduction over all axes can take any tile.
   if (!HasRows || (P.Loops.Outer.empty() && P.Loops.canSplit() && P.MaySplit))
     searchTransposes(Found);

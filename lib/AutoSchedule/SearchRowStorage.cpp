@@ -38,7 +38,7 @@ void StorageSearch::stream(Tiling C) {
       continue;
     if (Loops.Scans && Each > C.InnerUnroll)
       prefetch(C);
-    else if (!Loops.Scans && (Unroll > 1 || Each <= 8))
+    else if (!Loops.Scans && (Unroll > 1 || !C.Pieces.empty() || Each <= 8))
       spreadOverBlocks(C, Tiles, divideCeil(Each, C.InnerUnroll));
   }
 }

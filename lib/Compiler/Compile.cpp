@@ -199,7 +199,8 @@ static Error blame(Refusals &Refused, const Kernel &K, Error Why) {
 }
 
 /// Leaves the simplified graph in \p G. Where it has short reductions, it is
-/// scheduled with and without them, and the faster stands.
+/// scheduled with them, without the shortest and without all, and the fastest
+/// stands.
 static Expected<AutoSchedule>
 simplifyAndSchedule(Graph &G, const std::vector<Command> *Commands,
                     Guards Sizes, const Target &T,
@@ -217,17 +218,27 @@ simplifyAndSchedule(Graph &G, const std::vector<Command> *Commands,
   };
   Expected<AutoSchedule> Plain = Search(G, Refused);
   if (!Plain || !Refused.empty() || Options.BatchInvariant ||
-      Sizes.hasOpenSymbols() || !hasShortReductions(G))
+      Sizes.hasOpenSymbols())
     return Plain;
-  Rewrites.UnrollsReductions = true;
-  Graph Unrolled = simplify(std::move(Given), Rewrites, Sizes);
-  Refusals Ignored;
-  std::optional<AutoSchedule> Other =
-      llvm::expectedToOptional(Search(Unrolled, Ignored));
-  if (!Other || Other->Micros >= Plain->Micros)
-    return Plain;
-  G = std::move(Unrolled);
-  return std::move(*Other);
+  std::optional<AutoSchedule> Best = std::move(*Plain);
+  std::optional<Graph> BestForm;
+  for (size_t Tried = 0; int64_t Length : {8, 16}) {
+    size_t Count = countShortReductions(G, Length);
+    if (Count == std::exchange(Tried, Count))
+      continue;
+    Rewrites.UnrolledLength = Length;
+    Graph Unrolled = simplify(Given, Rewrites, Sizes);
+    Refusals Ignored;
+    std::optional<AutoSchedule> Other =
+        llvm::expectedToOptional(Search(Unrolled, Ignored));
+    if (Other && Other->Micros < Best->Micros) {
+      Best.emplace(std::move(*Other));
+      BestForm = std::move(Unrolled);
+    }
+  }
+  if (BestForm)
+    G = std::move(*BestForm);
+  return std::move(*Best);
 }
 
 Expected<Compilation::Stages>

@@ -23,17 +23,17 @@ static Expr reducedLength(const Graph &G, const Node &N) {
   return Length;
 }
 
-static bool isShortReduction(const Graph &G, const Node &N) {
-  constexpr int64_t MaxLength = 8;
+static bool isShortReduction(const Graph &G, const Node &N, int64_t MaxLength) {
   return N.Opcode == Op::Reduce && N.Operands.size() == 1 &&
          !(G[N.Operands[0]].Opcode == Op::Mul && G[N.Operands[0]].Bits) &&
          reducedLength(G, N).isConstant() &&
          reducedLength(G, N).constant() <= MaxLength;
 }
 
-bool weft::hasShortReductions(const Graph &G) {
-  return llvm::any_of(G.nodes(),
-                      [&](const Node &N) { return isShortReduction(G, N); });
+size_t weft::countShortReductions(const Graph &G, int64_t MaxLength) {
+  return llvm::count_if(G.nodes(), [&](const Node &N) {
+    return isShortReduction(G, N, MaxLength);
+  });
 }
 
 ValueId weft::findStatistic(const Graph &G, ValueId V, Combiner Combine,
@@ -277,7 +277,7 @@ std::optional<ValueId> Simplifier::foldReduce(Node N) {
   Expr Length = reducedLength(G, N);
   if (Length == 1 && !normalizes(N.Combine))
     return cast(reshape(Source, N.Extents), N.Type);
-  if (Options.UnrollsReductions && isShortReduction(G, N))
+  if (isShortReduction(G, N, Options.UnrolledLength))
     return unrollReduction(N);
   // Up to this length, a block can keep a row's exponentials in registers.
   constexpr int64_t LongRow = 8192;

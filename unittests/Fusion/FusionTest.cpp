@@ -217,7 +217,7 @@ TEST(SegmenterTest, EachCutHasItsReason) {
   } Cases[] = {
       {"x: f32[2, 150, 120]", "s = sum(x, 1, true); return max(x * s, 2)",
        "cut at s: the reductions run over different axes", 2},
-      {"x: f32[32, 9]", "s = sum(x, 1); return s[1:] - s[:-1]",
+      {"x: f32[32, 17]", "s = sum(x, 1); return s[1:] - s[:-1]",
        "cut at s: a reduction is read at positions other than its own", 2},
       {"x: f32[8, 64]", "s = cumsum(x, 1); return max(s, 1)",
        "cut at s: a scan cannot share its loops with a reduction", 2},

@@ -29,9 +29,11 @@ public:
   /// each lane from its staged rows.
   double bankPasses(const Tiling &C, int64_t ElementBytes) const;
 
-  /// The instructions for one element of a pointwise frame that its neighbours
-  /// along all of \p Factors share.
+  /// The instructions for one element that its neighbours along all of
+  /// \p Factors share.
   double workWithout(const FactorList &Factors) const;
+  /// Frame::Work for each element of a thread that has \p C's pieces.
+  int64_t codeOfElement(const Tiling &C) const;
 
   const Coefficients &K;
   double Bytes = 0;         ///< The bytes that must pass through DRAM.

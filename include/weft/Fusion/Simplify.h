@@ -12,8 +12,8 @@ struct SimplifyOptions {
   bool LibraryMatmul = false;
   /// No rewrite may make the order of a sum depend on the other axes' sizes.
   bool FixedOrder = false;
-  /// Whether each short reduction becomes elementwise ops on slices.
-  bool UnrollsReductions = false;
+  /// Reductions of up to this many elements become elementwise ops on slices.
+  int64_t UnrolledLength = 0;
   /// Set if there is a schedule block: the names that it uses. Then these and
   /// all other named tensors survive, and no rewrite depends on sizes.
   std::optional<llvm::StringSet<>> Scheduled;
@@ -23,8 +23,9 @@ struct SimplifyOptions {
 /// and separates the buffers. Simplifying the result changes nothing.
 Graph simplify(Graph G, const SimplifyOptions &Options, const Guards &Sizes);
 
-/// Whether SimplifyOptions::UnrollsReductions would change \p G.
-bool hasShortReductions(const Graph &G);
+/// The reductions that a SimplifyOptions::UnrolledLength of \p MaxLength would
+/// rewrite.
+size_t countShortReductions(const Graph &G, int64_t MaxLength);
 
 /// Adds copies, until every tensor that needs a buffer of its own has one:
 ///
