@@ -191,8 +191,8 @@ void ThreadSearch::stageShortRows(Tiling C) {
   Expr Length = Loops.extent(C.Inner);
   if (!C.AlongInner || C.Persistent || !C.Pieces.empty() ||
       !Length.isConstant() || Length.constant() > MaxLength ||
-      Length.constant() % Model.Widest == 0 || C.Outer.empty() ||
-      Loops.References.size() > 1 || Loops.Scans || Model.Bytes < ManyBytes)
+      Length.constant() % Model.Widest == 0 || C.Outer.empty() || Loops.Scans ||
+      Model.Bytes < ManyBytes)
     return;
   FactorList All = joined(C.Outer, C.Inner);
   for (const Access &A : Loops.Accesses)

@@ -376,8 +376,9 @@ void TilingWriter::run() {
     if (C.Pitch && !C.Transposes && !I)
       alignRows(W);
     divideAmongBlocks(W);
-    for (auto &[Name, Width] : Staged)
-      divideStaged(W.copyTo(Name), Width);
+    if (!I)
+      for (auto &[Name, Width] : Staged)
+        divideStaged(W.copyTo(Name), Width);
     divideAmongThreads(W);
     W.parallelize(kindOf);
     if (Staged.empty() && Loops.References.size() == 1)
