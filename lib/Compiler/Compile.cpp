@@ -198,9 +198,8 @@ static Error blame(Refusals &Refused, const Kernel &K, Error Why) {
   return Result;
 }
 
-/// Leaves the simplified graph in \p G. Where it has short reductions, it is
-/// scheduled with them, without the shortest and without all, and the fastest
-/// stands.
+/// Leaves the simplified graph in \p G. Some rewrites of reductions pay only in
+/// some programs, so those are scheduled too, and the fastest form stands.
 static Expected<AutoSchedule>
 simplifyAndSchedule(Graph &G, const std::vector<Command> *Commands,
                     Guards Sizes, const Target &T,
@@ -221,23 +220,24 @@ simplifyAndSchedule(Graph &G, const std::vector<Command> *Commands,
       Sizes.hasOpenSymbols())
     return Plain;
   std::optional<AutoSchedule> Best = std::move(*Plain);
-  std::optional<Graph> BestForm;
-  for (size_t Tried = 0; int64_t Length : {8, 16}) {
-    size_t Count = countShortReductions(G, Length);
-    if (Count == std::exchange(Tried, Count))
-      continue;
-    Rewrites.UnrolledLength = Length;
-    Graph Unrolled = simplify(Given, Rewrites, Sizes);
+  auto Try = [&](const Graph &From, const SimplifyOptions &With) {
+    Graph Form = simplify(From, With, Sizes);
     Refusals Ignored;
     std::optional<AutoSchedule> Other =
-        llvm::expectedToOptional(Search(Unrolled, Ignored));
-    if (Other && Other->Micros < Best->Micros) {
-      Best.emplace(std::move(*Other));
-      BestForm = std::move(Unrolled);
-    }
-  }
-  if (BestForm)
-    G = std::move(*BestForm);
+        llvm::expectedToOptional(Search(Form, Ignored));
+    if (!Other || Other->Micros >= Best->Micros)
+      return;
+    Best.emplace(std::move(*Other));
+    G = std::move(Form);
+    Rewrites = With;
+  };
+  size_t Short = countShortReductions(G, 8), All = countShortReductions(G, 16);
+  SimplifyOptions Unrolling = Rewrites;
+  for (auto [Length, Added] : {std::pair(8, Short), {16, All - Short}})
+    if (Unrolling.UnrolledLength = Length; Added)
+      Try(Given, Unrolling);
+  if (std::optional<Graph> Padded = padReductions(Given))
+    Try(*Padded, Rewrites);
   return std::move(*Best);
 }
 

@@ -27,6 +27,11 @@ Graph simplify(Graph G, const SimplifyOptions &Options, const Guards &Sizes);
 /// rewrite.
 size_t countShortReductions(const Graph &G, int64_t MaxLength);
 
+/// Pads reductions whose extents differ a little, such as the sums of an
+/// image's differences along each axis, so that they can share loops. Returns
+/// nothing if \p G has no such reductions.
+std::optional<Graph> padReductions(const Graph &G);
+
 /// Adds copies, until every tensor that needs a buffer of its own has one:
 ///
 /// - each output is a different value, and not an input;
