@@ -127,6 +127,15 @@ ProductProblem::ProductProblem(const TilingProblem &P, const Coefficients &K)
     if (Stride == 1 && (!AlongDepth || llvm::is_contained(Inner, Innermost)))
       (AlongDepth ? DepthRun : ColumnRun) *= fullVector(*Large);
   }
+  // Strides and fusion may change with the batch, so a fixed order assumes the
+  // usual layout: whole vectors along the depth, or along a chain's columns.
+  if (P.FixedOrder) {
+    AlongDepth = !FeederDepth;
+    DepthRun = 1;
+    (AlongDepth ? DepthRun : ColumnRun) =
+        Target::VectorBytes /
+        sizeOf(Instruction ? Instruction->Operands : F[Sides[0]].Type);
+  }
 
   double Results = double(Batch) * Rows * Columns;
   llvm::SmallDenseMap<ValueId, double> Counted;

@@ -76,7 +76,8 @@ void ProductSearch::chooseLanes(ProductTiling C) {
   C.ColumnRun = cover(std::min(P.ColumnRun, 2 * MaxColumnRun), P.Columns, 1);
   int64_t Deep = nextPowerOfTwo(divideCeil(P.Depth, C.DepthRun)),
           Wide = nextPowerOfTwo(divideCeil(P.Columns, C.ColumnRun));
-  for (int64_t Along : {32, 8}) {
+  // With eight lanes along the depth, a fixed order suits both layouts.
+  for (int64_t Along : {Given.FixedOrder && !chained() ? 8 : 32, 8}) {
     int64_t Rest = C.AlongDepth ? Along : Lanes / std::min(Along, Wide);
     C.DepthLanes = std::min(Rest, Deep);
     C.GroupLanes = P.Grouped && !chained() ? Rest / C.DepthLanes : 1;

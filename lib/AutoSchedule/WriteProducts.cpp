@@ -409,7 +409,8 @@ int64_t ProductWriter::runOfFeeder(ValueId V) const {
   int64_t Run = 1, Length = Out.S.sizes().extentHint(Loops.extent(Own));
   double Most = 0;
   for (const Access &A : Loops.Accesses)
-    if (A.movesAlong(Own) && A.Bytes > Most) {
+    if (A.movesAlong(Own) && !A.movesAlong(Roles.Factors[Contraction::Rows]) &&
+        A.Bytes > Most) {
       Most = A.Bytes;
       Run = fullVector(A);
     }
