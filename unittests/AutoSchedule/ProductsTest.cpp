@@ -75,6 +75,27 @@ TEST(ProductsTest, LayoutsDoNotTellWhoMultiplies) {
   }
 }
 
+// Strides may change with the batch.
+TEST(ProductsTest, FixedOrderIgnoresLayouts) {
+  Device &On = cantFail(testContext()->simulator("sm_90"));
+  for (StringRef Type : {"f32", "bf16"}) {
+    std::vector<HostTensor> Inputs;
+    std::vector<std::vector<double>> Results;
+    for (StringRef Order : {"[0, 1, 2]", "[0, 2, 1]", "[2, 1, 0]"}) {
+      Module M = parsed(
+          program(formatv("x: {0}[2, 3, 200], w: {0}[2, 200, 24] order {1}",
+                          Type, Order)
+                      .str(),
+                  "return matmul(x, w, dtype=f32)"));
+      if (Inputs.empty())
+        Inputs = cantFail(randomInputs(M.Function, {}, 1));
+      Function F(testContext(), M, Invariant);
+      Results.push_back(cantFail(runFunction(F, On, Inputs))[0].values());
+    }
+    EXPECT_TRUE(llvm::all_equal(Results)) << Type.str();
+  }
+}
+
 TEST(ProductsTest, SlicesDoNotMultiplyTheWork) {
   StringRef Inputs = "x: f32[4, 256], w: f32[128, 256]";
   auto BytesRead = [&](StringRef Results) {
