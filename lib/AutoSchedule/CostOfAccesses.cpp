@@ -321,13 +321,18 @@ double CostModel::TrafficCounter::countVectors(const Access &A) {
     return Vectors;
   if (A.IsStore || !Loops.Roles[A.Tensor].Recomputed)
     return Vectors * G.Pieces;
-  if (!isSubset(C.Pieces, Loops.Ids.factors(A.Tensor)))
+  // Each slice of a few has an access of its own.
+  if (Loops.Ids.selectsPiece(C.Pieces.back()))
     return Vectors;
-  // Each other access of the tensor has counted one of the pieces.
+  // An operand of a concatenation has only some of the pieces, and each other
+  // access of the tensor has counted one.
+  int64_t Own = std::ceil(
+      A.Bytes / A.ElementBytes * G.Pieces /
+      Model.extent(llvm::to_vector(llvm::make_first_range(A.Strides))));
   int64_t Others = llvm::count_if(Loops.Accesses, [&](const Access &B) {
     return &B != &A && B.Tensor == A.Tensor;
   });
-  return Vectors * std::max<int64_t>(G.Pieces - Others, 1);
+  return Vectors * std::max<int64_t>(Own - Others, 1);
 }
 
 /// Whether the vectorizer will cut \p A's vectors, which are aligned only to

@@ -220,24 +220,31 @@ simplifyAndSchedule(Graph &G, const std::vector<Command> *Commands,
       Sizes.hasOpenSymbols())
     return Plain;
   std::optional<AutoSchedule> Best = std::move(*Plain);
-  auto Try = [&](const Graph &From, const SimplifyOptions &With) {
+  auto Try = [&](const Graph &From, int64_t Unrolled, double Margin) {
+    SimplifyOptions With = Rewrites;
+    With.UnrolledLength = Unrolled;
     Graph Form = simplify(From, With, Sizes);
     Refusals Ignored;
     std::optional<AutoSchedule> Other =
         llvm::expectedToOptional(Search(Form, Ignored));
-    if (!Other || Other->Micros >= Best->Micros)
+    if (!Other || Other->Micros * Margin >= Best->Micros)
       return;
     Best.emplace(std::move(*Other));
     G = std::move(Form);
     Rewrites = With;
   };
-  size_t Short = countShortReductions(G, 8), All = countShortReductions(G, 16);
-  SimplifyOptions Unrolling = Rewrites;
-  for (auto [Length, Added] : {std::pair(8, Short), {16, All - Short}})
-    if (Unrolling.UnrolledLength = Length; Added)
-      Try(Given, Unrolling);
+  // The cost model counts work once, even if it is done at several positions.
+  // So a form with many slices must win clearly.
+  constexpr int64_t Shortest = 8, Short = 16;
+  constexpr double ManySlicesMargin = 1.15;
+  size_t Fewest = countShortReductions(G, Shortest),
+         Most = countShortReductions(G, Short);
+  if (Fewest)
+    Try(Given, Shortest, /*Margin=*/1);
+  if (Most > Fewest)
+    Try(Given, Short, ManySlicesMargin);
   if (std::optional<Graph> Padded = padReductions(Given))
-    Try(*Padded, Rewrites);
+    Try(*Padded, Rewrites.UnrolledLength, /*Margin=*/1);
   return std::move(*Best);
 }
 
