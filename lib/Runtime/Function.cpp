@@ -34,7 +34,7 @@ struct Function::State {
   GrowingList<Entry> Entries = {};
   MatmulFallback Fallback{Owner};
 
-  CompileOptions optionsFor(Device &On, const Arguments &Args) const;
+  CompileOptions optionsFor(const Arguments &Args) const;
   /// What a first call with \p Args would be compiled for.
   Expected<Binding> bindExactly(const Arguments &Args) const;
   Expected<const Specialization *> add(Device &On, const Arguments &Args,
@@ -74,17 +74,12 @@ static std::string digestOf(const Module &M, const Signature &Ports) {
   return digest(Text);
 }
 
-CompileOptions Function::State::optionsFor(Device &On,
-                                           const Arguments &Args) const {
+CompileOptions Function::State::optionsFor(const Arguments &Args) const {
   const Graph &G = Source.Function;
   CompileOptions Chosen = Options;
   Chosen.AliasViews &= Args.Outputs.empty();
-  // Opening the library is slow, so only a program that has use for it asks.
-  Chosen.LibraryMatmul =
-      Options.LibraryMatmul &&
-      llvm::any_of(G.nodes(),
-                   [](const Node &N) { return N.Opcode == Op::Matmul; }) &&
-      On.hasMatmul();
+  Chosen.LibraryMatmul &= llvm::any_of(
+      G.nodes(), [](const Node &N) { return N.Opcode == Op::Matmul; });
   return Chosen;
 }
 
@@ -104,7 +99,7 @@ Function::State::add(Device &On, const Arguments &Args, bool MayCompile) {
       return Bound.takeError();
     return specialize(
                Shared, **Open,
-               {Source, Digest, Args, *Bound, optionsFor(On, Args), MayCompile})
+               {Source, Digest, Args, *Bound, optionsFor(Args), MayCompile})
         .moveInto(Found);
   };
   if (MayCompile) {
@@ -224,14 +219,13 @@ Expected<Compilation> Function::inspect(Device &On,
   Expected<Binding> Bound = Self->bindExactly(Args);
   if (!Bound)
     return Bound.takeError();
-  return Compilation::create(Bound->apply(source()), Bound->Sizes, On.target(),
-                             Self->optionsFor(On, Args));
+  return planFor(On, Bound->apply(source()), Bound->Sizes,
+                 Self->optionsFor(Args));
 }
 
 Expected<Compilation> Function::inspect(Device &On,
                                         const SymbolValues &Sizes) const {
-  return Compilation::create(source(), Sizes, On.target(),
-                             Self->optionsFor(On, {}));
+  return planFor(On, source(), Sizes, Self->optionsFor({}));
 }
 
 //===----------------------------------------------------------------------===//

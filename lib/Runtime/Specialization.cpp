@@ -28,7 +28,7 @@ static void transfer(Specialization &S,
     Length(List);
     Copy(reinterpret_cast<char *>(List.data()), List.size() * sizeof(List[0]));
   };
-  Numbers(S.Launcher.NumValues, S.Rule, S.NeedsFlag);
+  Numbers(S.Launcher.NumValues, S.Rule, S.NeedsFlag, S.HadLibrary);
   Array(S.Launcher.Bytes);
   Array(S.Aliases);
   Length(S.Images);
@@ -100,11 +100,31 @@ static Error compileKernel(ContextState &State, OpenDevice &On,
   return Error::success();
 }
 
+Expected<Compilation> weft::planFor(Device &On, const Module &M,
+                                    const SymbolValues &Sizes,
+                                    CompileOptions Options,
+                                    const OpenSymbols &Open,
+                                    std::optional<bool> *HadLibrary) {
+  Expected<Compilation> C =
+      Compilation::create(M, Sizes, On.target(), Options, Open);
+  auto IsKernel = [](const Launch &L) { return L.Kernel.has_value(); };
+  if (!Options.LibraryMatmul ||
+      (C && llvm::all_of(C->launchPlan().Launches, IsKernel)))
+    return C;
+  Options.LibraryMatmul = On.hasMatmul();
+  if (HadLibrary)
+    *HadLibrary = Options.LibraryMatmul;
+  if (Options.LibraryMatmul)
+    return C;
+  llvm::consumeError(C.takeError());
+  return Compilation::create(M, Sizes, On.target(), Options, Open);
+}
+
 static Error compile(ContextState &State, OpenDevice &On, const Request &R,
                      Specialization &S) {
   Expected<Compilation> C =
-      Compilation::create(R.Bound.apply(R.Source), R.Bound.Sizes,
-                          On.Self->target(), R.Options, R.Bound.Open);
+      planFor(*On.Self, R.Bound.apply(R.Source), R.Bound.Sizes, R.Options,
+              R.Bound.Open, &S.HadLibrary);
   if (!C)
     return C.takeError();
   for (auto [Level, Stage] :
@@ -217,7 +237,8 @@ weft::specialize(ContextState &State, OpenDevice &On, const Request &R) {
     bool Suits = R.Bound.Rule == SizeRule::Any ? S.Rule == SizeRule::Any
                                                : S.Rule <= R.Bound.Rule;
     if (std::vector<int64_t> Values(S.Launcher.NumValues);
-        (R.MayCompile && !Suits) || !S.bind(R.Args, Values.data()))
+        (R.MayCompile && !Suits) || !S.bind(R.Args, Values.data()) ||
+        (S.HadLibrary && *S.HadLibrary != On.Self->hasMatmul()))
       continue;
     if (Error Err = loadKernels(On, S))
       return Err;

@@ -21,6 +21,8 @@ struct Specialization {
   launcher::Object Launcher;
   SizeRule Rule = SizeRule::Tuned;
   bool NeedsFlag = false;
+  /// Whether cuBLASLt was found, if the plan depends on that.
+  std::optional<bool> HadLibrary;
   /// For each output, the input that holds it, or -1.
   std::vector<int64_t> Aliases;
   std::vector<KernelImage> Images;
@@ -48,6 +50,14 @@ struct Request {
   CompileOptions Options;
   bool MayCompile;
 };
+
+/// Opening cuBLASLt takes longer than most compilations. So this plans as if it
+/// were there, and asks \p On only if the plan calls it. \p HadLibrary then
+/// gets the answer.
+Expected<Compilation> planFor(Device &On, const Module &M,
+                              const SymbolValues &Sizes, CompileOptions Options,
+                              const OpenSymbols &Open = {},
+                              std::optional<bool> *HadLibrary = nullptr);
 
 /// Finds a specialisation in memory or on disk, or compiles one. Null if there
 /// is none, and the request forbids compiling.

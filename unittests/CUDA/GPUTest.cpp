@@ -374,6 +374,17 @@ TEST_F(FakeDriverTest, ACaptureIsOneGraphThatEachReplayLaunches) {
   EXPECT_EQ(Seen->Calls, "begin end ");
 }
 
+TEST_F(FakeDriverTest, APlanCallsTheLibraryOnlyWhereThereIsOne) {
+  std::unique_ptr<Device> On = cantFail(Driver.openDevice(0));
+  Function F(testContext(), parsed(program("a: f32[512, 512]", "return a @ a")),
+             {.LibraryMatmul = true});
+  for (Device *Where :
+       {On.get(), &cantFail(testContext()->simulator("sm_90"))}) {
+    Compilation C = cantFail(F.inspect(*Where, SymbolValues()));
+    EXPECT_EQ(C.launchPlan().Kernels.empty(), Where->hasMatmul());
+  }
+}
+
 TEST_F(FakeDriverTest, ABadIndexTrapsOnlyIfNothingElseWouldTell) {
   std::unique_ptr<Device> On = cantFail(Driver.openDevice(0));
   const std::string Label = "f";
