@@ -160,12 +160,15 @@ void LaunchBuilder::addKernel(KernelBuilder &K, const Kernel &Scheduled,
   // once, and one might then not fit, so it does not launch early.
   bool Early = T.EarlyLaunch && K.Code.runs(ir::Pass::EarlyLaunch) &&
                !(K.Code.Cluster > 1 && K.Prefetches);
-  K.Code.EarlyLaunch = Early;
   if (Early && CallHasBegun && K.Code.streams())
     for (auto [P, A] : llvm::zip_first(K.Code.Parameters, Next.Arguments))
       P.Settled = isSettled(A);
-  if (Early)
+  if (Early) {
+    unsigned Blocks = K.Code.MinBlocks ? K.Code.MinBlocks : T.BlocksPerSM;
+    K.Code.EarlyClusters =
+        llvm::divideCeil(Blocks * T.Multiprocessors, K.Code.Cluster);
     K.Code.Next = chooseHandover(K.Code, Successor);
+  }
   CallHasBegun |= Sizes.implies(Condition::less(0, Next.Grid));
 
   // Equal kernels are compiled once. Different kernels whose hashes collide get

@@ -266,9 +266,9 @@ void weft::emitKernel(llvm::Module &M, const ir::Kernel &Code,
     return P.contains<ir::AwaitKernel>(P.Body);
   };
   bool WaitsLater = llvm::any_of(Code.Parts, WaitsItself);
-  if (Code.EarlyLaunch && Code.Next == ir::Handover::AtStart)
+  if (Info.EarlyLaunch && Code.Next == ir::Handover::AtStart)
     gpu::releaseNextKernel(B);
-  if (Code.EarlyLaunch && !WaitsLater)
+  if (Info.EarlyLaunch && !WaitsLater)
     awaitKernel(B, Code);
   ElementwiseEmitter Math(B, T, Strict, FixedOrder);
   IndexEmitter Index(B, B.getIntNTy(Code.WideIndices ? 64 : 32));

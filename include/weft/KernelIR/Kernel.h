@@ -96,7 +96,9 @@ enum class Handover : uint8_t { AfterWait, AtStart, AtEnd };
 struct Kernel {
   unsigned Threads = 1, Cluster = 1, SharedBytes = 0, MinBlocks = 0;
   bool WideIndices = false;
-  bool EarlyLaunch = false;
+  /// About so many clusters may start before the previous kernel has ended, or
+  /// 0 if the kernel is not launched early.
+  unsigned EarlyClusters = 0;
   Handover Next = Handover::AfterWait;
   bool AddsVectors = false; ///< As its Target does.
   std::vector<Parameter> Parameters;

@@ -121,13 +121,21 @@ static size_t loadAhead(Part &P, Block &Within, Step Wait,
 /// lines, which a prefetch would bring from DRAM one by one.
 static Block prefetchUnsettled(Part &P, const Kernel &K) {
   Block Steps;
-  if (!K.EarlyLaunch || P.contains<Mma>(P.Body))
+  if (!K.EarlyClusters || P.contains<Mma>(P.Body))
     return Steps;
-  for (StepId Id : firstStretch(P, P.Body))
-    if (const Step &S = P[Id];
-        streams(S, K) && !sourceOf(S, K).Settled && S.Bindings.empty())
-      Steps.push_back(
-          P.add({Prefetch{S.as<Load>()->From, S.Results[0].Element}}));
+  // For the blocks of later waves, a prefetch is only one more request.
+  Condition IsEarly =
+      Condition::less(Expr::variable(ClusterId, P.Clusters), K.EarlyClusters);
+  for (StepId Id : firstStretch(P, P.Body)) {
+    const Step &S = P[Id];
+    if (!streams(S, K) || sourceOf(S, K).Settled || !S.Bindings.empty())
+      continue;
+    Prefetch Own{S.as<Load>()->From, S.Results[0].Element};
+    if (IsEarly.decide() != true)
+      for (Predicate &When : Own.From.Lanes)
+        When.push_back(IsEarly);
+    Steps.push_back(P.add({std::move(Own)}));
+  }
   return Steps;
 }
 
