@@ -133,3 +133,25 @@ def test_saved_tensor_is_not_the_callers(ctx: Context):
 
     state, w = ctx.randn(512, 512), ctx.randn(512, 512).requires_grad_()
     same(*((torch.autograd.grad(f(s := state.clone(), w).sum(), w), s) for f in (ctx.compile(fn), fn)))
+
+
+@pytest.mark.parametrize("shape", [(9, 9), (5, 9), (9, 5)])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_filled_diagonal_needs_no_copy(ctx: Context, shape: tuple[int, int], dynamic: bool) -> None:
+    def nearest(x):
+        return x.abs().fill_diagonal_(9).amin(1), (x * 2).t().fill_diagonal_(1).sum(0)
+
+    ctx.agrees(ctx.compile(nearest, dynamic), ctx.randn(*shape))
+    assert len(explain(lambda x: nearest(x)[0])(ctx.randn(9, 9)).kernels) == 1
+
+
+@pytest.mark.parametrize("wrap", [False, True])
+def test_diagonal_is_filled_wherever_an_input_lies(ctx: Context, wrap: bool) -> None:
+    ctx.agrees(lambda x: x.fill_diagonal_(3).sum(1), ctx.randn(5, 5, 5))
+    ctx.agrees(lambda x: (x * x).fill_diagonal_(3), ctx.randn(5, 6).requires_grad_(), grad=ctx.randn(5, 6))
+    fn = ctx.compile(lambda x: x.fill_diagonal_(3, wrap=wrap) * 2)
+    got, want = ctx.randn(40), ctx.randn(40)
+    want.copy_(got)
+    for view in lambda x: x[:16].view(4, 4), lambda x: x[3:19].view(4, 4), lambda x: x[2:35].view(11, 3):
+        same(fn(view(got)), fn.eager(view(want)), exact=True)
+        same(got, want, exact=True)

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from weft._torch import caching, cuda_graphs
 from weft._torch.corrections import corrected_decompositions
 from weft._torch.decompositions import decompositions
+from weft._torch.diagonals import respell_filled_diagonals
 from weft._torch.guards import guarded, have_overlap, memory_check
 from weft._torch.nodes import runs_on
 from weft._torch.options import Options, parse_options
@@ -42,6 +43,7 @@ def compile_module(
         return module.forward
     if any(map(is_refused_write, module.graph.nodes)):
         return module.forward  # which raises eager's error
+    respell_filled_diagonals(module)
     if uses_streams(module):
         # A CUDA graph would be replayed on the stream of its recording.
         options = dataclasses.replace(options, cuda_graphs=False)

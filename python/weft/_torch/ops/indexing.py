@@ -337,7 +337,9 @@ def select_scatter(op: Op, x: Value, source: Value, dim: int, index: Size) -> Va
 @translates("diagonal_scatter")
 def diagonal_scatter(op: Op, x: Value, source: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
     steps = op.program.iota(source.shape[-1])
-    picked = {x.axis(first): steps + max(-offset, 0), x.axis(second): steps + max(offset, 0)}
+    picked = {x.axis(first): steps, x.axis(second): steps}
+    if offset:
+        picked[x.axis(second if offset > 0 else first)] += abs(offset)
     indices = [picked.get(axis) for axis in range(max(picked) + 1)]
     before = _selection(x, indices)[2]
     return put(x, indices, source.permute([*range(before), source.rank - 1, *range(before, source.rank - 1)]))
