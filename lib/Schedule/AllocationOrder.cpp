@@ -40,6 +40,26 @@ static void spread(Trace &T, const IdModel &Ids, ValueId V,
     }
 }
 
+/// The links along which \p V takes strides from its operands. The axes of a
+/// gather's indices take the place of those that they pick from, unless they
+/// come first and so pick whole rows.
+static SmallVector<IdModel::Link> linksOf(const Graph &G, const IdModel &Ids,
+                                          ValueId V) {
+  SmallVector<IdModel::Link> Links(Ids.links(V));
+  if (G[V].Opcode != Op::Gather)
+    return Links;
+  IdModel::Link Picked{IdModel::Link::Unrelated, 0, axisRange(0, G[V].rank())};
+  for (const IdModel::Link &L : Links)
+    if (!L.Operand && L.Axes.empty())
+      Picked.OperandAxes.append(L.OperandAxes);
+  llvm::erase_if(Picked.Axes, [&](int64_t Axis) {
+    return llvm::is_contained(G[V].Axes, Axis);
+  });
+  if (!llvm::is_contained(Picked.Axes, 0))
+    Links.push_back(Picked);
+  return Links;
+}
+
 static AxisList orderOf(const Trace &T, ArrayRef<int64_t> RootAxes) {
   AxisList RowMajor = axisRange(0, RootAxes.size()), Moved, Order = RowMajor;
   llvm::copy_if(RowMajor, std::back_inserter(Moved),
@@ -90,11 +110,12 @@ std::vector<AxisList> weft::inferAllocationOrder(const Graph &G,
       Best.Reference = {Best.mapped(), Bytes, Sources.data() - Source};
       continue;
     }
+    SmallVector<IdModel::Link> Links = linksOf(G, Ids, V);
     for (auto [I, Operand] : llvm::enumerate(N.Operands)) {
       const Trace &From = Traces[Operand];
       Trace Own = Blank;
       Own.Reference = From.Reference;
-      for (const IdModel::Link &L : Ids.links(V)) {
+      for (const IdModel::Link &L : Links) {
         if (L.Operand != I || L.Axes.empty() || L.OperandAxes.empty())
           continue;
         SmallVector<double> Flat;
