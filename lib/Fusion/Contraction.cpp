@@ -235,7 +235,7 @@ bool Matcher::followReads(ValueId V, const Shape &Root, const FactorList &Own,
 bool Matcher::matchDisplaced(Contraction::Result &R) {
   FactorList Own = Ids.factors(R.V), Short = Own;
   llvm::erase_if(Short, [&](Factor X) { return !Ids.selectsPiece(X); });
-  if (!isShort(Short))
+  if (Own.empty() || !isShort(Short))
     return false;
   Own = without(Own, Short);
   Shape Extents = extentsOf(Ids, Short);

@@ -122,6 +122,11 @@ TEST(ProductsTest, PiecesOfAResultMayEndInsideATile) {
                                     .CutRefusedKernels = false}});
 }
 
+TEST(ProductsTest, AResultMayBeOneOfTheSums) {
+  checkProgram(program("x: f32[2], w: f32[2, 2]", "y = x @ w; return y, y[0]"),
+               {.Compile = {.CutRefusedKernels = false}});
+}
+
 TEST(ProductsTest, IdleThreadsFindTheSlotsOfIdleSums) {
   checkProgram(program("x: f32[1, 2], w: f32[2, 6]",
                        "y = x @ w; "
