@@ -1,6 +1,7 @@
 //===- Check.cpp - Kernels against the interpreter ------------------------===//
 #include "Case.h"
 #include "Support/RunProgram.h"
+#include "weft/IdModel/Dependence.h"
 #include "weft/Interpreter/Interpreter.h"
 #include <cmath>
 
@@ -201,6 +202,11 @@ static Error checkBatches(Function &F, Device &On, const Case &C,
     return M.takeError();
   Function Static(Owner, *M, C.Options);
 
+  // The option gives no order to scattered sums and products.
+  std::vector<bool> Unordered = findDependents(G.nodes(), [&](ValueId V) {
+    return G[V].Opcode == Op::Scatter && isFloat(G[V].Type) &&
+           G[V].Combine <= Combiner::Prod;
+  });
   bool Ignored = false;
   std::vector<HostTensor> Outputs, Found;
   if (Error Err =
@@ -211,7 +217,7 @@ static Error checkBatches(Function &F, Device &On, const Case &C,
                         .moveInto(Found))
       return Err;
     for (auto [I, Part] : llvm::enumerate(Found)) {
-      if (Outputs.empty() ||
+      if (Outputs.empty() || Unordered[G.Outputs[I].Value] ||
           !llvm::is_contained(G[G.Outputs[I].Value].Extents,
                               Expr::symbol(Batch)) ||
           !llvm::equal(Part.Extents, Outputs[I].Extents, std::less_equal()) ||
