@@ -160,6 +160,7 @@ struct AutoScheduler {
   }
   void findCompany(std::deque<Job> &Jobs) const;
   void assumeFor(const Job &J);
+  double microsToIssue(const Job &J) const;
   Error write(ArrayRef<Job *> Parts);
   void limitRegisters(ArrayRef<Job *> Parts);
   bool mayShareLaunch(ArrayRef<Job *> Parts, const Job &J) const;
@@ -193,7 +194,8 @@ Error AutoScheduler::checkMerge(const Fragment &F, const Frame &Loops,
                                 PieceLookup Pieces) {
   // Each collective has shared memory of its own, which a long chain exhausts.
   constexpr unsigned FewCollectives = 16;
-  if ((Loops.Sorts || Loops.Reductions + Loops.Scans > FewCollectives) &&
+  if ((Loops.HoldsWholeRows ||
+       Loops.Reductions + Loops.Scans > FewCollectives) &&
       !tile(F, Loops).best())
     return invalidSchedule("the kernel would grow too large");
   // The tiling of a sort depends on the number of its rows.
@@ -208,12 +210,13 @@ Error AutoScheduler::checkMerge(const Fragment &F, const Frame &Loops,
                            "memory, and work on its own results");
   // A chain computes nothing twice, and only as one kernel can it skip what a
   // mask excludes.
-  if (Loops.Products ? Loops.Products->has(Contraction::Reduction::Feeder) &&
-                           tile(F, Loops).OfProducts[0].Fits
-                     : Loops.Sorts || !mayBeBetterCut(Loops))
+  if (Loops.Products
+          ? Loops.Products->has(Contraction::Reduction::Feeder) &&
+                tile(F, Loops).OfProducts[0].Fits
+          : Loops.Sorts || !(Loops.HoldsWholeRows || mayBeBetterCut(Loops)))
     return Error::success();
   if (std::optional<Choice> Best = tile(F, Loops).best()) {
-    if (Best->OfRows && !Loops.HoldsMatrices &&
+    if (Best->OfRows && !Loops.HoldsMatrices && !Loops.HoldsWholeRows &&
         !isSlowerThanTwoPasses(*Best->OfRows, Loops, T))
       return Error::success();
     double Apart = 0;
@@ -309,6 +312,20 @@ void AutoScheduler::assumeFor(const Job &J) {
   }
 }
 
+/// A tiling's estimate counts work once, even if it is done at several
+/// positions. This bound counts each, so that a graph with many slices does not
+/// seem faster than another form of it.
+double AutoScheduler::microsToIssue(const Job &J) const {
+  const Tiling *C = J.Chosen->OfRows;
+  if (!C || J.Loops->Reductions || J.Loops->Scans || J.Loops->Sorts)
+    return 0;
+  Coefficients K;
+  CostModel Model(problemOf(J.F, *J.Loops, /*MaySplit=*/true), K);
+  return double(Model.codeOfElement(*C)) * Model.extent(J.Loops->Order) /
+         (Target::WarpSize * T.Multiprocessors *
+          T.share(T.Card.WarpInstructions));
+}
+
 Error AutoScheduler::write(ArrayRef<Job *> Parts) {
   // About this much of what a kernel streams last stays in L2. So the next
   // kernel walks such a tensor backwards.
@@ -341,7 +358,8 @@ Error AutoScheduler::write(ArrayRef<Job *> Parts) {
     if (Backwards)
       Streamed.clear();
     const Choice &C = *J->Chosen;
-    Done.Micros += C.Micros - (J != Parts[0]) * Coefficients().LaunchTime;
+    Done.Micros += std::max(C.Micros, microsToIssue(*J)) -
+                   (J != Parts[0]) * Coefficients().LaunchTime;
     if (C.OfRows)
       writeTiling(Out, J->F, *J->Loops, *C.OfRows, Backwards);
     else

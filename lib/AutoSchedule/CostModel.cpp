@@ -39,7 +39,8 @@ std::vector<bool> weft::findKeptTensors(const Fragment &F, const Frame &Loops,
     const Node &N = F[V];
     if (isAnchor(F, V))
       First[V] = Depth[V];
-    bool InRow = Loops.Roles[V].HasInner && !isCollective(N),
+    bool InRow = Loops.Roles[V].HasInner &&
+                 (!isCollective(N) || N.Opcode == Op::Scan),
          Live = Last[V] > First[V],
          Repeats = Loops.Roles[V].Recomputed || isView(N.Opcode);
     // A computed value takes a whole register, but loaded ones stay packed.
@@ -47,7 +48,7 @@ std::vector<bool> weft::findKeptTensors(const Fragment &F, const Frame &Loops,
       *LiveBytes += sizeOf(N.Type);
     else if (LiveBytes && InRow && Live && !N.Operands.empty() && !Repeats)
       *LiveBytes += std::max(sizeOf(N.Type), 4u);
-    Kept[V] = InRow && (Kept[V] || Live);
+    Kept[V] = InRow && !isCollective(N) && (Kept[V] || Live);
     for (ValueId Operand : N.Operands) {
       First[Operand] = std::min(First[Operand], First[V]);
       Last[Operand] = std::max({Last[Operand], First[V] == ~0u ? 0 : First[V],
@@ -157,9 +158,11 @@ void CostModel::countWork() {
     if (N.Opcode == Op::Reduce || N.Opcode == Op::Scan) {
       if (F.leader(V) != V)
         continue;
+      unsigned Before = States;
       for (ValueId Operand : N.Operands)
         (Role.Late ? LateStates : States) +=
             divideCeil(sizeOf(F[Operand].Type), 4);
+      ScanStates += N.Opcode == Op::Scan ? States - Before : 0;
       Batches += N.Opcode == Op::Scan || N.Operands.size() > 1;
       if (!Role.Late)
         Exchanges = std::max(Exchanges, Depth[V] + 1);
@@ -410,7 +413,7 @@ CostModel::Trial::Effort CostModel::Trial::effort() const {
                       : 0));
   // Each run of a scan shuffles, and reads the total of every warp.
   int64_t WarpsAcross = G.Across / G.InWarp;
-  double Runs = Scans * States * G.Rows * (C.AlongInner ? C.InnerUnroll : 1) *
+  double Runs = Model.ScanStates * G.Rows * (C.AlongInner ? C.InnerUnroll : 1) *
                 K.ScanInstructions * (std::log2(G.InWarp) + WarpsAcross);
   bool Ragged = !C.Inner.empty() && !C.Transposes &&
                 (C.Bound || C.Pitch || G.Inner % C.innerStep());

@@ -241,10 +241,10 @@ std::vector<Tiling> Candidates::rank() {
 
 std::vector<Tiling> weft::enumerateTilings(const TilingProblem &P,
                                            const Coefficients &K, bool All) {
-  if (P.Loops.Sorts || P.Loops.HoldsMatrices) {
+  if (P.Loops.HoldsWholeRows || P.Loops.HoldsMatrices) {
     constexpr size_t MaxCandidates = 12;
     std::vector<Tiling> Found =
-        P.Loops.Sorts ? searchSorts(P, K) : searchMatrices(P, K);
+        P.Loops.HoldsWholeRows ? searchWholeRows(P, K) : searchMatrices(P, K);
     std::ranges::stable_sort(Found, {}, &Tiling::Micros);
     Found.resize(std::min(Found.size(), MaxCandidates));
     return Found;

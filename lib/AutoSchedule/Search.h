@@ -47,8 +47,9 @@ void searchRowStorage(Candidates &Found, Tiling C);
 /// Returns the one tiling whose sums depend only on the length of the rows, or
 /// none if the frame's reductions cannot all have it.
 std::vector<Tiling> tileInFixedOrder(CostModel &Model);
-/// Returns the tilings of a frame with a sort, in any order.
-std::vector<Tiling> searchSorts(const TilingProblem &P, const Coefficients &K);
+/// Returns the tilings of a frame that holds whole rows, in any order.
+std::vector<Tiling> searchWholeRows(const TilingProblem &P,
+                                    const Coefficients &K);
 /// The same for a frame that holds matrices.
 std::vector<Tiling> searchMatrices(const TilingProblem &P,
                                    const Coefficients &K);

@@ -137,7 +137,8 @@ void StorageSearch::keep(Tiling C) {
   bool FillsGPU = !C.Persistent && TileBytes &&
                   Model.extent(C.Outer) >= Rows * T.Multiprocessors;
 
-  for (int64_t Cluster : powersOfTwo(1, C.block() >= 128 ? T.MaxCluster : 1)) {
+  bool MayCluster = C.block() >= 128 && !Loops.Scans;
+  for (int64_t Cluster : powersOfTwo(1, MayCluster ? T.MaxCluster : 1)) {
     int64_t Each = divideCeil(Vectors, C.InnerThreads * Cluster);
     bool LeavesBlockIdle = divideCeil(Vectors, C.InnerThreads * Each) < Cluster;
     if (LeavesBlockIdle ||
@@ -157,7 +158,7 @@ void StorageSearch::keep(Tiling C) {
     Held.CopyWidth = copyWidth(Held);
     for (int64_t Unroll : {2, 4, 8}) {
       Held.InnerUnroll = Unroll * (C.Vector > 2 ? 1 : 4);
-      if (!Cached.empty() && Each >= 2 * Held.InnerUnroll &&
+      if (!Cached.empty() && !Loops.Scans && Each >= 2 * Held.InnerUnroll &&
           Held.InnerUnroll * C.Vector <= MaxPerStep && C.OuterUnroll == 1)
         Found.add(Held);
     }
@@ -170,13 +171,14 @@ void weft::searchRowStorage(Candidates &Found, Tiling C) {
   if (!holdsRows(Loops))
     return Search.stream(C);
   Search.keep(C);
-  // Reading a row twice would see what an update in place has written.
+  // Reading a row twice would see what an update in place has written, and a
+  // scan cannot be computed again.
   bool InPlace = llvm::any_of(Loops.Accesses, [&](const Access &A) {
     return Found.Model.Buffers[A.Tensor].InPlace &&
            Loops.Roles[A.Tensor].HasInner;
   });
   C.Keep = Tiling::Nowhere;
-  if (!C.Persistent && !InPlace && C.OuterUnroll == 1 &&
+  if (!C.Persistent && !InPlace && !Loops.Scans && C.OuterUnroll == 1 &&
       (C.block() == 512 || Found.empty()))
     Search.stream(C);
 }

@@ -263,7 +263,8 @@ std::vector<Tiling> weft::tileInFixedOrder(CostModel &Model) {
   C.OuterThreads = C.Outer.empty() ? 1 : divideCeil(Block, C.InnerThreads);
   if (Loops.KeepsRows && Length.max() > C.innerStep()) {
     C.Keep = Tiling::Nowhere;
-    if (llvm::any_of(Model.Buffers, [](auto &B) { return B.InPlace; }))
+    if (Loops.Scans ||
+        llvm::any_of(Model.Buffers, [](auto &B) { return B.InPlace; }))
       return {};
   }
   Model.estimate(C);

@@ -140,6 +140,8 @@ void TilingWriter::groupFactors(LoopWriter &W, const Frame::Reference &Ref,
   for (auto &[L, Extent] : W.Loops)
     L = L == ReuseUnroll ? L : Order[Rank(L)].second;
   W.mergeEquals();
+  if (Ref.Backwards && W.has(Inner))
+    Out.run("reverse", W.Name, W.find(Inner));
 }
 
 void TilingWriter::alignRows(LoopWriter &W) {
@@ -157,8 +159,9 @@ void TilingWriter::alignRows(LoopWriter &W) {
 void TilingWriter::divideAmongBlocks(LoopWriter &W) {
   if (int64_t At = W.find(Inner); W.has(Inner)) {
     Expr &Extent = W.Loops[At].second;
-    // The rows beside a sort differ in length, and each has its own bound.
-    int64_t Bound = Loops.Sorts ? Out.S.sizes().boundOf(Extent) : C.Bound;
+    // Whole rows may differ in length, and each has its own bound.
+    int64_t Bound =
+        Loops.HoldsWholeRows ? Out.S.sizes().boundOf(Extent) : C.Bound;
     if (Bound && !Extent.isConstant() &&
         Out.S.sizes().implies(Condition::lessEqual(Extent, Bound)))
       Out.run("resize", W.Name, At, Expr(0),
@@ -224,9 +227,9 @@ void TilingWriter::divideAmongThreads(LoopWriter &W) {
     if (OnInner && Loops.Scans && !C.AlongInner)
       W.split(Axis, C.InnerUnroll, ScanUnroll,
               /*KeepOuter=*/C.InnerThreads > 1);
-    // The shorter rows beside a sort are spread over all threads too.
+    // The shorter ones of whole rows are spread over all threads too.
     int64_t Width = OnInner ? C.innerVector() : C.outerVector();
-    while (Loops.Sorts && Width > 1 && W.has(Axis) &&
+    while (Loops.HoldsWholeRows && Width > 1 && W.has(Axis) &&
            W.extent(Axis).max() <= Width / 2 * C.InnerThreads)
       Width /= 2;
     W.split(Axis, Width, Vector,

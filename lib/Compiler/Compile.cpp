@@ -228,13 +228,14 @@ simplifyAndSchedule(Graph &G, const std::vector<Command> *Commands,
     std::optional<AutoSchedule> Other =
         llvm::expectedToOptional(Search(Form, Ignored));
     if (!Other || Other->Micros * Margin >= Best->Micros)
-      return;
+      return false;
     Best.emplace(std::move(*Other));
     G = std::move(Form);
     Rewrites = With;
+    return true;
   };
-  // The cost model counts work once, even if it is done at several positions.
-  // So a form with many slices must win clearly.
+  // The estimates miss some of the work that slices repeat, so a form with many
+  // must win clearly.
   constexpr int64_t Shortest = 8, Short = 16;
   constexpr double ManySlicesMargin = 1.15;
   size_t Fewest = countShortReductions(G, Shortest),
@@ -243,8 +244,10 @@ simplifyAndSchedule(Graph &G, const std::vector<Command> *Commands,
     Try(Given, Shortest, /*Margin=*/1);
   if (Most > Fewest)
     Try(Given, Short, ManySlicesMargin);
-  if (std::optional<Graph> Padded = padReductions(Given))
-    Try(*Padded, Rewrites.UnrolledLength, /*Margin=*/1);
+  for (auto *Rewrite : {padReductions, splitReductions})
+    if (std::optional<Graph> Form = Rewrite(Given);
+        Form && Try(*Form, Rewrites.UnrolledLength, /*Margin=*/1))
+      Given = std::move(*Form);
   return std::move(*Best);
 }
 

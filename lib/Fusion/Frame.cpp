@@ -1,6 +1,6 @@
 //===- Frame.cpp - The iteration space of a fragment ----------------------===//
 #include "weft/Fusion/Frame.h"
-#include "FrameOfSorts.h"
+#include "FrameOfWholeRows.h"
 #include "StagedOperands.h"
 #include "llvm/ADT/bit.h"
 
@@ -75,36 +75,59 @@ struct Analysis {
   void orderFactors(const FactorList *Among = nullptr);
   Error findRows();
   bool findMatrices();
+  Error findWholeRows(ValueId Main);
   bool prefersContraction() const;
 };
 } // namespace
 
+/// How far from its own position a tensor is wanted along each root axis, as
+/// hashes that add up the way offsets do.
+using Shift = SmallVector<uint64_t, 6>;
+
+/// The shift of the operand's axes of \p L, where \p V has the shift \p At.
+static uint64_t shiftThrough(const Link &L, ValueId V, const Shift &At) {
+  if (L.Kind == Link::Resize)
+    return At[L.Axes[0]] * L.Step + L.Offset.constant() +
+           (L.Offset - L.Offset.constant()).hash() - Expr().hash() +
+           (L.Step - 1) * mixHash(V, 0);
+  if (L.Kind == Link::Exact && L.Axes.size() == 1 && L.OperandAxes.size() == 1)
+    return At[L.Axes[0]];
+  // Offsets on either side of a regrouping or a gather are along different
+  // axes, so they must not add up or cancel.
+  uint64_t Sum = L.Kind == Link::Unrelated ? mixHash(V, 0) : 0;
+  for (auto [Axis, Own] : llvm::enumerate(At))
+    if (L.Axes.empty() || llvm::is_contained(L.Axes, int64_t(Axis)))
+      Sum += Own * (mixHash(V, Axis + 1) | 1);
+  return Sum;
+}
+
 Error Analysis::findDisplacedTensors() {
   constexpr size_t MaxPositions = 256;
   std::vector<FactorList> Shifted(F.size());
-  // The distinct positions at which a tensor is wanted, as hashes that add up
-  // the way offsets do.
-  std::vector<SmallVector<uint64_t, 1>> Positions(F.size());
+  std::vector<SmallVector<Shift, 1>> Positions(F.size());
+  auto Own = [&](ValueId V) { return Shift(rootShape(F.Nodes, V).size()); };
+  auto Want = [&](ValueId V, const Shift &At) {
+    if (Positions[V].size() < MaxPositions &&
+        !llvm::is_contained(Positions[V], At))
+      Positions[V].push_back(At);
+  };
   std::vector<unsigned> Nested(F.size());
   Displaced.resize(F.size());
   for (ValueId V = F.size(); V--;) {
     const Node &N = F[V];
     Displaced[V] = !Shifted[V].empty();
     // A collective is computed at its own positions, wherever it is read.
-    if (Displaced[V] && isCollective(N)) {
-      // Beside a sort, its readers find it in shared memory.
-      Displaced[V] = findSort(F) == NoValue;
+    if (isCollective(N)) {
       Shifted[V].clear();
       Positions[V].clear();
     }
-    if (isAnchor(F, V) && !llvm::is_contained(Positions[V], 0))
-      Positions[V].push_back(0);
+    if (isAnchor(F, V))
+      Want(V, Own(V));
     R.Work +=
         Positions[V].size() * (N.Opcode == Op::Constant || isView(N.Opcode)
                                    ? 0
                                    : std::max(costOf(F.Nodes, V), 1u));
 
-    SmallVector<uint64_t> Moves(N.Operands.size());
     bool Regroups = false;
     for (const Link &L : R.Ids.links(V)) {
       ValueId Operand = N.Operands[L.Operand];
@@ -112,14 +135,6 @@ Error Analysis::findDisplacedTensors() {
         if ((L.Kind != Link::Exact || llvm::is_contained(Shifted[V], X)) &&
             !llvm::is_contained(Shifted[Operand], X))
           Shifted[Operand].push_back(X);
-      if (L.Kind == Link::Resize)
-        Moves[L.Operand] +=
-            mixHash(L.Axes[0],
-                    (L.Offset - L.Offset.constant()).hash() + L.Step) *
-                L.Offset.constant() +
-            (L.Step - 1) * mixHash(V, 0);
-      else if (L.Kind == Link::Unrelated)
-        Moves[L.Operand] += mixHash(V, L.OperandAxes.size());
       Regroups |=
           L.Kind == Link::Unrelated && L.Axes.size() + L.OperandAxes.size() > 2;
     }
@@ -127,16 +142,16 @@ Error Analysis::findDisplacedTensors() {
     if (Nested[V] + Regroups > Frame::MaxNestedReshapes + 1)
       return invalidSchedule(
           "too many reshapes without common factors follow one another");
-    for (ValueId Operand : N.Operands)
+    for (auto [I, Operand] : llvm::enumerate(N.Operands)) {
       Nested[Operand] = std::max(Nested[Operand], Nested[V] + Regroups);
-    // Offsets on either side of a regrouping are along different axes, so they
-    // must not add up or cancel.
-    uint64_t Scale = regroups(F.Nodes, V) ? mixHash(V, 1) | 1 : 1;
-    for (auto [Operand, Move] : llvm::zip_equal(N.Operands, Moves))
-      for (uint64_t At : Positions[V])
-        if (Positions[Operand].size() < MaxPositions &&
-            !llvm::is_contained(Positions[Operand], At * Scale + Move))
-          Positions[Operand].push_back(At * Scale + Move);
+      for (const Shift &At : Positions[V]) {
+        Shift There = Own(Operand);
+        for (const Link &L : R.Ids.links(V))
+          if (L.Operand == I && !L.OperandAxes.empty())
+            There[L.OperandAxes.back()] = shiftThrough(L, V, At);
+        Want(Operand, There);
+      }
+    }
   }
   return Error::success();
 }
@@ -170,15 +185,15 @@ Error Analysis::findOuterFactors() {
     return Priority(A) < Priority(B);
   });
   R.Outer = kept(Main);
+  bool HasScan = llvm::is_contained(
+      llvm::map_range(F.Nodes, std::mem_fn(&Node::Opcode)), Op::Scan);
   for (ValueId V : Collectives) {
-    if (F[V].Opcode != F[Main].Opcode)
-      return invalidSchedule("a scan cannot share its loops with a reduction");
     if (isSameSet(kept(V), R.Outer)) {
       ++(F[V].Opcode == Op::Scan ? R.Scans : R.Reductions);
       continue;
     }
-    bool Across = F[V].Opcode == Op::Reduce &&
-                  isSameSet(Factors[V], Factors[Main]) && !R.Outer.empty() &&
+    bool Across = !HasScan && isSameSet(Factors[V], Factors[Main]) &&
+                  !R.Outer.empty() &&
                   isSameSet(without(Factors[V], kept(V)), R.Outer);
     if (!Across || Needed[V] || Priority(Main) % 2 == 0)
       return invalidSchedule("the reductions run over different axes");
@@ -228,10 +243,15 @@ Error Analysis::findReferences() {
       continue;
     if (Unrelated || !isSubset(R.Outer, Factors[V]) ||
         (!R.References.empty() &&
-         (!R.Reductions || R.LateReductions || R.References.size() == 8)))
+         (!R.Reductions || R.Scans || R.LateReductions ||
+          R.References.size() == 8)))
       return invalidSchedule("the results have no loops in common");
     R.References.push_back({V, Inner});
   }
+  size_t Backwards = llvm::count_if(F.Nodes, scansBackwards);
+  R.References[0].Backwards = Backwards;
+  if (Backwards && Backwards < R.Scans)
+    return invalidSchedule("the scans run in opposite directions");
   return Error::success();
 }
 
@@ -438,6 +458,15 @@ bool Analysis::findMatrices() {
   return true;
 }
 
+Error Analysis::findWholeRows(ValueId Main) {
+  // A search for rows that has failed leaves some of its findings.
+  R.Roles.assign(F.size(), {});
+  R.References.clear();
+  R.Reductions = R.LateReductions = R.Scans = 0;
+  orderFactors(&Factors[Main]);
+  return frameWholeRows(F, Main, Sizes, R);
+}
+
 /// A matrix times a vector is also a plain reduction of rows. The tilings of a
 /// contraction are better where they can share the vector among long rows, or
 /// unpack the matrix on the tensor cores.
@@ -473,12 +502,13 @@ Expected<Frame> Frame::analyse(const Fragment &F, StrideLookup StridesOf,
     return Err;
   A.findAccesses(StridesOf);
 
-  if (ValueId Sort = findSort(F); Sort != NoValue) {
+  auto First = [&](Op Opcode) -> ValueId {
+    return std::ranges::find(F.Nodes, Opcode, &Node::Opcode) - F.Nodes.begin();
+  };
+  if (ValueId Sort = First(Op::Sort); Sort < F.size()) {
     if (HasMatmuls)
       return invalidSchedule("a sort needs the whole rows of a matmul");
-    A.orderFactors();
-    A.orderFactors(&A.Factors[Sort]);
-    if (Error Err = frameSorts(F, Sizes, R))
+    if (Error Err = A.findWholeRows(Sort))
       return Err;
     return std::move(R);
   }
@@ -498,7 +528,13 @@ Expected<Frame> Frame::analyse(const Fragment &F, StrideLookup StridesOf,
                      [&](ValueId V) { return isAnchor(F, V); }) > 1)
     return invalidSchedule("a matmul would change the order of its sums");
   if (Error Err = A.findRows()) {
-    if (!R.Products && (FixedOrder || !A.findMatrices()))
+    ValueId Scan = First(Op::Scan);
+    auto HoldsMore = [&] {
+      return Scan == F.size()
+                 ? A.findMatrices()
+                 : !HasMatmuls && !llvm::errorToBool(A.findWholeRows(Scan));
+    };
+    if (!R.Products && (FixedOrder || !HoldsMore()))
       return Err;
     llvm::consumeError(std::move(Err));
   } else {

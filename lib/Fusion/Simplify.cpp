@@ -72,6 +72,7 @@ struct Simplifier : GraphRewriter {
   ValueId combine(Combiner Combine, ValueId A, ValueId B);
 
   ValueId make(Node N) override;
+  bool flipsScan(const Node &Slice, ValueId V, unsigned Depth) const;
   std::optional<ValueId> foldView(Node N);
   std::optional<ValueId> foldElementwise(Node N);
   std::optional<ValueId> divideByProducts(const Node &N);
@@ -82,7 +83,8 @@ struct Simplifier : GraphRewriter {
   std::optional<ValueId> mergeMaxAndSum(const Node &N);
   std::optional<ValueId> splitScan(const Node &N);
   std::optional<ValueId> shortenScan(ValueId V);
-  std::optional<ValueId> foldScatter(const Node &N);
+  Node followRanges(Node N) const;
+  std::optional<ValueId> foldScatter(const Node &N, bool IsOutput);
   ValueId expandMatmul(const Node &N);
   std::optional<ValueId> pairProductWithSum(ValueId V);
   std::optional<ValueId> overwriteSlice(const Output &O, ValueId Content);
@@ -114,6 +116,19 @@ ValueId Simplifier::combine(Combiner Combine, ValueId A, ValueId B) {
              : map(scalarOpOf(Combine, Type), Type, {A, B});
 }
 
+/// Whether \p Slice reverses the axis of a scan from which at most \p Depth
+/// elementwise ops lead to \p V.
+bool Simplifier::flipsScan(const Node &Slice, ValueId V, unsigned Depth) const {
+  const Node &N = G[V];
+  if (N.Opcode == Op::Scan)
+    return Slice.Axes[N.Axes[0]] == -1 &&
+           Slice.Extents[N.Axes[0]] == N.Extents[N.Axes[0]];
+  return Depth && isElementwise(N.Opcode) && N.Opcode != Op::WrapIndex &&
+         llvm::any_of(N.Operands, [&](ValueId Operand) {
+           return flipsScan(Slice, Operand, Depth - 1);
+         });
+}
+
 std::optional<ValueId> Simplifier::foldView(Node N) {
   Node From = G[N.Operands[0]];
   bool Moves =
@@ -127,6 +142,23 @@ std::optional<ValueId> Simplifier::foldView(Node N) {
                          : std::nullopt;
   if (match(N.Operands[0], Op::Constant))
     return constant(N.Type, N.Extents, From.Bits);
+  // A scan that runs the other way can share loops with the flip's readers.
+  constexpr unsigned MaxFlipped = 5;
+  if (N.Opcode == Op::Slice && !Options.Scheduled &&
+      llvm::is_contained(N.Axes, -1) &&
+      flipsScan(N, N.Operands[0], MaxFlipped)) {
+    for (ValueId &Operand : From.Operands)
+      Operand = make({Op::Slice,
+                      G[Operand].Type,
+                      N.Extents,
+                      {Operand},
+                      N.Axes,
+                      N.Offsets});
+    if (From.Opcode == Op::Scan)
+      From.Offsets.assign(!scansBackwards(From), -1);
+    From.Extents = N.Extents;
+    return make(std::move(From));
+  }
   if (!match(N.Operands[0], N.Opcode))
     return std::nullopt;
   for (auto [D, Axis] : llvm::enumerate(N.Axes)) {
@@ -346,12 +378,13 @@ std::optional<ValueId> Simplifier::splitScan(const Node &N) {
   Totals.insert(Totals.begin() + Axis + 1, 1);
   auto Scan = [&](ValueId V, int64_t Along) {
     return G.add(
-        {Op::Scan, Type, G[V].Extents, {V}, {Along}, {}, 0, N.Combine});
+        {Op::Scan, Type, G[V].Extents, {V}, {Along}, N.Offsets, 0, N.Combine});
   };
   ValueId X = reshape(pad(cast(N.Operands[0], Type), Identity, Flat), Tiled);
   ValueId Each = reduce(N.Combine, Type, Totals, {X}, {Axis + 1});
-  ValueId Start =
-      broadcast(Scan(pad(Each, Identity, Totals, Axis, 1), Axis), Tiled);
+  ValueId Start = broadcast(
+      Scan(pad(Each, Identity, Totals, Axis, scansBackwards(N) ? -1 : 1), Axis),
+      Tiled);
   ValueId Result = combine(N.Combine, Start, Scan(X, Axis + 1));
   return cast(pad(reshape(Result, Flat), Identity, N.Extents), N.Type);
 }
@@ -360,13 +393,13 @@ std::optional<ValueId> Simplifier::splitScan(const Node &N) {
 /// written with one element too many, can then share loops with its readers.
 std::optional<ValueId> Simplifier::shortenScan(ValueId V) {
   Node Slice = Old[V];
-  if (Slice.Opcode != Op::Slice || Options.Scheduled || isEmpty(Slice) ||
+  if (Slice.Opcode != Op::Slice || Options.Scheduled ||
       Uses[Slice.Operands[0]] > 1 || Old[Slice.Operands[0]].Opcode != Op::Scan)
     return std::nullopt;
   Node Scan = Old[Slice.Operands[0]];
   int64_t Axis = Scan.Axes[0];
-  if (Scan.Operands.size() > 1 || Slice.Offsets[Axis] != 0 ||
-      Slice.Axes[Axis] != 1)
+  if (Scan.Operands.size() > 1 || scansBackwards(Scan) ||
+      Slice.Offsets[Axis] != 0 || Slice.Axes[Axis] != 1)
     return std::nullopt;
   Slice.Operands = {Map[Scan.Operands[0]]};
   Slice.Type = G[Slice.Operands[0]].Type;
@@ -375,14 +408,52 @@ std::optional<ValueId> Simplifier::shortenScan(ValueId V) {
   return make(std::move(Scan));
 }
 
-/// If a computed target has one update for each line, every element can select
-/// its own update, so the target need not be stored.
-std::optional<ValueId> Simplifier::foldScatter(const Node &N) {
-  Node Updates = G[N.Operands[1]];
+/// An index that counts through its whole axis, as in x[arange(n), labels],
+/// picks nothing. That axis of the gather or scatter \p N then follows the
+/// index's own, and so can share its loops.
+Node Simplifier::followRanges(Node N) const {
+  size_t First = N.Opcode == Op::Gather ? 1 : 2, Next = First;
+  for (auto [Axis, Extent] :
+       llvm::zip_equal(N.Axes, G[N.Operands[0]].Extents)) {
+    if (Axis >= 0)
+      continue;
+    ValueId V = N.Operands[Next];
+    Shape Index =
+        llvm::map_to_vector<4>(llvm::enumerate(G[V].Extents), [](auto Own) {
+          return Expr::variable(Own.index(), Own.value());
+        });
+    for (; isView(G[V].Opcode) || G[V].Opcode == Op::WrapIndex;
+         V = G[V].Operands[0]) {
+      if (G[V].Opcode == Op::WrapIndex && G[V].Offsets[0] != Extent)
+        break;
+      Index = operandIndex(G.nodes(), V, 0, Index, nullptr);
+    }
+    const Atom *Along = G[V].Opcode == Op::Iota && G[V].Type == DType::I64
+                            ? Index[0].asAtom()
+                            : nullptr;
+    if (Along && Along->Kind == Atom::Variable &&
+        G[N.Operands[Next]].Extents[Along->Id] == Extent &&
+        !llvm::is_contained(N.Axes, Along->Id) &&
+        N.Operands.size() > First + 1) {
+      Axis = Along->Id;
+      N.Operands.erase(N.Operands.begin() + Next);
+    } else {
+      ++Next;
+    }
+  }
+  return N;
+}
+
+/// If the target has one update for each line, every element can select its own
+/// update, so the target need not be stored. An input is better copied only if
+/// the result is stored anyway.
+std::optional<ValueId> Simplifier::foldScatter(const Node &N, bool IsOutput) {
+  Node Target = G[N.Operands[0]], Updates = G[N.Operands[1]];
   if (isEmpty(Updates))
     return N.Operands[0];
-  Op Target = G[N.Operands[0]].Opcode;
-  if (Target == Op::Input || Target == Op::Scatter || Target == Op::Copy)
+  if (Target.Opcode == Op::Input
+          ? IsOutput || Options.Scheduled || Old.isUpdated(Target.Bits)
+          : Target.Opcode == Op::Scatter || Target.Opcode == Op::Copy)
     return std::nullopt;
   AxisList Axes;
   for (auto [D, Extent] : llvm::enumerate(Updates.Extents)) {
@@ -434,8 +505,6 @@ ValueId Simplifier::make(Node N) {
     Folded = foldConcatenate(N);
   else if (N.Opcode == Op::Reduce || N.Opcode == Op::Scan)
     Folded = foldReduce(N);
-  else if (N.Opcode == Op::Scatter)
-    Folded = foldScatter(N);
   else if (N.Opcode == Op::Matmul) {
     // A library call pays only for real matrices, and has no fp8 result.
     const Expr &Inner = G[N.Operands[0]].Extents.back();
@@ -525,6 +594,10 @@ Graph Simplifier::run(bool Pair) {
                                 Old[N.Operands[1]].Opcode == Op::Constant)
       Ones[{N.Operands[0], N.Axes}] = N.Operands[1];
 
+  llvm::DenseSet<ValueId> Returned(
+      llvm::from_range,
+      llvm::map_range(Old.Outputs, std::mem_fn(&Output::Value)));
+
   for (const Input &I : Old.Inputs)
     Map[I.Value] = G.add(Old[I.Value]);
   return rewrite([&](ValueId V, Node N) {
@@ -537,8 +610,16 @@ Graph Simplifier::run(bool Pair) {
         N.Combine = Combiner::MaxSumExp;
         N.Operands.push_back(G.add(Old[One->second]));
       }
-    std::optional<ValueId> Merged = shortenScan(V);
-    if (!Merged && Pair && !isEmpty(N))
+    // The operands of an empty value count as unused, and have no new values.
+    if (isEmpty(N))
+      return make(std::move(N));
+    if ((N.Opcode == Op::Gather || N.Opcode == Op::Scatter) &&
+        !Options.Scheduled)
+      N = followRanges(std::move(N));
+    std::optional<ValueId> Merged = N.Opcode == Op::Scatter
+                                        ? foldScatter(N, Returned.contains(V))
+                                        : shortenScan(V);
+    if (!Merged && Pair)
       Merged = pairProductWithSum(V);
     ValueId New = Merged ? *Merged : make(std::move(N));
     if (Old[V].Opcode == Op::Select)

@@ -174,11 +174,16 @@ void Interpreter::reduceOrScan(const Node &N, Estimates &Y) const {
   SmallVector<DType, 3> Types;
   for (ValueId V : N.Operands)
     Types.push_back(G[V].Type);
-  int64_t Length = countOf(Extents[1]);
+  int64_t Length = countOf(Extents[1]), First = 0;
+  if (scansBackwards(N)) {
+    First = (Length - 1) * Strides[1][0];
+    Strides[1][0] *= -1;
+  }
   inParallel(
       Y.size() ? countOf(Extents[0]) : 0, Length,
       [&](int64_t Begin, int64_t End) {
         Walk Row(Extents[0], Strides[0], Begin), At(Extents[1], Strides[1]);
+        Row.Offset += First;
         for (int64_t I = Begin; I < End; ++I, Row.next()) {
           Accumulator State(N.Combine, Types);
           for (int64_t J = 0; J < Length; ++J, At.next()) {

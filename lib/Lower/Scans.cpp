@@ -65,6 +65,8 @@ Collectives::findScanRuns(const Accumulation &A) {
       Extents.push_back(L.Extent);
     }
   Expr Along = Domain.index()[F[V].Axes[0]];
+  if (scansBackwards(F[V]))
+    Along = F[V].Extents[F[V].Axes[0]] - 1 - Along;
   if (flatten(Coordinates, Extents) == Along)
     Along = flatten(Variables, Extents);
   auto Position = [&](PointId At) { return Points[At].evaluate(Along); };

@@ -132,13 +132,15 @@ std::string Printer::reductionText(const Node &N) const {
   bool Widens =
       N.Combine <= Combiner::Prod && !isFloat(N.Type) && sizeOf(N.Type) < 8;
   if (N.Operands.size() == 1 && N.Type == Source.Type && !N.Axes.empty() &&
-      !Widens)
+      !Widens && !scansBackwards(N))
     return formatv("{}{}({}, {})", Scan ? "cum" : "", nameOf(N.Combine),
                    Names[N.Operands[0]], Rest);
   if (N.Operands.size() > 1)
     Rest += ", component=" + std::to_string(N.Bits);
   if (N.Type != G[N.Operands[N.Bits]].Type)
     Rest += ", dtype=" + nameOf(N.Type).str();
+  if (scansBackwards(N))
+    Rest += ", reverse=true";
   return formatv("{}({}, {}, {})", nameOf(N.Opcode), nameOf(N.Combine),
                  operands(N), Rest);
 }

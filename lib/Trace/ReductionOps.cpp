@@ -214,20 +214,23 @@ static Tensor reduceState(Composer &C, Combiner Combine,
 
 static Tensor scanState(Composer &C, Combiner Combine,
                         std::vector<Tensor> State, int64_t Axis,
-                        int64_t Component, std::optional<DType> Type) {
+                        int64_t Component, std::optional<DType> Type,
+                        bool Reverse) {
   Tensor X = checkState(C, Combine, State, Component);
   Node N{
       Op::Scan, Type.value_or(X.Type), X.Extents, {}, {C.axis(Axis, X.rank())},
       {},       uint64_t(Component),   Combine};
   for (const Tensor &Operand : State)
     N.Operands.push_back(Operand.Id);
+  if (Reverse)
+    N.Offsets = {-1};
   return C.add(std::move(N));
 }
 
 template <Combiner Combine>
 static Tensor running(Composer &C, Tensor X, std::optional<int64_t> Axis) {
   return scanState(C, forType(Combine, X.Type), {Axis ? X : C.ravel(X)},
-                   Axis.value_or(0), 0, X.Type);
+                   Axis.value_or(0), 0, X.Type, /*Reverse=*/false);
 }
 
 template <Combiner Combine>
@@ -342,7 +345,8 @@ static constexpr OpInfo Ops[] = {
     {"reduce",
      "join, operands, axis=none, keepdims=false, component=0, dtype=none",
      "One component of a [combined tuple](#tuples)", rule<reduceState>},
-    {"scan", "join, operands, axis, component=0, dtype=none",
-     "The same up to each position", rule<scanState>}};
+    {"scan", "join, operands, axis, component=0, dtype=none, reverse=false",
+     "The same up to each position, or with `reverse` from each position on",
+     rule<scanState>}};
 
 ArrayRef<OpInfo> trace::reductionOps() { return Ops; }

@@ -63,7 +63,7 @@ static Expected<unsigned> findProblem(StringRef Program, Sweep &S) {
                                         /*Candidate=*/0, Refused, Copy)
                       .takeError())
     return Err;
-  return Count;
+  return Count && S.Loops->HoldsWholeRows ? 0 : Count;
 }
 
 static Error readProgram(const json::Object &Fields, const Target &T,

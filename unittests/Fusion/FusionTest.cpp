@@ -97,6 +97,32 @@ TEST(SimplifyTest, LongScanIsCutIntoChunks) {
             2u);
 }
 
+TEST(SimplifyTest, LongReversedScanIsCutIntoChunks) {
+  EXPECT_EQ(count(simplified("x: i32[40001]",
+                             "return scan(sum, [x], 0, reverse=true)"),
+                  Op::Scan),
+            2u);
+}
+
+TEST(SimplifyTest, FlipsAroundAScanReverseIt) {
+  Graph G = simplified("x: f32[4, 9]",
+                       "return flip(log(cumsum(flip(x * x, 1), 1)), 1)");
+  EXPECT_EQ(count(G, Op::Slice), 0u);
+  EXPECT_EQ(llvm::count_if(G.nodes(), scansBackwards), 1);
+}
+
+TEST(SimplifyTest, OnlyARangeOverTheWholeAxisIsNoIndex) {
+  auto Indices = [](StringRef Rows) {
+    Graph G = simplified("x: f32[6, 9]", "return index(x, [" + Rows.str() +
+                                             ", " + Rows.str() + " + 3])");
+    return G[G.Outputs[0].Value].Operands.size() - 1;
+  };
+  EXPECT_EQ(Indices("arange(6)"), 1u);
+  EXPECT_EQ(Indices("arange(5)"), 2u);
+  EXPECT_EQ(Indices("flip(arange(6))"), 2u);
+  EXPECT_EQ(Indices("arange(6)[1:]"), 2u);
+}
+
 TEST(SimplifyTest, NamedTensorsSurviveUnderASchedule) {
   EXPECT_EQ(count(simplified("x: f32[3, 4]",
                              "t = transpose(x); return exp(transpose(t))",
@@ -198,6 +224,23 @@ TEST(SegmenterTest, FusesIntoOneKernel) {
       {"t: f32[50, 64], i: i64[9]",
        "e = take(exp(t), i, 0); return e / sum(e, 1, true)"},
       {"x: f32[6, 200]", "return tanh(cumsum(x * x, 1))"},
+      {"x: f32[6, 9000]", "s = cumsum(x, 1); return max(cummax(s, 1) - s, 1)"},
+      {"x: f32[70, 200]",
+       "s = cumsum(softmax(x), 1); return s / max(s, 1, true)"},
+      {"x: f32[3, 9001]", "return x * flip(cumsum(flip(exp(x), 1), 1), 1)"},
+      {"x: i32[37, 300]", "return x + flip(cumsum(flip(x, 0), 0), 0)"},
+      {"x: f32[70, 200]",
+       "return x * pad(cumprod(x, 1)[:, :-1], [[0, 0], [1, 0]], 1)"},
+      {"x: f32[70, 200], i: i64[70, 9]",
+       "return take_along_axis(cumsum(x, 1), i, 1)"},
+      {"x: i32[70, 200]",
+       "return cumsum(x, 1) - scan(sum, [x], 1, reverse=true)"},
+      {"x: f32[50, 300], i: i64[50, 1]",
+       "return max(put_along_axis(x, i, -9, 1), 1)"},
+      {"x: f32[50, 300], i: i64[50]",
+       "return max(index_put(x, [arange(50), i], 2, add), 1)"},
+      {"x: f32[50, 300], i: i64[50]",
+       "return index(log_softmax(x), [arange(50), i])"},
       {"a: f32[300], b: f32[17, 5], c: i32[40]",
        "return exp(a), tanh(b), c + 1"},
       {"q: u8[16, 64], scale: f16[16, 4, 1]",
@@ -219,8 +262,9 @@ TEST(SegmenterTest, EachCutHasItsReason) {
        "cut at s: the reductions run over different axes", 2},
       {"x: f32[32, 17]", "s = sum(x, 1); return s[1:] - s[:-1]",
        "cut at s: a reduction is read at positions other than its own", 2},
-      {"x: f32[8, 64]", "s = cumsum(x, 1); return max(s, 1)",
-       "cut at s: a scan cannot share its loops with a reduction", 2},
+      {"x: i32[2, 5000]",
+       "s = cumsum(x, 1); return scan(sum, [s], 1, reverse=true)",
+       "cut at s: the scans run in opposite directions", 2},
       {"i: i64[6], v: f32[6]",
        "s = index_put(zeros([23]), [i], v, add); return exp(s)",
        "cut at s: any block may write any element of a scatter", 3},
@@ -299,6 +343,13 @@ TEST(TrafficTest, RotationAfterANormReadsOnceInEverySpelling) {
     EXPECT_EQ(C.BytesRead, 512 * 128 * 4u) << Rotation.str();
     EXPECT_EQ(C.SectorsWritten * 32, C.BytesWritten) << Rotation.str();
   }
+}
+
+TEST(TrafficTest, TotalAfterASoftmaxReadsOnce) {
+  std::string Text = program("x: f32[N, 2048], t: f32[N, 2048]",
+                             "return sum(t * log_softmax(x))");
+  Counters C = checkProgram(Text, {.Sizes = {{"N", 600}}});
+  EXPECT_LT(C.BytesRead, 2.01 * 600 * 2048 * 4);
 }
 
 TEST(TrafficTest, OverwrittenSliceIsAllThatMoves) {

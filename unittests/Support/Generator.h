@@ -77,6 +77,7 @@ private:
   string reshape(const Value &X);
   string resize(const Value &X);
   string view(const Value &X);
+  string scan(const Value &X);
   string reduction(const Value &X);
   string sorting(const Value &X);
   string indexing(const Value &X);

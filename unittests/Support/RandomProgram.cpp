@@ -170,6 +170,8 @@ string Generator::counted(const Expr &Extent) {
 
 /// Mostly in range for an axis of \p Bound.
 string Generator::indices(ArrayRef<Expr> Extents, const Expr &Bound) {
+  if (Extents == ArrayRef(Bound) && chance(50))
+    return fill("arange({})", {text(Bound)});
   if (Extents.size() == 1 && chance(25))
     return fill(chance(50) ? "remainder({}, {})" : "clip({}, 0, {} - 1)",
                 {counted(Extents[0]), text(Bound)});
@@ -353,10 +355,35 @@ string Generator::view(const Value &X) {
   }
 }
 
+/// A scan, often with neighbours that run along the same axis.
+string Generator::scan(const Value &X) {
+  string Axis = text(below(X.rank())), Text = X.Name;
+  for (int Count = chance(20) ? 2 : 1; Count--;) {
+    if (chance(25))
+      Text = fill("({} - max({}, {}, true))", {Text, Text, Axis});
+    string Name = word("cumsum cumsum cumsum cumprod cummax cummin");
+    Text = chance(10)   ? fill("scan({}, [{}], {}, reverse=true)",
+                               {word("sum max"), Text, Axis})
+           : chance(25) ? fill("flip({}(flip({}, {}), {}), {})",
+                               {Name, Text, Axis, Axis, Axis})
+                        : fill("{}({}, {})", {Name, Text, Axis});
+  }
+  switch (below(6)) {
+  case 0:
+    return fill("{}({}, {})", {word("sum max argmin"), Text, Axis});
+  case 1:
+    return fill("{} - min({}, {}, true)", {Text, Text, Axis});
+  case 2:
+    return fill("{} + roll({}, 1, {})", {X.Name, Text, Axis});
+  default:
+    return Text;
+  }
+}
+
 string Generator::reduction(const Value &X) {
   string Name = word("sum sum sum sum mean mean max max min prod any all "
                      "argmax argmin var std logsumexp");
-  switch (below(10)) {
+  switch (below(12)) {
   case 0:
     return fill("{}({}, {})",
                 {word("softmax softmax log_softmax"), X.Name, axes(X.rank())});
@@ -365,9 +392,12 @@ string Generator::reduction(const Value &X) {
     return fill("{} {} {}({}, {}, true)",
                 {X.Name, word("- * +"), Name, X.Name, axes(X.rank())});
   case 3:
-    return fill("{}({}, {})",
-                {word("cumsum cumsum cumsum cumprod cummax cummin"), X.Name,
-                 text(below(X.rank()))});
+  case 4:
+    return scan(X);
+  case 5:
+    return fill("{}({} * ({} - {}({}, {}, true)), {})",
+                {word("sum sum max"), X.Name, X.Name, Name, X.Name,
+                 axes(X.rank()), chance(60) ? "none" : axes(X.rank())});
   default:
     return fill("{}({}, {}, {})",
                 {Name, X.Name, chance(10) ? "none" : axes(X.rank()),
@@ -443,7 +473,7 @@ string Generator::indexing(const Value &X) {
                  indices(Along, X.Extents[D]), Updates(Along), text(D), How});
   default:
     Key.push_back(indices(Along[D], X.Extents[D]));
-    if (D + 1 < X.rank() && chance(25)) {
+    if (D + 1 < X.rank() && chance(40)) {
       Key.push_back(indices(Along[D], X.Extents[D + 1]));
       Along.erase(Along.begin() + D + 1);
     }

@@ -84,6 +84,7 @@ private:
   /// The 32-bit words of state of the reductions along rows and along columns,
   /// and how many of the former must follow one another.
   unsigned States = 0, LateStates = 0, Exchanges = 0;
+  unsigned ScanStates = 0; ///< Those of the States that belong to scans.
   /// The scans and tuple combiners, which pass twice over a thread's elements.
   unsigned Batches = 0;
   /// Whether the elements' loads wait for their indices.

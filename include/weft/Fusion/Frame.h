@@ -29,6 +29,8 @@ struct Frame {
   struct Reference {
     ValueId Tensor;
     FactorList Inner;
+    /// Whether its inner loops start at their end, as some scans do.
+    bool Backwards = false;
   };
   struct Role {
     /// The reference whose loops the tensor takes, or -1.
@@ -89,6 +91,9 @@ struct Frame {
   /// The reductions run over different ones of the inner factors. A block holds
   /// all of those, each in loops of its own.
   bool HoldsMatrices = false;
+  /// A block holds whole rows, and may read any position of a sorted or scanned
+  /// one.
+  bool HoldsWholeRows = false;
 
   bool isOuter(Factor F) const { return llvm::is_contained(Outer, F); }
   /// Whether the inner factors may be spread over the grid.

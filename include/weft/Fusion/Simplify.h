@@ -32,6 +32,11 @@ size_t countShortReductions(const Graph &G, int64_t MaxLength);
 /// nothing if \p G has no such reductions.
 std::optional<Graph> padReductions(const Graph &G);
 
+/// Where a reduction runs over the rows of an earlier one and over further
+/// axes, as in a loss after a softmax, this reduces those rows first. The two
+/// then share loops. Returns nothing if \p G has no such reduction.
+std::optional<Graph> splitReductions(const Graph &G);
+
 /// Adds copies, until every tensor that needs a buffer of its own has one:
 ///
 /// - each output is a different value, and not an input;

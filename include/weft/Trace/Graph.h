@@ -48,7 +48,7 @@ inline AxisList axisRange(int64_t Begin, int64_t End) {
 ///              Axes, and gives component Bits cast to Type. The result drops
 ///              those axes, or has the operands' rank and keeps them as 1.
 /// Scan         Inclusive, along Axes[0]; otherwise as Reduce, in the operands'
-///              shape.
+///              shape. It starts at the last element if Offsets is {-1}.
 /// Sort         Stable, along Axes[0]: ascending if Combine is Min, descending
 ///              if it is Max. Component 0 is the elements, and 1 their
 ///              positions as i64. Both are 0 after the first Offsets[0].
@@ -80,6 +80,9 @@ struct Node {
 };
 
 inline bool isEmpty(const Node &N) { return llvm::is_contained(N.Extents, 0); }
+inline bool scansBackwards(const Node &N) {
+  return N.Opcode == Op::Scan && !N.Offsets.empty();
+}
 
 struct Input {
   std::string Name;

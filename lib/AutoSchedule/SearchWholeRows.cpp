@@ -1,7 +1,7 @@
-//===- SearchSorts.cpp - Tilings for frames that sort ---------------------===//
+//===- SearchWholeRows.cpp - Tilings for frames that hold whole rows -----===//
 // A block holds whole rows in registers, so the choices are the threads of a
-// row and the rows of a block. The network's instructions decide between them,
-// and they are counted here rather than fitted.
+// row and the rows of a block. The instructions of the sorts and scans decide
+// between them, and they are counted here rather than fitted.
 #include "Search.h"
 #include "weft/Trace/SortKeys.h"
 #include <numeric>
@@ -17,7 +17,7 @@ struct Effort {
   int64_t ItemBytes = 0, SharedBytes = 0;
 };
 
-struct SortSearch {
+struct WholeRowSearch {
   const TilingProblem &P;
   const Coefficients &K;
   const Fragment &F = P.F;
@@ -31,6 +31,7 @@ struct SortSearch {
     return P.Sizes.boundOf(Loops.extent(Ref.Inner));
   }
   void countSort(ValueId V, const Tiling &C, Effort &E) const;
+  void countScan(ValueId V, const Tiling &C, Effort &E) const;
   void countAccess(const Access &A, const Tiling &C, Effort &E) const;
   Effort count(const Tiling &C) const;
   bool estimate(Tiling &C) const;
@@ -45,7 +46,7 @@ static int64_t lanesOf(const Tiling &C) {
 }
 
 /// Follows the stages of the network that the lowering builds.
-void SortSearch::countSort(ValueId V, const Tiling &C, Effort &E) const {
+void WholeRowSearch::countSort(ValueId V, const Tiling &C, Effort &E) const {
   // The instructions of a stage for each 8 bytes, and the cycles that it waits,
   // between registers, between lanes and between warps.
   constexpr double Instructions[] = {2, 5, 8}, Cycles[] = {0, 30, 120};
@@ -82,9 +83,21 @@ void SortSearch::countSort(ValueId V, const Tiling &C, Effort &E) const {
   }
 }
 
+/// Each run of a thread's neighbours shuffles, and reads every warp's total. An
+/// element and its prefix wait in registers until those are known.
+void WholeRowSearch::countScan(ValueId V, const Tiling &C, Effort &E) const {
+  int64_t Held = divideCeil(lengthOf(V), C.InnerThreads),
+          Runs = C.AlongInner ? divideCeil(Held, C.Vector) : 1, Words = 0;
+  for (ValueId Operand : F[V].Operands)
+    Words += divideCeil(sizeOf(F[Operand].Type), 4);
+  E.ItemBytes = std::max(E.ItemBytes, 8 * Words * Held);
+  E.Instructions += Runs * Words * K.ScanInstructions *
+                    (Log2_64(lanesOf(C)) + C.InnerThreads / lanesOf(C));
+}
+
 /// A warp's request takes one pass through L1 for each line that it touches.
-void SortSearch::countAccess(const Access &A, const Tiling &C,
-                             Effort &E) const {
+void WholeRowSearch::countAccess(const Access &A, const Tiling &C,
+                                 Effort &E) const {
   constexpr double LineBytes = 128, PassInstructions = 3;
   if (A.Strides.empty())
     return;
@@ -97,7 +110,7 @@ void SortSearch::countAccess(const Access &A, const Tiling &C,
                     (Rows * C.InnerThreads * Piece);
 }
 
-Effort SortSearch::count(const Tiling &C) const {
+Effort WholeRowSearch::count(const Tiling &C) const {
   constexpr double PrologueInstructions = 40, MemoryCycles = 1500,
                    ExchangeInstructions = 20, ExchangeCycles = 150;
   Effort E{PrologueInstructions, MemoryCycles};
@@ -109,6 +122,8 @@ Effort SortSearch::count(const Tiling &C) const {
       continue;
     if (F[V].Opcode == Op::Sort && F.leader(V) == V)
       countSort(V, C, E);
+    if (F[V].Opcode == Op::Scan && F.leader(V) == V)
+      countScan(V, C, E);
     E.Instructions += ExchangeInstructions;
     E.Cycles += ExchangeCycles;
     // Each has an array for its exchange, and a copy if it is read elsewhere.
@@ -127,7 +142,7 @@ Effort SortSearch::count(const Tiling &C) const {
 }
 
 /// Fills in \p C's estimates. Returns false if it does not fit the target.
-bool SortSearch::estimate(Tiling &C) const {
+bool WholeRowSearch::estimate(Tiling &C) const {
   constexpr int64_t MaxItemBytes = 256, BaseRegisters = 44, Reserved = 1024;
   // A warp on its own issues an instruction in so many cycles. The limits that
   // do not bind still add this share of their time.
@@ -160,13 +175,13 @@ bool SortSearch::estimate(Tiling &C) const {
   return true;
 }
 
-std::vector<Tiling> weft::searchSorts(const TilingProblem &P,
-                                      const Coefficients &K) {
+std::vector<Tiling> weft::searchWholeRows(const TilingProblem &P,
+                                          const Coefficients &K) {
   // Wider vectors of narrow elements would meet in the banks of shared memory.
   constexpr int64_t MaxVector = 4;
   // A thread's other work is unrolled too, and this keeps the code small.
   constexpr int64_t MaxInstructions = 2560, FewElements = 4;
-  SortSearch Search{P, K};
+  WholeRowSearch Search{P, K};
   const Frame &Loops = P.Loops;
   int64_t Longest = 1, Widest = MaxVector;
   for (const Frame::Reference &Ref : Loops.References)

@@ -1,5 +1,5 @@
-//===- FrameOfSorts.cpp - The frame of a fragment that sorts --------------===//
-#include "FrameOfSorts.h"
+//===- FrameOfWholeRows.cpp - Blocks that hold whole rows -----------------===//
+#include "FrameOfWholeRows.h"
 #include "weft/Support/Limits.h"
 
 using namespace weft;
@@ -31,25 +31,28 @@ static Error findReference(const Fragment &F, const Guards &Sizes, ValueId V,
       (runsAlongRows(F[V]) &&
        !std::ranges::is_permutation(Inner, Loops.Ids.factors(V, F[V].Axes))))
     return invalidSchedule(
-        "a sort shares its loops only with work on the same rows");
+        "a sort or a scan shares its loops only with work on the same rows");
   if (Sizes.boundOf(Loops.extent(Inner)) > limits::BlockSort)
-    return invalidSchedule("a row is too long for the block of a sort");
+    return invalidSchedule("a row is too long for one block to hold");
 
   auto Found = llvm::find_if(Loops.References, [&](const Frame::Reference &R) {
-    return Inner.empty() || Inner == R.Inner;
+    bool Agrees = !runsAlongRows(F[V]) || R.Backwards == scansBackwards(F[V]);
+    return Inner.empty() || (Inner == R.Inner && Agrees);
   });
   Loops.Roles[V].Follows = Found - Loops.References.begin();
   if (Found == Loops.References.end())
-    Loops.References.push_back({V, Inner});
+    Loops.References.push_back({V, Inner, scansBackwards(F[V])});
   return Loops.References.size() > MaxReferences
              ? invalidSchedule("the kernel would grow too large")
              : Error::success();
 }
 
-Error weft::frameSorts(const Fragment &F, const Guards &Sizes, Frame &Loops) {
+Error weft::frameWholeRows(const Fragment &F, ValueId Main, const Guards &Sizes,
+                           Frame &Loops) {
   // Each sort is thousands of instructions.
   constexpr unsigned MaxSorts = 4;
   SmallVector<ValueId> Anchors;
+  Loops.HoldsWholeRows = true;
   for (ValueId V = 0; V < F.size(); ++V) {
     Loops.Roles[V].Recomputed = !isCollective(F[V]);
     if (isAnchor(F, V))
@@ -60,12 +63,12 @@ Error weft::frameSorts(const Fragment &F, const Guards &Sizes, Frame &Loops) {
   }
   if (Loops.Sorts > MaxSorts)
     return invalidSchedule("the kernel would grow too large");
-  std::stable_partition(Anchors.begin(), Anchors.end(),
-                        [&](ValueId V) { return F[V].Opcode == Op::Sort; });
+  std::stable_partition(Anchors.begin(), Anchors.end(), [&](ValueId V) {
+    return F[V].Opcode == F[Main].Opcode;
+  });
 
-  ValueId Sort = Anchors[0];
-  Loops.Order = Loops.inOrder(Loops.Ids.factors(Sort));
-  Loops.Outer = without(Loops.Order, Loops.Ids.factors(Sort, F[Sort].Axes));
+  Loops.Order = Loops.inOrder(Loops.Ids.factors(Main));
+  Loops.Outer = without(Loops.Order, Loops.Ids.factors(Main, F[Main].Axes));
   for (ValueId V : Anchors)
     if (Error Err = findReference(F, Sizes, V, Loops))
       return Err;
