@@ -282,8 +282,9 @@ Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
       foldSizes(G, Now).nodes() != G.nodes())
     return run(M, Now, T, Options, Refused);
 
-  Expected<Plan> Planned =
-      lowerSchedule(Scheduled->Result, T, [&](const Kernel &K, Error Why) {
+  Expected<Plan> Planned = lowerSchedule(
+      Scheduled->Result, T, Options.BatchInvariant,
+      [&](const Kernel &K, Error Why) {
         return Automatic ? blame(Refused, K, std::move(Why)) : std::move(Why);
       });
   if (!Planned)

@@ -10,6 +10,7 @@ namespace weft::lower {
 struct KernelBuilder {
   const Schedule &S;
   const Target &T;
+  bool FixedOrder;
   ArrayRef<Buffer> Buffers;
   ArrayRef<unsigned> BufferOf; ///< For each value in memory.
   /// The buffers that only this kernel uses, numbered after the others.

@@ -64,6 +64,7 @@ namespace {
 struct LaunchBuilder {
   Schedule &S;
   const Target &T;
+  bool FixedOrder;
   RefusalHandler OnRefusal;
   Guards Sizes = S.sizes();
   Plan Result;
@@ -222,7 +223,7 @@ Error LaunchBuilder::checkOverwrites(const Kernel &Scheduled,
 
 Error LaunchBuilder::addLaunches(llvm::MutableArrayRef<Kernel> Kernels) {
   std::vector<KernelBuilder> Plans(Kernels.size(),
-                                   {S, T, ValueBuffers, BufferOf});
+                                   {S, T, FixedOrder, ValueBuffers, BufferOf});
   std::vector<std::optional<Error>> Failures(Kernels.size());
   Error First = inParallel(Kernels.size(), [&](size_t I) {
     if (Kernels[I].Matmul == NoValue)
@@ -266,8 +267,8 @@ Expected<Plan> LaunchBuilder::run() {
 }
 
 Expected<Plan> weft::lowerSchedule(Schedule &S, const Target &T,
-                                   RefusalHandler OnRefusal) {
+                                   bool FixedOrder, RefusalHandler OnRefusal) {
   if (Error Err = S.finish())
     return Err;
-  return LaunchBuilder{S, T, OnRefusal}.run();
+  return LaunchBuilder{S, T, FixedOrder, OnRefusal}.run();
 }

@@ -184,10 +184,14 @@ State Collectives::combinePoints(ValueId V, ArrayRef<PointId> Members,
   if (Running)
     Batch.push_back(*Carried);
   // The points of a vector are idle together, so one mask serves their total.
-  // For exponentials it is cheaper to mask each maximum.
+  // For exponentials it is cheaper to mask each maximum. Which points are
+  // masked depends on other sizes too, so a fixed order keeps each in its
+  // place.
   SmallVector<std::pair<SmallVector<State, 1>, Predicate>> Masked;
   for (PointId At : Members) {
     auto Own = contribution(V, At);
+    if (!Own && K.FixedOrder)
+      Batch.push_back(identity(V));
     if (!Own)
       continue;
     auto &[Added, Real] = *Own;
@@ -196,6 +200,8 @@ State Collectives::combinePoints(ValueId V, ArrayRef<PointId> Members,
     else if (F[V].Combine == Combiner::MaxSumExp &&
              B.definedBy<ir::Constant>(Added[1]))
       Batch.push_back({B.select(Real, Added, identity(V))[0], Added[1]});
+    else if (K.FixedOrder)
+      Batch.push_back(B.select(Real, Added, identity(V)));
     else if (!Masked.empty() && Masked.back().second == Real)
       Masked.back().first.push_back(Added);
     else

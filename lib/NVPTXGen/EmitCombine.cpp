@@ -172,7 +172,7 @@ State BatchCombiner::maxAndSumExp(ArrayRef<Value *> Maxima,
 /// Returns the value that moments() subtracts from all means: the finite mean
 /// of least magnitude among the states that are not empty, or else 0.
 /// Subtracting it at most doubles the others. Among states of one element, a
-/// sample suffices.
+/// sample suffices, but a fixed order cannot rely on knowing which those are.
 Value *BatchCombiner::pivot(ArrayRef<Value *> Counts, ArrayRef<Value *> Means) {
   constexpr size_t Sample = 2;
   DType KeyType = Type == DType::F64 ? DType::U64 : DType::U32;
@@ -183,7 +183,7 @@ Value *BatchCombiner::pivot(ArrayRef<Value *> Counts, ArrayRef<Value *> Means) {
   ValueList Keys;
   size_t Singles = 0;
   for (auto [Count, Mean] : llvm::zip_equal(Counts, Means)) {
-    if (isNumber(Count, 1) && ++Singles > Sample)
+    if (isNumber(Count, 1) && ++Singles > Sample && !Math.hasFixedOrder())
       continue;
     // With the sign last, the bits order floats by magnitude.
     Value *Key = Rotate(llvm::Intrinsic::fshl, B.CreateBitCast(Mean, Bits));
@@ -261,7 +261,7 @@ ValueList KernelEmitter::emit(const ir::Combine &S) {
              Ranges.LastUse[Part[Current].Operands[I].Of] >
                  Ranges.Position[Current];
     };
-    if (Opcode == Op::Add)
+    if (Opcode == Op::Add && !Math.hasFixedOrder())
       Batch[0] = Emitter.chainMasked(Emitter.chainProducts(Batch[0], IsShared));
     if (S.Running && Batch[0].size() > 1)
       Batch[0] = {Batch[0][0],

@@ -170,13 +170,34 @@ TEST(BatchInvarianceTest, MoreResultsThanThreadsThatSum) {
 
 /// The first row of a function's result, where B is \p Batch. Only the first
 /// axis of an input may be B, so the random inputs start alike for any batch.
-static std::vector<uint8_t> firstRow(Function &F, int64_t Batch) {
-  SymbolValues Sizes = {{"B", Batch}};
+static std::vector<uint8_t> firstRow(Function &F, int64_t Batch,
+                                     SymbolValues Sizes = {}) {
+  Sizes["B"] = Batch;
   auto Inputs = cantFail(randomInputs(F.source().Function, Sizes, 1));
   HostTensor Result = cantFail(runFunction(
       F, cantFail(testContext()->simulator("sm_90")), Inputs, Sizes))[0];
   Result.Bytes.resize(Result.Bytes.size() / Batch);
   return Result.Bytes;
+}
+
+/// The batch decides what is assumed of N, and which tiles lie at an edge.
+TEST(BatchInvarianceTest, MasksLeaveTheOrderAlone) {
+  std::pair<StringRef, StringRef> Programs[] = {
+      {"x: f32[B, N + 2], w: f32[N + 2, 17]", "return x @ w"},
+      {"x: f32[B, N], w: f32[N, 70]", "return x @ w"},
+      {"x: f32[B, 9, N + 2], w: f32[200, N + 2]",
+       "return sum(x, -1) + sum(w[:9], -1), -w"},
+      {"x: f32[B, 9, N + 2], w: f32[200, N + 2]", "return var(x, -1), -w"}};
+  for (auto [Inputs, Body] : Programs)
+    for (int64_t Length : {4, 44}) {
+      auto RowIn = [&](int64_t Batch) {
+        Function F(testContext(), parsed(program(Inputs, Body)), Invariant);
+        return firstRow(F, Batch, {{"N", Length}});
+      };
+      for (int64_t Batch : {2, 33})
+        EXPECT_TRUE(RowIn(Batch) == RowIn(1))
+            << Body.str() << Length << " " << Batch;
+    }
 }
 
 TEST(BatchInvarianceTest, ARowHasTheSameBitsInAnyBatch) {

@@ -36,8 +36,9 @@ struct Plan {
 using RefusalHandler = llvm::function_ref<Error(const Kernel &, Error)>;
 
 /// Completes \p S with its defaults and lowers it, or says why it is illegal.
-/// No pass has run on the kernels yet.
-Expected<Plan> lowerSchedule(Schedule &S, const Target &T,
+/// No pass has run on the kernels yet. With \p FixedOrder, the order of a sum
+/// depends on its loops alone, and not on what is known of their bounds.
+Expected<Plan> lowerSchedule(Schedule &S, const Target &T, bool FixedOrder,
                              RefusalHandler OnRefusal);
 } // namespace weft
 

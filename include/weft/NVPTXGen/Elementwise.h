@@ -18,6 +18,7 @@ public:
       : B(B), T(T), Strict(Strict), FixedOrder(FixedOrder) {}
 
   bool isStrict() const { return Strict; }
+  bool hasFixedOrder() const { return FixedOrder; }
   /// Whether a sum may take a product in unrounded. Which ones it would take
   /// depends on what else the kernel computes.
   bool contracts() const { return !Strict && !FixedOrder; }
