@@ -30,8 +30,10 @@ static Tensor reshape(Composer &C, Tensor X, Shape Extents) {
     *Open = Rest ? *Rest : Total / Known;
   }
   // Extents that are required to be equal leave nothing to require here.
-  auto Beyond1 = [](const Shape &All) {
-    return llvm::make_filter_range(All, [](const Expr &E) { return E != 1; });
+  auto Beyond1 = [&](const Shape &All) {
+    return llvm::make_filter_range(All, [&](const Expr &E) {
+      return E != 1 && !C.isRecorded(Condition::equal(E, 1));
+    });
   };
   if (!llvm::equal(Beyond1(X.Extents), Beyond1(Extents),
                    [&](const Expr &A, const Expr &B) {
