@@ -5,7 +5,8 @@ using namespace weft;
 
 std::optional<Graph> weft::splitReductions(const Graph &Old) {
   // For each value, the reduction that it follows with no broadcast in between,
-  // and the last one that has been broadcast back over its own operand.
+  // and one that runs over its rows: it has reduced the value, or has been
+  // broadcast back over its own operand.
   std::vector<ValueId> Follows(Old.size(), NoValue), Rows = Follows;
   GraphRewriter R(Old);
   bool Changed = false;
@@ -24,6 +25,8 @@ std::optional<Graph> weft::splitReductions(const Graph &Old) {
       return R.G.add(std::move(N));
     Follows[V] = V;
     ValueId Statistic = Rows[Old[V].Operands[0]];
+    if (Statistic == NoValue && R.Uses[V])
+      Rows[Old[V].Operands[0]] = V;
     if (!R.Uses[V] || Statistic == NoValue || N.Operands.size() > 1 ||
         Old[Statistic].Axes == N.Axes ||
         !std::ranges::includes(N.Axes, Old[Statistic].Axes))
