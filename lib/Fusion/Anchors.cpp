@@ -36,6 +36,10 @@ struct AnchorFinder {
   std::vector<double> Reads = std::vector<double>(Uses.begin(), Uses.end());
   /// Whether a value's memory gets other content, so that none may read it.
   std::vector<bool> Overwritten = std::vector<bool>(G.size());
+  /// When a scatter overwrites the memory that a reader would get it from, in
+  /// the time of findLastUses().
+  std::vector<uint64_t> Expires = std::vector<uint64_t>(G.size(), UINT64_MAX);
+  std::vector<uint64_t> LastUses = findLastUses(G);
   /// Whether a broadcast repeats it.
   std::vector<bool> Expanded = std::vector<bool>(G.size());
 
@@ -52,6 +56,7 @@ struct AnchorFinder {
   void capWork(ValueId V);
   void capParameters(ValueId V);
   void growCone(ValueId V);
+  void storeBeforeExpiry(ValueId V);
   bool isShared(ValueId V) const { return Reads[V] > 1 + 1e-9; }
   bool followsItsOperand(ValueId V) const;
   bool isBetterRead(ValueId V) const;
@@ -88,7 +93,10 @@ void AnchorFinder::noteOperands(ValueId V) {
   const Node &N = G[V];
   if (N.Opcode == Op::Scatter) {
     store(V);
-    Overwritten[N.Operands[0]] = true;
+    if (N.Bits)
+      Expires[N.Operands[0]] = 2 * uint64_t(V);
+    else
+      Overwritten[N.Operands[0]] = true;
   }
   if (N.Opcode == Op::Slice && Uses[V] == 1 && !isEmpty(N))
     Reads[N.Operands[0]] -=
@@ -191,6 +199,21 @@ void AnchorFinder::growCone(ValueId V) {
   Own.NestedReshapes += regroups(G.nodes(), V);
 }
 
+/// A value that is wanted after a scatter has overwritten its sources must be
+/// computed before.
+void AnchorFinder::storeBeforeExpiry(ValueId V) {
+  if (G[V].Opcode == Op::Scatter || G[V].Opcode == Op::Input)
+    return;
+  uint64_t First = UINT64_MAX;
+  for (ValueId Operand : G[V].Operands)
+    First = std::min(First, Expires[Operand]);
+  if (LastUses[V] > First && !Overwritten[V]) {
+    store(V);
+    Values[V].IsRead = true;
+  }
+  Expires[V] = Values[V].IsRead ? UINT64_MAX : First;
+}
+
 /// Whether \p V's operand is better stored than \p V. A narrow value takes less
 /// memory, and a matrix instruction can use it.
 bool AnchorFinder::followsItsOperand(ValueId V) const {
@@ -273,6 +296,7 @@ weft::findAnchors(const Graph &G, StrideLookup StridesOf,
     Own.IsRead |= Finder.isBetterRead(V);
     if (!Own.IsRead && !Reloaded.contains(V))
       Own.IsRead = Own.SavesLoads = Finder.savesLoads(V);
+    Finder.storeBeforeExpiry(V);
   }
   for (ValueId V = G.size(); V--;)
     if (Finder.Values[V].IsAnchor)

@@ -174,6 +174,12 @@ Error Segmenter::check(ArrayRef<ValueId> Members, bool AsContraction,
   for (ValueId V : Members)
     if (const Refusals::Limit *L = Refused.find(V); L && F.size() > L->Nodes)
       return invalidSchedule(L->Reason);
+  for (ValueId V = 0; V < F.size(); ++V)
+    if (F[V].Opcode == Op::Input && llvm::any_of(Members, [&](ValueId M) {
+          return G[M].Opcode == Op::Scatter && G[M].Operands[0] == F.Origin[V];
+        }))
+      return invalidSchedule(
+          "other threads still read what a scatter overwrites");
   Expected<Frame> Loops = Frame::analyse(F, StridesOf, Sizes, FixedOrder);
   if (!Loops)
     return Loops.takeError();
@@ -286,9 +292,12 @@ void Segmenter::place(ValueId Anchor) {
   Value &Info = Values[Anchor];
   Info.Group = Groups.size();
   Groups.push_back({{Anchor}});
-  if (Info.Updates != NoValue)
-    for (ValueId Reader : Values[Info.Updates].Readers)
-      Groups[groupOf(Reader)].After.insert(Anchor);
+  const Node &N = G[Anchor];
+  if (ValueId Old = N.Opcode == Op::Scatter ? N.Operands[0] : Info.Updates;
+      Old != NoValue)
+    for (ValueId Reader : Values[Old].Readers)
+      if (Reader != Anchor)
+        Groups[groupOf(Reader)].After.insert(Anchor);
 
   // The anchor may merge with the producers of what it reads, and with the
   // latest other readers of the same values.

@@ -16,13 +16,33 @@ std::vector<unsigned> weft::countUses(const Graph &G) {
   return Uses;
 }
 
+std::vector<uint64_t> weft::findLastUses(const Graph &G) {
+  std::vector<uint64_t> Last(G.size());
+  for (const Output &O : G.Outputs)
+    Last[O.Value] = UINT64_MAX;
+  for (ValueId V = G.size(); V--;) {
+    const Node &N = G[V];
+    for (auto [I, Operand] : llvm::enumerate(N.Operands)) {
+      uint64_t At = N.Opcode == Op::Copy || N.Opcode == Op::Broadcast
+                        ? Last[V]
+                        : 2 * uint64_t(V) + (N.Opcode != Op::Scatter || I);
+      Last[Operand] = std::max(Last[Operand], At);
+      if (auto W = N.Opcode == Op::Matmul ? asMatrix(G, Operand) : std::nullopt)
+        Last[W->Base] = std::max(Last[W->Base], At);
+    }
+  }
+  return Last;
+}
+
 namespace {
 /// Copies a graph, and gives each value's memory at most one role.
 struct Separator : GraphRewriter {
-  using GraphRewriter::GraphRewriter;
+  Separator(const Graph &Old, bool Scheduled)
+      : GraphRewriter(Old), Scheduled(Scheduled) {}
+  bool Scheduled;
+  std::vector<uint64_t> LastUses = findLastUses(Old);
   enum Role { Free, Overwritten, Returned, Matrix, Pending };
-  /// For each chain of scatters that can work in place, the input at its start
-  /// and the scatter at its end. These are values of the old graph.
+  /// The scatters of the old graph that can work in an input's memory.
   llvm::DenseSet<ValueId> InPlace;
   llvm::DenseMap<ValueId, Role> Roles;
   /// The last copy of each value that has been claimed for each role.
@@ -51,11 +71,17 @@ ValueId Separator::claim(ValueId V, Role As, bool Suitable) {
 }
 
 void Separator::findChain(const Output &O) {
+  SmallVector<ValueId> Chain;
   ValueId V = O.Value;
-  while (Old[V].Opcode == Op::Scatter && Uses[Old[V].Operands[0]] == 1)
-    V = Old[V].Operands[0];
-  if (O.Updates && V != O.Value && V == Old.Inputs[*O.Updates].Value)
-    InPlace.insert_range(std::array{V, O.Value});
+  for (; O.Updates && Old[V].Opcode == Op::Scatter; V = Old[V].Operands[0]) {
+    ValueId Target = Old[V].Operands[0];
+    if (Uses[Target] > 1 &&
+        (LastUses[Target] > 2 * uint64_t(V) || (Scheduled && !Old[V].Bits)))
+      return;
+    Chain.push_back(V);
+  }
+  if (O.Updates && V == Old.Inputs[*O.Updates].Value)
+    InPlace.insert_range(Chain);
 }
 
 /// Scatters get targets that they may overwrite, and matmuls get matrices.
@@ -63,12 +89,14 @@ ValueId Separator::separateOperands(ValueId V, Node N) {
   for (auto [I, Operand, Was] : llvm::enumerate(N.Operands, Old[V].Operands)) {
     Op Kind = Old[Was].Opcode;
     bool HasLayout = Kind == Op::Input || Kind == Op::Matmul;
-    if (N.Opcode == Op::Scatter && I == 0 &&
-        !(Kind == Op::Input && InPlace.contains(Was)))
+    if (N.Opcode == Op::Scatter && I == 0) {
+      N.Bits = InPlace.contains(V) && Uses[Was] > 1;
       Operand = claim(Operand, Overwritten,
-                      Kind == Op::Copy || (Uses[Was] == 1 && !HasLayout));
-    else if (N.Opcode == Op::Matmul && !asMatrix(G, Operand))
+                      InPlace.contains(V) || Kind == Op::Copy ||
+                          (Uses[Was] == 1 && !HasLayout));
+    } else if (N.Opcode == Op::Matmul && !asMatrix(G, Operand)) {
       Operand = claim(Operand, Matrix, !HasLayout && Kind != Op::Scatter);
+    }
   }
   return G.add(std::move(N));
 }
@@ -122,4 +150,6 @@ Graph Separator::run() {
   return std::move(G);
 }
 
-Graph weft::separateBuffers(const Graph &Old) { return Separator(Old).run(); }
+Graph weft::separateBuffers(const Graph &Old, bool Scheduled) {
+  return Separator(Old, Scheduled).run();
+}

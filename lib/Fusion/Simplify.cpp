@@ -639,7 +639,8 @@ Graph weft::simplify(Graph G, const SimplifyOptions &Options,
     bool Changed = Next.nodes() != G.nodes();
     G = std::move(Next);
     if (!Changed && (Pair || Options.Strict))
-      return separateBuffers(guardEmptyReductions(G, Sizes));
+      return separateBuffers(guardEmptyReductions(G, Sizes),
+                             Options.Scheduled.has_value());
     Pair = !Changed;
   }
 }

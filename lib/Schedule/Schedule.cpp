@@ -42,7 +42,7 @@ Schedule::Schedule(const Graph &Function, const Guards &Sizes, bool AliasViews)
     Values.try_emplace(Names[V], V);
     if (G[V].Opcode == Op::Scatter) {
       Owner[G[V].Operands[0]] = Owner[V];
-      Overwritten[G[V].Operands[0]] = true;
+      Overwritten[G[V].Operands[0]] = !G[V].Bits;
     }
   }
 
@@ -138,6 +138,8 @@ Error Schedule::addPart(ArrayRef<ValueId> Results, ArrayRef<ValueId> Recomputed,
     if (N.Opcode == Op::Input || isStored(V) || isEmpty(N))
       return Refuse(V, "is in memory already");
     StoredBy[V] = Current;
+    if (N.Opcode == Op::Scatter)
+      Overwritten[N.Operands[0]] = true;
     for (auto [I, Operand] : llvm::enumerate(N.Operands))
       if (((N.Opcode == Op::Scatter && I == 0) || N.Opcode == Op::Matmul) &&
           !IsReady(Operand)) {
@@ -180,6 +182,12 @@ Error Schedule::addPart(ArrayRef<ValueId> Results, ArrayRef<ValueId> Recomputed,
               Names[Origin] + ")");
   }
   Kernels.back().Parts.push_back(std::move(P));
+  for (const Part &Each : Kernels.back().Parts)
+    for (auto [N, Origin] :
+         llvm::zip_equal(Each.Values.Nodes, Each.Values.Origin))
+      if (N.Opcode == Op::Input && Overwritten[Origin])
+        return Refuse(Origin,
+                      "is read here, but a scatter overwrites it by then");
   return Error::success();
 }
 

@@ -51,10 +51,12 @@ static Tensor gather(Composer &C, const Tensor &X, const Selection &S,
 }
 
 static Tensor scatter(Composer &C, const Tensor &X, const Tensor &Updates,
-                      const Selection &S, Combiner Combine) {
+                      const Selection &S, Combiner Combine,
+                      bool InPlace = false) {
   Node N{
       Op::Scatter, X.Type, X.Extents, {X.Id, C.expand(Updates, S.Extents).Id}};
   N.Combine = Combine;
+  N.Bits = InPlace;
   return C.add(indexedNode(C, std::move(N), S));
 }
 
@@ -297,14 +299,14 @@ static Tensor gatherPrimitive(Composer &C, Tensor X,
 
 static Tensor scatterPrimitive(Composer &C, Tensor X, Tensor Updates,
                                std::vector<Tensor> Indices, AxisList Axes,
-                               Combiner Combine) {
+                               Combiner Combine, bool InPlace) {
   if (Combine != Combiner::Replace &&
       (Combine > Combiner::Max || sizeOf(X.Type) < 4))
     C.fail("cannot combine " + nameOf(X.Type) + " by " + nameOf(Combine));
   return scatter(C, X, C.cast(Updates, X.Type),
                  checkSelection(C, X, Updates.Extents, std::move(Indices),
                                 std::move(Axes)),
-                 Combine);
+                 Combine, InPlace);
 }
 
 static constexpr OpInfo Ops[] = {
@@ -340,10 +342,11 @@ static constexpr OpInfo Ops[] = {
      "the next of the `i64` indices. One outside [0, n) reads 0, or NaN from "
      "floats with `nan=true`, and is not reported",
      rule<gatherPrimitive>},
-    {"scatter", "a, updates, indices, axes, join=replace",
+    {"scatter", "a, updates, indices, axes, join=replace, in_place=false",
      "Combines updates with what `gather` reads, by `sum`, `prod`, `min`, "
      "`max` or "
-     "`replace`. Replacements that collide must be equal",
+     "`replace`. Replacements that collide must be equal. `in_place` matters "
+     "only to a [schedule](scheduling.md#kernels-and-parts)",
      rule<scatterPrimitive>}};
 
 ArrayRef<OpInfo> trace::indexingOps() { return Ops; }

@@ -209,8 +209,9 @@ std::string Printer::nodeText(const Node &N) const {
     return Call(X, operands(N, 1),
                 "axes=" + axesText(N.Axes) + (N.Bits ? ", nan=true" : ""));
   case Op::Scatter:
-    return Call(X, Names[N.Operands[1]], operands(N, 2),
-                "axes=" + axesText(N.Axes), "join=" + nameOf(N.Combine));
+    return Call(
+        X, Names[N.Operands[1]], operands(N, 2), "axes=" + axesText(N.Axes),
+        "join=" + nameOf(N.Combine) + (N.Bits ? ", in_place=true" : ""));
   default:
     // With the product on the right, the rewrites pair the same two ops again.
     if (N.Opcode == Op::Fma && N.Bits)

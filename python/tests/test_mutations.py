@@ -155,3 +155,31 @@ def test_diagonal_is_filled_wherever_an_input_lies(ctx: Context, wrap: bool) -> 
     for view in lambda x: x[:16].view(4, 4), lambda x: x[3:19].view(4, 4), lambda x: x[2:35].view(11, 3):
         same(fn(view(got)), fn.eager(view(want)), exact=True)
         same(got, want, exact=True)
+
+
+def add_to_row(x, i):
+    x[5] += x[6]
+
+
+def renew_rows(x, i):
+    old = x[i]
+    x[i] = old.softmax(1)
+    return old
+
+
+def wrap_edges(x, i):
+    x[0], x[-1] = x[-2], x[1]
+    x[:, 0] = x[:, -2]
+
+
+def diffuse(x, i):
+    x[1:-1, 1:-1] += x[2:, 1:-1] - x[1:-1, :-2]
+    x[:, 32:] *= x[:, :32]
+
+
+@pytest.mark.parametrize("fn", [add_to_row, renew_rows, wrap_edges, diffuse])
+def test_part_of_an_input_is_rewritten_from_its_old_content(ctx: Context, fn) -> None:
+    x, i = ctx.randn(200, 64), ctx.tensor([7, 199, 0])
+    ctx.agrees(lambda x, i: (fn(x, i), x[3] * 2)[1], x, i)
+    (program,) = explain(fn)(x, i).programs
+    assert program.report["workspace_bytes"] <= (x.nbytes if fn is diffuse else x.nbytes / 10)

@@ -360,6 +360,26 @@ TEST(TrafficTest, OverwrittenSliceIsAllThatMoves) {
   EXPECT_EQ(C.BytesWritten, 2048u);
 }
 
+TEST(TrafficTest, RowsThatAreReadAndWrittenAreAllThatMoves) {
+  for (StringRef Body :
+       {"return update(x, index_put(x, [i], take(x, i, 0) * 2))",
+        "return take(x, i, 0) + 1, update(x, index_put(x, [i], 3))",
+        "a = index_put(x, [i], x[7], max); return update(x, index_put(a, [i], "
+        "a[9:5:-1], min))",
+        "old = sum(x[:3]); y = index_put(x, [i], 3); return y[0] + old, "
+        "update(x, y)"}) {
+    std::string Text = program("x: f32[500, 64], i: i64[4]", Body);
+    EXPECT_LT(checkRoundTrip(Text).BytesWritten, 500 * 64 * 4 / 10) << Text;
+  }
+}
+
+TEST(SegmenterTest, OldContentThatIsWantedLaterSurvivesAScatter) {
+  for (StringRef Result : {"y - x", "x", "y[:2] * x[0]", "x @ transpose(y)"})
+    checkRoundTrip(program("x: f32[80, 16], i: i64[4]",
+                           "y = index_put(x, [i], 3); return " + Result.str() +
+                               ", update(x, y)"));
+}
+
 TEST(TrafficTest, CacheUpdateTouchesOnlyItsRows) {
   HostTensor Cache(DType::F32, {4, 256, 64}),
       New(DType::F32, {4, 2, 64}, std::vector<double>(512, 3));

@@ -84,6 +84,7 @@ private:
   string creation(const Value &X);
   string matmul(const Value &X);
   bool addStatement(const std::optional<Value> &Operand = std::nullopt);
+  void addRewrite();
   void addResults();
 
   // RandomProducts.cpp

@@ -601,5 +601,4 @@ void Generator::drawProducts() {
   for (int Count = chance(20) ? 1 + below(2) : 0; Count--;)
     addStatement(Value(Values.back()));
   addResults();
-  llvm::append_range(P.Results, Updates);
 }

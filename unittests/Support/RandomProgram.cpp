@@ -550,6 +550,28 @@ bool Generator::addStatement(const std::optional<Value> &Operand) {
   return false;
 }
 
+/// Overwrites rows of an input with what it held in others, among statements
+/// that may read any of its states.
+void Generator::addRewrite() {
+  Value X = input(Usual, {pick({2, 7, 64}), pick({1, 5, 32})}), Now = X;
+  if (llvm::is_contained(ReadOnly, X.Name))
+    return;
+  ReadOnly.push_back(X.Name);
+  for (int Count = 1 + below(3); Count--;) {
+    Shape Some = {pick({1, 2, 7})};
+    string Rows = indices(Some, X.Extents[0]);
+    Value Old =
+        define("take({}, {}, 0)",
+               {Now.Name, chance(50) ? Rows : indices(Some, X.Extents[0])});
+    if (chance(50))
+      addStatement(chance(50) ? Now : Old);
+    Now = define(
+        "index_put({}, [{}], {}{}, {})",
+        {Now.Name, Rows, Old.Name, word("[::-1] [:1] *2"), word("set max")});
+  }
+  Updates.push_back(fill("update({}, {})", {X.Name, Now.Name}));
+}
+
 void Generator::addResults() {
   P.Results.clear();
   for (const Value &X : Values) {
@@ -581,6 +603,7 @@ void Generator::addResults() {
                                 text(sizeOf(X.Type))});
     P.Results.push_back(Text);
   }
+  llvm::append_range(P.Results, Updates);
 }
 
 ProgramText Generator::run() {
@@ -593,7 +616,10 @@ ProgramText Generator::run() {
                             : chance(85)                ? 8
                                                         : 24);
   while (P.Statements.size() < Length)
-    addStatement();
+    if (chance(4))
+      addRewrite();
+    else
+      addStatement();
   addResults();
   if (Scheduled)
     addSchedule();

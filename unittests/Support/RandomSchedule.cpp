@@ -215,7 +215,6 @@ void Generator::addTensorized() {
              {X.Name, W.Name});
   addEpilogue(Sum, chance(40));
   addResults();
-  llvm::append_range(P.Results, Updates);
   P.Schedule.emplace();
   FirstMade = Values.size();
   auto Add = [&](StringRef Pattern, std::initializer_list<string> Parts) {

@@ -41,11 +41,15 @@ std::optional<Graph> splitReductions(const Graph &G);
 ///
 /// - each output is a different value, and not an input;
 /// - an output that updates an input is a copy of the new content, or a chain
-///   of scatters that is the input's only use;
-/// - a scatter's target is a copy or has no other use, so the two share memory;
+///   of scatters on the input, each of which is the last use of its target;
+/// - any other scatter's target is a copy or has no other use, so the two share
+///   memory;
 /// - a matmul's operand is a window that the library takes, or is free to be
 ///   laid out as one.
-Graph separateBuffers(const Graph &G);
+///
+/// A scatter's Bits say that its target has other readers, which must run
+/// first. If \p Scheduled, only a scatter that has them already may be such.
+Graph separateBuffers(const Graph &G, bool Scheduled);
 
 /// A loop nest does not run if one of its extents is 0, but a reduction or a
 /// matmul over no elements still has a result. This rewrites each one that may
@@ -64,6 +68,11 @@ ValueId findStatistic(const Graph &G, ValueId V, Combiner Combine, ValueId Of,
 
 /// How often each value is used by an output, or by a node that one needs.
 std::vector<unsigned> countUses(const Graph &G);
+
+/// Until when each value's memory is needed, if the nodes ran in their order.
+/// The node V takes a scatter's target at the time 2 * V, and then reads its
+/// operands. Copies and broadcasts read theirs only when they are read.
+std::vector<uint64_t> findLastUses(const Graph &G);
 } // namespace weft
 
 #endif // WEFT_FUSION_SIMPLIFY_H

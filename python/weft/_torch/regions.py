@@ -276,7 +276,8 @@ class Plan:
             chain = [operand(write, 1)]
             for node in chain:
                 if node.target in _VIEW_SCATTERS:
-                    self.in_place.add(node)
+                    if not self._rewrites_most(node, operand(write)):
+                        self.in_place.add(node)
                     chain += [operand(node), operand(node, 1)]
                 elif (
                     node in self.reads
@@ -285,6 +286,20 @@ class Plan:
                     and self._bytes(node) == self._bytes(self.reads[node][0])
                 ):
                     chain.append(self.reads[node][0])
+
+    def _rewrites_most(self, node: Node, target: Node) -> bool:
+        """Whether a write to a view computes half of `target` or more from `target` itself.
+
+        To write only that part, its new content would first have to be stored elsewhere.
+        """
+        while node.target in _VIEW_SCATTERS:
+            node = operand(node, 1)
+        stack, seen = [node] if 2 * self._bytes(node) >= self._bytes(target) else [], set()
+        while stack and target not in seen:
+            if (item := stack.pop()) not in seen:
+                seen.add(item)
+                stack += self.reads.get(item, ())
+        return target in seen
 
     # Regions
 

@@ -304,14 +304,15 @@ def _overwrite(op: Op, x: Value, source: Value, axis: int, start: Size, step: in
     count = window.shape[axis]
     if window.shape == x.shape:
         return source
-    if 0 in window.shape:
+    present = x.slice(axis, start, count, step).reshape(source.shape) if 0 not in window.shape else source
+    if source is present:  # as `x[i] += y` assigns in the end
         return x
     if not op.in_place:
         inside = spread(op.program.full([count], True, torch.bool), 0, x.shape[axis], start, step)
         return spread(window.to(x.dtype), axis, x.shape[axis], start, step).where(inside.along(axis, x.rank), x)
     if source.update:
         target, coordinates, values = source.update()
-        if target is x.slice(axis, start, count, step).reshape(source.shape):  # an update within this very slice
+        if target is present:  # an update within this very slice
             if dropped:
                 coordinates.insert(axis, op.program.convert(start, torch.int64))
             else:
