@@ -1,7 +1,5 @@
 //===- Simplify.cpp - Graph rewrites --------------------------------------===//
-#include "weft/Fusion/Simplify.h"
-#include "weft/Fusion/GraphRewriter.h"
-#include "llvm/ADT/DenseSet.h"
+#include "Simplifier.h"
 #include <cmath>
 
 using namespace weft;
@@ -51,49 +49,6 @@ ValueId weft::findStatistic(const Graph &G, ValueId V, Combiner Combine,
   return Matches ? V : NoValue;
 }
 
-namespace {
-/// One pass of simplify(), which folds each node as it is made.
-struct Simplifier : GraphRewriter {
-  Simplifier(const Graph &Old, const SimplifyOptions &Options,
-             const Guards &Sizes)
-      : GraphRewriter(Old), Options(Options), Sizes(Sizes) {}
-  const SimplifyOptions &Options;
-  const Guards &Sizes;
-  std::vector<bool> Named = std::vector<bool>(Old.size());
-  llvm::DenseSet<ValueId> Pinned;
-
-  /// The node behind \p V if it is an \p Opcode that may be bypassed.
-  std::optional<Node> match(ValueId V, Op Opcode) const {
-    return G[V].Opcode == Opcode && !Pinned.contains(V) ? std::optional(G[V])
-                                                        : std::nullopt;
-  }
-  /// Broadcasts \p V, whose axes become \p Axes of \p Extents.
-  ValueId spread(ValueId V, ArrayRef<int64_t> Axes, const Shape &Extents);
-  ValueId combine(Combiner Combine, ValueId A, ValueId B);
-
-  ValueId make(Node N) override;
-  bool flipsScan(const Node &Slice, ValueId V, unsigned Depth) const;
-  std::optional<ValueId> foldView(Node N);
-  std::optional<ValueId> foldElementwise(Node N);
-  std::optional<ValueId> divideByProducts(const Node &N);
-  std::optional<ValueId> gatherRoll(const Node &N);
-  std::optional<ValueId> foldConcatenate(Node N);
-  std::optional<ValueId> foldReduce(Node N);
-  ValueId unrollReduction(const Node &N);
-  std::optional<ValueId> mergeMaxAndSum(const Node &N);
-  std::optional<ValueId> splitScan(const Node &N);
-  std::optional<ValueId> shortenScan(ValueId V);
-  Node followRanges(Node N) const;
-  std::optional<ValueId> foldScatter(const Node &N, bool IsOutput);
-  ValueId expandMatmul(const Node &N);
-  std::optional<ValueId> pairProductWithSum(ValueId V);
-  std::optional<ValueId> overwriteSlice(const Output &O, ValueId Content);
-  /// Pairing products with sums relies on use counts, so \p Pair is set only
-  /// once nothing else changes.
-  Graph run(bool Pair);
-};
-} // namespace
-
 ValueId Simplifier::spread(ValueId V, ArrayRef<int64_t> Axes,
                            const Shape &Extents) {
   Shape From = G[V].Extents, Sorted, Placed(Extents.size(), 1);
@@ -107,6 +62,22 @@ ValueId Simplifier::spread(ValueId V, ArrayRef<int64_t> Axes,
   }
   V = make({Op::Permute, G[V].Type, Sorted, {V}, Order});
   return broadcast(reshape(V, Placed), Extents);
+}
+
+SmallVector<ValueId> Simplifier::unstack(ValueId V, ArrayRef<int64_t> Axes) {
+  Node One{
+      Op::Slice,         G[V].Type, G[V].Extents, {V}, AxisList(G[V].rank(), 1),
+      Shape(G[V].rank())};
+  Shape Lengths;
+  for (int64_t Axis : Axes)
+    Lengths.push_back(std::exchange(One.Extents[Axis], 1));
+  SmallVector<ValueId> Slices;
+  for (int64_t I : llvm::seq(product(Lengths).constant())) {
+    for (auto [Axis, At] : llvm::zip_equal(Axes, unflatten(I, Lengths)))
+      One.Offsets[Axis] = At;
+    Slices.push_back(make(One));
+  }
+  return Slices;
 }
 
 ValueId Simplifier::combine(Combiner Combine, ValueId A, ValueId B) {
@@ -247,33 +218,6 @@ std::optional<ValueId> Simplifier::divideByProducts(const Node &N) {
   return map(Op::Fma, N.Type, {N.Operands[0], Full(Low), Leading});
 }
 
-/// A roll reads each element once by a remainder, where its two slices would
-/// each load and a select would choose. Equal halves are better as a factor.
-std::optional<ValueId> Simplifier::gatherRoll(const Node &N) {
-  int64_t Axis = N.Axes[0];
-  if (Options.Scheduled || N.Operands.size() != 2 ||
-      !N.Extents[Axis].isConstant())
-    return std::nullopt;
-  Node Tail = G[N.Operands[0]], Head = G[N.Operands[1]];
-  if (Tail.Opcode != Op::Slice || Head.Opcode != Op::Slice ||
-      Tail.Operands != Head.Operands || Tail.Extents == Head.Extents ||
-      G[Tail.Operands[0]].Extents != N.Extents ||
-      Tail.Axes != AxisList(N.rank(), 1) || Tail.Axes != Head.Axes ||
-      Head.Offsets[Axis] != 0 || Tail.Offsets[Axis] != Head.Extents[Axis] ||
-      !Head.Extents[Axis].isConstant())
-    return std::nullopt;
-  Shape Line = {N.Extents[Axis]};
-  auto Number = [&](const Expr &E) {
-    return constant(DType::I64, Line, E.constant());
-  };
-  ValueId Moved =
-      map(Op::Add, DType::I64, {iota(Line[0]), Number(Head.Extents[Axis])});
-  ValueId From = map(Op::Remainder, DType::I64, {Moved, Number(Line[0])});
-  AxisList Axes = axisRange(0, N.rank());
-  Axes[Axis] = -1;
-  return gather(Tail.Operands[0], spread(From, Axis, N.Extents), Axes);
-}
-
 std::optional<ValueId> Simplifier::foldConcatenate(Node N) {
   // Every element tests every piece, and a kernel has only so many parameters.
   constexpr size_t MaxPieces = 16;
@@ -324,22 +268,11 @@ std::optional<ValueId> Simplifier::foldReduce(Node N) {
 ValueId Simplifier::unrollReduction(const Node &N) {
   ValueId Source = N.Operands[0];
   DType State = computeType(G[Source].Type);
-  Node One{Op::Slice,
-           G[Source].Type,
-           G[Source].Extents,
-           {Source},
-           AxisList(G[Source].rank(), 1),
-           Shape(G[Source].rank())};
-  Shape Lengths;
-  for (int64_t Axis : N.Axes)
-    Lengths.push_back(std::exchange(One.Extents[Axis], 1));
+  SmallVector<ValueId> Terms = unstack(Source, N.Axes);
   ValueId Total =
-      constant(State, One.Extents, identityBits(N.Combine, 0, State));
-  for (int64_t I : llvm::seq(product(Lengths).constant())) {
-    for (auto [Axis, At] : llvm::zip_equal(N.Axes, unflatten(I, Lengths)))
-      One.Offsets[Axis] = At;
-    Total = combine(N.Combine, Total, cast(make(One), State));
-  }
+      constant(State, G[Terms[0]].Extents, identityBits(N.Combine, 0, State));
+  for (ValueId Term : Terms)
+    Total = combine(N.Combine, Total, cast(Term, State));
   return reshape(cast(Total, N.Type), N.Extents);
 }
 
@@ -408,75 +341,6 @@ std::optional<ValueId> Simplifier::shortenScan(ValueId V) {
   return make(std::move(Scan));
 }
 
-/// An index that counts through its whole axis, as in x[arange(n), labels],
-/// picks nothing. That axis of the gather or scatter \p N then follows the
-/// index's own, and so can share its loops.
-Node Simplifier::followRanges(Node N) const {
-  size_t First = N.Opcode == Op::Gather ? 1 : 2, Next = First;
-  for (auto [Axis, Extent] :
-       llvm::zip_equal(N.Axes, G[N.Operands[0]].Extents)) {
-    if (Axis >= 0)
-      continue;
-    ValueId V = N.Operands[Next];
-    Shape Index =
-        llvm::map_to_vector<4>(llvm::enumerate(G[V].Extents), [](auto Own) {
-          return Expr::variable(Own.index(), Own.value());
-        });
-    for (; isView(G[V].Opcode) || G[V].Opcode == Op::WrapIndex;
-         V = G[V].Operands[0]) {
-      if (G[V].Opcode == Op::WrapIndex && G[V].Offsets[0] != Extent)
-        break;
-      Index = operandIndex(G.nodes(), V, 0, Index, nullptr);
-    }
-    const Atom *Along = G[V].Opcode == Op::Iota && G[V].Type == DType::I64
-                            ? Index[0].asAtom()
-                            : nullptr;
-    if (Along && Along->Kind == Atom::Variable &&
-        G[N.Operands[Next]].Extents[Along->Id] == Extent &&
-        !llvm::is_contained(N.Axes, Along->Id) &&
-        N.Operands.size() > First + 1) {
-      Axis = Along->Id;
-      N.Operands.erase(N.Operands.begin() + Next);
-    } else {
-      ++Next;
-    }
-  }
-  return N;
-}
-
-/// If the target has one update for each line, every element can select its own
-/// update, so the target need not be stored. An input is better copied only if
-/// the result is stored anyway.
-std::optional<ValueId> Simplifier::foldScatter(const Node &N, bool IsOutput) {
-  Node Target = G[N.Operands[0]], Updates = G[N.Operands[1]];
-  if (isEmpty(Updates))
-    return N.Operands[0];
-  if (Target.Opcode == Op::Input
-          ? IsOutput || Options.Scheduled || Old.isUpdated(Target.Bits)
-          : Target.Opcode == Op::Scatter || Target.Opcode == Op::Copy)
-    return std::nullopt;
-  AxisList Axes;
-  for (auto [D, Extent] : llvm::enumerate(Updates.Extents)) {
-    auto *Found = llvm::find(N.Axes, int64_t(D));
-    if (Found == N.Axes.end() ? Extent != 1
-                              : llvm::count(N.Axes, int64_t(D)) > 1)
-      return std::nullopt;
-    Axes.push_back(Found == N.Axes.end() ? -1 : Found - N.Axes.begin());
-  }
-  ValueId Result =
-      combine(N.Combine, N.Operands[0], spread(N.Operands[1], Axes, N.Extents));
-  unsigned Next = 2;
-  for (auto [D, Axis] : llvm::enumerate(N.Axes)) {
-    if (Axis >= 0)
-      continue;
-    ValueId Own = spread(iota(N.Extents[D]), int64_t(D), N.Extents);
-    ValueId Hit = map(Op::Equal, DType::Bool,
-                      {Own, spread(N.Operands[Next++], Axes, N.Extents)});
-    Result = map(Op::Select, N.Type, {Hit, Result, N.Operands[0]});
-  }
-  return Result;
-}
-
 ValueId Simplifier::expandMatmul(const Node &N) {
   int64_t Rank = N.rank();
   DType Type = computeType(N.Type);
@@ -535,49 +399,6 @@ std::optional<ValueId> Simplifier::pairProductWithSum(ValueId V) {
     return make({Op::Fma, N.Type, N.Extents, Operands, {}, {}, /*Bits=*/1});
   }
   return std::nullopt;
-}
-
-/// An update that keeps an input outside one short slice becomes a scatter,
-/// which touches only that slice. \p Content is the new value of \p O.
-std::optional<ValueId> Simplifier::overwriteSlice(const Output &O,
-                                                  ValueId Content) {
-  Node N = G[Content];
-  ValueId Kept = Old.Inputs[*O.Updates].Value;
-  if (Options.Scheduled || N.Opcode != Op::Select ||
-      N.Operands[2] != Map[Kept] || Uses[Kept] > 1 ||
-      G[N.Operands[1]].Opcode != Op::Pad)
-    return std::nullopt;
-  Node Placed = G[N.Operands[1]], New = G[Placed.Operands[0]];
-  int64_t Axis =
-      llvm::mismatch(New.Extents, N.Extents).first - New.Extents.begin();
-  if (Axis == N.rank() ||
-      4 * Sizes.hint(New.Extents[Axis]) > Sizes.hint(N.Extents[Axis]))
-    return std::nullopt;
-  Expr Start = std::exchange(Placed.Offsets[Axis], 0),
-       Count = Placed.Extents[Axis] = New.Extents[Axis];
-  ValueId Mask = N.Operands[0];
-  if (G[Mask].Opcode == Op::Broadcast)
-    Mask = G[Mask].Operands[0];
-  bool OnAxis = G[Mask].Extents[Axis] == product(G[Mask].Extents);
-  if (G[Mask].Opcode == Op::Reshape)
-    Mask = G[Mask].Operands[0];
-  Node Marks = G[Mask];
-  auto IsFull = [&](ValueId V, bool Bit) {
-    return G[V].Opcode == Op::Constant && G[V].Bits == Bit;
-  };
-  if (!OnAxis || Marks.Opcode != Op::Pad ||
-      Marks.Extents != Shape{N.Extents[Axis]} || Marks.Offsets[0] != Start ||
-      G[Marks.Operands[0]].Extents[0] != Count ||
-      !IsFull(Marks.Operands[0], true) || !IsFull(Marks.Operands[1], false) ||
-      Placed.Extents != New.Extents ||
-      llvm::count(Placed.Offsets, 0) < N.rank())
-    return std::nullopt;
-  ValueId First = spread(size(Start), {}, {Count});
-  ValueId Rows = map(Op::Add, DType::I64, {iota(Count), First});
-  AxisList Axes = axisRange(0, N.rank());
-  Axes[Axis] = -1;
-  return overwrite(Map[Kept], Placed.Operands[0],
-                   spread(Rows, Axis, New.Extents), Axes);
 }
 
 Graph Simplifier::run(bool Pair) {

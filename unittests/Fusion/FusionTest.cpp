@@ -123,6 +123,26 @@ TEST(SimplifyTest, OnlyARangeOverTheWholeAxisIsNoIndex) {
   EXPECT_EQ(Indices("arange(6)[1:]"), 2u);
 }
 
+TEST(SimplifyTest, FewUpdatesOfALineAreSelected) {
+  for (StringRef How : {"add", "max", "multiply"})
+    for (auto [Count, Scatters] : {std::pair(3, 0u), {9, 1u}}) {
+      std::string Some = "[5, " + std::to_string(Count) + "]";
+      Graph G =
+          simplified("x: i32[5, 4], i: i64" + Some + ", v: i32" + Some,
+                     "return put_along_axis(-x, i, v, 1, " + How.str() + ")");
+      EXPECT_EQ(count(G, Op::Scatter), Scatters) << How.str() << Some;
+    }
+}
+
+TEST(SimplifyTest, ManySumsIntoASmallTableGoToCopies) {
+  Graph G =
+      simplified("x: i32[3, 50, 2], i: i64[350, 500], v: i32[3, 350, 500, 2]",
+                 "return update(x, index_put(x, [none, i], v, add))");
+  ArrayRef<Node> Nodes = G.nodes();
+  auto *Scatter = std::ranges::find(Nodes, Op::Scatter, &Node::Opcode);
+  EXPECT_EQ(Scatter->Extents, (Shape{128, 3, 50, 2}));
+}
+
 TEST(SimplifyTest, NamedTensorsSurviveUnderASchedule) {
   EXPECT_EQ(count(simplified("x: f32[3, 4]",
                              "t = transpose(x); return exp(transpose(t))",
