@@ -158,8 +158,12 @@ bool WholeRowSearch::estimate(Tiling &C) const {
 
   C.Blocks = divideCeil(Rows, C.OuterThreads);
   double OnEach = std::ceil(C.Blocks / T.Multiprocessors), Bytes = 0;
-  for (const Access &A : Loops.Accesses)
-    Bytes += A.Bytes;
+  for (const Access &A : Loops.Accesses) {
+    // Where rows lie side by side, a block of few takes narrow strips.
+    bool InStrips = !A.Strides.empty() && Loops.isOuter(A.Strides.back().first) &&
+                    A.movesAlong(C.Inner) && C.OuterThreads < Rows;
+    Bytes += A.Bytes * (1 + InStrips * std::pow(K.StripBytes / (C.OuterThreads * A.ElementBytes), 2));
+  }
   double Memory = Bytes / T.Multiprocessors / T.share(T.Card.DRAMBytes);
   double Issue = OnEach * C.block() / Target::WarpSize * E.Instructions /
                  T.share(T.Card.WarpInstructions);

@@ -285,7 +285,7 @@ TEST(SegmenterTest, EachCutHasItsReason) {
       {"x: i32[2, 5000]",
        "s = cumsum(x, 1); return scan(sum, [s], 1, reverse=true)",
        "cut at s: the scans run in opposite directions", 2},
-      {"i: i64[6], v: f32[6]",
+      {"i: i64[16], v: f32[16]",
        "s = index_put(zeros([23]), [i], v, add); return exp(s)",
        "cut at s: any block may write any element of a scatter", 3},
       {"a: f32[80, 16], b: f32[16, 80]", "s = a @ b; return exp(s)",
