@@ -39,7 +39,10 @@ struct Assigner : GraphRewriter {
   Assigner(const Graph &Old, const Guards &Sizes, bool Strict,
            MatmulChoice Choose, int64_t StagedChunk)
       : GraphRewriter(Old), Sizes(Sizes), Strict(Strict), Choose(Choose),
-        StagedChunk(StagedChunk) {}
+        StagedChunk(StagedChunk) {
+    // The order of a sum must not change with a batch that empties some result.
+    Uses = countUses(Old, /*ThroughEmpty=*/true);
+  }
   const Guards &Sizes;
   bool Strict;
   MatmulChoice Choose;

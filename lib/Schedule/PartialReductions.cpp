@@ -75,9 +75,9 @@ void CommandRunner::rfactor() {
   SmallVector<bool> Chosen(Domain.loops().size());
   for (const Argument &A : items(1))
     if (unsigned Axis = axis(A, Chosen.size()); Failure.empty())
-      Chosen[Axis] =
-          check(Reduced.IsReduced[Axis] || Domain.loops()[Axis].Extent == 1,
-                "axis " + Twine(Axis) + " of " + quoted() + " is not reduced");
+      Chosen[Axis] = check(
+          Reduced.IsReduced[Axis] || Domain.loops()[Axis].Extent.max() <= 1,
+          "axis " + Twine(Axis) + " of " + quoted() + " is not reduced");
   bool Shifts = checkShifts(Reduced, Chosen);
   std::string Name = resultName("_partial");
   if (!Failure.empty())

@@ -200,6 +200,15 @@ TEST(BatchInvarianceTest, MasksLeaveTheOrderAlone) {
     }
 }
 
+TEST(BatchInvarianceTest, DepthOfAtMostOneTile) {
+  RunOptions Options{.Sizes = {{"M", 16}}, .Compile = Invariant};
+  Options.Compile.CutRefusedKernels = false;
+  checkProgram(program("x: f32[2, (M - min(M, 4) + 1) / 2], w: f32[(M - min(M, "
+                       "4) + 1) / 2, 2]",
+                       "return x @ w"),
+               Options);
+}
+
 TEST(BatchInvarianceTest, ARowHasTheSameBitsInAnyBatch) {
   std::pair<StringRef, StringRef> Programs[] = {
       {"x: f32[B, 600], w: f32[24, 600]", "return x @ transpose(w)"},
@@ -213,6 +222,8 @@ TEST(BatchInvarianceTest, ARowHasTheSameBitsInAnyBatch) {
       {"x: f32[B, 3000]", "return cumsum(x, -1)"},
       {"q: f32[B, 2, 16], k: f32[B, 200, 16], v: f32[B, 200, 16]",
        "return softmax(q @ swapaxes(k, 1, 2)) @ v"},
+      {"q: f32[B, 16], k: f32[300, 16]",
+       "s = q @ transpose(k); return softmax(s) @ k, s[2:]"},
       {"q: bf16[B, 16], k: bf16[300, 16], v: bf16[300, 16]",
        "p = astype(softmax(astype(q @ transpose(k), f32)), bf16); "
        "return matmul(p, v, f32)"}};
