@@ -7,7 +7,7 @@ import math
 
 import torch
 import torch.nn.functional as F
-from suite import BF16, MILLION, floats, indices, tensor, workload
+from suite import BF16, F32, MILLION, floats, indices, tensor, workload
 from torch import Tensor
 
 # Graphs
@@ -106,6 +106,13 @@ def decode_boxes(deltas: Tensor, anchors: Tensor) -> Tensor:
     return torch.stack([x - width / 2, y - height / 2, x + width / 2, y + height / 2], -1).clamp(0, 1)
 
 
+@workload("studied", floats(1024, 10475, 3), floats(1024, 55, 3, 4), indices(10475, 4, below=55), floats(10475, 4))
+def skin_vertices(vertices: Tensor, bones: Tensor, joints: Tensor, weights: Tensor) -> Tensor:
+    """Linear blend skinning of a batch of SMPL-X bodies, with four bones a vertex."""
+    blended = (bones[:, joints] * weights.softmax(-1)[..., None, None]).sum(2)
+    return (blended[..., :3] * vertices[:, :, None]).sum(-1) + blended[..., 3]
+
+
 # Simulation
 
 
@@ -157,6 +164,13 @@ def maxwell_step(e: Tensor, h: Tensor, inverse_permittivity: Tensor) -> Tensor:
     dz = F.pad(h[:, :, 1:] - h[:, :, :-1], (0, 0, 1, 0))
     curl = torch.stack([dy[..., 2] - dz[..., 1], dz[..., 0] - dx[..., 2], dx[..., 1] - dy[..., 0]], -1)
     return e + 0.57 * inverse_permittivity * curl
+
+
+@workload("studied", *[floats(37, 721, 1440, positive=True)] * 2, floats(721, 1440), floats(37, positive=True))
+def geopotential(temperature: Tensor, humidity: Tensor, surface: Tensor, log_thickness: Tensor) -> Tensor:
+    """The hydrostatic equation, integrated up from the last level of a quarter-degree atmosphere."""
+    layers = 287.06 * temperature * (1 + 0.6078 * humidity) * log_thickness[:, None, None]
+    return surface + layers.flip(0).cumsum(0).flip(0) - 0.5 * layers
 
 
 # Images and audio
@@ -367,6 +381,13 @@ def edge_aware_smoothness(disparity: Tensor, image: Tensor) -> Tensor:
     across = across * torch.exp(-(image[..., :-1] - image[..., 1:]).abs().mean(1, keepdim=True))
     down = down * torch.exp(-(image[..., :-1, :] - image[..., 1:, :]).abs().mean(1, keepdim=True))
     return across.mean() + down.mean()
+
+
+@workload("studied", tensor(1024, 85742, dtype=F32, scale=0.05), indices(1024, below=85742))
+def arcface_loss(cosines: Tensor, labels: Tensor) -> Tensor:
+    """Cross entropy over the identities of MS1MV2, with an angular margin on the true one."""
+    angle = cosines.gather(1, labels[:, None]).clamp(-1 + 1e-7, 1 - 1e-7).acos()
+    return F.cross_entropy(64 * cosines.scatter(1, labels[:, None], (angle + 0.5).cos()), labels)
 
 
 # Optimisers

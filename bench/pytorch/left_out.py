@@ -7,7 +7,7 @@ import math
 
 import torch
 import torch.nn.functional as F
-from suite import BF16, F32, floats, indices, tensor, workload
+from suite import BF16, floats, indices, tensor, workload
 from torch import Tensor
 
 # Graphs
@@ -59,13 +59,6 @@ def splat_covariances(rotations: Tensor, log_scales: Tensor) -> Tensor:
     return torch.stack([(axes[i] * axes[j]).sum(-1) for i in range(3) for j in range(i, 3)], -1)
 
 
-@workload("left_out", floats(1024, 10475, 3), floats(1024, 55, 3, 4), indices(10475, 4, below=55), floats(10475, 4))
-def skin_vertices(vertices: Tensor, bones: Tensor, joints: Tensor, weights: Tensor) -> Tensor:
-    """Linear blend skinning of a batch of SMPL-X bodies, with four bones a vertex."""
-    blended = (bones[:, joints] * weights.softmax(-1)[..., None, None]).sum(2)
-    return (blended[..., :3] * vertices[:, :, None]).sum(-1) + blended[..., 3]
-
-
 @workload("left_out", floats(64, 480, 640, positive=True), floats(64, 2, positive=True))
 def normals_from_depth(depth: Tensor, focal: Tensor) -> Tensor:
     """Depth maps lifted through a pinhole camera, and the unit normals of the surface they show."""
@@ -101,13 +94,6 @@ def shallow_water(h: Tensor, hu: Tensor, hv: Tensor) -> Tensor:
     f = 0.5 * (f[..., 1:] + f[..., :-1] - torch.maximum(a[:, 1:], a[:, :-1]) * state.diff(dim=2))
     g = 0.5 * (g[:, 1:] + g[:, :-1] - torch.maximum(b[1:], b[:-1]) * state.diff(dim=1))
     return state[:, 1:-1, 1:-1] - 0.05 * (f[:, 1:-1].diff(dim=2) + g[..., 1:-1].diff(dim=1))
-
-
-@workload("left_out", *[floats(37, 721, 1440, positive=True)] * 2, floats(721, 1440), floats(37, positive=True))
-def geopotential(temperature: Tensor, humidity: Tensor, surface: Tensor, log_thickness: Tensor) -> Tensor:
-    """The hydrostatic equation, integrated up from the last level of a quarter-degree atmosphere."""
-    layers = 287.06 * temperature * (1 + 0.6078 * humidity) * log_thickness[:, None, None]
-    return surface + layers.flip(0).cumsum(0).flip(0) - 0.5 * layers
 
 
 # Audio
@@ -230,13 +216,6 @@ def min_gru(projected: Tensor) -> Tensor:
 
 
 # Losses
-
-
-@workload("left_out", tensor(1024, 85742, dtype=F32, scale=0.05), indices(1024, below=85742))
-def arcface_loss(cosines: Tensor, labels: Tensor) -> Tensor:
-    """Cross entropy over the identities of MS1MV2, with an angular margin on the true one."""
-    angle = cosines.gather(1, labels[:, None]).clamp(-1 + 1e-7, 1 - 1e-7).acos()
-    return F.cross_entropy(64 * cosines.scatter(1, labels[:, None], (angle + 0.5).cos()), labels)
 
 
 @workload("left_out", floats(100, 999, 5), *[floats(100, 999, 5, 64)] * 2, floats(100, 999, 64))
