@@ -70,50 +70,42 @@ static const MatrixInstruction *findInstruction(const Fragment &F,
 }
 
 ProductProblem::ProductProblem(const TilingProblem &P, const Coefficients &K)
-    : T(P.T), K(K), Company(P.Company) {
-  const Fragment &F = P.F;
-  const Frame &Loops = P.Loops;
-  const Contraction &C = *Loops.Products;
+    : TilingProblem(P), K(K) {
+  // A second kernel has the sums alone, each at its own position.
+  MaySplit &= !Roles.readsAcrossPieces() && !RowStatistics;
   auto Extent = [&](ArrayRef<Factor> Factors) {
-    return P.Sizes.extentHint(Loops.extent(Factors));
+    return Sizes.extentHint(Loops.extent(Factors));
   };
   for (auto [Role, Length] : llvm::enumerate(
            std::array{&Batch, &Rows, &Columns, &Pieces, &Groups, &Depth}))
-    *Length = Extent(C.Factors[Role]);
-  Grouped = !C.Factors[Contraction::Groups].empty();
-  for (const Reduction &R : C.Reductions) {
-    Products += R.Kind == Reduction::Product;
-    LastReductions += R.Kind == C.lastKind();
-    RowStatistics += R.Kind == Reduction::OfRows;
-    GroupStatistics += R.Kind == Reduction::OfGroup;
-    if (R.Kind == Reduction::Feeder)
-      FeederDepth += Extent(Loops.Ids.factors(R.V, F[R.V].Axes));
-  }
+    *Length = Extent(Roles.Factors[Role]);
 
   VaryingFactors Varying(F.Nodes, Loops.Ids);
   Instruction = findInstruction(F, Loops, Varying);
-  ArrayRef<ValueId> Sides = F[summedProduct(F.Nodes, C.Main)].Operands;
-  LargeWork = workOf(F, Varying, Sides[C.Large]);
-  SmallWork = workOf(F, Varying, Sides[!C.Large]);
+  Staged = findStaged();
+  ArrayRef<ValueId> Sides = F[summedProduct(F.Nodes, Roles.Main)].Operands;
+  LargeWork = workOf(F, Varying, Sides[Roles.Large]);
+  SmallWork = workOf(F, Varying, Sides[!Roles.Large]);
   SmallVector<ValueId> Epilogue;
-  for (const Contraction::Result &R : C.Results)
+  for (const Contraction::Result &R : Roles.Results)
     if (!R.Late)
       Epilogue.push_back(R.V);
-  for (auto [V, Kind] : C.Reductions)
+  for (auto [V, Kind] : Roles.Reductions)
     if (Kind == Reduction::OfResults) {
       Epilogue.append(F[V].Operands);
       ResultStatistics += F[V].Operands.size();
+    } else if (Kind == Reduction::Feeder) {
+      FeederDepth += Extent(Loops.Ids.factors(V, F[V].Axes));
     }
   constexpr double CombineWork = 3;
   ResultWork = workOf(F, Varying, Epilogue) + CombineWork * ResultStatistics;
-  findStaged(P);
   for (const Node &N : F.Nodes)
     Masked |= FeederDepth && N.Opcode == Op::Select && N.Type >= DType::F16 &&
               !onlyPads(F, N.Operands[0]);
 
   // What a word packs does not move the address.
-  const FactorList &Inner = C.Factors[Contraction::Depth],
-                   &Across = C.Factors[Contraction::Columns];
+  const FactorList &Inner = Roles.Factors[Contraction::Depth],
+                   &Across = Roles.Factors[Contraction::Columns];
   if (const Access *Large = Loops.largeOperand()) {
     auto Packed = [&](FactorList Factors) -> int64_t {
       llvm::erase_if(Factors, [&](Factor X) { return Large->stride(X); });
@@ -129,7 +121,7 @@ ProductProblem::ProductProblem(const TilingProblem &P, const Coefficients &K)
   }
   // Strides and fusion may change with the batch, so a fixed order assumes the
   // usual layout: whole vectors along the depth, or along a chain's columns.
-  if (P.FixedOrder) {
+  if (FixedOrder) {
     AlongDepth = !FeederDepth;
     DepthRun = 1;
     (AlongDepth ? DepthRun : ColumnRun) =
@@ -141,21 +133,21 @@ ProductProblem::ProductProblem(const TilingProblem &P, const Coefficients &K)
   llvm::SmallDenseMap<ValueId, double> Counted;
   for (const Access &A : Loops.Accesses) {
     // Several accesses may take slices of one tensor, but no more than it has.
-    double Whole = double(A.ElementBytes) *
-                   P.Sizes.extentHint(product(F[A.Tensor].Extents));
+    double Whole =
+        double(A.ElementBytes) * Sizes.extentHint(product(F[A.Tensor].Extents));
     if ((Counted[A.Tensor] += A.Bytes) > Whole)
       continue;
     Bytes += A.Bytes;
-    if (A.movesAlong(C.Factors[Contraction::Rows]) && A.movesAlong(Across))
+    if (A.movesAlong(Roles.Factors[Contraction::Rows]) && A.movesAlong(Across))
       ResultBytes +=
           std::max(A.ElementBytes * K.ReusedOperandWeight,
                    std::min<double>(A.ElementBytes, A.Bytes / Results));
     if (A.IsStore ||
-        !A.movesAlong(C.factors({Contraction::Groups, Contraction::Depth})))
+        !A.movesAlong(Roles.factors({Contraction::Groups, Contraction::Depth})))
       continue;
     double Each = A.Bytes / (double(Batch) * Groups * Depth);
     if (A.movesAlong(Across) ||
-        (FeederDepth && !A.movesAlong(C.Factors[Contraction::Rows])))
+        (FeederDepth && !A.movesAlong(Roles.Factors[Contraction::Rows])))
       LargeBytes += Each / (Columns * Pieces);
     else
       SmallBytes += Each / Rows;

@@ -8,12 +8,10 @@
 using namespace weft;
 
 namespace {
-struct MatrixSearch {
-  const TilingProblem &P;
+struct MatrixSearch : TilingProblem {
   const Coefficients &K;
-  const Frame &Loops = P.Loops;
   const FactorList &Inner = Loops.References[0].Inner;
-  int64_t Matrices = P.Sizes.extentHint(Loops.extent(Loops.Outer));
+  int64_t Matrices = Sizes.extentHint(Loops.extent(Loops.Outer));
   std::vector<Tiling> Found;
 
   int64_t extent(size_t I) const {
@@ -35,7 +33,7 @@ void MatrixSearch::countExchange(ValueId V, Tiling &C, double &Instructions,
                                  double &Latency) const {
   // What follows a reduction, such as a reciprocal, takes about this many.
   constexpr double FinishInstructions = 6;
-  FactorList Over = Loops.Ids.factors(V, P.F[V].Axes);
+  FactorList Over = Loops.Ids.factors(V, F[V].Axes);
   int64_t Results = 1, Lanes = 1, Warps = 1, Inside = 1;
   for (size_t I = Inner.size(); I--; Inside *= C.Spread[I]) {
     int64_t InWarp =
@@ -61,15 +59,14 @@ void MatrixSearch::add(Tiling C) {
                     BaseRegisters = 24, Reserved = 2048;
   // Code of this length, with no loop, waits for its fetch half of the time.
   constexpr double LongCode = 1500;
-  const Target &T = P.T;
   int64_t Elements = 1;
   for (size_t I = 0; I < Inner.size(); ++I)
     Elements *= held(C, I);
   C.InnerUnroll = Elements / C.Vector;
   double Instructions = K.PrologueInstructions + Elements * Loops.Work,
          Latency = K.MemoryLatency, Bytes = 0;
-  for (ValueId V = 0; V < P.F.size(); ++V)
-    if (P.F[V].Opcode == Op::Reduce)
+  for (ValueId V = 0; V < F.size(); ++V)
+    if (F[V].Opcode == Op::Reduce)
       countExchange(V, C, Instructions, Latency);
   for (const Access &A : Loops.Accesses) {
     // A request that takes a part of each row touches more lines.

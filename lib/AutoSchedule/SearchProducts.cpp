@@ -29,9 +29,8 @@ std::string ProductTiling::str() const {
 
 namespace {
 struct ProductSearch {
-  const TilingProblem &Given;
   const ProductProblem &P;
-  bool MaySplit, All;
+  bool All;
   std::vector<ProductTiling> Found;
   double Best = INFINITY;
 
@@ -77,13 +76,13 @@ void ProductSearch::chooseLanes(ProductTiling C) {
   int64_t Deep = nextPowerOfTwo(divideCeil(P.Depth, C.DepthRun)),
           Wide = nextPowerOfTwo(divideCeil(P.Columns, C.ColumnRun));
   // With eight lanes along the depth, a fixed order suits both layouts.
-  for (int64_t Along : {Given.FixedOrder && !chained() ? 8 : 32, 8}) {
+  for (int64_t Along : {P.FixedOrder && !chained() ? 8 : 32, 8}) {
     int64_t Rest = C.AlongDepth ? Along : Lanes / std::min(Along, Wide);
     C.DepthLanes = std::min(Rest, Deep);
     C.GroupLanes = P.Grouped && !chained() ? Rest / C.DepthLanes : 1;
     C.ColumnLanes = Lanes / (C.DepthLanes * C.GroupLanes);
     chooseDepth(C);
-    if (Given.FixedOrder || (C.AlongDepth ? Deep : Wide) <= 8)
+    if (P.FixedOrder || (C.AlongDepth ? Deep : Wide) <= 8)
       return;
   }
 }
@@ -100,7 +99,7 @@ void ProductSearch::chooseDepth(ProductTiling C) {
   if (int64_t Exact = divideCeil(Needed, 8);
       !P.Grouped && Exact < 8 && !llvm::is_contained(Unrolls, Exact))
     Unrolls.push_back(Exact);
-  if (Given.FixedOrder)
+  if (P.FixedOrder)
     Unrolls = {C.AlongDepth ? 2 : 1};
   for (int64_t Unroll : Unrolls) {
     C.DepthUnroll = P.Grouped ? std::min(Unroll, Needed) : Unroll;
@@ -110,11 +109,11 @@ void ProductSearch::chooseDepth(ProductTiling C) {
 }
 
 void ProductSearch::chooseTile(ProductTiling C) {
-  // These limits keep a thread's code small.
   // A lane runs over a group's whole depth for the statistics that no feeder
   // gives it.
-  int64_t MaxProducts = 512,
-          MaxInstructions = P.GroupStatistics && !chained() ? 16 : 64;
+  bool WalksGroups = P.Roles.has(Contraction::Reduction::OfGroup) && !chained();
+  // These limits keep a thread's code small.
+  int64_t MaxProducts = 512, MaxInstructions = WalksGroups ? 16 : 64;
   int64_t Each = C.ColumnRun * C.ColumnLanes;
   SmallVector<int64_t> Columns = upTo(8, P.Columns, Each),
                        Rows = upTo(8, P.Rows, C.RowLanes);
@@ -139,7 +138,7 @@ void ProductSearch::chooseTile(ProductTiling C) {
 void ProductSearch::chooseWarps(ProductTiling C) {
   constexpr int64_t MaxWarps = 8;
   SmallVector<int64_t> Deep = upTo(MaxWarps, P.tilesToSum(C), 1);
-  if (Given.FixedOrder)
+  if (P.FixedOrder)
     Deep = {chained() ? MaxWarps : Deep.back()};
   for (int64_t DepthWarps : Deep)
     for (int64_t ColumnWarps :
@@ -156,8 +155,8 @@ void ProductSearch::chooseWarps(ProductTiling C) {
 void ProductSearch::chooseBlocks(ProductTiling C) {
   constexpr int64_t MaxCluster = 8, MaxSplits = 128, FewWarps = 4,
                     EnoughWaves = 16, EnoughTiles = 4;
-  if (Given.FixedOrder) {
-    C.Splits = chained() && MaySplit ? 2 : 1;
+  if (P.FixedOrder) {
+    C.Splits = chained() && P.MaySplit ? 2 : 1;
     return add(C);
   }
   double Tiles = P.tiles(C);
@@ -176,8 +175,9 @@ void ProductSearch::chooseBlocks(ProductTiling C) {
         Ways <= std::min<int64_t>(P.T.MaxCluster, MaxCluster))
       add(Shared);
     Shared = C;
-    if (Shared.Splits = Ways; MaySplit && P.Company * Tiles * Ways <
-                                              EnoughWaves * P.T.Multiprocessors)
+    if (Shared.Splits = Ways;
+        P.MaySplit &&
+        P.Company * Tiles * Ways < EnoughWaves * P.T.Multiprocessors)
       add(Shared);
   }
 }
@@ -195,25 +195,21 @@ weft::enumerateProductTilings(const TilingProblem &Given, const Coefficients &K,
                               bool All) {
   constexpr size_t MaxCandidates = 24, MaxOfFamily = 1;
   ProductProblem P(Given, K);
-  // A second kernel has the sums alone, each at its own position.
-  const Contraction &Roles = *Given.Loops.Products;
-  ProductSearch Search{
-      Given, P,
-      Given.MaySplit && !Roles.readsAcrossPieces() && !P.RowStatistics, All};
+  ProductSearch Search{P, All};
   // With one row, the tensor cores pay only where they also unpack.
   bool Plain = P.Rows == 1 && !P.FeederDepth && !P.LargeWork &&
-               P.LargeBytes >= 2 * P.Products && !Given.FixedOrder &&
+               P.LargeBytes >= 2 * P.Products && !P.FixedOrder &&
                !P.ResultStatistics;
   if (P.Staged && !Plain)
-    P.searchStaged(Search.MaySplit, [&](ProductTiling C) { Search.add(C); });
+    P.searchStaged([&](ProductTiling C) { Search.add(C); });
   // The other tilings serve few rows, and cannot reduce their results.
   bool Alone =
-      !Search.Found.empty() && llvm::any_of(Given.F.Nodes, isStagedProduct);
+      !Search.Found.empty() && llvm::any_of(P.F.Nodes, isStagedProduct);
   if (!Alone && !P.ResultStatistics) {
     if (P.Instruction && !Plain)
       Search.chooseLanes({.Instruction = P.Instruction});
     // Without the instruction, each row of a chain loads the operands anew.
-    if (!P.Instruction || !(Given.FixedOrder || (P.FeederDepth && P.Rows > 1)))
+    if (!P.Instruction || !(P.FixedOrder || (P.FeederDepth && P.Rows > 1)))
       Search.chooseLanes({});
   }
 

@@ -17,18 +17,14 @@ struct Effort {
   int64_t ItemBytes = 0, SharedBytes = 0;
 };
 
-struct WholeRowSearch {
-  const TilingProblem &P;
+struct WholeRowSearch : TilingProblem {
   const Coefficients &K;
-  const Fragment &F = P.F;
-  const Frame &Loops = P.Loops;
-  const Target &T = P.T;
-  int64_t Rows = P.Sizes.extentHint(Loops.extent(Loops.Outer));
+  int64_t Rows = Sizes.extentHint(Loops.extent(Loops.Outer));
 
   /// The bound on the rows whose loops \p V has.
   int64_t lengthOf(ValueId V) const {
     const Frame::Reference &Ref = Loops.References[Loops.Roles[V].Follows];
-    return P.Sizes.boundOf(Loops.extent(Ref.Inner));
+    return Sizes.boundOf(Loops.extent(Ref.Inner));
   }
   void countSort(ValueId V, const Tiling &C, Effort &E) const;
   void countScan(ValueId V, const Tiling &C, Effort &E) const;
@@ -53,8 +49,8 @@ void WholeRowSearch::countSort(ValueId V, const Tiling &C, Effort &E) const {
   constexpr double PackInstructions = 16;
   int64_t Places = std::max(nextPowerOfTwo(lengthOf(V)), C.InnerThreads),
           Held = Places / C.InnerThreads, InWarp = Held * lanesOf(C),
-          Kept = nextPowerOfTwo(
-              std::min(P.Sizes.boundOf(F[V].Offsets[0]), Places));
+          Kept =
+              nextPowerOfTwo(std::min(Sizes.boundOf(F[V].Offsets[0]), Places));
   DType Type = F[F[V].Operands[0]].Type;
   unsigned Bits = keyBitsOf(Type) + Log2_64(Places);
   int64_t Bytes = 4 * divideCeil(Bits, 32);
@@ -129,9 +125,8 @@ Effort WholeRowSearch::count(const Tiling &C) const {
     // Each has an array for its exchange, and a copy if it is read elsewhere.
     int64_t Slots = 2 * C.InnerThreads / lanesOf(C) *
                     (F[V].Opcode == Op::Scan ? C.InnerUnroll : 1);
-    int64_t Copied = !hasReaders(F, V) ? 0
-                     : F[V].Opcode == Op::Sort
-                         ? P.Sizes.boundOf(F[V].Offsets[0])
+    int64_t Copied = !hasReaders(F, V)         ? 0
+                     : F[V].Opcode == Op::Sort ? Sizes.boundOf(F[V].Offsets[0])
                      : F[V].Opcode == Op::Scan ? Expr::Infinity
                                                : 1;
     Copied = std::min(Copied, nextPowerOfTwo(lengthOf(V)));
@@ -160,9 +155,13 @@ bool WholeRowSearch::estimate(Tiling &C) const {
   double OnEach = std::ceil(C.Blocks / T.Multiprocessors), Bytes = 0;
   for (const Access &A : Loops.Accesses) {
     // Where rows lie side by side, a block of few takes narrow strips.
-    bool InStrips = !A.Strides.empty() && Loops.isOuter(A.Strides.back().first) &&
+    bool InStrips = !A.Strides.empty() &&
+                    Loops.isOuter(A.Strides.back().first) &&
                     A.movesAlong(C.Inner) && C.OuterThreads < Rows;
-    Bytes += A.Bytes * (1 + InStrips * std::pow(K.StripBytes / (C.OuterThreads * A.ElementBytes), 2));
+    Bytes +=
+        A.Bytes *
+        (1 + InStrips *
+                 std::pow(K.StripBytes / (C.OuterThreads * A.ElementBytes), 2));
   }
   double Memory = Bytes / T.Multiprocessors / T.share(T.Card.DRAMBytes);
   double Issue = OnEach * C.block() / Target::WarpSize * E.Instructions /

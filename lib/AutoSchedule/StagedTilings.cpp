@@ -8,28 +8,21 @@ using Tile = MatrixInstruction;
 
 constexpr int64_t GroupRows = 4 * Tile::Rows;
 
-void ProductProblem::findStaged(const TilingProblem &P) {
-  const Contraction &C = *P.Loops.Products;
-  FixedColumns = P.Loops.extent(C.Factors[Contraction::Columns]).isConstant();
+const MatrixInstruction *ProductProblem::findStaged() const {
+  auto CanCopy = [&](const Contraction::Operand &X) {
+    return F[X.Source].Type == Instruction->Operands &&
+           Buffers[X.Source].Alignment >= Target::VectorBytes;
+  };
+  if (!MayStage || !Instruction || Roles.Staged.empty() ||
+      !llvm::all_of(Roles.Staged, CanCopy))
+    return nullptr;
   // For few rows, only the TMA beats loads straight into registers.
-  bool Wanted = llvm::any_of(P.F.Nodes, isStagedProduct);
+  bool Wanted = llvm::any_of(F.Nodes, isStagedProduct);
   for (const MatrixInstruction &I : MatrixInstructions)
-    if (P.MayStage && I.isStaged() && I.runsOn(T.SM) && (I.IsAsync || Wanted) &&
-        Instruction && I.Operands == Instruction->Operands &&
-        !C.Staged.empty() &&
-        llvm::all_of(C.Staged, [&](const Contraction::Operand &X) {
-          return P.F[X.Source].Type == I.Operands &&
-                 P.Buffers[X.Source].Alignment >= Target::VectorBytes;
-        })) {
-      Staged = &I;
-      break;
-    }
-  for (const Contraction::Operand &X : C.Staged)
-    Operands.push_back(
-        {X.IsLarge, X.Transposed,
-         X.Feeder == NoValue
-             ? 0
-             : rootShape(P.F.Nodes, X.Feeder)[P.F[X.Feeder].Axes[0]].max()});
+    if (I.isStaged() && I.runsOn(T.SM) && (I.IsAsync || Wanted) &&
+        I.Operands == Instruction->Operands)
+      return &I;
+  return nullptr;
 }
 
 std::pair<double, double>
@@ -42,7 +35,11 @@ ProductProblem::stagedBytes(const ProductTiling &C) const {
                  Exchange * ResultStatistics * (C.warps() + 2) * C.columns() +
                  (C.Cluster > 1) * 4.5 * (C.Cluster + 1) * C.rows() *
                      C.columns() * Pieces * Products;
-  for (auto [IsLarge, Transposed, Own] : Operands) {
+  for (auto [V, Source, Feeder, IsLarge, Transposed] : Roles.Staged) {
+    // A feeder's operands have a depth of their own.
+    int64_t Own = Feeder == NoValue
+                      ? 0
+                      : rootShape(F.Nodes, Feeder)[F[Feeder].Axes[0]].max();
     int64_t Deep = Own ? llvm::alignTo(Own, Staged->depth()) : C.warpDepth(),
             Wide = !IsLarge ? C.rows()
                    : Own    ? C.warpDepth()
@@ -142,10 +139,12 @@ static SmallVector<int64_t> widthsFor(int64_t Length, int64_t Unit) {
 }
 
 void ProductProblem::searchStaged(
-    bool MaySplit, llvm::function_ref<void(ProductTiling)> Add) const {
+    llvm::function_ref<void(ProductTiling)> Add) const {
   constexpr int64_t MaxSums = 128, MaxSentSums = 32, MaxStages = 8,
                     MaxBand = 12, MaxWays = 16, MinSteps = 4, Reserved = 1024;
   int64_t Line = Tile::LineBytes / sizeOf(Staged->Operands);
+  bool FixedColumns =
+      Loops.extent(Roles.Factors[Contraction::Columns]).isConstant();
   auto ChooseStages = [&](ProductTiling C) {
     auto [Stage, Other] = stagedBytes(C);
     int64_t Across = divideCeil(Columns, C.columns());
@@ -156,16 +155,15 @@ void ProductProblem::searchStaged(
       C.Resident = 0;
       if (C.Stages < (FeederDepth ? std::min<int64_t>(2, Groups) : 3))
         return;
-      ProductTiling Priced = C;
-      estimateStaged(Priced);
-      if (Priced.BlocksPerSM < Blocks)
+      estimateStaged(C);
+      if (C.BlocksPerSM < Blocks)
         return;
-      if (int64_t Slots = Priced.BlocksPerSM * T.Multiprocessors;
+      if (int64_t Slots = C.BlocksPerSM * T.Multiprocessors;
           !FeederDepth && C.ways() == 1 && tiles(C) > Slots)
         C.Resident = Slots;
       for (C.Band = FixedColumns && C.Resident ? MaxBand : 1; Across % C.Band;)
         --C.Band;
-      if (Priced.BlocksPerSM == Blocks || Blocks == 3)
+      if (C.BlocksPerSM == Blocks || Blocks == 3)
         Add(C);
     }
   };

@@ -56,21 +56,21 @@ struct ProductTiling : Estimate {
 };
 
 /// What the time of a contraction depends on, at the sizes that are tuned for.
-struct ProductProblem {
+struct ProductProblem : TilingProblem {
   ProductProblem(const TilingProblem &P, const Coefficients &K);
 
-  const Target &T;
   const Coefficients &K;
-  double Company;
+  const Contraction &Roles = *Loops.Products;
   int64_t Batch, Rows, Columns, Pieces, Groups, Depth;
-  bool Grouped;
+  bool Grouped = !Roles.Factors[Contraction::Groups].empty();
   /// The reductions that have the main product's factors, and those that the
   /// warps combine in the end.
-  int64_t Products = 0, LastReductions = 0;
+  int64_t Products = Roles.count(Contraction::Reduction::Product),
+          LastReductions = Roles.count(Roles.lastKind());
   /// The depths of the feeders together, or 0 if there are none.
   int64_t FeederDepth = 0;
-  /// The instruction that all products can use, if any.
-  const MatrixInstruction *Instruction = nullptr;
+  /// The instruction and the staged one that all products can use, if any.
+  const MatrixInstruction *Instruction = nullptr, *Staged = nullptr;
   /// The neighbours of the large operand that one load gives.
   int64_t DepthRun = 1, ColumnRun = 1;
   bool AlongDepth = true;
@@ -79,21 +79,12 @@ struct ProductProblem {
   double LargeBytes = 0, SmallBytes = 0, Bytes = 0;
   /// The instructions for one element of each operand, and of a result.
   double LargeWork = 0, SmallWork = 0, ResultWork = 0;
-  int64_t RowStatistics = 0, GroupStatistics = 0, ResultStatistics = 0;
+  int64_t RowStatistics = Roles.count(Contraction::Reduction::OfRows),
+          ResultStatistics = 0;
   /// Whether a mask, other than the end of the depth, excludes some scores.
   bool Masked = false;
   /// The bytes that are loaded and stored for one result.
   double ResultBytes = 0;
-
-  /// The staged instruction that all products can use, and their operands.
-  const MatrixInstruction *Staged = nullptr;
-  struct StagedOperand {
-    bool IsLarge, Transposed;
-    int64_t FeederDepth;
-  };
-  SmallVector<StagedOperand> Operands;
-  /// Whether the columns have the same number at all sizes.
-  bool FixedColumns = false;
 
   /// How many tiles of \p C the results make.
   double tiles(const ProductTiling &C) const;
@@ -105,15 +96,14 @@ struct ProductProblem {
   void estimate(ProductTiling &C) const;
 
   // StagedTilings.cpp
-  void findStaged(const TilingProblem &P);
+  const MatrixInstruction *findStaged() const;
   /// The shared memory of one stage of \p C, and that which it needs besides.
   std::pair<double, double> stagedBytes(const ProductTiling &C) const;
   void estimateStaged(ProductTiling &C) const;
-  void searchStaged(bool MaySplit,
-                    llvm::function_ref<void(ProductTiling)> Add) const;
+  void searchStaged(llvm::function_ref<void(ProductTiling)> Add) const;
 };
 
-/// Returns up to 32 tilings, fastest first. There is at least one, unless the
+/// Returns up to 24 tilings, fastest first. There is at least one, unless the
 /// results are reduced. \p All asks for every tiling.
 std::vector<ProductTiling> enumerateProductTilings(const TilingProblem &P,
                                                    const Coefficients &K = {},
