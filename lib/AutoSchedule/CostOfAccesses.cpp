@@ -1,11 +1,9 @@
 //===- CostOfAccesses.cpp - What a tiling's loads and stores take ---------===//
-#include "weft/AutoSchedule/CostModel.h"
+#include "Search.h"
 #include "weft/KernelIR/Passes.h"
 #include "llvm/ADT/DenseSet.h"
-#include <cmath>
 
 using namespace weft;
-using Access = Frame::Access;
 
 constexpr double SectorBytes = Target::SectorBytes, LineBytes = 128,
                  MinCopyBytes = 4;
@@ -167,7 +165,7 @@ CostModel::TrafficCounter::TrafficCounter(CostModel &Model, const Tiling &C,
   Along = C.Head.empty() ? C.along() : C.Head;
   // The factors outside the reused one are not contiguous with those inside it.
   if (C.Reuse && !C.AlongInner)
-    Along.erase(Along.begin(), llvm::find(Along, *C.Reuse) + 1);
+    Along = inside(Along, *C.Reuse);
   Lanes = C.HeadThreads * (C.AlongInner ? C.InnerThreads : C.OuterThreads);
   Strip = C.Transposes ? C.OuterTile : Lanes * C.Vector;
   if (!C.Transposes && C.Head.empty() && !C.Reuse)

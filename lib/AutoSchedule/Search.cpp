@@ -65,26 +65,23 @@ static Tiling groupFactors(const CostModel &Model) {
   constexpr int64_t MaxPieces = 4, MaxWorkOfPieces = 160, MaxHeadVectors = 8;
   Tiling C{.Persistent = Loops.LateReductions > 0};
   bool Plain = !Loops.Scans && !Loops.LateReductions;
-  FactorList Order;
   int64_t Inside = 1;
   for (Factor X : llvm::reverse(Loops.Order)) {
     // Pieces that one vector spans are in one thread without unrolling.
-    bool Unrolls = Plain && Loops.Ids.selectsPiece(X) &&
-                   Inside >= Model.Widest && Loops.Work <= MaxWorkOfPieces &&
-                   Model.extent(C.Pieces) * Model.extent(X) <= MaxPieces;
-    FactorList &Group = Unrolls ? C.Pieces : Order;
-    Group.insert(Group.begin(), X);
+    if (Plain && Loops.Ids.selectsPiece(X) && Inside >= Model.Widest &&
+        Loops.Work <= MaxWorkOfPieces &&
+        Model.extent(C.Pieces) * Model.extent(X) <= MaxPieces)
+      C.Pieces.insert(C.Pieces.begin(), X);
     Inside *= Model.extent(X);
   }
-  for (Factor X : Order)
-    (Loops.isOuter(X) ? C.Outer : C.Inner).push_back(X);
+  FactorList Order = without(Loops.Order, C.Pieces);
+  C.Outer = common(Order, Loops.Outer);
+  C.Inner = without(Order, Loops.Outer);
   for (ValueId V = 0; V < F.size(); ++V)
     if (F[V].Opcode == Op::Scan && Loops.Roles[V].Follows == 0)
       C.Inner = Loops.Ids.factors(V, F[V].Axes);
 
-  FactorList Run;
-  while (!Order.empty() && !Loops.isOuter(Order.back()))
-    Run.insert(Run.begin(), Order.pop_back_val());
+  FactorList Run = inside(Order, Loops.Outer);
   // A short innermost run of reduced factors becomes the head, if there are
   // more reduced factors beyond the outer ones.
   if (Plain && Run.size() < C.Inner.size() && Loops.References.size() == 1 &&
@@ -152,11 +149,6 @@ static void searchPointwise(Candidates &Found, Tiling C) {
     if (Reusable.size() < 3 && !llvm::is_contained(Reusable, X) &&
         Model.workWithout({X}) >= WorthSharing)
       Reusable.push_back(X);
-  // The factors inside a reused one must still divide into whole vectors.
-  auto HasWholeVectors = [&](Factor X) {
-    ArrayRef<Factor> Inside(llvm::find(C.Outer, X) + 1, C.Outer.end());
-    return Loops.extent(Inside).divisor() % C.Vector == 0;
-  };
   for (int64_t Vector = Model.Widest; Vector; Vector /= 2)
     for (int64_t Threads : {128, 256, 64})
       for (int64_t Unroll : powersOfTwo(1, 16)) {
@@ -165,9 +157,10 @@ static void searchPointwise(Candidates &Found, Tiling C) {
         C.OuterUnroll = Unroll;
         C.Reuse.reset();
         Found.add(C);
+        // The factors inside a reused one must still divide into whole vectors.
         for (Factor X : Reusable)
           if (Unroll > 1 && Unroll <= Model.extent(X) && Threads != 64 &&
-              HasWholeVectors(X)) {
+              Loops.extent(inside(C.Outer, X)).divisor() % Vector == 0) {
             C.Reuse = X;
             Found.add(C);
           }

@@ -88,6 +88,13 @@ inline FactorList joined(FactorList First, const FactorList &Second) {
   return First;
 }
 
+/// The factors of \p Order that come after all of \p Others.
+inline FactorList inside(ArrayRef<Factor> Order, ArrayRef<Factor> Others) {
+  auto Reversed = llvm::reverse(Order);
+  auto Last = std::ranges::find_first_of(Reversed, Others);
+  return FactorList(Last.base(), Order.end());
+}
+
 inline int64_t nextPowerOfTwo(int64_t N) { return llvm::bit_ceil(uint64_t(N)); }
 } // namespace weft
 

@@ -166,15 +166,8 @@ void TransposeSearch::flatTiles() {
     return;
   Tiling C{
       .Inner = contiguousFactors(*Lead), .Transposes = true, .Crosswise = true};
-  FactorList Run;
-  for (Factor X : Loops.Order) {
-    if (llvm::is_contained(C.Inner, X)) {
-      Run.clear();
-      continue;
-    }
-    C.Outer.push_back(X);
-    Run.push_back(X);
-  }
+  C.Outer = without(Loops.Order, C.Inner);
+  FactorList Run = inside(Loops.Order, C.Inner);
   int64_t Narrowest = Model.Widest;
   for (const Access &A : Loops.Accesses)
     if (Loops.isLarge(A))
