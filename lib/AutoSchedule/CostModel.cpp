@@ -80,9 +80,7 @@ bool weft::isSlowerThanTwoPasses(const Tiling &Best, const Frame &Loops,
     double &Moved = Bytes[{A.Tensor, A.IsStore}];
     Moved = std::max(Moved, A.Bytes * (A.IsStore ? 1 : 2));
   }
-  double Total = 0;
-  for (auto [Key, Moved] : Bytes)
-    Total += Moved;
+  double Total = llvm::sum_of(llvm::make_second_range(Bytes));
   return Best.Micros > K.TwoPassCost * Total / dramRate(T) +
                            3 * (K.LaunchTime + K.SecondKernelTime);
 }
@@ -99,8 +97,7 @@ CostModel::CostModel(const TilingProblem &P, const Coefficients &K)
     if (Loops.isLarge(A))
       Widest = std::max(Widest, fullVector(A));
   }
-  for (auto [Key, Sum] : Moved)
-    Bytes += Sum;
+  Bytes = llvm::sum_of(llvm::make_second_range(Moved));
 }
 
 /// The instructions that \p V takes for one element.
@@ -242,21 +239,16 @@ CostModel::Geometry CostModel::geometryOf(const Tiling &C) const {
       C.outerVector() * C.OuterUnroll * extent(common(C.Pieces, Loops.Outer));
   G.Columns = LateStates * G.Elements / C.OuterUnroll;
 
-  double Tiles;
-  int64_t Lanes = C.outerVector() * C.OuterThreads;
-  if (C.Transposes) {
-    Tiles = double(divideCeil(G.Outer, C.OuterTile)) *
-            divideCeil(G.Inner, C.InnerTile);
-  } else if (C.Reuse) {
-    int64_t Shared = extent(*C.Reuse);
-    Tiles =
-        divideCeil(G.Outer / Shared * divideCeil(Shared, C.OuterUnroll), Lanes);
-  } else {
-    Tiles = divideCeil(G.Outer, Lanes * C.OuterUnroll);
-  }
-  G.Steps = C.Transposes
-                ? 1
-                : divideCeil(G.Inner, C.innerStep() * C.Cluster * C.Splits);
+  // A reused factor is unrolled before the rest is divided among the blocks.
+  int64_t Rest = G.Outer;
+  if (C.Reuse)
+    Rest =
+        Rest / extent(*C.Reuse) * divideCeil(extent(*C.Reuse), C.OuterUnroll);
+  double Tiles = divideCeil(Rest, C.outerStep());
+  G.Steps = divideCeil(G.Inner, C.innerStep() * C.Cluster * C.Splits);
+  // A transpose has a block for each step along the inner axis too.
+  if (C.Transposes)
+    Tiles *= std::exchange(G.Steps, 1);
   G.Rounds = C.Persistent ? std::ceil(Tiles / C.Persistent) : 1;
   G.Blocks = (C.Persistent ? C.Persistent : Tiles) * C.Cluster * C.Splits;
   return G;

@@ -28,8 +28,8 @@ void StorageSearch::stream(Tiling C) {
   int64_t Vectors =
       divideCeil(Model.extent(C.Inner), C.innerVector()) + (C.innerSlack() > 0);
   int64_t Each = divideCeil(Vectors, C.InnerThreads);
-  int64_t Tiles = divideCeil(Model.extent(C.Outer) + C.outerSlack(),
-                             C.OuterThreads * C.OuterUnroll * C.outerVector());
+  int64_t Tiles =
+      divideCeil(Model.extent(C.Outer) + C.outerSlack(), C.outerStep());
   C.Splits = C.AlignmentClasses;
   for (int64_t Unroll : powersOfTwo(
            1, std::min<int64_t>(nextPowerOfTwo(Each), C.Vector > 2 ? 8 : 16))) {
@@ -189,12 +189,12 @@ void weft::searchRowStorage(Candidates &Found, Tiling C) {
 void StorageSearch::persist(Tiling C) {
   int64_t Tiles =
       divideCeil(Model.extent(C.Outer), C.OuterThreads * C.OuterUnroll);
-  int64_t Usable = multiprocessorsFor(C.Cluster, Model.T, Model.K);
+  int64_t Usable = multiprocessorsFor(C.Cluster, T, Model.K);
   for (Tiling::KeepTy Keep : {Tiling::Computed, Tiling::Shared}) {
     C.Keep = Keep;
     // An estimate with the fewest blocks tells how many fit a multiprocessor.
     C.Persistent = 2;
-    if ((Keep == Tiling::Shared && !Model.Loops.KeepsRows) || !Found.add(C))
+    if ((Keep == Tiling::Shared && !Loops.KeepsRows) || !Found.add(C))
       continue;
     int64_t Most = C.BlocksPerSM;
     for (int64_t Blocks :
