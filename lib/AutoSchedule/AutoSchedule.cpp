@@ -167,7 +167,7 @@ struct AutoScheduler {
   Error writeLevel(std::deque<Job> &Jobs);
   Error run();
   Error blame(const Fragment &F, Error Err) {
-    return Err ? Refused.add(F, F.size() / 2, std::move(Err)) : std::move(Err);
+    return Refused.add(F, F.size() / 2, std::move(Err));
   }
 };
 } // namespace

@@ -87,6 +87,14 @@ struct ProductWriter {
   void divideAmongWarps(LoopWriter &W);
   void dealToLanes(LoopWriter &W, int64_t FeederRun);
   void dealToInstruction(LoopWriter &W, int64_t FeederRun, bool Multiplies);
+  /// Hands the three loops of a tile to the instruction.
+  void tensorize(LoopWriter &W, const auto &...Options) {
+    W.rename(TileHalf, Rows);
+    W.rename(TileColumnLanes, Columns);
+    W.rename(TileDepthLanes, Depth);
+    W.parallelize(kindOf);
+    Out.run("tensorize", W.Name, StringRef(C.Instruction->Name), Options...);
+  }
   void divideTile(LoopWriter W, Reduction::KindTy Kind, int64_t FeederRun = 0);
   void makeResident(LoopWriter &W);
   void divideStaged(LoopWriter W, Reduction::KindTy Kind, bool Feeds = false);
@@ -236,17 +244,12 @@ void ProductWriter::divideTile(LoopWriter W, Reduction::KindTy Kind,
     if (L >= Rows)
       L = L >= Depth && Kind != Reduction::Total ? InnerSerial : GroupUnroll;
 
-  if (Multiplies) {
-    W.merge(TileHalf, TileRowLanes);
-    W.merge(TileColumnLanes, TilePair);
-    W.merge(TileDepthLanes, TileDepthRun);
-    W.rename(TileHalf, Rows);
-    W.rename(TileColumnLanes, Columns);
-    W.rename(TileDepthLanes, Depth);
-  }
-  W.parallelize(kindOf);
-  if (Multiplies)
-    Out.run("tensorize", W.Name, StringRef(C.Instruction->Name));
+  if (!Multiplies)
+    return W.parallelize(kindOf);
+  W.merge(TileHalf, TileRowLanes);
+  W.merge(TileColumnLanes, TilePair);
+  W.merge(TileDepthLanes, TileDepthRun);
+  tensorize(W);
 }
 
 /// Numbers the tiles, and has the resident blocks take them in turn.
@@ -302,15 +305,10 @@ void ProductWriter::divideStaged(LoopWriter W, Reduction::KindTy Kind,
   for (auto &[L, Extent] : W.Loops)
     if (L >= Rows)
       L = Kind == Reduction::Total ? GroupUnroll : InnerSerial;
-  if (Multiplies) {
-    W.rename(TileHalf, Rows);
-    W.rename(TileColumnLanes, Columns);
-    W.rename(TileDepthLanes, Depth);
-  }
-  W.parallelize(kindOf);
-  if (Multiplies)
-    Out.run("tensorize", W.Name, StringRef(C.Instruction->Name),
-            Out.named("stages", Expr(C.Stages)), Out.named("run", Expr(Run)));
+  if (!Multiplies)
+    return W.parallelize(kindOf);
+  tensorize(W, Out.named("stages", Expr(C.Stages)),
+            Out.named("run", Expr(Run)));
 }
 
 /// Stores each block's share of the reduction \p V, for a second kernel.

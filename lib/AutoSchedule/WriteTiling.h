@@ -153,8 +153,7 @@ public:
     });
     if (!llvm::is_sorted(Order))
       Out.run("reorder", Name, Order);
-    llvm::stable_sort(
-        Loops, [&](auto &A, auto &B) { return Rank(A.first) < Rank(B.first); });
+    Loops = llvm::map_to_vector(Order, [&](int64_t At) { return Loops[At]; });
   }
 
   /// Merges the loop at the position \p At with the next.
