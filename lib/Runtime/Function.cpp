@@ -188,8 +188,8 @@ Expected<Prepared> Function::prepare(Device &On, const Arguments &Args,
     P.Storage = std::make_unique<int64_t[]>(S.Launcher.NumValues);
     std::copy_n(Values, S.Launcher.NumValues, P.Storage.get());
     P.WorkspaceBytes = Values[0];
-    for (const std::shared_ptr<SharedKernel> &K : S.Kernels)
-      P.Kernels.push_back(K->Loaded.get());
+    for (const Specialization::Kernel &K : S.Kernels)
+      P.Kernels.push_back(K.Shared->Loaded.get());
     return forEachOutput(source().Function, S, P.Storage.get(),
                          [&](unsigned, const OutputLayout &L) {
                            P.Outputs.push_back(L);
@@ -308,7 +308,7 @@ Error Call::step(int32_t Index, uint32_t NumArguments,
         });
   }
 
-  const LoadedKernel &K = *S.Kernels[Index]->Loaded;
+  const LoadedKernel &K = *S.Kernels[Index].Shared->Loaded;
   if (Frame[0] > INT32_MAX)
     return makeError(ErrorCode::LimitExceeded,
                      "kernel '" + K.Info.Name + "' needs " + Twine(Frame[0]) +

@@ -31,8 +31,8 @@ static void transfer(Specialization &S,
   Numbers(S.Launcher.NumValues, S.Rule, S.NeedsFlag, S.HadLibrary);
   Array(S.Launcher.Bytes);
   Array(S.Aliases);
-  Length(S.Images);
-  for (auto &[Info, Key, Binary] : S.Images) {
+  Length(S.Kernels);
+  for (auto &[Info, Key, Binary, Shared] : S.Kernels) {
     auto &[Name, Block, Cluster, SharedBytes, EarlyLaunch, TensorMaps] = Info;
     Numbers(Block, Cluster, SharedBytes, EarlyLaunch, TensorMaps);
     for (std::string *Text : {&Name, &Key, &Binary})
@@ -49,55 +49,39 @@ static Error loadLauncher(Specialization &S) {
       .moveInto(S.Code);
 }
 
-/// The kernel that \p Image names. \p Compile is asked only if there is none.
-static Expected<std::shared_ptr<SharedKernel>>
-shareKernel(OpenDevice &On, const Specialization::KernelImage &Image,
-            llvm::function_ref<Expected<std::string>()> Compile) {
-  std::shared_ptr<SharedKernel> K = On.Kernels.get(Image.Key);
-  std::lock_guard Lock(K->Filling);
-  if (K->Loaded)
-    return K;
-  if (Error Err = Compile().moveInto(K->Binary))
-    return Err;
-  if (Error Err = On.Self->load(K->Binary, Image.Info).moveInto(K->Loaded))
-    return Err;
-  return K;
-}
-
-static Error loadKernels(OpenDevice &On, Specialization &S) {
-  while (S.Kernels.size() < S.Images.size()) {
-    const Specialization::KernelImage &Image = S.Images[S.Kernels.size()];
-    auto K = shareKernel(On, Image, [&] { return Image.Binary; });
-    if (!K)
-      return K.takeError();
-    S.Kernels.push_back(std::move(*K));
+/// Finds or loads what \p K names. \p Compile is asked only if there is none.
+static Error shareKernel(OpenDevice &On, Specialization::Kernel &K,
+                         llvm::function_ref<Expected<std::string>()> Compile) {
+  std::shared_ptr<SharedKernel> Shared = On.Kernels.get(K.Key);
+  std::lock_guard Lock(Shared->Filling);
+  if (!Shared->Loaded) {
+    if (Error Err = Compile().moveInto(Shared->Binary))
+      return Err;
+    if (Error Err =
+            On.Self->load(Shared->Binary, K.Info).moveInto(Shared->Loaded))
+      return Err;
   }
+  K.Binary = Shared->Binary;
+  K.Shared = Shared;
   return Error::success();
 }
 
 static Error compileKernel(ContextState &State, OpenDevice &On,
                            const Compilation &C, unsigned Index,
-                           Specialization &S) {
+                           Specialization::Kernel &K) {
   llvm::LLVMContext Context;
   auto M = C.buildKernel(Index, Context);
   if (!M)
     return M.takeError();
-  Specialization::KernelImage &Image = S.Images[Index];
-  Image.Info = C.launchPlan().Kernels[Index];
+  K.Info = C.launchPlan().Kernels[Index];
   std::string IR;
   llvm::raw_string_ostream(IR) << **M;
-  Image.Key =
-      digest(IR) +
-      formatv(" {} {}", Image.Info.SharedBytes, Image.Info.EarlyLaunch).str();
-  auto K = shareKernel(On, Image, [&] {
+  K.Key = digest(IR) +
+          formatv(" {} {}", K.Info.SharedBytes, K.Info.EarlyLaunch).str();
+  return shareKernel(On, K, [&] {
     ++State.KernelsCompiled;
-    return On.Self->compile(**M, Image.Info);
+    return On.Self->compile(**M, K.Info);
   });
-  if (!K)
-    return K.takeError();
-  Image.Binary = (*K)->Binary;
-  S.Kernels[Index] = std::move(*K);
-  return Error::success();
 }
 
 Expected<Compilation> weft::planFor(Device &On, const Module &M,
@@ -159,10 +143,9 @@ static Error compile(ContextState &State, OpenDevice &On, const Request &R,
     return makeError(ErrorCode::LimitExceeded,
                      "the sizes of this call overflow 64 bits");
 
-  S.Images.resize(Plan.Kernels.size());
   S.Kernels.resize(Plan.Kernels.size());
   return inParallel(Plan.Kernels.size(), [&](size_t Index) {
-    return compileKernel(State, On, *C, Index, S);
+    return compileKernel(State, On, *C, Index, S.Kernels[Index]);
   });
 }
 
@@ -189,8 +172,8 @@ static void logKernels(ContextState &State, const Request &R,
                              Origin, Taken.count());
   for (const auto &[Symbol, Value] : R.Bound.Sizes)
     Text += formatv(", {} = {}", Symbol, Value);
-  for (const std::shared_ptr<SharedKernel> &Shared : S.Kernels) {
-    const LoadedKernel &K = *Shared->Loaded;
+  for (const Specialization::Kernel &Kernel : S.Kernels) {
+    const LoadedKernel &K = *Kernel.Shared->Loaded;
     Text +=
         formatv("\n  {}: block {}, cluster {}, {} shared bytes", K.Info.Name,
                 K.Info.Block, K.Info.Cluster, K.Info.SharedBytes);
@@ -240,8 +223,10 @@ weft::specialize(ContextState &State, OpenDevice &On, const Request &R) {
         (R.MayCompile && !Suits) || !S.bind(R.Args, Values.data()) ||
         (S.HadLibrary && *S.HadLibrary != On.Self->hasMatmul()))
       continue;
-    if (Error Err = loadKernels(On, S))
-      return Err;
+    for (Specialization::Kernel &K : S.Kernels)
+      if (!K.Shared)
+        if (Error Err = shareKernel(On, K, [&] { return K.Binary; }))
+          return Err;
     return Index < InMemory ? Found(S, State.FromMemory, "found in memory")
                             : Found(S, State.FromDisk, "loaded from disk");
   }

@@ -11,13 +11,15 @@ struct OpenDevice;
 struct SharedKernel;
 
 struct Specialization {
-  struct KernelImage {
+  struct Kernel {
     KernelInfo Info;
     std::string Key; ///< Equal for identical kernels.
     std::string Binary;
+    /// Null until a call has chosen this specialisation.
+    std::shared_ptr<SharedKernel> Shared;
   };
 
-  // What the disk holds.
+  // The disk holds these, without what is loaded.
   launcher::Object Launcher;
   SizeRule Rule = SizeRule::Tuned;
   bool NeedsFlag = false;
@@ -25,12 +27,9 @@ struct Specialization {
   std::optional<bool> HadLibrary;
   /// For each output, the input that holds it, or -1.
   std::vector<int64_t> Aliases;
-  std::vector<KernelImage> Images;
+  std::vector<Kernel> Kernels;
 
-  // What is loaded. The kernels are loaded only once a call has chosen this
-  // specialisation.
-  std::unique_ptr<HostCode> Code;
-  std::vector<std::shared_ptr<SharedKernel>> Kernels;
+  std::unique_ptr<HostCode> Code; ///< The launcher, loaded.
 
   /// Whether it serves \p Args. If so, this fills Launcher.NumValues \p Values.
   bool bind(const Arguments &Args, int64_t *Values) const {
