@@ -106,7 +106,8 @@ struct ContextState {
   std::atomic<uint64_t> Compiled = 0, FromDisk = 0, FromMemory = 0;
   std::atomic<uint64_t> KernelsCompiled = 0;
 
-  void log(unsigned Level, const Twine &Message);
+  /// The caller checks the DebugLevel, since messages take long to make.
+  void log(unsigned Level, StringRef Message);
   /// A copy of \p Name that outlives the devices.
   const std::string *intern(StringRef Name);
 };

@@ -23,10 +23,8 @@ ContextOptions ContextOptions::fromEnvironment() {
   return Options;
 }
 
-void ContextState::log(unsigned Level, const Twine &Message) {
-  if (Level > Options.DebugLevel)
-    return;
-  std::string Text = StringRef(Message.str()).rtrim().str();
+void ContextState::log(unsigned Level, StringRef Message) {
+  std::string Text = Message.rtrim().str();
   std::lock_guard Lock(Logging);
   if (Options.Log)
     Options.Log(Level, Text);
@@ -55,9 +53,21 @@ static Expected<Rates> readRates(const std::string &Path) {
               : llvm::errorCodeToError(File.getError());
 }
 
-static Expected<Device &>
-findOrOpen(ContextState &State, const OpenDevice::Identity &Asked, Stream Queue,
-           llvm::function_ref<Expected<std::unique_ptr<Device>>()> Open) {
+static Expected<std::unique_ptr<Device>>
+openDevice(const OpenDevice::Identity &Asked, Stream Queue) {
+  if (Asked.Ordinal)
+    return openGPU(*Asked.Ordinal, Queue);
+  Expected<Target> T = Target::get(Asked.Architecture);
+  if (!T)
+    return T.takeError();
+  if (Asked.Multiprocessors)
+    T->Multiprocessors = Asked.Multiprocessors;
+  return createSimulator(*T);
+}
+
+static Expected<Device &> findOrOpen(ContextState &State,
+                                     const OpenDevice::Identity &Asked,
+                                     Stream Queue) {
   auto Matches = [&](const std::unique_ptr<OpenDevice> &D) {
     return D->Asked == Asked && D->Self->owns(Queue);
   };
@@ -68,7 +78,7 @@ findOrOpen(ContextState &State, const OpenDevice::Identity &Asked, Stream Queue,
     return *(*Found)->Self;
   auto New = std::make_unique<OpenDevice>();
   New->Asked = Asked;
-  if (Error Err = Open().moveInto(New->Self))
+  if (Error Err = openDevice(Asked, Queue).moveInto(New->Self))
     return Err;
   if (const std::string &Path = State.Options.Calibration; !Path.empty()) {
     Expected<Rates> Measured = readRates(Path);
@@ -81,22 +91,13 @@ findOrOpen(ContextState &State, const OpenDevice::Identity &Asked, Stream Queue,
 }
 
 Expected<Device &> Context::gpu(unsigned Ordinal, Stream Queue) {
-  return findOrOpen(*Self, {Ordinal}, Queue,
-                    [&] { return openGPU(Ordinal, Queue); });
+  return findOrOpen(*Self, {Ordinal}, Queue);
 }
 
 Expected<Device &> Context::simulator(StringRef Architecture,
                                       unsigned Multiprocessors) {
   return findOrOpen(*Self, {{}, Architecture.str(), Multiprocessors},
-                    /*Queue=*/nullptr,
-                    [&]() -> Expected<std::unique_ptr<Device>> {
-                      Expected<Target> T = Target::get(Architecture);
-                      if (!T)
-                        return T.takeError();
-                      if (Multiprocessors)
-                        T->Multiprocessors = Multiprocessors;
-                      return createSimulator(*T);
-                    });
+                    /*Queue=*/nullptr);
 }
 
 CacheStatistics Context::statistics() const {

@@ -29,7 +29,6 @@ Error MatmulFallback::run(Device &On, const Matmul &Problem,
   CallOptions Options = Outer;
   // The outer call's tensors still live in its workspace.
   Options.Workspace = nullptr;
-  Options.WorkspaceBytes = 0;
   return functionFor(DType(Type))
       .call(On, {ArrayRef(Tensors).drop_back(), Tensors[2]}, Options);
 }

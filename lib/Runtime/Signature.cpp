@@ -239,12 +239,9 @@ void Binder::forgetAlignment() {
         return std::get<0>(Pair).Alignment < sizeOf(std::get<1>(Pair).Type);
       }))
     return;
-  std::vector<bool> Updated(B.Inputs.size());
-  for (const Output &O : S.G.Outputs)
-    if (O.Updates)
-      Updated[*O.Updates] = true;
-  for (auto [L, IsUpdated] : llvm::zip_equal(B.Inputs, Updated))
-    L.Alignment = IsUpdated ? L.Alignment : 1;
+  for (auto [Index, L] : llvm::enumerate(B.Inputs))
+    if (!S.G.isUpdated(Index))
+      L.Alignment = 1;
 }
 
 Shape Binder::inferStrides(const Port &T, ArrayRef<Expr> Extents) {
