@@ -25,15 +25,14 @@ Error plugin::createFunction(WeftContextRef Context, WeftGraphRef Graph,
     return Err;
   if (Error Err = Target::get(Architecture).takeError())
     return Err;
-  if (Action == "nan_or_trap")
-    BadIndices.Action = BadIndexOptions::NaNOrTrap;
-  else if (Action == "trap")
-    BadIndices.Action = BadIndexOptions::Trap;
-  else if (Action == "never_trap")
-    BadIndices.Action = BadIndexOptions::NeverTrap;
-  else if (Action != "report")
+  // In the order of BadIndexOptions::ActionTy.
+  constexpr StringRef Actions[] = {"report", "nan_or_trap", "trap",
+                                   "never_trap"};
+  const StringRef *Known = llvm::find(Actions, Action);
+  if (Known == std::end(Actions))
     return invalidArgument("option 'bad_index' cannot be '" + Action +
                            "'; it is never_trap, report, nan_or_trap or trap");
+  BadIndices.Action = BadIndexOptions::ActionTy(Known - Actions);
   Module Source = moduleOf(Graph);
   if (Source.Function.Outputs.empty())
     return makeError(ErrorCode::InvalidProgram, "the graph has no output");
@@ -219,8 +218,8 @@ Error plugin::prepare(WeftFunctionRef Function, const WeftCall *Call,
   if (!Call->NumInputs) {
     if (Error Err = Declared.describe(Function->graph(), *Call))
       return Err;
-    Complete.Inputs = Declared.Tensors.data();
-    Complete.NumInputs = Declared.Tensors.size();
+    Complete.Inputs = Declared.Views.data();
+    Complete.NumInputs = Declared.Views.size();
   }
   BoundCall Bound;
   if (Error Err = Bound.bind(Function, &Complete))

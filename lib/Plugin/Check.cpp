@@ -1,7 +1,6 @@
 //===- Check.cpp - Comparing a call with the interpreter ------------------===//
 #include "Plugin.h"
 #include "weft/Interpreter/Interpreter.h"
-#include "llvm/ADT/StringExtras.h"
 
 using namespace weft;
 using namespace weft::plugin;
@@ -27,7 +26,7 @@ static Expected<HostTensor> evaluateCustom(WeftFunctionRef Function,
                        .Type = Operand.Type,
                        .Extents = {Size},
                        .Bits = I});
-    G.Inputs.push_back({.Name = "in" + llvm::utostr(I), .Value = V});
+    G.Inputs.push_back({.Name = "in" + std::to_string(I), .Value = V});
     Applied.Operands.push_back(V);
     Inputs.push_back(Flat(Operand));
   }

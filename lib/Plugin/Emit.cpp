@@ -12,15 +12,13 @@ static Expected<std::string> count(WeftFunctionRef Function,
   DeclaredInputs Declared;
   if (Error Err = Declared.describe(Function->graph(), Like))
     return Err;
-  std::vector<DLTensor> Views = Declared.Tensors;
+  std::vector<DLTensor> &Views = Declared.Views;
   std::copy_n(Like.Inputs, Like.NumInputs, Views.begin());
   for (DLTensor &View : Views)
     View.device = HostDevice;
-  Expected<Tensors> Inputs = allocateAll(Function, Views);
+  Expected<Tensors> Inputs = Declared.allocate(Function, /*Seed=*/0);
   if (!Inputs)
     return Inputs.takeError();
-  if (Error Err = fillRandomly(Function, *Inputs, Declared.Symbols, /*Seed=*/0))
-    return Err;
   for (auto [View, Tensor] : llvm::zip(Views, *Inputs))
     View = Tensor->dl_tensor;
 

@@ -57,33 +57,31 @@ Error DeclaredInputs::describe(const Graph &G, const WeftCall &Call) {
       return Err;
     if (Error Err = evaluateSizes(stridesOf(G, I), Symbols).moveInto(Strides))
       return Err;
-    Tensors.push_back(plugin::describe(G[I.Value].Type, Extents, Strides,
-                                       I.OnHost ? HostDevice : deviceOf(Call)));
+    Views.push_back(plugin::describe(G[I.Value].Type, Extents, Strides,
+                                     I.OnHost ? HostDevice : deviceOf(Call)));
   }
   return Error::success();
 }
 
-Expected<Tensors> plugin::allocateAll(WeftFunctionRef Function,
-                                      ArrayRef<DLTensor> Like) {
+Expected<Tensors> DeclaredInputs::allocate(WeftFunctionRef Function,
+                                           std::optional<uint64_t> Seed) const {
   Tensors Made;
-  for (const DLTensor &Tensor : Like)
+  for (const DLTensor &Tensor : Views)
     if (Error Err = allocateTensor(Function->Owner, Tensor)
                         .moveInto(Made.emplace_back()))
       return Err;
-  return Made;
-}
+  if (!Seed)
+    return Made;
 
-Error plugin::fillRandomly(WeftFunctionRef Function, const Tensors &Inputs,
-                           const SymbolValues &Symbols, uint64_t Seed) {
   // Drawing gigabytes takes seconds, so large inputs repeat. The period is a
   // prime, so that rows still differ.
   constexpr int64_t Period = 262'139;
-  auto Values = randomInputs(Function->graph(), Symbols, Seed, Period);
+  auto Values = randomInputs(Function->graph(), Symbols, *Seed, Period);
   if (!Values)
     return Values.takeError();
-  for (auto [To, Drawn] : llvm::zip(Inputs, *Values)) {
+  for (auto [To, Drawn] : llvm::zip(Made, *Values)) {
     DLTensor From =
-        describe(Drawn.Type, Drawn.Extents, /*Strides=*/{}, HostDevice);
+        plugin::describe(Drawn.Type, Drawn.Extents, /*Strides=*/{}, HostDevice);
     From.data = Drawn.Bytes.data();
     if (Error Err =
             Drawn.size() == Period
@@ -91,7 +89,7 @@ Error plugin::fillRandomly(WeftFunctionRef Function, const Tensors &Inputs,
                 : copyElements(*Function->Owner, To->dl_tensor, From, nullptr))
       return Err;
   }
-  return Error::success();
+  return Made;
 }
 
 Error plugin::createInputs(WeftFunctionRef Function, const WeftCall *Call,
@@ -102,12 +100,10 @@ Error plugin::createInputs(WeftFunctionRef Function, const WeftCall *Call,
   DeclaredInputs Declared;
   if (Error Err = Declared.describe(Function->graph(), *Call))
     return Err;
-  Expected<Tensors> Made = allocateAll(Function, Declared.Tensors);
+  Expected<Tensors> Made = Declared.allocate(
+      Function, Call->NumInputs ? std::nullopt : std::optional(Seed));
   if (!Made)
     return Made.takeError();
-  if (!Call->NumInputs)
-    if (Error Err = fillRandomly(Function, *Made, Declared.Symbols, Seed))
-      return Err;
   for (size_t I = 0; I < Call->NumInputs; ++I)
     if (Error Err = copyElements(*Function->Owner, (*Made)[I]->dl_tensor,
                                  Call->Inputs[I], Call->Stream))

@@ -146,18 +146,17 @@ Error prepare(WeftFunctionRef Function, const WeftCall *Call,
 /// The inputs that a function declares, without data, for the sizes of a call.
 struct DeclaredInputs {
   SymbolValues Symbols;
-  std::vector<DLTensor> Tensors;
+  std::vector<DLTensor> Views;
   std::deque<SmallVector<int64_t, 4>> Arrays;
 
   Error describe(const Graph &G, const WeftCall &Call);
+  /// Memory for each of the Views. With a \p Seed, it holds random values.
+  Expected<Tensors> allocate(WeftFunctionRef Function,
+                             std::optional<uint64_t> Seed) const;
 };
 DLDevice deviceOf(const WeftCall &Call);
 /// The call's Sizes, each of which must name a symbol of \p G.
 Expected<SymbolValues> namedSizes(const Graph &G, const WeftCall &Call);
-Expected<Tensors> allocateAll(WeftFunctionRef Function,
-                              ArrayRef<DLTensor> Like);
-Error fillRandomly(WeftFunctionRef Function, const Tensors &Inputs,
-                   const SymbolValues &Symbols, uint64_t Seed);
 Error createInputs(WeftFunctionRef Function, const WeftCall *Call,
                    uint64_t Seed, DLManagedTensor **Results);
 

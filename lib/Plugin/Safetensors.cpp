@@ -80,12 +80,11 @@ static Error readTensor(const json::Value &Entry, StringRef Name,
                    Twine(Offsets[1]) + " of " + Twine(Data.size()));
 
   auto Type = DType(Known - TypeNames);
-  uint64_t Bytes = sizeOf(Type), IfNotEmpty = Bytes;
-  for (int64_t Extent : Into.Extents) {
-    Bytes = llvm::SaturatingMultiply<uint64_t>(Bytes, Extent);
+  uint64_t IfNotEmpty = sizeOf(Type);
+  for (int64_t Extent : Into.Extents)
     IfNotEmpty =
         llvm::SaturatingMultiply<uint64_t>(IfNotEmpty, Extent ? Extent : 1);
-  }
+  uint64_t Bytes = llvm::is_contained(Into.Extents, 0) ? 0 : IfNotEmpty;
   if (IfNotEmpty > INT64_MAX || Bytes != uint64_t(Offsets[1] - Offsets[0]))
     return damaged("the shape of tensor '" + Name + "' does not fit its " +
                    Twine(Offsets[1] - Offsets[0]) + " bytes");
