@@ -95,19 +95,13 @@ public:
   }
   Error wait(Stream Queue) override {
     Setup Scope(*this);
-    cuda::Result Status = cuStreamSynchronize(Queue);
-    // A bad index comes first, since it may be the cause of a fault.
-    if (Error Err = takeIndexError())
-      return Err;
-    return check(Status, "wait for the GPU");
+    return checkKernels(cuStreamSynchronize(Queue), "wait for the GPU");
   }
   Expected<bool> poll(Stream Queue) override {
     Setup Scope(*this);
     cuda::Result Status = cuStreamQuery(Queue);
-    if (Error Err = takeIndexError())
-      return Err;
     if (Error Err =
-            check(Status == cuda::NotReady ? 0 : Status, "poll the GPU"))
+            checkKernels(Status == cuda::NotReady ? 0 : Status, "poll the GPU"))
       return Err;
     return Status == cuda::Success;
   }
@@ -150,6 +144,13 @@ private:
   Error ensure(std::atomic<void *> &Slot, const char *What,
                llvm::function_ref<cuda::Result(void **)> Create);
   Error takeIndexError();
+  /// As check(), but a bad index comes first, since it may be the cause of a
+  /// fault.
+  Error checkKernels(cuda::Result Status, const char *What) {
+    if (Error Err = takeIndexError())
+      return Err;
+    return check(Status, What);
+  }
   /// Gives the cubin, and sets the bytes of a thread that are \p Spilled if the
   /// driver's compiler ran.
   Expected<std::string> assemble(std::string &PTX, const KernelInfo &Info,
@@ -521,9 +522,7 @@ Expected<std::vector<double>> GPU::time(llvm::function_ref<Error(Stream)> Work,
     Try(cuEventElapsedTime, &Milliseconds, Start, End);
     Taken = Milliseconds / 1e3;
   }
-  if (Error Err = takeIndexError())
-    return Err;
-  if (Error Err = check(Status, "time a CUDA graph"))
+  if (Error Err = checkKernels(Status, "time a CUDA graph"))
     return Err;
   return Seconds;
 }
