@@ -43,9 +43,8 @@ static Error checkCustomOps(const Graph &G) {
   for (const Node &N : G.nodes()) {
     if (N.Opcode != Op::Custom)
       continue;
-    SmallVector<DType> Types;
-    for (ValueId Operand : N.Operands)
-      Types.push_back(G[Operand].Type);
+    auto Types =
+        llvm::map_to_vector(N.Operands, [&](ValueId V) { return G[V].Type; });
     if (Checked.emplace(N.Bits, N.Type, Types).second)
       if (Error Err = checkCustomOp(G.CustomOps[N.Bits], Types, N.Type))
         return Err;
@@ -215,11 +214,10 @@ simplifyAndSchedule(Graph &G, const std::vector<Command> *Commands,
                                  Options.Candidate, Limits, {},
                                  Options.BatchInvariant);
   };
-  Expected<AutoSchedule> Plain = Search(G, Refused);
-  if (!Plain || !Refused.empty() || Options.BatchInvariant ||
+  Expected<AutoSchedule> Best = Search(G, Refused);
+  if (!Best || !Refused.empty() || Options.BatchInvariant ||
       Sizes.hasOpenSymbols())
-    return Plain;
-  std::optional<AutoSchedule> Best = std::move(*Plain);
+    return Best;
   auto Try = [&](const Graph &From, int64_t Unrolled, double Margin) {
     SimplifyOptions With = Rewrites;
     With.UnrolledLength = Unrolled;
@@ -229,7 +227,7 @@ simplifyAndSchedule(Graph &G, const std::vector<Command> *Commands,
         llvm::expectedToOptional(Search(Form, Ignored));
     if (!Other || Other->Micros * Margin >= Best->Micros)
       return false;
-    Best.emplace(std::move(*Other));
+    *Best = std::move(*Other);
     G = std::move(Form);
     Rewrites = With;
     return true;
@@ -248,7 +246,7 @@ simplifyAndSchedule(Graph &G, const std::vector<Command> *Commands,
     if (std::optional<Graph> Form = Rewrite(Given);
         Form && Try(*Form, Rewrites.UnrolledLength, /*Margin=*/1))
       Given = std::move(*Form);
-  return std::move(*Best);
+  return Best;
 }
 
 Expected<Compilation::Stages>
