@@ -177,8 +177,9 @@ const Solutions &AutoScheduler::tile(const Fragment &F, const Frame &Loops,
   TilingProblem P = problemOf(F, Loops, MaySplit);
   P.Company = Company;
   TilingKey Key{F.Nodes, F.IsResult, P.Buffers, {}, MaySplit, Company};
+  // Constants matter only in that they decide which instructions can multiply.
   for (Node &N : Key.Nodes)
-    N.Bits = N.Opcode == Op::Constant ? 0 : N.Bits;
+    N.Bits = N.Opcode == Op::Constant && !Loops.Products ? 0 : N.Bits;
   for (const Frame::Access &A : Loops.Accesses)
     Key.Addresses.push_back(A.Address);
   auto [Entry, New] = Tiled.try_emplace(std::move(Key));

@@ -1,4 +1,4 @@
-//===- SearchWholeRows.cpp - Tilings for frames that hold whole rows -----===//
+//===- SearchWholeRows.cpp - Tilings for frames that hold whole rows ------===//
 // A block holds whole rows in registers, so the choices are the threads of a
 // row and the rows of a block. The instructions of the sorts and scans decide
 // between them, and they are counted here rather than fitted.

@@ -145,6 +145,17 @@ TEST(ProductsTest, SurplusThreadsReadNoSlotOfAnother) {
       "inline_most()"));
 }
 
+TEST(ProductsTest, ConstantsTellTwoProductsApart) {
+  // Only the first constant is a bf16, as the tensor cores need.
+  checkProgram(
+      program(
+          "x: bf16[16, 1024], m: bool[16, 1024], w: bf16[512, 1024], y: "
+          "bf16[16, 1024], n: bool[16, 1024], v: bf16[512, 1024]",
+          "return where(m, astype(x, f32), 0.5) @ transpose(astype(w, f32)), "
+          "where(n, astype(y, f32), 0.1) @ transpose(astype(v, f32))"),
+      {.Compile = Own});
+}
+
 TEST(ProductsTest, BitFieldsKeepTheirSigns) {
   for (StringRef Field : {"w & -1", "w & 127", "(w >> 4) + -3", "(w >> 2) & 63",
                           "(w << 4) >> 4", "(w >> 1) - 100"})
