@@ -34,12 +34,9 @@ void Part::rewriteStretches(Block &Within,
 }
 
 std::vector<bool> ir::findLiveSteps(const Part &P) {
-  std::vector<bool> Live(P.Steps.size());
-  for (StepId Id = P.Steps.size(); Id--;)
-    if ((Live[Id] = Live[Id] || P[Id].has(Effect)))
-      for (Value V : P[Id].uses())
-        Live[V.Of] = true;
-  return Live;
+  auto All = llvm::to_vector(llvm::seq<StepId>(P.Steps.size()));
+  auto HasEffect = [&](StepId Id) { return P[Id].has(Effect); };
+  return findNeededSteps(P, All, llvm::filter_to_vector(All, HasEffect));
 }
 
 std::vector<bool> ir::findNeededSteps(const Part &P, ArrayRef<StepId> Among,

@@ -44,14 +44,14 @@ bool StepBuilder::isBounded(Value V, const Expr &Bound, int Sign,
                             unsigned Depth) const {
   if (std::optional<Expr> E = asIndex(V))
     return ((*E - Bound) * Sign).isNonNegative();
-  auto *Computed = definedBy<ir::Compute>(V);
-  if (!Computed || !Depth || typeOf(V) != DType::I64 ||
-      (Computed->Opcode != Op::Maximum && Computed->Opcode != Op::Minimum))
+  const ir::Step &S = Result[V.Of];
+  if (!Depth || typeOf(V) != DType::I64 ||
+      (!S.computes(Op::Maximum) && !S.computes(Op::Minimum)))
     return false;
-  int Bounded = llvm::count_if(Result[V.Of].Operands, [&](Value Operand) {
+  int Bounded = llvm::count_if(S.Operands, [&](Value Operand) {
     return isBounded(Operand, Bound, Sign, Depth - 1);
   });
-  return Bounded >= ((Computed->Opcode == Op::Maximum) == (Sign > 0) ? 1 : 2);
+  return Bounded >= (S.computes(Op::Maximum) == (Sign > 0) ? 1 : 2);
 }
 
 bool StepBuilder::isWithin(Value V, const Expr &Extent) const {
@@ -127,9 +127,8 @@ std::optional<Value> StepBuilder::foldIndices(Op Opcode, DType Type,
   // The lanes of a vector often lie at fixed fractions past an element. Equal
   // numbers differ by +0, as a number and its floor have the same sign.
   if (Opcode == Op::Sub)
-    if (auto *Whole = definedBy<ir::Compute>(Operands[1]);
-        Whole && Whole->Opcode == Op::Floor &&
-        Result[Operands[1].Of].Operands[0] == Operands[0])
+    if (const ir::Step &Whole = Result[Operands[1].Of];
+        Whole.computes(Op::Floor) && Whole.Operands[0] == Operands[0])
       if (std::optional<Expr> E = asFixedPoint(Operands[0], Depth);
           E && (*E % FixedOne).isConstant())
         return constant(

@@ -14,8 +14,7 @@ Value Collectives::narrow(Value V, DType To) {
   if (B.typeOf(V) == To)
     return V;
   ir::Step S = B.Result[V.Of];
-  auto *Computed = S.as<ir::Compute>();
-  if (Computed && Computed->Opcode == Op::Cast &&
+  if (S.computes(Op::Cast) &&
       B.typeOf(V) == (isFloat(To) ? DType::F32 : DType::I32))
     return narrow(S.Operands[0], To);
   if (!S.as<ir::Select>())

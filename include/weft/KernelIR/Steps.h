@@ -53,6 +53,11 @@ struct Access {
   bool operator==(const Access &) const = default;
 };
 
+/// The base of the steps that have only operands and results.
+struct NoFields {
+  bool operator==(const NoFields &) const = default;
+};
+
 /// The value with these bits.
 struct Constant {
   uint64_t Bits;
@@ -137,9 +142,7 @@ struct Extract {
 };
 
 /// Two 16-bit loads in one register.
-struct Pack {
-  bool operator==(const Pack &) const = default;
-};
+struct Pack : NoFields {};
 
 /// Combines the states that the operands list, component by component, and
 /// gives one result for each component.
@@ -175,15 +178,11 @@ struct LoadTiles {
 /// A MatrixInstruction. The operands are this lane's elements of the left tile,
 /// of the right tile and of the sums, each row by row. It gives the new sums.
 /// Operands of i8 may have twice the depth.
-struct Mma {
-  bool operator==(const Mma &) const = default;
-};
+struct Mma : NoFields {};
 
 /// The threads of a warp form fours. The j-th pair of operands of the t-th lane
 /// becomes the t-th pair of results of the j-th, cast to their type.
-struct TransposePairs {
-  bool operator==(const TransposePairs &) const = default;
-};
+struct TransposePairs : NoFields {};
 
 /// An operand of a staged instruction, as Fetch has laid it out: in slabs that
 /// are one line wide, along the depth unless it is transposed.
@@ -308,20 +307,14 @@ struct Barrier {
 
 /// Waits until the kernel before has ended. Without this step, a kernel that is
 /// launched early does so first of all.
-struct AwaitKernel {
-  bool operator==(const AwaitKernel &) const = default;
-};
+struct AwaitKernel : NoFields {};
 
 /// Waits for the threads of the warp. The driver's compiler moves no load
 /// across it, where it would otherwise delay some to save registers.
-struct SyncWarp {
-  bool operator==(const SyncWarp &) const = default;
-};
+struct SyncWarp : NoFields {};
 
 /// Emits nothing, but keeps passes from moving steps across it.
-struct Fence {
-  bool operator==(const Fence &) const = default;
-};
+struct Fence : NoFields {};
 
 /// Runs its body at least once, so later steps may use the body's values.
 struct Loop {
@@ -393,6 +386,9 @@ struct Step {
   /// Whether all threads of a warp must run it together.
   bool needsWarp() const {
     return has(Warp) || (as<Combine>() && as<Combine>()->LaneMask);
+  }
+  bool computes(Op Opcode) const {
+    return as<Compute>() && as<Compute>()->Opcode == Opcode;
   }
   /// Whether it is a Load from global memory.
   bool loadsGlobal() const;

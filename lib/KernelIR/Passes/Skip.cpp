@@ -33,8 +33,8 @@ struct Skipper {
 
 std::optional<double> Skipper::number(Value V) const {
   const Step &S = P[V.Of];
-  if (S.as<Compute>() && S.as<Compute>()->Opcode == Op::Cast &&
-      number(S.Operands[0]) == -INFINITY && S.Results[0].Element >= DType::F16)
+  if (S.computes(Op::Cast) && number(S.Operands[0]) == -INFINITY &&
+      S.Results[0].Element >= DType::F16)
     return -INFINITY;
   if (S.as<Constant>() && isFloat(S.Results[0].Element))
     return decodeFloat(S.as<Constant>()->Bits, S.Results[0].Element);

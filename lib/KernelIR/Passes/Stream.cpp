@@ -19,14 +19,13 @@ static ArrayRef<StepId> firstStretch(const Part &P, ArrayRef<StepId> Within) {
 
 /// Returns how many loads it has moved, in \p Within and in the blocks there.
 static size_t hoistStreamsIn(Part &P, const Kernel &K, Block &Within) {
-  auto First = Within.begin() + firstStretch(P, Within).size();
-  ArrayRef<StepId> Later = ArrayRef(Within).drop_front(First - Within.begin());
+  auto Later =
+      llvm::MutableArrayRef(Within).drop_front(firstStretch(P, Within).size());
   llvm::BitVector Movable = findMovable(P, K, Later);
   auto Loads = llvm::filter_to_vector(
       Later, [&](StepId Id) { return Movable[Id] && streams(P[Id], K); });
   std::vector<bool> Chosen = findNeededSteps(P, Later, Loads);
-  std::stable_partition(First, Within.end(),
-                        [&](StepId Id) { return Chosen[Id]; });
+  std::ranges::stable_partition(Later, [&](StepId Id) { return Chosen[Id]; });
   size_t Moved = Loads.size();
   for (StepId Id : Within)
     for (Block *Inner : P[Id].blocks())

@@ -138,8 +138,7 @@ SmallVector<StepId, 8> Vectorizer::takeVector(Neighbours &Left) {
 void Vectorizer::absorbCasts(Step &Wide) {
   SmallVector<Value, 3> Sources;
   for (Value V : Wide.Operands)
-    if (auto *Op = P[V.Of].as<Compute>();
-        Op && Op->Opcode == Op::Cast && Place.contains(V.Of))
+    if (P[V.Of].computes(Op::Cast) && Place.contains(V.Of))
       Sources.push_back(P[V.Of].Operands[0]);
   if (Sources.size() == Wide.Operands.size() &&
       llvm::all_equal(
