@@ -2,7 +2,6 @@
 #include "KernelBuilder.h"
 #include "Workspace.h"
 #include "weft/Support/Parallel.h"
-#include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace weft;
@@ -75,13 +74,12 @@ struct LaunchBuilder {
   /// For a view that a matmul reads in place, the buffer that it lies in.
   llvm::DenseMap<unsigned, unsigned> WindowOn{};
   llvm::StringMap<unsigned> KernelNamed;
-  /// The inputs that the launches so far have updated.
-  llvm::DenseSet<unsigned> Overwritten;
+  /// For each input that the launches so far have updated, the part that did.
+  llvm::DenseMap<unsigned, const Part *> Writers{};
   /// Whether a launch so far is sure to run. The first that does lets the next
   /// start only when all work before this call has ended.
   bool CallHasBegun = false;
 
-  unsigned matrixBuffer(ValueId Operand);
   Error addMatmul(const Kernel &Scheduled, Launch &Next);
   bool isSettled(const LaunchArgument &A) const;
   ir::Handover chooseHandover(const ir::Kernel &Code,
@@ -94,19 +92,13 @@ struct LaunchBuilder {
 };
 } // namespace
 
-unsigned LaunchBuilder::matrixBuffer(ValueId Operand) {
-  std::optional<Window> W = asMatrix(S.graph(), Operand);
-  if (!W)
-    return BufferOf[Operand];
-  unsigned Base = BufferOf[W->Base],
-           Id = addWindow(Calls, Base, *W, S.nodes()[Operand].Extents);
-  WindowOn[Id] = Base;
-  return Id;
-}
-
 Error LaunchBuilder::addMatmul(const Kernel &Scheduled, Launch &Next) {
   for (ValueId Operand : S.nodes()[Scheduled.Matmul].Operands) {
-    unsigned Id = matrixBuffer(Operand);
+    unsigned Id = BufferOf[Operand];
+    if (std::optional<Window> W = asMatrix(S.graph(), Operand)) {
+      Id = addWindow(Calls, BufferOf[W->Base], *W, S.nodes()[Operand].Extents);
+      WindowOn[Id] = BufferOf[W->Base];
+    }
     if (!isMatrixLayout(Calls.Buffers[Id].Extents, Calls.Buffers[Id].Strides))
       return invalidSchedule("'" + S.name(Operand) +
                                  "' has a layout that a matmul cannot take",
@@ -115,7 +107,6 @@ Error LaunchBuilder::addMatmul(const Kernel &Scheduled, Launch &Next) {
   }
   Next.Arguments.push_back(
       {LaunchArgument::Address, BufferOf[Scheduled.Matmul]});
-  Result.Notes.emplace_back();
   return Error::success();
 }
 
@@ -161,14 +152,16 @@ void LaunchBuilder::addKernel(KernelBuilder &K, const Kernel &Scheduled,
   // once, and one might then not fit, so it does not launch early.
   bool Early = T.EarlyLaunch && K.Code.runs(ir::Pass::EarlyLaunch) &&
                !(K.Code.Cluster > 1 && K.Prefetches);
-  if (Early && CallHasBegun && K.Code.streams())
-    for (auto [P, A] : llvm::zip_first(K.Code.Parameters, Next.Arguments))
-      P.Settled = isSettled(A);
   if (Early) {
+    if (CallHasBegun && K.Code.streams())
+      for (auto [P, A] : llvm::zip_first(K.Code.Parameters, Next.Arguments))
+        P.Settled = isSettled(A);
     unsigned Blocks = K.Code.MinBlocks ? K.Code.MinBlocks : T.BlocksPerSM;
     K.Code.EarlyClusters =
         llvm::divideCeil(Blocks * T.Multiprocessors, K.Code.Cluster);
     K.Code.Next = chooseHandover(K.Code, Successor);
+    K.Notes.Remarks.push_back(
+        {ir::Pass::EarlyLaunch, "starts while the kernel before it ends"});
   }
   CallHasBegun |= Sizes.implies(Condition::less(0, Next.Grid));
 
@@ -185,26 +178,20 @@ void LaunchBuilder::addKernel(KernelBuilder &K, const Kernel &Scheduled,
                              K.Code.SharedBytes, Early, K.Code.TensorMaps});
     Result.Kernels.push_back(std::move(K.Code));
   }
-  if (Calls.Kernels[*Next.Kernel].EarlyLaunch)
-    K.Notes.Remarks.push_back(
-        {ir::Pass::EarlyLaunch, "starts while the kernel before it ends"});
-  Result.Notes.push_back(std::move(K.Notes));
 }
 
 /// Only the part that overwrites an input may read it from then on.
 Error LaunchBuilder::checkOverwrites(const Kernel &Scheduled,
                                      const Launch &Next) {
   const auto &Inputs = S.graph().Inputs;
-  llvm::DenseMap<unsigned, const Part *> Writers;
   for (const Part &P : Scheduled.Parts)
     for (ValueId V = 0; V < P.Values.size(); ++V)
       if (P.Values.IsResult[V] && BufferOf[P.Values.Origin[V]] < Inputs.size())
         Writers[BufferOf[P.Values.Origin[V]]] = &P;
-  Overwritten.insert_range(llvm::make_first_range(Writers));
 
   for (const LaunchArgument &A : Next.Arguments) {
     unsigned Id = WindowOn.lookup_or(A.Index, A.Index);
-    if (A.Kind != LaunchArgument::Address || !Overwritten.contains(Id))
+    if (A.Kind != LaunchArgument::Address || !Writers.contains(Id))
       continue;
     auto ReadsOld = [&](const Part &P) {
       return &P != Writers.lookup(Id) &&
@@ -249,6 +236,7 @@ Error LaunchBuilder::addLaunches(llvm::MutableArrayRef<Kernel> Kernels) {
       return Err;
     if (Error Err = checkOverwrites(Scheduled, Next))
       return Err;
+    Result.Notes.push_back(std::move(K.Notes));
   }
   return Error::success();
 }
