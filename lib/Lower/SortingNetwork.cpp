@@ -97,20 +97,20 @@ State SortingNetwork::load(const Expr &Index, const Predicate &When) {
 }
 
 /// The items of the thread that differs from this one in \p W.
-std::map<unsigned, State> SortingNetwork::partners(const Wire &W) {
-  std::map<unsigned, State> Others;
+std::vector<State> SortingNetwork::partners(const Wire &W) {
+  std::vector<State> Others;
   int64_t InSlot = Layout.Lanes * Layout.Groups, Block = InSlot * Layout.Slots;
   Expr Own = Layout.Slot * InSlot + Layout.Group * Layout.Lanes + Layout.Lane;
   Expr Other = Own + (1 - W.Bit * 2) * (W.Slot * InSlot);
   if (W.Slot) {
     prepareArrays(Block * Held.size());
-    for (const auto &[Register, Item] : Held)
+    for (auto [Register, Item] : llvm::enumerate(Held))
       store(Item, Own + Block * Register, {});
     Storage.barrier();
   }
-  for (const auto &[Register, Item] : Held)
-    Others[Register] =
-        W.Slot ? load(Other + Block * Register, {}) : shuffle(Item, W.Lane);
+  for (auto [Register, Item] : llvm::enumerate(Held))
+    Others.push_back(W.Slot ? load(Other + Block * Register, {})
+                            : shuffle(Item, W.Lane));
   return Others;
 }
 
@@ -132,10 +132,10 @@ void SortingNetwork::sortRegisters(size_t Bits) {
 /// Sorts runs of so many \p Bits, each of which is bitonic.
 void SortingNetwork::merge(size_t Bits) {
   for (const Wire &W : llvm::reverse(ArrayRef(Wires).take_front(Bits))) {
-    std::map<unsigned, State> Others;
+    std::vector<State> Others;
     if (!W.Register)
       Others = partners(W);
-    for (auto &[Register, Item] : Held) {
+    for (auto [Register, Item] : llvm::enumerate(Held)) {
       Value Descending = isDescending(Bits, Register);
       if (!W.Register)
         Item = pick(
@@ -154,8 +154,8 @@ void SortingNetwork::dropGreaterHalf(size_t Bits) {
   Value Lesser = B.constant(DType::Bool, false);
   if (W.Slot || Held.size() == 1) {
     // Both threads go on with the same items.
-    for (const auto &[Register, Other] : partners(W))
-      Held[Register] = pick(Held[Register], Other, Lesser);
+    for (auto [Item, Other] : llvm::zip_equal(Held, partners(W)))
+      Item = pick(Item, Other, Lesser);
     require(Writes, Condition::equal(W.Bit, 0));
     return;
   }
@@ -163,7 +163,7 @@ void SortingNetwork::dropGreaterHalf(size_t Bits) {
   // the place of the registers' highest one. Either way a thread is left with
   // half its registers, which are numbered anew.
   unsigned Half = W.Register ? 1 << Bits : Held.size() / 2;
-  std::map<unsigned, State> Left;
+  std::vector<State> Left;
   for (unsigned I = 0; I < Held.size() / 2; ++I) {
     unsigned Register = I / Half * 2 * Half + I % Half;
     State Own = Held[Register], Other = Held[Register + Half];
@@ -172,7 +172,7 @@ void SortingNetwork::dropGreaterHalf(size_t Bits) {
       Own = select(isSet(W, 0), Other, Own);
       Other = shuffle(Sent, W.Lane);
     }
-    Left[I] = pick(Own, Other, Lesser);
+    Left.push_back(pick(Own, Other, Lesser));
   }
   Held = std::move(Left);
   if (W.Lane)
@@ -186,8 +186,7 @@ Expr SortingNetwork::addressOf(const Expr &Rank) const {
 }
 
 void SortingNetwork::run(ArrayRef<State> Items, int64_t Count) {
-  for (auto [Register, Item] : llvm::enumerate(Items))
-    Held[Register] = Item;
+  Held = Items.vec();
   for (unsigned Bit = 1; Bit < Items.size(); Bit *= 2)
     Wires.push_back({.Register = Bit});
   for (unsigned Bit = 1, Weight = 1; Bit <= Layout.LaneMask; Bit *= 2)
@@ -221,7 +220,7 @@ void SortingNetwork::run(ArrayRef<State> Items, int64_t Count) {
   for (auto [Bit, W] : llvm::enumerate(Wires))
     First = First + W.Bit * (int64_t(1) << Bit);
   prepareArrays(0);
-  for (const auto &[Register, Item] : Held)
+  for (auto [Register, Item] : llvm::enumerate(Held))
     store(Item, addressOf(First) + Register, *Writes);
   Storage.barrier();
 }

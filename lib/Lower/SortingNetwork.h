@@ -37,7 +37,7 @@ private:
   SharedStorage &Storage;
   Spread Layout;
   /// The thread's items, by the number of their register.
-  std::map<unsigned, State> Held;
+  std::vector<State> Held;
   SmallVector<Wire> Wires; ///< The least significant comes first.
   /// Which threads hold the result, where several have the same items.
   MaybePredicate Writes = Predicate();
@@ -58,7 +58,7 @@ private:
   void prepareArrays(int64_t Count);
   void store(const State &Item, const Expr &Index, const Predicate &When);
   State load(const Expr &Index, const Predicate &When);
-  std::map<unsigned, State> partners(const Wire &W);
+  std::vector<State> partners(const Wire &W);
   void sortRegisters(size_t Bits);
   void merge(size_t Bits);
   void dropGreaterHalf(size_t Bits);
