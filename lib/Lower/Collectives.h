@@ -106,7 +106,6 @@ private:
                       int64_t Word);
   void multiplyInWarps(ValueId V, ArrayRef<PointId> At,
                        llvm::MutableArrayRef<State> Sums);
-  bool mayRunOn(ValueId V) const;
   State startProduct(ValueId V, PointId At, const State &Sums, bool &Running);
   void multiplyAsync(Accumulation &A, ArrayRef<SmallVector<PointId>> Steps,
                      llvm::MutableArrayRef<State> Sums);

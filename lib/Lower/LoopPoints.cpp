@@ -156,8 +156,7 @@ Point LoopPoints::firstPoint(ValueId V, bool Wraps) const {
 llvm::iota_range<PointId> LoopPoints::of(ValueId V) {
   // Tensors that share a nest and run it alike share their points.
   const LoopDomain &Domain = P.domain(V);
-  bool Wraps =
-      Needs.Wrapped.contains(extentOf(Domain, LoopKind::Thread).constant());
+  bool Wraps = Needs.Wrapped.contains(extentOf(V, LoopKind::Thread).constant());
   SmallVector<unsigned, 16> Modes = {Wraps};
   for (unsigned Class : loopsOf(V).Classes)
     Modes.push_back(Loops.Classes[Class].Loop.Id * 4 +

@@ -55,8 +55,7 @@ std::optional<Expr> MaskFinder::position(ValueId User, unsigned Operand,
   const Node &N = F[V];
   IndexId Own = Points.operandOf(User, Operand, Root);
   const Shape &Index = Points.element(Own, At).Index;
-  if (--Budget < 0 || !isSigned(N.Type) || isFloat(N.Type) ||
-      sizeOf(N.Type) < 4)
+  if (--Budget < 0 || !isSigned(N.Type) || sizeOf(N.Type) < 4)
     return std::nullopt;
   if (llvm::is_contained({Op::Constant, Op::Iota, Op::Size}, N.Opcode)) {
     Expr Value = N.Opcode == Op::Constant

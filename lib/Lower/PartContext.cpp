@@ -4,9 +4,9 @@
 using namespace weft;
 using namespace weft::lower;
 
-Expr lower::extentOf(const LoopDomain &Domain, LoopKind Kind) {
+Expr PartContext::extentOf(ValueId V, LoopKind Kind) const {
   Expr Total = 1;
-  for (const Nest::Loop &L : Domain.loops())
+  for (const Nest::Loop &L : P.domain(V).loops())
     if (L.Kind == Kind)
       Total = Total * L.Extent;
   return Total;
@@ -20,7 +20,7 @@ PartContext::PartContext(KernelBuilder &K, Part &P, const LoopGraph &Loops,
   for (ValueId V = 0; V < F.size(); ++V) {
     if (!Loops.Tensors[V].HasLoops)
       continue;
-    Expr Own = extentOf(P.domain(V), LoopKind::Grid);
+    Expr Own = extentOf(V, LoopKind::Grid);
     Clusters = Clusters == 1 ? Own : maximum(Clusters, Own);
     if (F.IsResult[V] || isCollective(F[V]))
       for (const Expr &Extent : rootShape(F.Nodes, V))
@@ -60,7 +60,7 @@ bool PartContext::isFetched(ValueId V) const {
 
 void PartContext::requireNoSurplus(MaybePredicate &When, ValueId V,
                                    LoopKind Kind) const {
-  Expr Extent = extentOf(P.domain(V), Kind);
+  Expr Extent = extentOf(V, Kind);
   // A symbolic grid's range may not show that it has a block at all.
   if (Kind != LoopKind::Grid || Extent != Clusters)
     requireBelow(When,

@@ -33,9 +33,6 @@ struct StorageNeeds {
   bool operator==(const StorageNeeds &) const = default;
 };
 
-/// The product of the extents of the loops of one kind.
-Expr extentOf(const LoopDomain &Domain, LoopKind Kind);
-
 /// The facts about a part that no attempt changes. The classes that build its
 /// steps derive from it, to have these names in scope.
 struct PartContext {
@@ -60,6 +57,8 @@ struct PartContext {
     const LoopGraph::Tensor &T = loopsOf(V);
     return T.Distinct.empty() ? T.Varies : T.Distinct[F[V].Bits];
   }
+  /// The product of the extents of \p V's loops of one kind.
+  Expr extentOf(ValueId V, LoopKind Kind) const;
   int64_t tileExtent(ValueId V, LoopGraph::TileLoop Which) const {
     return P.domain(V).loops().end()[-int(Which)].Extent.constant();
   }

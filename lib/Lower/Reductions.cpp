@@ -128,14 +128,13 @@ void Collectives::initialize(ValueId V, size_t Depth) {
 }
 
 Spread Collectives::spreadOf(ValueId V) {
-  const LoopDomain &Domain = P.domain(V);
   ArrayRef<bool> IsReduced = Loops.Tensors[V].Reduced.IsReduced;
   int64_t Block = K.Code.Threads,
-          Threads = extentOf(Domain, LoopKind::Thread).constant(), Stride = 1;
+          Threads = extentOf(V, LoopKind::Thread).constant(), Stride = 1;
   bool Wraps = Needs.Wrapped.contains(Threads), Surplus = true;
   Spread S;
   for (size_t At = IsReduced.size(); At--;) {
-    const Nest::Loop &L = Domain.loops()[At];
+    const Nest::Loop &L = P.domain(V).loops()[At];
     int64_t Extent = L.Extent.constant();
     if (L.Kind == LoopKind::Cluster && IsReduced[At])
       S.Blocks *= Extent;

@@ -110,8 +110,9 @@ SharedStorage::Storage &SharedStorage::storage(ValueId V) {
     if (Held.Size.max() > INT32_MAX)
       B.fail(V, "would take " + Held.Size.str() + " elements of shared memory");
     int64_t Count = std::min<int64_t>(Held.Size.max(), INT32_MAX);
-    if (auto [Every, Free] = Needs.Padding.lookup(V); Every)
-      Count += Count / Every * Free;
+    std::tie(Held.Every, Held.Free) = Needs.Padding.lookup(V);
+    if (Held.Every)
+      Count += Count / Held.Every * Held.Free;
     Held.SecondBuffer =
         isPrefetched(V) ? llvm::alignTo(Count, 128 / sizeOf(Type)) : 0;
     Held.Start = allocate(Count + Held.SecondBuffer, Type);
@@ -140,12 +141,6 @@ Expr SharedStorage::Storage::slot(ArrayRef<Expr> Coordinates,
                  {1, RowLength});
 }
 
-Expr SharedStorage::address(ValueId V, const Expr &Slot) {
-  auto [Every, Free] = Needs.Padding.lookup(V);
-  bool Padded = Every && storage(V).Buffer == ir::SharedBuffer;
-  return storage(V).Start + Slot + (Padded ? Slot / Every * Free : 0);
-}
-
 /// \p V's slot at \p At, unless this point never writes it.
 std::optional<ir::Access> SharedStorage::slotToWrite(ValueId V, PointId At) {
   Storage &Held = storage(V);
@@ -163,7 +158,7 @@ std::optional<ir::Access> SharedStorage::slotToWrite(ValueId V, PointId At) {
   Expr Slot = Held.slot(Points[At].Loops, When);
   if (!When)
     return std::nullopt;
-  return ir::Access{Held.Buffer, address(V, Slot), {*When}};
+  return ir::Access{Held.Buffer, Held.address(Slot), {*When}};
 }
 
 void SharedStorage::write(ValueId V, PointId At, Value Content) {
@@ -295,8 +290,7 @@ bool SharedStorage::locate(ValueId V, Shape &Wanted, PointId At,
       continue;
     // The read may fail only because the block has more threads than the reader
     // uses, so the next attempt makes those repeat the others' work.
-    if (int64_t Threads =
-            extentOf(P.domain(B.Current), LoopKind::Thread).constant();
+    if (int64_t Threads = extentOf(B.Current, LoopKind::Thread).constant();
         Threads < K.Code.Threads)
       Found.Wrapped.insert(Threads);
     return false;
@@ -336,11 +330,11 @@ std::optional<Value> SharedStorage::read(ValueId V, IndexId Root, PointId At) {
       Obstacle =
           llvm::formatv(" (its loops cover only part of its axis {})", Axis);
   // Surplus threads have no slots of their own.
-  Expr Readers = extentOf(P.domain(B.Current), LoopKind::Thread);
+  Expr Readers = extentOf(B.Current, LoopKind::Thread);
   bool SameThread =
       !Loops.Ids.crossesThreads(R) && !P.Tensors[B.Current].Instruction &&
       distinctLoops(V) == ArrayRef(loopsOf(V).Varies) &&
-      extentOf(Domain, LoopKind::Thread) == K.Code.Threads &&
+      extentOf(V, LoopKind::Thread) == K.Code.Threads &&
       (Readers == K.Code.Threads ||
        (Readers != 1 && !Needs.Wrapped.contains(Readers.constant())));
   std::optional<Shape> Wanted = R.Point;
@@ -379,7 +373,7 @@ std::optional<Value> SharedStorage::read(ValueId V, IndexId Root, PointId At) {
   requireBelow(When, Slot, Held.Size);
   if (!When)
     return B.constant(F[V].Type, 0);
-  Expr Index = address(V, Slot) +
+  Expr Index = Held.address(Slot) +
                B.scopes()[Held.Depth].Variable % 2 * Held.SecondBuffer;
   Value Loaded = B.add(
       ir::Load{{Held.Buffer, Index, {*When}}, /*Mutable=*/true}, F[V].Type);
@@ -398,12 +392,11 @@ void SharedStorage::commit() {
             bytes(), K.T.sharedPerBlock()));
   K.Code.SharedBytes = std::max<uint64_t>(K.Code.SharedBytes, bytes());
   for (auto &[V, Held] : Storages)
-    if (auto [Every, Free] = Needs.Padding.lookup(V);
-        Every && Held.Buffer == ir::SharedBuffer)
+    if (Held.Every)
       K.Notes.Remarks.push_back(
           {ir::Pass::PadBanks,
            llvm::formatv("'{}' leaves {} free after every {} elements",
-                         P.Tensors[V].Name, Free, Every)});
+                         P.Tensors[V].Name, Held.Free, Held.Every)});
 }
 
 std::optional<Placement> SharedStorage::placementOf(ValueId V) const {

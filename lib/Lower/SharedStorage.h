@@ -52,6 +52,8 @@ private:
     Expr RowLength = 1;
     unsigned Buffer = ir::SharedBuffer;
     Expr Start, Size;
+    /// If it is padded, Free elements follow after Every slots.
+    int64_t Every = 0, Free = 0;
     size_t Depth = 0;
     const ir::Block *Body = nullptr; ///< The block in which it is valid.
     /// The distance from the first buffer to the second, if it is prefetched.
@@ -60,6 +62,9 @@ private:
     bool Copying = false, Written = false, InUse = false;
 
     Expr slot(ArrayRef<Expr> Coordinates, MaybePredicate &When) const;
+    Expr address(const Expr &Slot) const {
+      return Start + Slot + (Every ? Slot / Every * Free : 0);
+    }
   };
   std::map<ValueId, Storage> Storages;
   std::map<std::tuple<ValueId, ValueId, IndexId>, LoopClasses::Read> Reads;
@@ -70,7 +75,6 @@ private:
   void trimRows(ValueId V, Storage &Held) const;
   void trimSortedRows(ValueId V, Storage &Held) const;
   Storage &storage(ValueId V);
-  Expr address(ValueId V, const Expr &Slot);
   std::optional<ir::Access> slotToWrite(ValueId V, PointId At);
   void makeReadable(ValueId V);
   bool locate(ValueId V, Shape &Wanted, PointId At, bool SameThread);

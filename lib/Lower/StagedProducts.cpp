@@ -18,7 +18,7 @@ bool Collectives::checkStaged(ValueId V) {
   StringRef Name = P.Tensors[V].Instruction->Name;
   if (!P.Tensors[V].Instruction->runsOn(K.T.SM))
     B.fail(V, "uses " + Name + ", which sm_" + Twine(K.T.SM) + " lacks");
-  if (extentOf(Domain, LoopKind::Thread) != K.Code.Threads)
+  if (extentOf(V, LoopKind::Thread) != K.Code.Threads)
     B.fail(V, "uses " + Name + ", so its loops must have all " +
                   Twine(K.Code.Threads) + " threads of the block");
   // One instruction's sums cannot spill.
@@ -40,12 +40,6 @@ bool Collectives::checkStaged(ValueId V) {
                     ", so only the outermost split of its depth may leave "
                     "iterations idle");
   return !B.Failure;
-}
-
-/// Whether only \p V's innermost loop carries its sums. Nothing reads them then
-/// until that loop has ended.
-bool Collectives::mayRunOn(ValueId V) const {
-  return carries(V, B.scopes().size() - 2) && B.scopes().size() > 1;
 }
 
 State Collectives::awaitSums(const State &Sums) {
@@ -143,7 +137,9 @@ void Collectives::multiplyAsync(Accumulation &A,
   // Up to this depth, a score's softmax takes longer than its products.
   constexpr int64_t ShortDepth = 128;
   ValueId V = A.V;
-  A.Running = mayRunOn(V);
+  // If only the innermost loop carries the sums, nothing reads them until that
+  // loop has ended.
+  A.Running = B.scopes().size() > 1 && carries(V, B.scopes().size() - 2);
   for (auto [Which, Own] : llvm::enumerate(Sums))
     for (ArrayRef<PointId> At : Steps)
       Own = startProduct(V, At[Which], Own, A.Running);

@@ -16,10 +16,9 @@ struct Item {
 using ItemList = SmallVector<const Item *>;
 
 /// One attempt at the steps of a part.
-class Attempt : PartContext {
+class Attempt : AttemptContext {
 public:
-  Attempt(const PartContext &Given, LoopPoints &Points)
-      : PartContext(Given), Points(Points) {}
+  explicit Attempt(const AttemptContext &Context) : AttemptContext(Context) {}
   /// Gives the needs that it has found.
   const StorageNeeds &run(const ItemList &Items) {
     emitLevel(Items, 0);
@@ -31,19 +30,14 @@ public:
   Error commit();
 
 private:
-  LoopPoints &Points;
-  StepBuilder B{P};
-  AttemptContext Context{*this, Points, B};
-  GlobalMemory Global{Context};
-  SharedStorage Storage{Context};
-  Evaluator Values{Context, Storage, Global};
-  TileRings Tiles{Context, Storage, Global};
-  Collectives Combines{Context, Storage, Values, Tiles};
-  /// The innermost loop that is open.
-  const Nest::Loop *Innermost = nullptr;
+  GlobalMemory Global{*this};
+  SharedStorage Storage{*this};
+  Evaluator Values{*this, Storage, Global};
+  TileRings Tiles{*this, Storage, Global};
+  Collectives Combines{*this, Storage, Values, Tiles};
   bool Bounded = false; ///< Whether a mask has shortened a loop.
 
-  void emitStatement(ValueId V);
+  void emitStatement(const Item &I);
   void emitLoop(const ItemList &Items, size_t Depth);
   ItemList findReadyLoop(const ItemList &Left, size_t Depth) const;
   void emitLevel(ItemList Left, size_t Depth);
@@ -51,8 +45,8 @@ private:
 };
 } // namespace
 
-void Attempt::emitStatement(ValueId V) {
-  B.Current = V;
+void Attempt::emitStatement(const Item &I) {
+  ValueId V = B.Current = I.V;
   if (F[V].Opcode == Op::Reduce) {
     Combines.accumulate(V);
   } else if (F[V].Opcode == Op::Scan) {
@@ -62,7 +56,8 @@ void Attempt::emitStatement(ValueId V) {
   } else if (isPrefetched(V)) {
     if (hasStorage(V))
       Storage.closeCurrentCopies();
-    Values.fetch(V, Innermost, Innermost->variable() + 1);
+    const Nest::Loop &Innermost = Loops.Classes[I.Loops.back()].Loop;
+    Values.fetch(V, &Innermost, Innermost.variable() + 1);
   } else if (isFetched(V)) {
     Values.fetch(V, nullptr, 0);
   } else {
@@ -88,21 +83,17 @@ void Attempt::emitLoop(const ItemList &Items, size_t Depth) {
   if (Copies)
     Storage.awaitCopies(1);
 
-  const Nest::Loop *Outer = std::exchange(Innermost, &L);
   std::pair<Expr, Expr> Range(0, L.Extent);
   auto Inside = llvm::map_to_vector(Items, [](const Item *I) { return I->V; });
   // An exchange within the cluster counts its rounds from 0.
   auto Exchanges = [&](const Item *I) {
-    return I->Finishes &&
-           llvm::any_of(llvm::zip_equal(P.domain(I->V).loops(),
-                                        loopsOf(I->V).Reduced.IsReduced),
-                        [](auto Loop) {
-                          return std::get<0>(Loop).Kind == LoopKind::Cluster &&
-                                 std::get<1>(Loop);
-                        });
+    for (auto [At, Own] : llvm::enumerate(P.domain(I->V).loops()))
+      if (Own.Kind == LoopKind::Cluster && loopsOf(I->V).Reduced.IsReduced[At])
+        return I->Finishes;
+    return false;
   };
   if (!Depth && K.Code.runs(ir::Pass::Skip) && llvm::none_of(Items, Exchanges))
-    Range = boundByMasks(Context, Values, Items[0]->Loops[0], Inside);
+    Range = boundByMasks(*this, Values, Items[0]->Loops[0], Inside);
   Bounded |= Range != std::pair<Expr, Expr>(0, L.Extent);
   B.beginLoop(L.variable(), Range.first, Range.second);
   Values.enterLoop();
@@ -111,7 +102,6 @@ void Attempt::emitLoop(const ItemList &Items, size_t Depth) {
   Storage.finishBody(Depth + 1);
   Values.leaveLoop();
   B.endLoop();
-  Innermost = Outer;
 }
 
 /// The items of the first loop at \p Depth that waits for nothing in \p Left.
@@ -157,7 +147,7 @@ void Attempt::emitLevel(ItemList Left, size_t Depth) {
     llvm::erase_if(Left, [&](const Item *I) {
       if (I->Finishes || !Wanted(I->V) || !IsReady(I))
         return false;
-      emitStatement(I->V);
+      emitStatement(*I);
       --Unfinished[I->V];
       return true;
     });
@@ -220,7 +210,7 @@ Error Attempt::commit() {
   Global.checkUpdates();
   Storage.commit();
   if (B.Failure)
-    return makeError(B.Failure->Code, B.Failure->Message, B.Failure->Where);
+    return refuseTensor(P, B.Failure->first, B.Failure->second);
   for (ValueId V = 0; V < F.size(); ++V) {
     describe(V);
     K.Prefetches |= isPrefetched(V);
@@ -287,7 +277,8 @@ Error lower::lowerPart(KernelBuilder &K, Part &P, const LoopGraph &Loops) {
 
   LoopPoints Points(Context);
   for (size_t Parameters = K.Arguments.size(), Scratch = K.Scratch.size();;) {
-    Attempt Next(Context, Points);
+    StepBuilder B;
+    Attempt Next({Context, Points, B});
     const StorageNeeds &Found =
         Next.run(ItemList(llvm::make_pointer_range(Items)));
     if (Found == Needs)

@@ -5,10 +5,8 @@ using namespace weft;
 using namespace weft::lower;
 
 void StepBuilder::fail(ValueId V, const Twine &Reason) {
-  llvm::handleAllErrors(refuseTensor(P, V, Reason), [&](const Diagnostic &D) {
-    if (!Failure)
-      Failure.emplace(D);
-  });
+  if (!Failure)
+    Failure.emplace(V, Reason.str());
 }
 
 ir::StepId StepBuilder::add(ir::Step S) {

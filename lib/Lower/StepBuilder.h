@@ -15,12 +15,12 @@ public:
     std::unordered_multimap<uint64_t, ir::StepId> Pure = {};
   };
 
-  explicit StepBuilder(const Part &P) : P(P) {}
   ir::Part Result;
   /// The tensor whose statement is being built.
   ValueId Current = 0;
-  /// The first refusal. Steps that are added after one mean nothing.
-  std::optional<Diagnostic> Failure;
+  /// The first tensor that was refused, and the reason. Steps that are added
+  /// after that mean nothing.
+  std::optional<std::pair<ValueId, std::string>> Failure;
   void fail(ValueId V, const Twine &Reason);
 
   /// Appends \p S, unless it is pure and an open scope has its equal.
@@ -89,7 +89,6 @@ public:
                                    ArrayRef<Value> Operands);
 
 private:
-  const Part &P;
   std::deque<Scope> Scopes{{&Result.Body}};
   size_t Stretch = 0;
   std::map<std::tuple<ValueId, unsigned, unsigned>, unsigned> Variables;

@@ -1,6 +1,5 @@
 //===- TileRings.cpp - The operands of staged instructions ----------------===//
 #include "TileRings.h"
-#include "weft/IdModel/Dependence.h"
 
 using namespace weft;
 using namespace weft::lower;
