@@ -7,15 +7,15 @@ using namespace weft::sim;
 static void initMBarrier(Thread &T, Site, uint32_t Address, uint32_t Arrivals) {
   ByteRange Bytes = shortRange(T, Address, 8);
   for (const MBarrier &MBar : T.Home->MBarriers)
-    if (MBar.Offset == Bytes.Begin)
+    if (MBar.Offset == Bytes.start())
       fail(T, "it initialises an mbarrier that is in use");
   check(T, Bytes, T.Home->Memory.reserve(T.View.Horizon, Bytes));
-  T.Home->MBarriers.push_back(
-      {Bytes.Begin, T.View.Thread, T.View.Epoch, T.ClusterArrivals, Arrivals});
+  T.Home->MBarriers.push_back({Bytes.start(), T.View.Thread, T.View.Epoch,
+                               T.ClusterArrivals, Arrivals});
 }
 
 MBarrier &sim::findMBarrier(Thread &T, Block &In, uint32_t Address) {
-  uint32_t Offset = shortRange(T, Address, 8).Begin;
+  uint64_t Offset = shortRange(T, Address, 8).start();
   for (MBarrier &MBar : In.MBarriers) {
     bool Local = &In == T.Home &&
                  (MBar.Maker == T.View.Thread || MBar.Epoch < T.View.Horizon);
@@ -35,14 +35,7 @@ static void completeRound(Thread &T, MBarrier &MBar) {
   MBar.Released = MBar.Releasing;
   // Only a round that has brought data must be awaited.
   MBar.Awaited = !std::exchange(MBar.Counted, false);
-  llvm::sort(MBar.Arriving,
-             [](ByteRange A, ByteRange B) { return A.Begin < B.Begin; });
-  MBar.Arrived.clear();
-  for (ByteRange Bytes : MBar.Arriving)
-    if (!MBar.Arrived.empty() && MBar.Arrived.back().End == Bytes.Begin)
-      MBar.Arrived.back().End = Bytes.End;
-    else
-      MBar.Arrived.push_back(Bytes);
+  MBar.Arrived = MBar.Arriving;
   MBar.Arriving.clear();
   T.Owner->wake(MBar.Waiting);
 }
@@ -76,7 +69,7 @@ static void send(Thread &T, Site, ValueTy Value, uint32_t Address,
   ByteRange Bytes = shortRange(T, Address, sizeof(Value));
   check(T, Bytes,
         To.Memory.startWrite(nullptr, Bytes, reinterpret_cast<char *>(&Value)));
-  MBar.Arriving.push_back(Bytes);
+  MBar.Arriving.insert(Bytes);
   countBytes(T, MBar, sizeof(Value));
 }
 
@@ -88,12 +81,14 @@ static void awaitMBarrier(Thread &T, Site, uint32_t Address, uint32_t Parity) {
   for (auto [Known, Released] :
        llvm::zip_equal(T.Staged.KnownEnded, MBar.Released))
     Known = std::max(Known, Released);
-  if (std::exchange(MBar.Awaited, true)) {
-    llvm::append_range(T.View.Known, MBar.Arrived);
-    return;
-  }
+  // The first thread to await the round ends the writes, and the others only
+  // learn of them.
+  bool First = !std::exchange(MBar.Awaited, true);
   for (ByteRange Bytes : MBar.Arrived)
-    T.Home->Memory.finishWrite(T.View, Bytes);
+    if (First)
+      T.Home->Memory.finishWrite(T.View, Bytes);
+    else
+      T.View.Known.insert(Bytes);
 }
 
 ArrayRef<Import> sim::mbarrierOperations() {

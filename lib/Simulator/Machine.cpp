@@ -32,8 +32,7 @@ void sim::suspend(Thread &T, std::vector<Thread *> &Queue, const char *For) {
 static void runFiber(fiber::transfer_t From) {
   auto &M = *static_cast<Machine *>(From.data);
   M.Scheduler = From.fctx;
-  char *Stack = M.FreeStacks.back();
-  M.FreeStacks.pop_back();
+  char *Stack = M.FreeStacks.pop_back_val();
   while (M.Ready.empty() && M.Started < M.Threads.size())
     M.runThread(M.Started++);
   M.FreeStacks.push_back(Stack);
@@ -84,12 +83,10 @@ void Machine::runCluster(uint32_t FirstBlock) {
       W.Accesses.clear();
     }
   }
-  Started = ClusterArrived = ClusterRound = 0;
+  Started = ClusterArrivals = 0;
   while (Fault.empty() && (!Ready.empty() || Started < Threads.size())) {
     if (!Ready.empty()) {
-      Thread *Next = Ready.back();
-      Ready.pop_back();
-      switchTo(Next->Resume);
+      switchTo(Ready.pop_back_val()->Resume);
       continue;
     }
     if (FreeStacks.empty())
@@ -232,11 +229,8 @@ static void clusterArriveRelaxed(Thread &T) {
   Machine &M = *T.Owner;
   if (T.ClusterArrivals++ != T.ClusterWaits)
     fail(T, "it arrives at the cluster barrier twice without waiting");
-  if (++M.ClusterArrived < M.Threads.size())
-    return;
-  M.ClusterArrived = 0;
-  ++M.ClusterRound;
-  M.wake(M.ClusterWaiting);
+  if (++M.ClusterArrivals % M.Threads.size() == 0)
+    M.wake(M.ClusterWaiting);
 }
 
 static void clusterArrive(Thread &T) {
@@ -247,7 +241,7 @@ static void clusterArrive(Thread &T) {
 static void clusterWait(Thread &T) {
   if (++T.ClusterWaits != T.ClusterArrivals)
     fail(T, "it waits at the cluster barrier without arriving");
-  if (T.Owner->ClusterRound < T.ClusterWaits)
+  if (T.Owner->ClusterArrivals < T.ClusterWaits * T.Owner->Threads.size())
     suspend(T, T.Owner->ClusterWaiting, "cluster barrier");
   T.View.Horizon = std::max(T.View.Horizon, T.Released);
 }
@@ -337,7 +331,7 @@ static void checkAt(Thread &T, int64_t Offset, unsigned Bytes,
 }
 
 void sim::check(Thread &T, ByteRange Bytes, SharedMemory::Hazard H) {
-  checkAt(T, Bytes.Begin, Bytes.End - Bytes.Begin, H);
+  checkAt(T, Bytes.start(), Bytes.size(), H);
 }
 
 static ByteRange sharedRange(Thread &T, int64_t Offset, unsigned Bytes,
@@ -346,14 +340,14 @@ static ByteRange sharedRange(Thread &T, int64_t Offset, unsigned Bytes,
     checkAt(T, Offset, Bytes, {"is out of bounds"});
   if (Offset & (Alignment - 1))
     checkAt(T, Offset, Bytes, {"is misaligned"});
-  return {uint32_t(Offset), uint32_t(Offset + Bytes)};
+  return ByteRange(Offset, Offset + Bytes);
 }
 
 static ByteRange accessShared(Thread &T, Site Where, const char *Address) {
   ByteRange Bytes =
       sharedRange(T, Address - sharedMemory(T), Where.Bytes, Where.Alignment);
   if (T.Owner->Launch->Count)
-    T.warp().Accesses.record(Traffic::Shared, Where, T.lane(), Bytes.Begin);
+    T.warp().Accesses.record(Traffic::Shared, Where, T.lane(), Bytes.start());
   return Bytes;
 }
 

@@ -44,7 +44,7 @@ struct Warp {
 using GroupCounts = std::array<uint32_t, Target::MaxBlock / WarpSize>;
 
 struct MBarrier {
-  uint32_t Offset;
+  uint64_t Offset;
   /// Who made it, in which epoch and after how many cluster barriers.
   uint32_t Maker, Epoch, ClusterArrivals;
   uint32_t Arrivals, Absent = Arrivals;
@@ -54,7 +54,7 @@ struct MBarrier {
   /// The groups that the arriving warps had awaited: in this round and the
   /// last.
   GroupCounts Releasing = {}, Released = {};
-  std::vector<ByteRange> Arriving = {}, Arrived = {};
+  llvm::AddressRanges Arriving = {}, Arrived = {};
   std::vector<Thread *> Waiting = {};
 };
 
@@ -127,13 +127,13 @@ struct Machine {
   size_t Started;
   /// The last runs first, so that one warp or block gets as far ahead of the
   /// others as it can. That needs few fibers and brings out races.
-  std::vector<Thread *> Ready;
-  uint32_t ClusterArrived, ClusterRound;
+  SmallVector<Thread *, 0> Ready;
+  size_t ClusterArrivals; ///< Of all threads, in all rounds so far.
   std::vector<Thread *> ClusterWaiting;
 
   size_t StackBytes = 0;
   std::vector<std::unique_ptr<char[]>> Stacks;
-  std::vector<char *> FreeStacks;
+  SmallVector<char *, 0> FreeStacks;
   fiber::fcontext_t Scheduler;
 
   void runCluster(uint32_t FirstBlock);

@@ -27,8 +27,7 @@ struct Retargeter {
   Value *callMachine(StringRef Name, Type *Result, Site Where,
                      ArrayRef<Value *> Operands);
   std::optional<Site> siteOf(Value *Address);
-  Error checkAccess(Instruction &I, Value *Address, Type *Accessed,
-                    Align Alignment);
+  Error checkAccess(Instruction &I);
   Value *passInMemory(ArrayRef<Value *> Operands);
   Error replaceCall(CallInst &Call);
   Error visit(Instruction &I);
@@ -85,19 +84,21 @@ std::optional<Site> Retargeter::siteOf(Value *Address) {
   return Site();
 }
 
-Error Retargeter::checkAccess(Instruction &I, Value *Address, Type *Accessed,
-                              Align Alignment) {
+Error Retargeter::checkAccess(Instruction &I) {
+  auto *Store = dyn_cast<StoreInst>(&I);
+  Value *Address = Store ? Store->getPointerOperand() : I.getOperand(0);
   unsigned Space = Address->getType()->getPointerAddressSpace();
   std::optional<Site> Where = siteOf(Address);
   if (!Where || (Space != GlobalSpace && Space != SharedSpace))
     return Error::success();
-  uint64_t Bytes = M.getDataLayout().getTypeStoreSize(Accessed);
+  uint64_t Bytes = M.getDataLayout().getTypeStoreSize(I.getAccessType());
   if (Bytes > UINT8_MAX)
     return cannotSimulate("an access of " + Twine(Bytes) + " bytes");
   Where->Bytes = Bytes;
+  // An atomic access is always aligned to its size.
+  Align Alignment = I.isAtomic() ? Align(Bytes) : getLoadStoreAlignment(&I);
   Where->Alignment = std::min<uint64_t>(Alignment.value(), 128);
 
-  auto *Store = dyn_cast<StoreInst>(&I);
   if (Space == GlobalSpace) {
     callMachine(isa<LoadInst>(I) ? "global.load"
                 : Store          ? "global.store"
@@ -198,15 +199,8 @@ Error Retargeter::visit(Instruction &I) {
   // The math library's functions touch only their own tables and variables.
   if (I.getFunction() != Entry)
     return Error::success();
-  if (isa<LoadInst, StoreInst>(I))
-    return checkAccess(I, getLoadStorePointerOperand(&I), getLoadStoreType(&I),
-                       getLoadStoreAlignment(&I));
-  if (auto *Update = dyn_cast<AtomicRMWInst>(&I))
-    return checkAccess(I, Update->getPointerOperand(), Update->getType(),
-                       Update->getAlign());
-  if (auto *Swap = dyn_cast<AtomicCmpXchgInst>(&I))
-    return checkAccess(I, Swap->getPointerOperand(),
-                       Swap->getNewValOperand()->getType(), Swap->getAlign());
+  if (isa<LoadInst, StoreInst, AtomicRMWInst, AtomicCmpXchgInst>(I))
+    return checkAccess(I);
   return Error::success();
 }
 

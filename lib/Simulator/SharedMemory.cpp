@@ -16,20 +16,15 @@ void SharedMemory::reset(uint32_t Bytes) {
   Data = reinterpret_cast<char *>(llvm::alignAddr(Storage.data(), Alignment));
 }
 
-static bool knows(const Observer &Who, uint32_t Byte) {
-  return llvm::any_of(llvm::reverse(Who.Known), [&](ByteRange R) {
-    return R.Begin <= Byte && Byte < R.End;
-  });
-}
-
 Hazard SharedMemory::read(const Observer &Who, ByteRange Bytes) {
-  for (uint32_t Byte = Bytes.Begin; Byte < Bytes.End; ++Byte) {
+  for (uint64_t Byte = Bytes.start(); Byte < Bytes.end(); ++Byte) {
     Cell &C = Cells[Byte];
     if (C.Written == Never)
       return {"reads what nobody has written"};
     if (C.Written >= Reserved)
       return C.Written == InFlight ? Unawaited : OnMBarrier;
-    if (C.Written >= Who.Horizon && C.Writer != Who.Thread && !knows(Who, Byte))
+    if (C.Written >= Who.Horizon && C.Writer != Who.Thread &&
+        !Who.Known.contains(Byte))
       return {"races with a write", C.Writer};
     bool Alone = C.Read < Who.Horizon || C.Reader == Who.Thread;
     C.Reader = Alone ? Who.Thread : Several;
@@ -50,10 +45,9 @@ Hazard SharedMemory::checkWrite(const Observer &Who, const Cell &C) {
 }
 
 Hazard SharedMemory::write(Observer &Who, ByteRange Bytes, const char *Value) {
-  bool Same = std::equal(Data + Bytes.Begin, Data + Bytes.End, Value);
+  bool Same = std::equal(Data + Bytes.start(), Data + Bytes.end(), Value);
   bool Repeats = false;
-  for (uint32_t Byte = Bytes.Begin; Byte < Bytes.End; ++Byte) {
-    Cell &C = Cells[Byte];
+  for (Cell &C : cells(Bytes)) {
     if (Same && C.Written >= Who.Horizon && C.Written < Reserved) {
       // Repeating a write is harmless, but then nobody may change the byte.
       if (C.Writer != Who.Thread) {
@@ -69,16 +63,15 @@ Hazard SharedMemory::write(Observer &Who, ByteRange Bytes, const char *Value) {
     C.Writer = Who.Thread;
   }
   if (Repeats)
-    Who.Known.push_back(Bytes);
-  std::copy_n(Value, Bytes.End - Bytes.Begin, Data + Bytes.Begin);
+    Who.Known.insert(Bytes);
+  std::copy_n(Value, Bytes.size(), Data + Bytes.start());
   return {};
 }
 
 Hazard SharedMemory::startWrite(const Observer *Who, ByteRange Bytes,
                                 const char *Value) {
-  bool Same = std::equal(Data + Bytes.Begin, Data + Bytes.End, Value);
-  for (uint32_t Byte = Bytes.Begin; Byte < Bytes.End; ++Byte) {
-    Cell &C = Cells[Byte];
+  bool Same = std::equal(Data + Bytes.start(), Data + Bytes.end(), Value);
+  for (Cell &C : cells(Bytes)) {
     if (Same && Who && C.Written >= Who->Horizon && C.Written != Reserved)
       continue;
     // Blocks share no epochs. A sender that comes too early is caught by the
@@ -87,14 +80,13 @@ Hazard SharedMemory::startWrite(const Observer *Who, ByteRange Bytes,
       return H;
     C.Written = InFlight;
   }
-  std::copy_n(Value, Bytes.End - Bytes.Begin, Data + Bytes.Begin);
+  std::copy_n(Value, Bytes.size(), Data + Bytes.start());
   return {};
 }
 
 void SharedMemory::finishWrite(Observer &Who, ByteRange Bytes) {
   bool First = true;
-  for (uint32_t Byte = Bytes.Begin; Byte < Bytes.End; ++Byte) {
-    Cell &C = Cells[Byte];
+  for (Cell &C : cells(Bytes)) {
     if (C.Written != InFlight) {
       First = false;
       continue;
@@ -103,12 +95,11 @@ void SharedMemory::finishWrite(Observer &Who, ByteRange Bytes) {
     C.Writer = Who.Thread;
   }
   if (!First)
-    Who.Known.push_back(Bytes);
+    Who.Known.insert(Bytes);
 }
 
 Hazard SharedMemory::reserve(uint32_t Horizon, ByteRange Bytes) {
-  for (uint32_t Byte = Bytes.Begin; Byte < Bytes.End; ++Byte) {
-    Cell &C = Cells[Byte];
+  for (Cell &C : cells(Bytes)) {
     if (std::max(C.Written, C.Read) >= Horizon)
       return {"takes over memory that no fence and barrier have freed"};
     C.Written = Reserved;
@@ -117,5 +108,5 @@ Hazard SharedMemory::reserve(uint32_t Horizon, ByteRange Bytes) {
 }
 
 void SharedMemory::release(ByteRange Bytes) {
-  std::fill(Cells.begin() + Bytes.Begin, Cells.begin() + Bytes.End, Cell());
+  llvm::fill(cells(Bytes), Cell());
 }

@@ -5,13 +5,13 @@
 #ifndef WEFT_LIB_SIMULATOR_SHAREDMEMORY_H
 #define WEFT_LIB_SIMULATOR_SHAREDMEMORY_H
 
-#include "llvm/ADT/SmallVector.h"
+#include "llvm/ADT/AddressRanges.h"
+#include "llvm/ADT/ArrayRef.h"
 #include <vector>
 
 namespace weft::sim {
-struct ByteRange {
-  uint32_t Begin, End;
-};
+/// Offsets from the start of shared memory.
+using ByteRange = llvm::AddressRange;
 
 /// What one thread may rely on.
 struct Observer {
@@ -20,7 +20,7 @@ struct Observer {
   uint32_t Horizon = 0; ///< It comes after all accesses of earlier epochs.
   /// Bytes of newer epochs that it may still read, because it wrote the same
   /// values or waited for them.
-  llvm::SmallVector<ByteRange, 0> Known;
+  llvm::AddressRanges Known;
 };
 
 class SharedMemory {
@@ -57,6 +57,9 @@ private:
     uint16_t Writer = 0, Reader = 0;
   };
   static Hazard checkWrite(const Observer &Who, const Cell &C);
+  llvm::MutableArrayRef<Cell> cells(ByteRange Bytes) {
+    return llvm::MutableArrayRef(Cells).slice(Bytes.start(), Bytes.size());
+  }
 
   std::vector<Cell> Cells;
   std::vector<char> Storage;

@@ -106,7 +106,7 @@ static void checkUnread(Thread &T, const BoxLines &Lines, ByteRange Bytes) {
 }
 
 void sim::reclaimBox(Thread &T, ByteRange Bytes) {
-  uint32_t Which = Bytes.Begin / Tile::BlockBytes;
+  uint32_t Which = Bytes.start() / Tile::BlockBytes;
   if (Which >= T.Home->Boxes.size() || !T.Home->Boxes[Which].Counter)
     return;
   BoxLines &Lines = T.Home->Boxes[Which];
@@ -114,8 +114,8 @@ void sim::reclaimBox(Thread &T, ByteRange Bytes) {
     check(T, Bytes, {"overwrites a box whose arrival it has not awaited"});
   checkUnread(T, Lines, Bytes);
   Lines = {};
-  uint32_t Begin = Which * Tile::BlockBytes;
-  T.Home->Memory.release({Begin, uint32_t(Begin + Tile::BlockBytes)});
+  uint64_t Begin = Which * Tile::BlockBytes;
+  T.Home->Memory.release({Begin, Begin + Tile::BlockBytes});
 }
 
 static void fenceBoxes(Thread &T) { ++T.Home->Fences; }
@@ -137,7 +137,7 @@ static void copyBox(Thread &T, Site Where, uint32_t Address,
   for (unsigned Line = 0; Line < Map.Lines; Line += 8) {
     ByteRange Bytes =
         shortRange(T, Address + Line * Tile::LineBytes, Tile::BlockBytes);
-    BoxLines &Lines = T.Home->Boxes[Bytes.Begin / Tile::BlockBytes];
+    BoxLines &Lines = T.Home->Boxes[Bytes.start() / Tile::BlockBytes];
     checkUnread(T, Lines, Bytes);
     if (!std::exchange(Lines.Counter, &Counter))
       check(T, Bytes, T.Home->Memory.reserve(T.Home->BoxHorizon, Bytes));
@@ -146,7 +146,7 @@ static void copyBox(Thread &T, Site Where, uint32_t Address,
 
   Where.Argument = &Map.Address - T.Owner->Launch->Arguments.data();
   Where.Bytes = Where.Alignment = Map.ElementBytes;
-  uint32_t To = shortRange(T, Address, Tile::BlockBytes).Begin;
+  uint32_t To = shortRange(T, Address, Tile::BlockBytes).start();
   for (uint64_t Line = Across; Line != Across + Map.Lines; ++Line)
     for (uint64_t I = Along; I != Along + Tile::LineBytes / Map.ElementBytes;
          ++I, To += Map.ElementBytes) {
