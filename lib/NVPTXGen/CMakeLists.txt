@@ -4,7 +4,7 @@ add_weft_library(USES KernelIR LLVM NVPTX asmparser bitreader linker scalaropts)
 # C++ initialiser.
 find_file(WEFT_LIBCLC nvptx64--.bc PATHS /usr/lib/clc /usr/lib64/clc /usr/share/clc
           REQUIRED)
-set(kept weft_fmod_f32 weft_fmod_f64 weft_power_i64 weft_sine weft_far_sine)
+set(kept weft_fmod_f32 weft_fmod_f64 weft_power_i64 weft_far_sine)
 foreach(name acos acosh asin asinh atan atanh cos cosh erf erfc exp exp2 expm1
         lgamma log log10 log1p log2 sin sinh tan tanh)
   string(LENGTH ${name} length)

@@ -71,22 +71,14 @@ static bool isAllowed(Intrinsic::ID Id) {
 }
 
 static std::optional<DType> dtypeOf(const Type *Ty, bool Signed) {
-  switch (Ty->getTypeID()) {
-  case Type::HalfTyID:
-    return DType::F16;
-  case Type::BFloatTyID:
+  if (Ty->isIntegerTy(1))
+    return DType::Bool;
+  if (Ty->isBFloatTy())
     return DType::BF16;
-  case Type::FloatTyID:
-    return DType::F32;
-  case Type::DoubleTyID:
-    return DType::F64;
-  case Type::IntegerTyID:
-    if (Ty->isIntegerTy(1))
-      return DType::Bool;
-    return parseDType((Signed ? "i" : "u") + utostr(Ty->getIntegerBitWidth()));
-  default:
-    return std::nullopt;
-  }
+  std::string Bits = utostr(Ty->getScalarSizeInBits());
+  if (Ty->isIntegerTy())
+    return parseDType((Signed ? "i" : "u") + Bits);
+  return Ty->isFloatingPointTy() ? parseDType("f" + Bits) : std::nullopt;
 }
 
 static Error refuse(const CustomOp &Custom, const Twine &Reason,

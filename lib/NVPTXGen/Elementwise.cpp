@@ -13,6 +13,7 @@
 #include <cmath>
 
 using namespace llvm;
+using namespace llvm::PatternMatch;
 using namespace weft;
 
 Type *ElementwiseEmitter::typeOf(DType Type) const {
@@ -51,19 +52,14 @@ static Constant *like(Value *V, int64_t C) {
 /// A bf16 is the top half of an f32. One shift or mask of the word that holds
 /// it makes that; fpext takes two for the upper lane.
 static Value *widenBF16(IRBuilder<> &B, Value *V) {
-  Type *I32 = B.getInt32Ty(), *F32 = B.getFloatTy();
-  if (auto *Extract = dyn_cast<ExtractElementInst>(V)) {
-    auto *Lane = dyn_cast<ConstantInt>(Extract->getIndexOperand());
-    unsigned Lanes = cast<FixedVectorType>(Extract->getVectorOperandType())
-                         ->getNumElements();
-    if (Lane && Lanes % 2 == 0) {
-      Value *Words = B.CreateBitCast(Extract->getVectorOperand(),
-                                     FixedVectorType::get(I32, Lanes / 2));
-      Value *Word = B.CreateExtractElement(Words, Lane->getZExtValue() / 2);
-      return B.CreateBitCast(Lane->getValue()[0] ? B.CreateAnd(Word, 0xffff0000)
-                                                 : B.CreateShl(Word, 16),
-                             F32);
-    }
+  Type *F32 = B.getFloatTy();
+  Value *Vector;
+  uint64_t Lane;
+  if (match(V, m_ExtractElt(m_Value(Vector), m_ConstantInt(Lane))) &&
+      Vector->getType()->getPrimitiveSizeInBits().isKnownMultipleOf(32)) {
+    Value *Word = gpu::wordOf(B, Vector, Lane / 2);
+    return B.CreateBitCast(
+        Lane % 2 ? B.CreateAnd(Word, 0xffff0000) : B.CreateShl(Word, 16), F32);
   }
   // A value that is rounded and widened again goes straight to an upper lane.
   // Rounding it alone would also occupy the special-function unit.
@@ -108,7 +104,6 @@ struct Clamp {
 /// From f32 to 32 bits or fewer, the instruction saturates and gives 0 for NaN
 /// by itself. It can also take over a rounding, across a clamp to integers.
 static Value *floatToInteger(IRBuilder<> &B, Value *V, Type *To, bool Signed) {
-  using namespace PatternMatch;
   if (!V->getType()->isFloatTy() || To->isIntegerTy(64) || isa<Constant>(V))
     return B.CreateIntrinsic(
         To, Signed ? Intrinsic::fptosi_sat : Intrinsic::fptoui_sat, {V});

@@ -7,6 +7,7 @@ using ir::Access;
 using ir::Predicate;
 using llvm::Align;
 using llvm::Value;
+using RMW = llvm::AtomicRMWInst;
 
 /// The 16 bytes at \p Address, out of the two aligned vectors around them.
 Value *KernelEmitter::extractShifted(Value *Address, Value *Low, Value *High,
@@ -117,14 +118,13 @@ Value *KernelEmitter::loadLanes(const Access &A, DType Type, Value *Address,
     return Load;
   };
   ValueList Lanes;
-  Index.enterScope();
+  auto Scope = Index.enterScope();
   for (unsigned Lane = 0; Lane < A.Lanes.size(); ++Lane)
     Lanes.append(when(
         Count ? Index.emit(Condition::less(Lane, *Count))
               : Index.emit(A.Lanes[Lane]),
         [&] { return ValueList{Load(Lane)}; },
         llvm::Constant::getNullValue(Element)));
-  Index.leaveScope();
   return gpu::vectorOf(B, Lanes);
 }
 
@@ -198,7 +198,6 @@ void KernelEmitter::emitLoads(ArrayRef<ir::StepId> Which) {
     DType Element;
     llvm::Type *Type;
     Value *Address, *ByLane;
-    ValueList Loaded; ///< The vector, or the two that it is cut out of.
   };
   llvm::MapVector<Value *, SmallVector<Pending, 1>> ByPredicate;
   for (ir::StepId Id : Which) {
@@ -221,13 +220,15 @@ void KernelEmitter::emitLoads(ArrayRef<ir::StepId> Which) {
     return {B.CreateAlignedLoad(Words, Low, Align(Target::VectorBytes)),
             B.CreateAlignedLoad(Words, High, Align(Target::VectorBytes))};
   };
-  SmallVector<const Pending *> All;
+  SmallVector<Pending> All;
+  // Each load's vector, or the two that it is cut out of.
+  ValueList Pieces;
   for (auto &[Whole, Loads] : ByPredicate) {
     ValueList Zeros;
     for (const Pending &L : Loads)
       Zeros.append(1 + L.S->Shifted,
                    llvm::Constant::getNullValue(L.S->Shifted ? Words : L.Type));
-    ValueList Loaded = when(
+    Pieces.append(when(
         Whole,
         [&] {
           ValueList Results;
@@ -235,27 +236,23 @@ void KernelEmitter::emitLoads(ArrayRef<ir::StepId> Which) {
             Results.append(LoadWhole(L));
           return Results;
         },
-        Zeros);
-    for (Value **Next = Loaded.begin(); Pending &L : Loads) {
-      L.Loaded.assign(Next, Next + 1 + L.S->Shifted);
-      Next += L.Loaded.size();
-      All.push_back(&L);
-    }
+        Zeros));
+    All.append(Loads);
   }
   ValueList ByLane, Loaded;
-  for (const Pending *L : All) {
-    ByLane.push_back(L->ByLane);
-    Loaded.push_back(L->S->Shifted ? extractShifted(L->Address, L->Loaded[0],
-                                                    L->Loaded[1], L->Type)
-                                   : L->Loaded[0]);
+  for (ArrayRef<Value *> Rest = Pieces; const Pending &L : All) {
+    ByLane.push_back(L.ByLane);
+    Value *Vector = Rest.consume_front();
+    if (L.S->Shifted)
+      Vector = extractShifted(L.Address, Vector, Rest.consume_front(), L.Type);
+    Loaded.push_back(Vector);
   }
   // Single lanes wait for their data, so they come after all whole vectors.
   emitRareCases(ByLane, Loaded, [&](size_t I) {
-    return ValueList{
-        loadLanes(All[I]->S->From, All[I]->Element, All[I]->Address)};
+    return ValueList{loadLanes(All[I].S->From, All[I].Element, All[I].Address)};
   });
   for (auto [L, Vector] : llvm::zip_equal(All, Loaded))
-    Values[L->Id] = {Vector};
+    Values[L.Id] = {Vector};
 }
 
 void KernelEmitter::emitCopies(ArrayRef<ir::StepId> Which) {
@@ -321,20 +318,27 @@ void KernelEmitter::emit(const ir::Prefetch &S) {
   onlyIf(allLanes(S.From), [&] { gpu::prefetch(B, Address); });
 }
 
+constexpr auto Relaxed = llvm::AtomicOrdering::Monotonic;
+
+static llvm::SyncScope::ID deviceScope(llvm::IRBuilder<> &B) {
+  return B.getContext().getOrInsertSyncScopeID("device");
+}
+
+static void updateAtomically(llvm::IRBuilder<> &B, RMW::BinOp How,
+                             Value *Address, Value *Update) {
+  B.CreateAtomicRMW(How, Address, Update, {}, Relaxed, deviceScope(B));
+}
+
 /// The bits of positive floats are ordered as signed integers, and those of
 /// negative ones in reverse as unsigned integers. So a maximum or minimum needs
 /// no loop.
 void KernelEmitter::emitAtomicExtreme(Value *Address, Value *Update,
                                       bool Least) {
-  using llvm::AtomicRMWInst;
-  constexpr auto Relaxed = llvm::AtomicOrdering::Monotonic;
-  llvm::SyncScope::ID Device = B.getContext().getOrInsertSyncScopeID("device");
   unsigned Width = Update->getType()->getPrimitiveSizeInBits();
-  Align Bytes(Width / 8);
   // Most updates lose against what is there already. A NaN must stay, although
   // its bits may be on the losing side.
-  llvm::LoadInst *Old = B.CreateAlignedLoad(Update->getType(), Address, Bytes);
-  Old->setAtomic(Relaxed, Device);
+  llvm::LoadInst *Old = B.CreateLoad(Update->getType(), Address);
+  Old->setAtomic(Relaxed, deviceScope(B));
   Value *IsNumber = B.CreateFCmpORD(Old, Old);
   Value *MayWin =
       Least ? B.CreateFCmpULE(Update, Old) : B.CreateFCmpUGE(Update, Old);
@@ -345,40 +349,18 @@ void KernelEmitter::emitAtomicExtreme(Value *Address, Value *Update,
   Value *Bits = B.CreateBitCast(Update, NaN->getType());
   Bits = B.CreateSelect(B.CreateFCmpUNO(Update, Update), NaN, Bits);
   Value *Negative = B.CreateIsNeg(Bits);
-  auto Issue = [&](Value *If, AtomicRMWInst::BinOp How) {
-    onlyIf(B.CreateAnd(MayWin, If), [&] {
-      B.CreateAtomicRMW(How, Address, Bits, Bytes, Relaxed, Device);
-    });
+  auto Issue = [&](Value *If, RMW::BinOp How) {
+    onlyIf(B.CreateAnd(MayWin, If),
+           [&] { updateAtomically(B, How, Address, Bits); });
   };
-  Issue(Negative, Least ? AtomicRMWInst::UMax : AtomicRMWInst::UMin);
-  Issue(B.CreateNot(Negative), Least ? AtomicRMWInst::Min : AtomicRMWInst::Max);
+  Issue(Negative, Least ? RMW::UMax : RMW::UMin);
+  Issue(B.CreateNot(Negative), Least ? RMW::Min : RMW::Max);
 }
 
-void KernelEmitter::emitAtomic(const ir::Store &S, Value *Address,
-                               Value *Update) {
-  using llvm::AtomicRMWInst;
-  constexpr auto Relaxed = llvm::AtomicOrdering::Monotonic;
-  llvm::SyncScope::ID Device = B.getContext().getOrInsertSyncScopeID("device");
-  Align Bytes(sizeOf(S.Element));
-  if (S.Atomic == Combiner::Sum) {
-    B.CreateAtomicRMW(isFloat(S.Element) ? AtomicRMWInst::FAdd
-                                         : AtomicRMWInst::Add,
-                      Address, Update, Bytes, Relaxed, Device);
-    return;
-  }
-  if (!isFloat(S.Element) && S.Atomic != Combiner::Prod) {
-    bool Least = S.Atomic == Combiner::Min;
-    B.CreateAtomicRMW(isSigned(S.Element)
-                          ? (Least ? AtomicRMWInst::Min : AtomicRMWInst::Max)
-                          : (Least ? AtomicRMWInst::UMin : AtomicRMWInst::UMax),
-                      Address, Update, Bytes, Relaxed, Device);
-    return;
-  }
-  if (S.Atomic != Combiner::Prod) {
-    emitAtomicExtreme(Address, Update, S.Atomic == Combiner::Min);
-    return;
-  }
-  llvm::Type *Word = B.getIntNTy(Bytes.value() * 8);
+/// No instruction multiplies atomically, so this swaps until it succeeds.
+void KernelEmitter::emitAtomicProduct(Value *Address, Value *Update,
+                                      DType Type) {
+  llvm::Type *Word = B.getIntNTy(sizeOf(Type) * 8);
   llvm::BasicBlock *Before = B.GetInsertBlock();
   auto *Retry =
       llvm::BasicBlock::Create(B.getContext(), "retry", Before->getParent());
@@ -387,14 +369,29 @@ void KernelEmitter::emitAtomic(const ir::Store &S, Value *Address,
   B.CreateBr(Retry);
   B.SetInsertPoint(Retry);
   llvm::PHINode *Old = B.CreatePHI(Word, 2);
-  Value *New = Math.emit(scalarOpOf(S.Atomic, S.Element), S.Element, S.Element,
+  Value *New = Math.emit(Op::Mul, Type, Type,
                          {B.CreateBitCast(Old, Update->getType()), Update});
   Value *Swap = B.CreateAtomicCmpXchg(Address, Old, B.CreateBitCast(New, Word),
-                                      Bytes, Relaxed, Relaxed, Device);
+                                      {}, Relaxed, Relaxed, deviceScope(B));
   Old->addIncoming(llvm::ConstantInt::get(Word, 0), Before);
   Old->addIncoming(B.CreateExtractValue(Swap, 0), Retry);
   B.CreateCondBr(B.CreateExtractValue(Swap, 1), Done, Retry);
   B.SetInsertPoint(Done);
+}
+
+void KernelEmitter::emitAtomic(const ir::Store &S, Value *Address,
+                               Value *Update) {
+  bool Float = isFloat(S.Element), Least = S.Atomic == Combiner::Min;
+  if (S.Atomic == Combiner::Sum)
+    updateAtomically(B, Float ? RMW::FAdd : RMW::Add, Address, Update);
+  else if (S.Atomic == Combiner::Prod)
+    emitAtomicProduct(Address, Update, S.Element);
+  else if (Float)
+    emitAtomicExtreme(Address, Update, Least);
+  else if (isSigned(S.Element))
+    updateAtomically(B, Least ? RMW::Min : RMW::Max, Address, Update);
+  else
+    updateAtomically(B, Least ? RMW::UMin : RMW::UMax, Address, Update);
 }
 
 Value *KernelEmitter::storedVector(const ir::Store &S) {
@@ -428,7 +425,7 @@ void KernelEmitter::emit(const ir::Store &S) {
   if (isUniform(A))
     return;
   onlyIf(B.CreateAnd(someLane(A), B.CreateNot(Whole)), [&] {
-    Index.enterScope();
+    auto Scope = Index.enterScope();
     for (auto [Lane, When] : llvm::enumerate(A.Lanes))
       onlyIf(Index.emit(When), [&] {
         Value *Own = B.CreateConstGEP1_32(Element, Address, Lane);
@@ -438,6 +435,5 @@ void KernelEmitter::emit(const ir::Store &S) {
         else
           emitAtomic(S, Own, In[Lane]);
       });
-    Index.leaveScope();
   });
 }

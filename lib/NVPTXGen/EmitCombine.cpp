@@ -6,6 +6,7 @@
 #include "llvm/IR/PatternMatch.h"
 #include <cmath>
 
+using namespace llvm::PatternMatch;
 using namespace weft;
 using llvm::Value;
 using State = ValueList;
@@ -68,7 +69,6 @@ Value *BatchCombiner::total(ArrayRef<Value *> Batch, Op Opcode, DType As) {
 /// Adds the \p Terms to \p Sum with one fma each, even where they are masked.
 /// Returns null unless all are products that may be contracted.
 Value *BatchCombiner::addProducts(Value *Sum, ArrayRef<Value *> Terms) {
-  using namespace llvm::PatternMatch;
   for (Value *Term : Terms) {
     Value *Real = B.getTrue(), *X, *Y;
     auto Product = m_FMul(m_Value(X), m_Value(Y));
@@ -90,9 +90,8 @@ BatchCombiner::chainProducts(ArrayRef<Value *> Terms,
   ValueList Result;
   size_t Length = 0;
   for (auto [I, Term] : llvm::enumerate(Terms)) {
-    auto *Product = llvm::dyn_cast<llvm::BinaryOperator>(Term);
-    if (!Math.contracts() || !Product ||
-        Product->getOpcode() != llvm::Instruction::FMul || IsShared(I))
+    if (!Math.contracts() || !match(Term, m_FMul(m_Value(), m_Value())) ||
+        IsShared(I))
       Length = 0;
     else if (Length++ % Longest) {
       Result.back() = addProducts(Result.back(), Term);
@@ -106,7 +105,6 @@ BatchCombiner::chainProducts(ArrayRef<Value *> Terms,
 /// Adds up each run of masked \p Terms in a chain, where a mask is the
 /// addition's predicate. In a tree it would cost a select.
 ValueList BatchCombiner::chainMasked(ArrayRef<Value *> Terms) {
-  using namespace llvm::PatternMatch;
   constexpr size_t Shortest = 4, Longest = 8;
   auto IsMasked = [](Value *Term) {
     return match(Term, m_Select(m_Value(), m_Value(), m_AnyZeroFP()));

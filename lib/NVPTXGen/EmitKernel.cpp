@@ -111,12 +111,11 @@ ValueList KernelEmitter::emit(const ir::Versions &S) {
   for (auto [Entry, Version] : {std::pair(Fast, &S.Inside), {Edge, &S.Edge}}) {
     Entry->insertInto(Kernel);
     B.SetInsertPoint(Entry);
-    Index.enterScope();
+    auto Scope = Index.enterScope();
     Index.Assumed = Entry == Fast ? S.Interior : ir::Predicate();
     Index.OwnComparisons = Entry == Edge;
     Variables = Before;
     emitBlock(Version->Body);
-    Index.leaveScope();
     RandomBlocks.clear();
 
     size_t Next = 0;
@@ -157,10 +156,9 @@ void KernelEmitter::emit(const ir::Loop &S) {
   SmallVector<std::pair<unsigned, llvm::PHINode *>> Carried;
   for (auto [Variable, Start] : variablesSetIn(S.Body))
     Variables[Variable] = Carried.emplace_back(Variable, Carry(Start)).second;
-  Index.enterScope();
+  auto Scope = Index.enterScope();
   Index.bind(S.Variable, Counter);
   emitBlock(S.Body);
-  Index.leaveScope();
 
   BasicBlock *Last = B.GetInsertBlock(),
              *After = BasicBlock::Create(Context, "done", Last->getParent());
@@ -185,9 +183,8 @@ void KernelEmitter::emit(const ir::If &S) {
   ValueList After = when(
       In[0],
       [&] {
-        Index.enterScope();
+        auto Scope = Index.enterScope();
         emitBlock(S.Body);
-        Index.leaveScope();
         RandomBlocks.clear();
         return llvm::map_to_vector<3>(
             Changed, [&](auto &Entry) { return Variables[Entry.first]; });

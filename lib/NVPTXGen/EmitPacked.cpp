@@ -77,9 +77,7 @@ std::optional<KernelEmitter::BitField> KernelEmitter::findLane(ir::Value V) {
     Word = B.CreateZExt(B.CreateBitCast(All, B.getIntNTy(Bits * Lanes)),
                         B.getInt32Ty());
   else
-    Word = B.CreateExtractElement(
-        B.CreateBitCast(All, memoryType(DType::I32, Bits * Lanes / 32)),
-        At / 32);
+    Word = gpu::wordOf(B, All, At / 32);
   return BitField{Word, At % 32, Bits, isSigned(Element)};
 }
 

@@ -15,7 +15,7 @@ Value *KernelEmitter::emit(const ir::LoadTiles &S) {
 void KernelEmitter::emit(const ir::Fetch &S) {
   Value *First = B.CreateIsNull(Warp);
   onlyIf(B.CreateAnd(First, Index.emit(S.When)), [&] {
-    Index.enterScope();
+    auto Scope = Index.enterScope();
     // The addresses are ready by the time that the stage is.
     Value *Full = sharedByte(S.Full);
     SmallVector<ValueList> Boxes;
@@ -32,7 +32,6 @@ void KernelEmitter::emit(const ir::Fetch &S) {
       for (auto [One, Own] : llvm::zip_equal(S.Boxes, Boxes))
         gpu::copyBox(B, Own.back(), One.Map, Own, Full);
     });
-    Index.leaveScope();
   });
 }
 

@@ -31,10 +31,7 @@ Value *KernelEmitter::emitCast(const ir::Compute &S) {
       resultType() != DType::F32 || !Lane ||
       Part.typeOf(From.Operands[0]).Lanes == 1)
     return Math.cast(In[0], operandType(0), resultType());
-  auto *Words = llvm::FixedVectorType::get(
-      B.getInt32Ty(), Part.typeOf(From.Operands[0]).Lanes / 2);
-  Value *Word = B.CreateExtractElement(
-      B.CreateBitCast(valueOf(From.Operands[0]), Words), Lane->Lane / 2);
+  Value *Word = gpu::wordOf(B, valueOf(From.Operands[0]), Lane->Lane / 2);
   return B.CreateBitCast(
       gpu::permute(B, Word, B.getInt32(0), Lane->Lane % 2 ? 0x3244 : 0x1044),
       B.getFloatTy());
@@ -111,13 +108,10 @@ Value *KernelEmitter::emit(const ir::Select &S) {
 
 Value *KernelEmitter::emit(const ir::Extract &S) {
   // One instruction tests a byte where it lies in its word.
-  if (unsigned Lanes = Part.typeOf(Part[Current].Operands[0]).Lanes;
-      resultType() == DType::Bool && Lanes % 4 == 0) {
-    Value *Words = B.CreateBitCast(
-        In[0], llvm::FixedVectorType::get(B.getInt32Ty(), Lanes / 4));
-    return B.CreateIsNotNull(B.CreateAnd(
-        B.CreateExtractElement(Words, S.Lane / 4), 0xffu << S.Lane % 4 * 8));
-  }
+  if (resultType() == DType::Bool &&
+      Part.typeOf(Part[Current].Operands[0]).Lanes % 4 == 0)
+    return B.CreateIsNotNull(B.CreateAnd(gpu::wordOf(B, In[0], S.Lane / 4),
+                                         0xffu << S.Lane % 4 * 8));
   Value *V = In[0]->getType()->isVectorTy()
                  ? B.CreateExtractElement(In[0], S.Lane)
                  : In[0];

@@ -27,19 +27,15 @@ struct ErrorCatcher final : DiagnosticHandler {
 
 /// LLVM has one handler for the process, which finds each thread's catcher
 /// here.
-static ErrorCatcher *&currentCatcher() {
-  static thread_local ErrorCatcher *Current = nullptr;
-  return Current;
-}
+static thread_local ErrorCatcher *Current = nullptr;
 
 static void onFatalError(void *, const char *Reason, bool) {
-  ErrorCatcher *N = currentCatcher();
-  if (!N) {
+  if (!Current) {
     errs() << "LLVM ERROR: " << Reason << '\n';
     return;
   }
-  N->Message = Reason;
-  std::longjmp(N->Landing, 1); // NOLINT: LLVM has no unwinding to offer.
+  Current->Message = Reason;
+  std::longjmp(Current->Landing, 1); // NOLINT: LLVM has no unwinding to offer.
 }
 
 Error weft::catchLLVMErrors(LLVMContext &Context, function_ref<void()> Work) {
@@ -50,12 +46,12 @@ Error weft::catchLLVMErrors(LLVMContext &Context, function_ref<void()> Work) {
   auto Handler = std::make_unique<ErrorCatcher>();
   ErrorCatcher *N = Handler.get();
   Context.setDiagnosticHandler(std::move(Handler));
-  ErrorCatcher *Outer = std::exchange(currentCatcher(), N);
+  ErrorCatcher *Outer = std::exchange(Current, N);
   const void *Stack = SavePrettyStackState();
   if (!setjmp(N->Landing)) // NOLINT
     Work();
   RestorePrettyStackState(Stack);
-  currentCatcher() = Outer;
+  Current = Outer;
   std::string Message = std::move(N->Message);
   Context.setDiagnosticHandler(std::move(Previous));
   if (Message.empty())

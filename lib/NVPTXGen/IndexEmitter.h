@@ -3,6 +3,7 @@
 #define WEFT_LIB_NVPTXGEN_INDEXEMITTER_H
 
 #include "weft/KernelIR/Steps.h"
+#include "llvm/ADT/ScopeExit.h"
 #include "llvm/IR/IRBuilder.h"
 
 namespace weft {
@@ -20,8 +21,11 @@ public:
   bool OwnComparisons = false;
 
   void bind(const Expr &Variable, Value *V);
-  void enterScope() { Scopes.emplace_back(); }
-  void leaveScope() { Scopes.pop_back(); }
+  /// What is emitted or bound while the result lives is forgotten afterwards.
+  [[nodiscard]] auto enterScope() {
+    Scopes.emplace_back();
+    return llvm::scope_exit([this] { Scopes.pop_back(); });
+  }
   bool isAssumed(const Condition &C) const;
   Value *emit(const Expr &E);
   Value *emit(const Condition &C);

@@ -146,6 +146,12 @@ Value *gpu::vectorOf(Builder &B, ArrayRef<Value *> Lanes) {
   return Vector;
 }
 
+Value *gpu::wordOf(Builder &B, Value *Vector, unsigned Index) {
+  unsigned Bits = Vector->getType()->getPrimitiveSizeInBits();
+  Type *Words = FixedVectorType::get(B.getInt32Ty(), Bits / 32);
+  return B.CreateExtractElement(B.CreateBitCast(Vector, Words), Index);
+}
+
 Value *gpu::computeInAssembly(Builder &B, Type *Result, StringRef Text,
                               StringRef Constraints,
                               ArrayRef<Value *> Operands) {

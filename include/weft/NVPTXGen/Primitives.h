@@ -45,6 +45,8 @@ Value *anyLane(Builder &B, Value *Holds);
 Value *permute(Builder &B, Value *Low, Value *High, unsigned Selector);
 /// A vector of \p Lanes, or the only one.
 Value *vectorOf(Builder &B, ArrayRef<Value *> Lanes);
+/// The i32 number \p Index of \p Vector, which is a whole number of them long.
+Value *wordOf(Builder &B, Value *Vector, unsigned Index);
 
 /// The result of PTX that has no effect, and that the simulator knows.
 Value *computeInAssembly(Builder &B, llvm::Type *Result, StringRef Text,
