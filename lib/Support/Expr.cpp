@@ -155,12 +155,8 @@ uint64_t Expr::hash() const {
 }
 
 bool weft::operator==(const Expr &A, const Expr &B) {
-  if (A.Constant != B.Constant || !A.Terms || !B.Terms)
-    return A.Constant == B.Constant && !A.Terms && !B.Terms;
-  return A.Terms->Hash == B.Terms->Hash &&
-         llvm::equal(A.terms(), B.terms(), [](const Term &X, const Term &Y) {
-           return X.Coefficient == Y.Coefficient && X.Of->Hash == Y.Of->Hash;
-         });
+  return A.Constant == B.Constant && A.isConstant() == B.isConstant() &&
+         A.terms() == B.terms();
 }
 
 Expr weft::operator+(const Expr &A, const Expr &B) {
@@ -239,9 +235,7 @@ static std::optional<Expr> divideTerm(const Term &T, const Term &By) {
 /// Whether \p Whole has every term of \p Part.
 static bool contains(const Expr &Whole, const Expr &Part) {
   return llvm::all_of(Part.terms(), [&](const Term &P) {
-    return llvm::any_of(Whole.terms(), [&](const Term &W) {
-      return W.Coefficient == P.Coefficient && W.Of->Hash == P.Of->Hash;
-    });
+    return llvm::is_contained(Whole.terms(), P);
   });
 }
 

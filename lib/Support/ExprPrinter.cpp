@@ -18,12 +18,8 @@ static std::string printAtom(const Atom &A) {
     return A.Name;
   case Atom::Variable:
     return "i" + std::to_string(A.Id);
-  case Atom::Product: {
-    std::string Text = bracketed(X[0]);
-    for (const Expr &Factor : X.drop_front())
-      Text += " * " + bracketed(Factor);
-    return Text;
-  }
+  case Atom::Product:
+    return llvm::join(llvm::map_range(X, bracketed), " * ");
   case Atom::Div:
   case Atom::Mod:
     return bracketed(X[0]) + (A.Kind == Atom::Div ? " / " : " % ") +

@@ -102,6 +102,10 @@ struct Atom {
   Expr apply(ArrayRef<Expr> Arguments) const;
 };
 
+inline bool operator==(const Term &A, const Term &B) {
+  return A.Coefficient == B.Coefficient && A.Of->Hash == B.Of->Hash;
+}
+
 inline Expr operator-(const Expr &A) { return A * -1; }
 inline Expr operator-(const Expr &A, const Expr &B) { return A + -B; }
 /// Rounds down. \p B must be positive; a constant that is not overflows.
