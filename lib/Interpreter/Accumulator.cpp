@@ -26,12 +26,6 @@ double trace::summationError(double Count, double Sum, double Magnitudes,
          Count * leastOf(T);
 }
 
-static Estimate around(double Value, double Error, DType T) {
-  if (Error == Undecided || std::isnan(Error))
-    return {encodeFloat(Value, T), Undecided};
-  return roundEstimate(Value, Value - Error, Value + Error, T);
-}
-
 static bool seeksLeast(Combiner Combine) {
   return Combine == Combiner::Min || Combine == Combiner::ArgMin;
 }

@@ -5,7 +5,9 @@
 using namespace weft;
 using namespace weft::trace;
 
-Estimate trace::roundEstimate(double Value, double Low, double High, DType T) {
+/// \p Value, where a kernel has one in [Low, High], all rounded to the float
+/// \p T.
+static Estimate roundEstimate(double Value, double Low, double High, DType T) {
   Estimate Result{encodeFloat(Value, T)};
   if (std::isnan(Value) && std::isnan(Low) && std::isnan(High))
     return Result;
@@ -15,6 +17,12 @@ Estimate trace::roundEstimate(double Value, double Low, double High, DType T) {
       Result.Slack =
           std::max({Result.Slack, distance(Bits, Result.Bits, T), DBL_MIN});
   return Result;
+}
+
+Estimate trace::around(double Value, double Error, DType T) {
+  if (Error == Undecided || std::isnan(Error))
+    return {encodeFloat(Value, T), Undecided};
+  return roundEstimate(Value, Value - Error, Value + Error, T);
 }
 
 double trace::distance(uint64_t A, uint64_t B, DType T) {

@@ -23,9 +23,9 @@ constexpr double epsilonOf(DType T) {
   return T == DType::F64 ? 0x1p-52 : 0x1p-23;
 }
 
-/// \p Value, where a kernel has one in [Low, High], all rounded to the float \p
-/// T.
-Estimate roundEstimate(double Value, double Low, double High, DType T);
+/// \p Value, where a kernel has one within \p Error of it, all rounded to the
+/// float \p T. An error of NaN leaves it undecided.
+Estimate around(double Value, double Error, DType T);
 Estimate castEstimate(Estimate X, DType From, DType To);
 /// How far apart two values are: 0 for two NaNs, and Undecided for one.
 double distance(uint64_t A, uint64_t B, DType T);

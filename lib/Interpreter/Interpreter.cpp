@@ -37,7 +37,6 @@ struct Interpreter {
   const Graph &G;
   const InterpreterOptions &Options;
   bool Bound; ///< Whether to compute error bounds.
-  SymbolValues Symbols;
   std::vector<Estimates> Values = std::vector<Estimates>(G.size());
   std::atomic<bool> IndexOutOfRange = false;
 
@@ -339,10 +338,7 @@ void Interpreter::matmul(const Node &N, Estimates &Y) const {
               Error = std::isfinite(S.Slacks) ? 0 : Undecided;
             else if (std::isinf(roundTo(2 * S.Magnitudes, computeType(N.Type))))
               Error = Undecided;
-            Estimate Dot = roundEstimate(S.Total, S.Total - Error,
-                                         S.Total + Error, N.Type);
-            Y.set(Row * Columns + Column,
-                  {Dot.Bits, std::isfinite(Error) ? Dot.Slack : Undecided});
+            Y.set(Row * Columns + Column, around(S.Total, Error, N.Type));
           }
         }
       });
@@ -476,6 +472,7 @@ bool Interpreter::isInexact(const Node &N, bool Summed) const {
 }
 
 Error Interpreter::run(ArrayRef<HostTensor> Inputs) {
+  SymbolValues Symbols;
   if (Error Err = solveSymbols(G, Inputs, Options.Symbols).moveInto(Symbols))
     return Err;
   std::vector<unsigned> Readers(G.size());
@@ -535,8 +532,7 @@ Expected<Evaluation> weft::interpret(const Graph &G,
 }
 
 static std::string shapeOf(const HostTensor &T) {
-  return nameOf(T.Type).str() +
-         shapeText(Shape(T.Extents.begin(), T.Extents.end()));
+  return nameOf(T.Type).str() + shapeText(Shape(ArrayRef(T.Extents)));
 }
 
 static void printElement(llvm::raw_ostream &OS, uint64_t Bits, DType Type) {
@@ -578,7 +574,7 @@ static std::string compare(const HostTensor &Found, const Estimates &Wanted,
   std::string Text;
   llvm::raw_string_ostream OS(Text);
   Integers Index = Walk(Found.Extents, Found.Extents, First).Index;
-  OS << "at " << shapeText(Shape(Index.begin(), Index.end())) << " is ";
+  OS << "at " << shapeText(Shape(ArrayRef(Index))) << " is ";
   printElement(OS, Found.bits(First), Found.Type);
   OS << ", not ";
   printElement(OS, Wanted.bits(First), Found.Type);
