@@ -10,8 +10,9 @@ namespace {
 struct TypeInfo {
   llvm::StringLiteral Name;
   unsigned Bytes;
-  /// Of a narrow float: the stored bits of its fraction, its exponent's bias,
-  /// the first code after the finite ones, and the code of NaN.
+  /// Of a float: the stored bits of its fraction. Of a narrow one also its
+  /// exponent's bias, the first code after the finite ones, and the code of
+  /// NaN.
   unsigned Fraction = 0, Bias = 0, Overflow = 0, NaN = 0;
 };
 } // namespace
@@ -29,10 +30,11 @@ static constexpr TypeInfo Types[] = {{"bool", 1},
                                      {"f8e5m2", 1, 2, 15, 0x7C, 0x7F},
                                      {"f16", 2, 10, 15, 0x7C00, 0x7E00},
                                      {"bf16", 2, 7, 127, 0x7F80, 0x7FC0},
-                                     {"f32", 4},
-                                     {"f64", 8}};
+                                     {"f32", 4, 23},
+                                     {"f64", 8, 52}};
 
 unsigned weft::sizeOf(DType T) { return Types[unsigned(T)].Bytes; }
+unsigned weft::precisionOf(DType T) { return Types[unsigned(T)].Fraction + 1; }
 llvm::StringRef weft::nameOf(DType T) { return Types[unsigned(T)].Name; }
 
 std::optional<DType> weft::parseDType(llvm::StringRef Name) {

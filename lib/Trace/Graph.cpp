@@ -69,41 +69,32 @@ std::vector<std::string> Graph::valueNames() const {
   return Result;
 }
 
+/// Visits every extent, offset and stride of \p G, which has \p Nodes.
+static void forEachExpr(auto &G, auto &Nodes, auto Visit) {
+  for (auto &N : Nodes) {
+    llvm::for_each(N.Extents, Visit);
+    llvm::for_each(N.Offsets, Visit);
+  }
+  for (auto &I : G.Inputs)
+    if (I.Strides)
+      llvm::for_each(*I.Strides, Visit);
+  for (auto &O : G.Outputs)
+    if (O.Strides)
+      llvm::for_each(*O.Strides, Visit);
+}
+
 Graph Graph::mapExprs(llvm::function_ref<Expr(const Expr &)> Map) const {
   Graph New = *this;
-  auto MapAll = [&](auto &List) {
-    for (Expr &E : List)
-      E = Map(E);
-  };
+  forEachExpr(New, New.Nodes, [&](Expr &E) { E = Map(E); });
   // Nodes that become equal stay apart, so that every value keeps its id.
   New.Numbering.clear();
-  for (auto [V, N] : llvm::enumerate(New.Nodes)) {
-    MapAll(N.Extents);
-    MapAll(N.Offsets);
+  for (auto [V, N] : llvm::enumerate(New.Nodes))
     New.Numbering.emplace(N.hash(), V);
-  }
-  for (Input &I : New.Inputs)
-    if (I.Strides)
-      MapAll(*I.Strides);
-  for (Output &O : New.Outputs)
-    if (O.Strides)
-      MapAll(*O.Strides);
   return New;
 }
 
 void Graph::forEachSymbol(llvm::function_ref<void(const Atom &)> Visit) const {
-  auto VisitAll = [&](ArrayRef<Expr> List) {
-    for (const Expr &E : List)
-      E.forEachSymbol(Visit);
-  };
-  for (const Node &N : Nodes) {
-    VisitAll(N.Extents);
-    VisitAll(N.Offsets);
-  }
-  for (const Input &I : Inputs)
-    VisitAll(I.Strides.value_or(Shape()));
-  for (const Output &O : Outputs)
-    VisitAll(O.Strides.value_or(Shape()));
+  forEachExpr(*this, Nodes, [&](const Expr &E) { E.forEachSymbol(Visit); });
   for (const Condition &C : Requirements)
     C.Value.forEachSymbol(Visit);
 }

@@ -69,11 +69,6 @@ std::pair<Wide, Wide> trace::rangeOf(DType T) {
   return {Least, Least + Count - 1};
 }
 
-unsigned trace::precisionOf(DType T) {
-  static constexpr unsigned Bits[] = {4, 3, 11, 8, 24, 53};
-  return Bits[unsigned(T) - unsigned(DType::F8E4M3)];
-}
-
 Wide trace::toWhole(uint64_t Bits, DType T) {
   unsigned Unused = 64 - sizeOf(T) * 8;
   return isSigned(T) ? Wide(int64_t(Bits << Unused) >> Unused) : Wide(Bits);

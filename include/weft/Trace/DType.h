@@ -34,6 +34,8 @@ constexpr DType computeType(DType T) {
   return isFloat(T) && T < DType::F32 ? DType::F32 : T;
 }
 unsigned sizeOf(DType T);
+/// The significant bits of a float type.
+unsigned precisionOf(DType T);
 llvm::StringRef nameOf(DType T);
 std::optional<DType> parseDType(llvm::StringRef Name);
 

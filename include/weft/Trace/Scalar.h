@@ -38,8 +38,6 @@ double roundTo(double Value, DType T);
 
 /// The least and the greatest value of a type that is not a float.
 std::pair<Wide, Wide> rangeOf(DType T);
-/// The significant bits of a float type.
-unsigned precisionOf(DType T);
 
 /// Element \p I of an array whose elements have \p Width bytes.
 inline uint64_t loadBits(const void *Data, int64_t I, unsigned Width) {
