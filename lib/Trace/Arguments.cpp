@@ -25,6 +25,20 @@ Argument weft::listArgument(std::vector<Argument> Items) {
   return {.Kind = Argument::List, .Items = std::move(Items)};
 }
 
+Operand trace::listOf(ArrayRef<Operand> Items) {
+  return listArgument({Items.begin(), Items.end()});
+}
+
+size_t trace::choose(Composer &C, StringRef Parameter, StringRef Word,
+                     ArrayRef<StringRef> Names) {
+  const StringRef *Found = llvm::find(Names, Word);
+  if (Found != Names.end())
+    return Found - Names.begin();
+  C.fail("'" + Parameter + "' takes one of " + llvm::join(Names, ", ") +
+         suggest(Word, Names));
+  return 0;
+}
+
 /// Fails unless \p Fits.
 static bool expect(Composer &C, bool Fits, const Argument &A, StringRef Name,
                    StringRef Wanted) {

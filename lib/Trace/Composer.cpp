@@ -104,7 +104,7 @@ bool Composer::proves(const Expr &E) const {
   };
   if (E.min() >= 0)
     return true;
-  Expr Refined = facts().refine(E);
+  Expr Refined = (NewFacts ? *NewFacts : Facts).refine(E);
   return Proves(Refined) || (Refined != E && Proves(E));
 }
 
@@ -332,13 +332,11 @@ Tensor Composer::expand(const Tensor &X, ArrayRef<Expr> Extents) {
     Into = From == 1 ? From : To;
   }
   Tensor Y = X;
-  if (Padded != X.Extents)
-    Y = add({Op::Pad,
-             X.Type,
-             Padded,
-             {X.Id, convert(0, X.Type, {}).Id},
-             {},
-             SmallVector<Expr, 0>(X.rank())});
+  if (Padded != X.Extents) {
+    Node N{Op::Pad, X.Type, Padded, {X.Id, convert(0, X.Type, {}).Id}};
+    N.Offsets.resize(X.rank());
+    Y = add(std::move(N));
+  }
   Y = reshape(Y, Aligned);
   if (ArrayRef(Aligned) == Extents)
     return Y;
@@ -367,12 +365,9 @@ Tensor Composer::slice(const Tensor &X, ArrayRef<Expr> Offsets,
     require(Condition::lessEqual(0, First), Outside);
     require(Condition::less(Last, X.Extents[D]), Outside);
   }
-  return add({Op::Slice,
-              X.Type,
-              Shape(Extents),
-              {X.Id},
-              AxisList(Steps),
-              SmallVector<Expr, 0>(Offsets)});
+  Node N{Op::Slice, X.Type, Shape(Extents), {X.Id}, AxisList(Steps)};
+  N.Offsets.assign(Offsets);
+  return add(std::move(N));
 }
 
 Tensor Composer::sliceAxis(const Tensor &X, unsigned Axis, const Expr &Offset,

@@ -45,6 +45,11 @@ public:
     return V < G.size() ? G[V] : Pending[V - G.size()];
   }
   void fail(const Twine &Message, ErrorCode Code = ErrorCode::InvalidProgram);
+  /// Fails, and gives a rule something to return.
+  Tensor reject(const Twine &Message) {
+    fail(Message);
+    return {};
+  }
   bool failed() const { return Failure.has_value(); }
   /// Adds what \p Result needs to the graph. \p Subject starts any message.
   Expected<Argument> commit(Argument Result, StringRef Subject);
@@ -114,7 +119,6 @@ private:
   std::optional<Operand> foldSizes(Op Opcode, ArrayRef<Operand> Operands);
   std::optional<Operand> fold(Op Opcode, DType Type,
                               ArrayRef<Operand> Operands);
-  const Guards &facts() const { return NewFacts ? *NewFacts : Facts; }
 
   Graph &G;
   Guards &Facts;

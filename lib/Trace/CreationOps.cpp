@@ -1,6 +1,5 @@
 //===- CreationOps.cpp - Ops that make tensors from nothing ---------------===//
 #include "OpTable.h"
-#include "weft/Trace/Scalar.h"
 #include <cmath>
 #include <numbers>
 
@@ -47,10 +46,8 @@ static Tensor arange(Composer &C, Operand Start, std::optional<Operand> End,
   };
   bool Real = IsReal(Start) || IsReal(Stop) || IsReal(Step);
   DType Type = Wanted.value_or(Real ? DType::F32 : DType::I64);
-  if (Step.constant().value_or(0) == 0) {
-    C.fail("the step must be a constant other than 0");
-    return {};
-  }
+  if (Step.constant().value_or(0) == 0)
+    return C.reject("the step must be a constant other than 0");
 
   Expr Count;
   if (Real) {

@@ -51,12 +51,8 @@ template <Op Opcode> static Operand swapped(Composer &C, Operand A, Operand B) {
   return C.evaluate(Opcode, {B, A});
 }
 
-static Tensor truth(Composer &C, const Tensor &X) {
-  return C.cast(X, DType::Bool);
-}
-
 template <Op Opcode> static Tensor logical(Composer &C, Tensor A, Tensor B) {
-  return C.apply(Opcode, {truth(C, A), truth(C, B)});
+  return C.apply(Opcode, {C.cast(A, DType::Bool), C.cast(B, DType::Bool)});
 }
 
 static Tensor isNaN(Composer &C, Tensor X) {
@@ -174,10 +170,8 @@ static Tensor view(Composer &C, Tensor X, DType Type) {
   int From = sizeOf(X.Type), To = sizeOf(Type);
   if (From == To && X.Type != DType::Bool && Type != DType::Bool)
     return As(X, Type);
-  if (From != To && !X.rank()) {
-    C.fail("types of different widths need an axis to resize");
-    return {};
-  }
+  if (From != To && !X.rank())
+    return C.reject("types of different widths need an axis to resize");
   Tensor Bits = As(X, bitsOf(X.Type));
   if (From > To) {
     Shape Extents = X.Extents;
@@ -214,15 +208,12 @@ static Tensor custom(Composer &C, std::string Name,
   uint64_t Position = llvm::find(Names, Name) - Names.begin();
   if (Position == Names.size())
     C.fail("'" + Name + "' is not defined" + suggest(Name, Names));
-  if (Operands.empty()) {
-    C.fail("there must be an operand");
-    return {};
-  }
+  if (Operands.empty())
+    return C.reject("there must be an operand");
   Node N{.Opcode = Op::Custom,
          .Type = Type.value_or(Operands[0].Type),
+         .Extents = C.commonShape(llvm::to_vector_of<Operand>(Operands)),
          .Bits = Position};
-  for (const Tensor &X : Operands)
-    N.Extents = C.broadcastShapes(N.Extents, X.Extents);
   for (const Tensor &X : Operands)
     N.Operands.push_back(C.expand(X, N.Extents).Id);
   return C.add(std::move(N));
@@ -232,7 +223,7 @@ static Tensor where(Composer &C, Operand Test, Operand X, Operand Y) {
   return C.where(Test, X, Y);
 }
 static Tensor logicalNot(Composer &C, Tensor X) {
-  return C.apply(Op::Not, {truth(C, X)});
+  return C.apply(Op::Not, {C.cast(X, DType::Bool)});
 }
 static Operand relu(Composer &C, Operand X) {
   return C.evaluate(Op::Maximum, {X, 0});

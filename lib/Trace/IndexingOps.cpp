@@ -1,7 +1,5 @@
 //===- IndexingOps.cpp - Gathers and scatters -----------------------------===//
 #include "OpTable.h"
-#include "Syntax.h"
-#include "llvm/ADT/StringExtras.h"
 #include <cmath>
 
 using namespace weft;
@@ -26,13 +24,10 @@ static Tensor wrapIndex(Composer &C, Tensor Index, Expr Extent, bool Wrap) {
     C.fail("indices must be integers, not " + nameOf(Index.Type) +
            (Index.Type == DType::Bool ? "; apply a mask with where" : ""));
   C.requireExtents(Extent);
-  return C.add({Op::WrapIndex,
-                DType::I64,
-                Index.Extents,
-                {Index.Id},
-                {},
-                {Extent},
-                Wrap});
+  Node N{Op::WrapIndex, DType::I64, Index.Extents, {Index.Id}};
+  N.Offsets = {Extent};
+  N.Bits = Wrap;
+  return C.add(std::move(N));
 }
 
 static Node indexedNode(Composer &C, Node N, const Selection &S) {
@@ -207,9 +202,7 @@ static void resolveCollisions(Composer &C, const Tensor &X, Tensor &Updates,
     Extents.erase(Extents.begin() + S.First + 1, Extents.begin() + S.End);
     return C.reshape(T, Extents);
   };
-  Shape Common;
-  for (const Tensor &Index : S.Indices)
-    Common = C.broadcastShapes(Common, Index.Extents);
+  Shape Common = C.commonShape(llvm::to_vector_of<Operand>(S.Indices));
   for (auto [Extent, Wanted] : llvm::zip_equal(Common, S.Extents))
     Extent = Extent == 1 ? Extent : Wanted;
   for (Tensor &Index : S.Indices)
@@ -230,13 +223,9 @@ static Tensor put(Composer &C, const Tensor &X, Selection S,
                   const Operand &Values, StringRef How, bool Unique) {
   auto Names =
       llvm::to_vector_of<StringRef>(llvm::make_first_range(ScatterOps));
-  size_t Choice = llvm::find(Names, How) - Names.begin();
-  if (Choice == Names.size())
-    C.fail("'op' takes one of " + llvm::join(Names, ", ") +
-           suggest(How, Names));
+  Combiner Combine = ScatterOps[choose(C, "op", How, Names)].second;
   if (C.failed())
     return X;
-  Combiner Combine = ScatterOps[Choice].second;
   // Atomic operations need 4 or 8 bytes.
   DType Type = Combine == Combiner::Replace || sizeOf(X.Type) >= 4 ? X.Type
                : isFloat(X.Type)                                   ? DType::F32

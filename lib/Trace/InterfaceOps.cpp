@@ -5,10 +5,7 @@ using namespace weft;
 using namespace weft::trace;
 
 static Argument sizeList(ArrayRef<Expr> Sizes) {
-  Argument List = listArgument({});
-  for (const Expr &E : Sizes)
-    List.Items.push_back(integerArgument(E));
-  return List;
+  return listOf(llvm::to_vector_of<Operand>(Sizes));
 }
 
 static Operand shapeOf(Composer &, Tensor X) { return sizeList(X.Extents); }

@@ -51,6 +51,14 @@ Tensor matmul(Composer &C, Tensor A, Tensor B, std::optional<DType> Wanted);
 Shape stridesInOrder(Composer &C, ArrayRef<Expr> Extents,
                      ArrayRef<int64_t> Order);
 
+/// The result of an op that gives several tensors or sizes.
+Operand listOf(ArrayRef<Operand> Items);
+
+/// The position in \p Names of \p Word, the argument of \p Parameter. Fails and
+/// gives 0 if it is not there.
+size_t choose(Composer &C, StringRef Parameter, StringRef Word,
+              ArrayRef<StringRef> Names);
+
 /// Each reads the argument \p A of the parameter \p Name, or fails.
 void read(Composer &C, const Argument &A, StringRef Name, Argument &Into);
 void read(Composer &C, const Argument &A, StringRef Name, Operand &Into);

@@ -150,11 +150,8 @@ std::string Printer::nodeText(const Node &N) const {
       N.Operands.empty() ? StringRef() : StringRef(Names[N.Operands[0]]);
   StringRef Type = nameOf(N.Type);
   auto Call = [&](const auto &...Arguments) {
-    std::string Text;
-    llvm::raw_string_ostream Out(Text);
-    llvm::ListSeparator Comma;
-    ((Out << Comma << Arguments), ...);
-    return nameOf(N.Opcode).str() + "(" + Text + ")";
+    SmallVector<std::string> Texts = {Twine(Arguments).str()...};
+    return nameOf(N.Opcode).str() + "(" + llvm::join(Texts, ", ") + ")";
   };
   switch (N.Opcode) {
   case Op::Cast:

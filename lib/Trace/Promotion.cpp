@@ -85,31 +85,18 @@ Tensor Composer::where(const Operand &Test, const Operand &Then,
 std::optional<Operand> Composer::foldSizes(Op Opcode,
                                            ArrayRef<Operand> Operands) {
   const Expr &A = Operands.front().Number, &B = Operands.back().Number;
-  switch (Opcode) {
-  case Op::Equal:
-  case Op::NotEqual:
-  case Op::Less:
-  case Op::LessEqual: {
-    Operand Result;
-    Result.Kind = Argument::Test;
-    Result.Holds = Opcode == Op::Less        ? Condition::less(A, B)
-                   : Opcode == Op::LessEqual ? Condition::lessEqual(A, B)
-                   : Opcode == Op::Equal     ? Condition::equal(A, B)
-                                             : !Condition::equal(A, B);
-    checkSize(Result.Holds.Value);
-    return Result;
+  if (typeRuleOf(Opcode) == TypeRule::Compare) {
+    Condition Holds = Opcode == Op::Less        ? Condition::less(A, B)
+                      : Opcode == Op::LessEqual ? Condition::lessEqual(A, B)
+                      : Opcode == Op::Equal     ? Condition::equal(A, B)
+                                                : !Condition::equal(A, B);
+    checkSize(Holds.Value);
+    return Argument{.Kind = Argument::Test, .Holds = Holds};
   }
-  case Op::Div:
+  if (Opcode == Op::Div)
     Opcode = Op::FloorDiv;
-    [[fallthrough]];
-  case Op::FloorDiv:
-  case Op::Remainder:
-    if (B == 0)
-      fail("division of integers by zero");
-    break;
-  default:
-    break;
-  }
+  if ((Opcode == Op::FloorDiv || Opcode == Op::Remainder) && B == 0)
+    fail("division of integers by zero");
 
   if (A.isConstant() && B.isConstant()) {
     if (typeRuleOf(Opcode) == TypeRule::Float ||

@@ -122,8 +122,7 @@ static Operand varianceAndMean(Composer &C, Tensor X, Axes Axis, bool KeepDims,
     Mean = C.convert(double(NAN), Mean.Type, Mean.Extents);
   else if (!C.proves(Count - 1))
     Mean = C.where(C.evaluate(Op::Equal, {Count, 0}), double(NAN), Mean);
-  return listArgument({Operand(C.cast(Variance, floatType(X))),
-                       Operand(C.cast(Mean, floatType(X)))});
+  return listOf({C.cast(Variance, floatType(X)), C.cast(Mean, floatType(X))});
 }
 
 static Operand normalize(Composer &C, Tensor X, Axes Axis, Operand Epsilon,
@@ -138,8 +137,7 @@ static Operand normalize(Composer &C, Tensor X, Axes Axis, Operand Epsilon,
     Mean = C.convert(0, X.Type, Variance.Extents);
   }
   Tensor Scale = C.apply(Op::Rsqrt, {C.apply(Op::Add, {Variance, Epsilon})});
-  return listArgument(
-      {Operand(C.apply(Op::Mul, {X, Scale})), Operand(Mean), Operand(Scale)});
+  return listOf({C.apply(Op::Mul, {X, Scale}), Mean, Scale});
 }
 
 template <bool Log> static Tensor softmax(Composer &C, Tensor X, Axes Axis) {
@@ -185,9 +183,7 @@ static Tensor checkState(Composer &C, Combiner Combine,
     C.fail(nameOf(Combine) + " has no component " + Twine(Component));
   if (C.failed())
     return {};
-  Shape Extents;
-  for (const Tensor &X : State)
-    Extents = C.broadcastShapes(Extents, X.Extents);
+  Shape Extents = C.commonShape(llvm::to_vector_of<Operand>(State));
   for (Tensor &X : State) {
     X = C.expand(X, Extents);
     if (Combine >= Combiner::Moments &&
@@ -245,10 +241,8 @@ Tensor trace::matmul(Composer &C, Tensor A, Tensor B,
     return "shapes " + shapeText(A.Extents) + " and " + shapeText(B.Extents) +
            " do not multiply";
   };
-  if (!A.rank() || !B.rank()) {
-    C.fail(Misfit());
-    return A;
-  }
+  if (!A.rank() || !B.rank())
+    return C.reject(Misfit());
   DType Type = Wanted ? *Wanted : C.promote({A, B});
   // No instruction takes other integers, so those are a plain sum at once.
   bool Bytes = Type == DType::I32 && A.Type == DType::I8 && B.Type == DType::I8;

@@ -2,8 +2,6 @@
 // A sample is a weighted sum of taps. A tap with a weight of zero still counts,
 // so an infinite element spreads as it does in the hosts' own kernels.
 #include "OpTable.h"
-#include "Syntax.h"
-#include "llvm/ADT/StringExtras.h"
 
 using namespace weft;
 using namespace weft::trace;
@@ -47,24 +45,13 @@ private:
 };
 } // namespace
 
-template <typename Enum>
-static Enum choose(Composer &C, StringRef Parameter, StringRef Word,
-                   ArrayRef<StringRef> Names) {
-  const StringRef *Found = llvm::find(Names, Word);
-  if (Found != Names.end())
-    return Enum(Found - Names.begin());
-  C.fail("'" + Parameter + "' takes one of " + llvm::join(Names, ", ") +
-         suggest(Word, Names));
-  return {};
-}
-
 Sampling::Sampling(Composer &C, DType Elements, ArrayRef<Expr> Source,
                    const PlaceList &Places, StringRef ModeName,
                    StringRef EdgeName, const std::optional<Operand> &CubicSlope)
     : Extents(Source.size(), 1), Axes(axisRange(0, Source.size())),
       Type(computeType(Elements)), C(C),
-      Kind(choose<Mode>(C, "mode", ModeName, SamplingModes)),
-      Outside(choose<Edge>(C, "edge", EdgeName, SamplingEdges)) {
+      Kind(Mode(choose(C, "mode", ModeName, SamplingModes))),
+      Outside(Edge(choose(C, "edge", EdgeName, SamplingEdges))) {
   if (CubicSlope && !CubicSlope->constant())
     C.fail("'slope' must be a constant");
   else if (CubicSlope)

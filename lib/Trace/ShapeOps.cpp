@@ -90,10 +90,8 @@ static Tensor swapAxes(Composer &C, Tensor X, int64_t First, int64_t Second) {
 static Tensor moveAxis(Composer &C, Tensor X, AxisList From, AxisList To) {
   From = C.axes(From, X.rank());
   To = C.axes(To, X.rank());
-  if (From.size() != To.size()) {
-    C.fail("there must be as many destinations as sources");
-    return {};
-  }
+  if (From.size() != To.size())
+    return C.reject("there must be as many destinations as sources");
   AxisList Axes(X.rank(), -1);
   for (auto [Source, Destination] : llvm::zip_equal(From, To))
     Axes[Destination] = Source;
@@ -212,7 +210,7 @@ static Operand subscript(Composer &C, Argument Of, std::vector<Argument> Key) {
   Shape Offsets(X.rank()), Counts = X.Extents, Extents;
   AxisList Steps(X.rank(), 1);
   std::vector<std::optional<Tensor>> Indices;
-  bool Sliced = false, Indexed = false;
+  bool Sliced = false;
   unsigned D = 0;
   for (const Argument &Item : Key) {
     if (C.failed())
@@ -226,7 +224,6 @@ static Operand subscript(Composer &C, Argument Of, std::vector<Argument> Key) {
       Indices.resize(Extents.size());
       read(C, Item, "key", Indices.emplace_back());
       Extents.push_back(Counts[D++]);
-      Indexed = true;
     } else if (Item.Kind == Argument::List && Item.Items.size() == 3) {
       Range R = clampRange(C, X.Extents[D], Item.Items[0], Item.Items[1],
                            Item.Items[2]);
@@ -251,10 +248,10 @@ static Operand subscript(Composer &C, Argument Of, std::vector<Argument> Key) {
   }
   if (C.failed())
     return {};
-  if (Sliced || (!Indexed && Extents == Counts))
+  if (Sliced || (Indices.empty() && Extents == Counts))
     X = C.slice(X, Offsets, Steps, Counts);
   X = C.reshape(X, Extents);
-  return Indexed ? index(C, X, Indices, /*Wrap=*/true) : X;
+  return Indices.empty() ? X : index(C, X, Indices, /*Wrap=*/true);
 }
 
 static Operand split(Composer &C, Tensor X, Argument At, int64_t Axis) {
@@ -262,29 +259,26 @@ static Operand split(Composer &C, Tensor X, Argument At, int64_t Axis) {
   if (C.failed())
     return {};
   const Expr &Extent = X.Extents[D];
-  std::vector<Argument> Pieces;
+  std::vector<Operand> Pieces;
   if (At.Kind == Argument::List) {
     At.Items.emplace_back();
     for (Argument Start; const Argument &Stop : At.Items) {
       Range R = clampRange(C, Extent, std::exchange(Start, Stop), Stop, {});
-      Pieces.push_back(Operand(C.sliceAxis(X, D, R.Offset, R.Count)));
+      Pieces.push_back(C.sliceAxis(X, D, R.Offset, R.Count));
     }
-    return listArgument(std::move(Pieces));
+    return listOf(Pieces);
   }
   int64_t Count = 0;
   read(C, At, "indices_or_sections", Count);
-  if (Count < 1 || Count > limits::ListItems) {
-    C.fail("the number of sections must be from 1 to " +
-           Twine(limits::ListItems));
-    return {};
-  }
+  if (Count < 1 || Count > limits::ListItems)
+    return C.reject("the number of sections must be from 1 to " +
+                    Twine(limits::ListItems));
   C.require(Condition::equal(Extent % Count, 0), [&] {
     return Extent.str() + " is no multiple of " + std::to_string(Count);
   });
   for (int64_t I = 0; I < Count && !C.failed(); ++I)
-    Pieces.push_back(
-        Operand(C.sliceAxis(X, D, Extent / Count * I, Extent / Count)));
-  return listArgument(std::move(Pieces));
+    Pieces.push_back(C.sliceAxis(X, D, Extent / Count * I, Extent / Count));
+  return listOf(Pieces);
 }
 
 static Tensor flip(Composer &C, Tensor X, std::optional<AxisList> Axes) {
@@ -307,11 +301,9 @@ static Tensor pad(Composer &C, Tensor X, Argument Widths, Operand Fill) {
     Pairs.assign(X.rank(), Shape(Pairs[0]));
   if (Pairs.size() != X.rank() || llvm::any_of(Pairs, [](const Shape &P) {
         return P.empty() || P.size() > 2;
-      })) {
-    C.fail("'pad_width' needs [before, after] for each of the " +
-           Twine(X.rank()) + " axes");
-    return X;
-  }
+      }))
+    return C.reject("'pad_width' needs [before, after] for each of the " +
+                    Twine(X.rank()) + " axes");
   if (Fill.Kind == Argument::Tensor && C[Fill.Value].rank())
     C.fail("'constant_values' must have rank 0");
   Node N{Op::Pad, X.Type, {}, {X.Id, C.convert(Fill, X.Type, {}).Id}};
@@ -383,14 +375,12 @@ static Tensor sliceScatter(Composer &C, Tensor X, Operand Values, int64_t Axis,
 
 Tensor trace::concatenate(Composer &C, std::vector<Tensor> Arrays,
                           int64_t Axis) {
-  if (Arrays.empty()) {
-    C.fail("there must be a tensor to concatenate");
-    return {};
-  }
+  if (Arrays.empty())
+    return C.reject("there must be a tensor to concatenate");
   const Tensor &First = Arrays[0];
   unsigned D = C.axis(Axis, First.rank());
   Node N{Op::Concatenate,
-         C.promote(std::vector<Operand>(Arrays.begin(), Arrays.end())),
+         C.promote(llvm::to_vector_of<Operand>(Arrays)),
          First.Extents,
          {},
          {D}};
@@ -466,10 +456,9 @@ static Tensor repeat(Composer &C, Tensor X, Expr Times,
 
 template <bool Lower>
 static Tensor triangle(Composer &C, Tensor X, Expr Diagonal) {
-  if (X.rank() < 2) {
-    C.fail("shape " + shapeText(X.Extents) + " has no rows and columns");
-    return X;
-  }
+  if (X.rank() < 2)
+    return C.reject("shape " + shapeText(X.Extents) +
+                    " has no rows and columns");
   const Expr &Rows = X.Extents[X.rank() - 2], &Columns = X.Extents.back();
   DType Type = C.indexType(Rows + Columns + maximum(Diagonal, -Diagonal));
   Tensor Edge = C.iota(Rows, Type, 0, 2), Column = C.iota(Columns, Type, 1, 2);

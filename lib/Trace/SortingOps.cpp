@@ -17,14 +17,11 @@ static Tensor partialSort(Composer &C, Tensor X, Expr Count, int64_t Axis,
     C.require(Condition::lessEqual(0, Count), Misfit);
     C.require(Condition::lessEqual(Count, X.Extents[D]), Misfit);
   }
-  return C.add({Op::Sort,
-                Indices ? DType::I64 : X.Type,
-                X.Extents,
-                {X.Id},
-                {D},
-                {Count},
-                Indices,
-                Descending ? Combiner::Max : Combiner::Min});
+  Node N{Op::Sort, Indices ? DType::I64 : X.Type, X.Extents, {X.Id}, {D}};
+  N.Offsets = {Count};
+  N.Bits = Indices;
+  N.Combine = Descending ? Combiner::Max : Combiner::Min;
+  return C.add(std::move(N));
 }
 
 template <bool Indices>
@@ -36,14 +33,13 @@ static Tensor sortAll(Composer &C, Tensor X, int64_t Axis, bool Descending) {
 
 static Operand topK(Composer &C, Tensor X, Expr Count, int64_t Axis,
                     bool Largest) {
-  std::vector<Argument> Results;
+  std::vector<Operand> Results;
   for (bool Indices : {false, true}) {
     Tensor Sorted = partialSort(C, X, Count, Axis, Largest, Indices);
     if (!C.failed())
-      Results.push_back(
-          Operand(C.sliceAxis(Sorted, C.axis(Axis, X.rank()), 0, Count)));
+      Results.push_back(C.sliceAxis(Sorted, C.axis(Axis, X.rank()), 0, Count));
   }
-  return listArgument(std::move(Results));
+  return listOf(Results);
 }
 
 static constexpr OpInfo Ops[] = {

@@ -265,10 +265,9 @@ static Operand maxPool(Composer &C, Tensor X, Shape Sizes, Shape Strides,
     Tensor Places =
         C.expand(fillPadding(C, Place, W, INT32_MAX), Terms.Extents);
     AxisList Over = axisRange(X.rank(), Terms.rank());
-    return listArgument(
-        {Operand(C.reduce(Combiner::Max, Terms, Over, false, X.Type)),
-         Operand(C.reduce(Combiner::ArgMax, {Terms, Places}, Over, false,
-                          DType::I32, 1))});
+    return listOf({C.reduce(Combiner::Max, Terms, Over, false, X.Type),
+                   C.reduce(Combiner::ArgMax, {Terms, Places}, Over, false,
+                            DType::I32, 1)});
   }
 
   // Until a greater one comes, the maximum is the first that is not padding.
@@ -280,7 +279,7 @@ static Operand maxPool(Composer &C, Tensor X, Shape Sizes, Shape Strides,
     Place = C.where(Wins, C.convert(Here, DType::I32, {}), Place);
     Best = C.apply(Op::Maximum, {Best, Y});
   });
-  return listArgument({Operand(Best), Operand(Place)});
+  return listOf({Best, Place});
 }
 
 static Tensor windowCounts(Composer &C, Shape Extents, Shape Sizes,
@@ -307,10 +306,8 @@ static Tensor convolution(Composer &C, Tensor X, Tensor Weight, Shape Strides,
     return "weights of shape " + shapeText(Weight.Extents) + " in " +
            Groups.str() + " groups do not fit shape " + shapeText(X.Extents);
   };
-  if (X.rank() < 3 || Weight.rank() != X.rank() || Groups.max() < 1) {
-    C.fail(Misfit());
-    return X;
-  }
+  if (X.rank() < 3 || Weight.rank() != X.rank() || Groups.max() < 1)
+    return C.reject(Misfit());
   Expr Batch = X.Extents[0], Outputs = Weight.Extents[0],
        Inputs = Weight.Extents[1];
   C.require(Condition::less(0, Groups), Misfit);
