@@ -15,8 +15,7 @@ static void padOperands(GraphRewriter &R, Node &N, const Guards &Sizes) {
     DType Type = computeType(R.G[V].Type);
     if (Type != R.G[V].Type)
       V = R.cast(V, Type);
-    uint64_t Identity = identityBits(N.Combine, Component, Type);
-    V = R.pad(V, R.constant(Type, {}, Identity), Padded);
+    V = R.pad(V, R.identity(N.Combine, Type, {}, Component), Padded);
   }
 }
 

@@ -55,16 +55,11 @@ struct Assigner : GraphRewriter {
   /// Whether they have cut the rows of one whose right operand is the larger.
   bool CutFewRows = false;
 
-  ValueId number(double Value, DType Type, const Shape &Extents) {
-    return constant(Type, Extents, encodeFloat(Value, Type));
-  }
-
   std::optional<double> workOfEpilogue(ValueId V) const;
   MatmulSize sizeOfMatmul(ValueId V) const;
   ValueId cut(ValueId V, const Range &R);
   ValueId resize(ValueId V, const Range &R, bool Below, unsigned Depth = 0);
   std::optional<ValueId> pushSlice(ValueId V, ArrayRef<double> Sliced);
-  ValueId findRowStatistic(ValueId V, Combiner Combine, ValueId Of) const;
   std::optional<SoftmaxWeights> matchSoftmax(ValueId V) const;
   ValueId maskPadding(ValueId Scores, const Expr &Length);
   ChunkedWeights weighChunks(const SoftmaxWeights &W, ValueId Scores,
@@ -261,14 +256,6 @@ std::optional<ValueId> Assigner::pushSlice(ValueId V, ArrayRef<double> Sliced) {
   return Pushed;
 }
 
-/// The reduction of \p Of over the last axis that \p V repeats along that axis,
-/// or NoValue if there is none or \p V has other uses.
-ValueId Assigner::findRowStatistic(ValueId V, Combiner Combine,
-                                   ValueId Of) const {
-  return Uses[V] > 1 ? NoValue
-                     : findStatistic(Old, V, Combine, Of, {Old[Of].rank() - 1});
-}
-
 std::optional<SoftmaxWeights> Assigner::matchSoftmax(ValueId V) const {
   SoftmaxWeights W;
   for (; Old[V].Opcode != Op::Div; V = Old[V].Operands[0]) {
@@ -291,10 +278,12 @@ std::optional<SoftmaxWeights> Assigner::matchSoftmax(ValueId V) const {
   if (Old[Shifted].Opcode != Op::Sub || Uses[Shifted] > 1)
     return std::nullopt;
   W.Scores = Old[Shifted].Operands[0];
-  W.Statistics = {
-      findRowStatistic(Old[Shifted].Operands[1], Combiner::Max, W.Scores),
-      findRowStatistic(Old[V].Operands[1], Combiner::Sum, Exp)};
-  if (Uses[W.Scores] != 2 || llvm::is_contained(W.Statistics, NoValue))
+  ValueId Top = Old[Shifted].Operands[1], Mass = Old[V].Operands[1];
+  AxisList Row = {Old[V].rank() - 1};
+  W.Statistics = {findStatistic(Old, Top, Combiner::Max, W.Scores, Row),
+                  findStatistic(Old, Mass, Combiner::Sum, Exp, Row)};
+  if (Uses[W.Scores] != 2 || Uses[Top] > 1 || Uses[Mass] > 1 ||
+      llvm::is_contained(W.Statistics, NoValue))
     return std::nullopt;
   return W;
 }
@@ -386,10 +375,9 @@ std::optional<ChunkedWeights> Assigner::chunkSoftmax(ValueId V,
 
   ValueId Scores = maskPadding(PadScores(), Depth);
   for (ValueId View : W.Views) {
-    Shape Extents = Old[View].Extents;
-    Extents.back() = Padded;
-    Scores = G.add(
-        {Old[View].Opcode, G[Scores].Type, Extents, {Scores}, Old[View].Axes});
+    Node Longer = Old[View];
+    Longer.Extents.back() = Padded;
+    Scores = applyView(Longer, Scores);
   }
   return weighChunks(W, Scores, Chunk);
 }

@@ -49,8 +49,7 @@ std::optional<Graph> weft::padReductions(const Graph &Old) {
     };
     if (Terms.Extents != Most && llvm::all_of(N.Axes, IsNear)) {
       DType State = computeType(Terms.Type);
-      ValueId Identity =
-          R.constant(State, {}, identityBits(N.Combine, 0, State));
+      ValueId Identity = R.identity(N.Combine, State);
       N.Operands[0] = R.pad(R.cast(N.Operands[0], State), Identity, Most);
       Changed = true;
     }

@@ -47,7 +47,7 @@ struct Simplifier : GraphRewriter {
   // SimplifyIndexing.cpp
   std::optional<ValueId> gatherRoll(const Node &N);
   Node followRanges(Node N) const;
-  std::optional<ValueId> foldScatter(const Node &N, bool IsOutput);
+  std::optional<ValueId> foldScatter(ValueId V, const Node &N);
   ValueId selectUpdates(const Node &N, ArrayRef<int64_t> Free);
   ValueId scatterToCopies(Node N, ArrayRef<int64_t> Free, int64_t Copies);
   std::optional<ValueId> overwriteSlice(const Output &O, ValueId Content);

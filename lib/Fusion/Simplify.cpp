@@ -15,10 +15,7 @@ static bool isLossless(DType From, DType To) {
 }
 
 static Expr reducedLength(const Graph &G, const Node &N) {
-  Expr Length = 1;
-  for (int64_t Axis : N.Axes)
-    Length = Length * G[N.Operands[0]].Extents[Axis];
-  return Length;
+  return product(extentsAlong(G[N.Operands[0]].Extents, N.Axes));
 }
 
 static bool isShortReduction(const Graph &G, const Node &N, int64_t MaxLength) {
@@ -36,9 +33,7 @@ size_t weft::countShortReductions(const Graph &G, int64_t MaxLength) {
 
 ValueId weft::findStatistic(const Graph &G, ValueId V, Combiner Combine,
                             ValueId Of, const AxisList &Axes) {
-  Shape Kept = G[Of].Extents;
-  for (int64_t Axis : Axes)
-    Kept[Axis] = 1;
+  Shape Kept = collapse(G[Of].Extents, Axes);
   if (G[V].Opcode != Op::Broadcast || G[V = G[V].Operands[0]].Extents != Kept)
     return NoValue;
   if (G[V].Opcode == Op::Reshape)
@@ -65,12 +60,10 @@ ValueId Simplifier::spread(ValueId V, ArrayRef<int64_t> Axes,
 }
 
 SmallVector<ValueId> Simplifier::unstack(ValueId V, ArrayRef<int64_t> Axes) {
-  Node One{
-      Op::Slice,         G[V].Type, G[V].Extents, {V}, AxisList(G[V].rank(), 1),
-      Shape(G[V].rank())};
-  Shape Lengths;
-  for (int64_t Axis : Axes)
-    Lengths.push_back(std::exchange(One.Extents[Axis], 1));
+  Shape Lengths = extentsAlong(G[V].Extents, Axes);
+  Node One{Op::Slice, G[V].Type, collapse(G[V].Extents, Axes), {V}};
+  One.Axes.assign(One.rank(), 1);
+  One.Offsets.resize(One.rank());
   SmallVector<ValueId> Slices;
   for (int64_t I : llvm::seq(product(Lengths).constant())) {
     for (auto [Axis, At] : llvm::zip_equal(Axes, unflatten(I, Lengths)))
@@ -119,12 +112,7 @@ std::optional<ValueId> Simplifier::foldView(Node N) {
       llvm::is_contained(N.Axes, -1) &&
       flipsScan(N, N.Operands[0], MaxFlipped)) {
     for (ValueId &Operand : From.Operands)
-      Operand = make({Op::Slice,
-                      G[Operand].Type,
-                      N.Extents,
-                      {Operand},
-                      N.Axes,
-                      N.Offsets});
+      Operand = applyView(N, Operand);
     if (From.Opcode == Op::Scan)
       From.Offsets.assign(!scansBackwards(From), -1);
     From.Extents = N.Extents;
@@ -211,11 +199,9 @@ std::optional<ValueId> Simplifier::divideByProducts(const Node &N) {
                               std::bit_cast<uint32_t>(X / Y))
       return std::nullopt;
   }
-  auto Full = [&](float Value) {
-    return constant(N.Type, N.Extents, encodeFloat(Value, N.Type));
-  };
-  ValueId Leading = map(Op::Mul, N.Type, {N.Operands[0], Full(High)});
-  return map(Op::Fma, N.Type, {N.Operands[0], Full(Low), Leading});
+  ValueId X = N.Operands[0];
+  ValueId Leading = map(Op::Mul, N.Type, {X, number(High, N.Type, N.Extents)});
+  return map(Op::Fma, N.Type, {X, number(Low, N.Type, N.Extents), Leading});
 }
 
 std::optional<ValueId> Simplifier::foldConcatenate(Node N) {
@@ -247,9 +233,7 @@ std::optional<ValueId> Simplifier::foldReduce(Node N) {
   ValueId Source = N.Operands[N.Bits];
   DType State = computeType(G[Source].Type);
   if (isEmpty(G[Source]))
-    return cast(
-        constant(State, N.Extents, identityBits(N.Combine, N.Bits, State)),
-        N.Type);
+    return cast(identity(N.Combine, State, N.Extents, N.Bits), N.Type);
   Expr Length = reducedLength(G, N);
   if (Length == 1 && !normalizes(N.Combine))
     return cast(reshape(Source, N.Extents), N.Type);
@@ -269,8 +253,7 @@ ValueId Simplifier::unrollReduction(const Node &N) {
   ValueId Source = N.Operands[0];
   DType State = computeType(G[Source].Type);
   SmallVector<ValueId> Terms = unstack(Source, N.Axes);
-  ValueId Total =
-      constant(State, G[Terms[0]].Extents, identityBits(N.Combine, 0, State));
+  ValueId Total = identity(N.Combine, State, G[Terms[0]].Extents);
   for (ValueId Term : Terms)
     Total = combine(N.Combine, Total, cast(Term, State));
   return reshape(cast(Total, N.Type), N.Extents);
@@ -287,7 +270,7 @@ std::optional<ValueId> Simplifier::mergeMaxAndSum(const Node &N) {
   ValueId X = Sub.Operands[0];
   if (findStatistic(G, Sub.Operands[1], Combiner::Max, X, N.Axes) == NoValue)
     return std::nullopt;
-  ValueId Ones = constant(Exp.Type, Exp.Extents, encodeFloat(1, Exp.Type));
+  ValueId Ones = number(1, Exp.Type, Exp.Extents);
   return reduce(Combiner::MaxSumExp, N.Type, N.Extents, {X, Ones}, N.Axes,
                 /*Component=*/1);
 }
@@ -302,7 +285,7 @@ std::optional<ValueId> Simplifier::splitScan(const Node &N) {
       Sizes.hint(product(N.Extents)) >= EnoughLines * Sizes.hint(Length))
     return std::nullopt;
   DType Type = computeType(G[N.Operands[0]].Type);
-  ValueId Identity = constant(Type, {}, identityBits(N.Combine, 0, Type));
+  ValueId Identity = identity(N.Combine, Type);
   Shape Flat = N.Extents, Tiled = N.Extents;
   Flat[Axis] = Chunks * Chunk;
   Tiled[Axis] = Chunks;
@@ -334,10 +317,8 @@ std::optional<ValueId> Simplifier::shortenScan(ValueId V) {
   if (Scan.Operands.size() > 1 || scansBackwards(Scan) ||
       Slice.Offsets[Axis] != 0 || Slice.Axes[Axis] != 1)
     return std::nullopt;
-  Slice.Operands = {Map[Scan.Operands[0]]};
-  Slice.Type = G[Slice.Operands[0]].Type;
   Scan.Extents = Slice.Extents;
-  Scan.Operands = {make(std::move(Slice))};
+  Scan.Operands = {applyView(Slice, Map[Scan.Operands[0]])};
   return make(std::move(Scan));
 }
 
@@ -415,10 +396,6 @@ Graph Simplifier::run(bool Pair) {
                                 Old[N.Operands[1]].Opcode == Op::Constant)
       Ones[{N.Operands[0], N.Axes}] = N.Operands[1];
 
-  llvm::DenseSet<ValueId> Returned(
-      llvm::from_range,
-      llvm::map_range(Old.Outputs, std::mem_fn(&Output::Value)));
-
   for (const Input &I : Old.Inputs)
     Map[I.Value] = G.add(Old[I.Value]);
   return rewrite([&](ValueId V, Node N) {
@@ -437,9 +414,8 @@ Graph Simplifier::run(bool Pair) {
     if ((N.Opcode == Op::Gather || N.Opcode == Op::Scatter) &&
         !Options.Scheduled)
       N = followRanges(std::move(N));
-    std::optional<ValueId> Merged = N.Opcode == Op::Scatter
-                                        ? foldScatter(N, Returned.contains(V))
-                                        : shortenScan(V);
+    std::optional<ValueId> Merged =
+        N.Opcode == Op::Scatter ? foldScatter(V, N) : shortenScan(V);
     if (!Merged && Pair)
       Merged = pairProductWithSum(V);
     ValueId New = Merged ? *Merged : make(std::move(N));

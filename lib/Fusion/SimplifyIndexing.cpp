@@ -97,9 +97,7 @@ ValueId Simplifier::selectUpdates(const Node &N, ArrayRef<int64_t> Free) {
 ValueId Simplifier::scatterToCopies(Node N, ArrayRef<int64_t> Free,
                                     int64_t Copies) {
   Node Target = N;
-  Shape All = G[N.Operands[1]].Extents,
-        Lengths =
-            llvm::map_to_vector<4>(Free, [&](int64_t D) { return All[D]; });
+  Shape All = G[N.Operands[1]].Extents, Lengths = extentsAlong(All, Free);
   ValueId Places = iota(product(Lengths));
   ValueId Turn =
       map(Op::Remainder, DType::I64,
@@ -114,19 +112,19 @@ ValueId Simplifier::scatterToCopies(Node N, ArrayRef<int64_t> Free,
   return combine(Combiner::Sum, Target.Operands[0], Sums);
 }
 
-std::optional<ValueId> Simplifier::foldScatter(const Node &N, bool IsOutput) {
+/// \p N is the old scatter \p V on its new operands.
+std::optional<ValueId> Simplifier::foldScatter(ValueId V, const Node &N) {
   constexpr int64_t FewUpdates = 8, ManyUpdates = 1 << 20,
                     SmallTable = 16 << 10, AllCopies = 256 << 10;
   Node Target = G[N.Operands[0]], Updates = G[N.Operands[1]];
   if (isEmpty(Updates))
     return N.Operands[0];
   AxisList Free;
-  Expr Count = 1;
-  for (auto [D, Extent] : llvm::enumerate(Updates.Extents))
-    if (!llvm::is_contained(N.Axes, int64_t(D))) {
+  for (int64_t D = 0; D < Updates.rank(); ++D)
+    if (!llvm::is_contained(N.Axes, D))
       Free.push_back(D);
-      Count = Count * Extent;
-    }
+  Expr Count = product(extentsAlong(Updates.Extents, Free));
+  bool IsOutput = std::ranges::count(Old.Outputs, V, &Output::Value);
   // An input is better copied only if the result is stored anyway.
   bool IsStored =
       Target.Opcode == Op::Input

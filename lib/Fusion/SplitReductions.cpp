@@ -32,11 +32,10 @@ std::optional<Graph> weft::splitReductions(const Graph &Old) {
         !std::ranges::includes(N.Axes, Old[Statistic].Axes))
       return R.G.add(std::move(N));
 
-    Node Terms = R.G[N.Operands[0]];
-    for (int64_t Axis : Old[Statistic].Axes)
-      Terms.Extents[Axis] = 1;
-    N.Operands[0] = R.reduce(N.Combine, computeType(Terms.Type), Terms.Extents,
-                             N.Operands, Old[Statistic].Axes);
+    const Node &Terms = Old[Old[V].Operands[0]];
+    const AxisList &Axes = Old[Statistic].Axes;
+    N.Operands[0] = R.reduce(N.Combine, computeType(Terms.Type),
+                             collapse(Terms.Extents, Axes), N.Operands, Axes);
     Changed = true;
     return R.G.add(std::move(N));
   });

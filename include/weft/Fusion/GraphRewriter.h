@@ -6,6 +6,17 @@
 #include "weft/IdModel/Fragment.h"
 
 namespace weft {
+/// The extents of \p Axes, in their order.
+inline Shape extentsAlong(ArrayRef<Expr> Extents, ArrayRef<int64_t> Axes) {
+  return llvm::map_to_vector<4>(Axes, [&](int64_t D) { return Extents[D]; });
+}
+/// \p Extents with 1 along \p Axes, as a reduction that keeps them has.
+inline Shape collapse(Shape Extents, ArrayRef<int64_t> Axes) {
+  for (int64_t Axis : Axes)
+    Extents[Axis] = 1;
+  return Extents;
+}
+
 /// One pass over the graph Old, which builds the graph G. The members that make
 /// nodes take and return values of G, and check nothing.
 struct GraphRewriter {
@@ -38,6 +49,12 @@ struct GraphRewriter {
               uint64_t Bits = 0) {
     return make({Opcode, Type, G[Operands[0]].Extents, Operands, {}, {}, Bits});
   }
+  /// Applies \p View to \p V instead of its own operand.
+  ValueId applyView(Node View, ValueId V) {
+    View.Type = G[V].Type;
+    View.Operands = {V};
+    return make(std::move(View));
+  }
   ValueId cast(ValueId V, DType Type) { return map(Op::Cast, Type, {V}); }
   ValueId copy(ValueId V) { return map(Op::Copy, G[V].Type, {V}); }
   ValueId reshape(ValueId V, const Shape &Extents) {
@@ -63,6 +80,15 @@ struct GraphRewriter {
 
   ValueId constant(DType Type, const Shape &Extents = {}, uint64_t Bits = 0) {
     return G.add({Op::Constant, Type, Extents, {}, {}, {}, Bits});
+  }
+  /// A constant of the float type \p Type.
+  ValueId number(double Value, DType Type, const Shape &Extents) {
+    return constant(Type, Extents, encodeFloat(Value, Type));
+  }
+  /// One component of the neutral state of \p Combine.
+  ValueId identity(Combiner Combine, DType Type, const Shape &Extents = {},
+                   unsigned Component = 0) {
+    return constant(Type, Extents, identityBits(Combine, Component, Type));
   }
   ValueId size(const Expr &Value) {
     return G.add({Op::Size, DType::I64, {}, {}, {}, {Value}});
