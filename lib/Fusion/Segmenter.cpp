@@ -19,6 +19,8 @@ static bool totalsChunks(const Graph &G, ValueId V) {
 }
 
 namespace {
+using GroupSet = llvm::SmallSetVector<unsigned, 8>;
+
 struct Segmenter {
   struct Value : Anchoring {
     unsigned Group = ~0u;
@@ -51,6 +53,7 @@ struct Segmenter {
 
   double bytes(ValueId V) const { return bytesOf(G[V], Sizes); }
   unsigned groupOf(ValueId V) const { return Values[V].Group; }
+  GroupSet otherReaders(ValueId V) const;
   SmallVector<ValueId> resultsOf(ArrayRef<ValueId> Members) const;
   Fragment fragmentOf(ArrayRef<ValueId> Members) const;
   bool hasDetour(ArrayRef<unsigned> Among) const;
@@ -60,7 +63,9 @@ struct Segmenter {
               PieceLookup Pieces) const;
   Error merge(ArrayRef<unsigned> Which, bool AsContraction = false);
   void reserveUpdate(ValueId Copy);
-  bool markChain(ValueId V, unsigned Depth);
+  bool visitWays(ValueId V, unsigned Depth, bool PassesMatmul,
+                 llvm::function_ref<void(ValueId)> Visit) const;
+  void markChain(ValueId Total);
   bool normalizesRows(ValueId V, unsigned Id) const;
   void tryMerge(unsigned Other, ValueId Anchor);
   void place(ValueId Anchor);
@@ -69,8 +74,6 @@ struct Segmenter {
       return looksLikeMatmul(G.nodes(), V);
     });
   }
-  bool findNest(ValueId V, unsigned Depth,
-                llvm::SmallSetVector<unsigned, 8> &Nest) const;
   void mergeNest(ValueId Outermost);
   void closeChain(ValueId Total);
   void recomputeInMatmuls(unsigned Id);
@@ -79,6 +82,15 @@ struct Segmenter {
   bool isStoredInVain(ValueId V) const;
 };
 } // namespace
+
+/// The groups that read \p V, without its own.
+GroupSet Segmenter::otherReaders(ValueId V) const {
+  GroupSet Others;
+  for (ValueId Reader : Values[V].Readers)
+    if (groupOf(Reader) != groupOf(V))
+      Others.insert(groupOf(Reader));
+  return Others;
+}
 
 SmallVector<ValueId> Segmenter::resultsOf(ArrayRef<ValueId> Members) const {
   llvm::DenseSet<ValueId> Inside(Members.begin(), Members.end());
@@ -149,8 +161,6 @@ Error Segmenter::checkUpdates(const Fragment &F, const Frame &Loops) const {
 /// A loop nest does not run if one of its extents is 0, so each result must
 /// then be empty too.
 Error Segmenter::checkEmptiness(const Fragment &F, const Frame &Loops) const {
-  if (!Sizes.hasOpenSymbols())
-    return Error::success();
   for (const Frame::Reference &Ref : Loops.References)
     for (Factor X : Loops.Ids.factors(Ref.Tensor))
       if (Sizes.mayBeEmpty(Loops.Ids.extent(X)))
@@ -242,19 +252,31 @@ void Segmenter::reserveUpdate(ValueId Copy) {
     Values[Content].Replaces = NoValue;
 }
 
-/// Marks the anchors on the ways from \p V back to the nearest matmuls. Returns
-/// whether there is such a way.
-bool Segmenter::markChain(ValueId V, unsigned Depth) {
-  if (!Values[V].IsAnchor || !Depth)
+/// Visits the anchors on the ways from \p V back to the nearest matmuls, and
+/// returns whether there is such a way. If \p PassesMatmul, the ways go on
+/// behind \p V although it is one.
+bool Segmenter::visitWays(ValueId V, unsigned Depth, bool PassesMatmul,
+                          llvm::function_ref<void(ValueId)> Visit) const {
+  if (!Values[V].IsAnchor || Values[V].MustStore || !Depth)
     return false;
   bool Found = looksLikeMatmul(G.nodes(), V);
-  // A product of chunks has its weights from the chain.
-  if (!Found || Depth + 1 == MaxNestDepth)
+  if (!Found || PassesMatmul)
     for (ValueId Source :
          ArrayRef(Values[V].Sources).take_front(MaxNestSources))
-      Found |= !Values[Source].MustStore && markChain(Source, Depth - 1);
-  Values[V].InChain |= Found;
+      Found |= visitWays(Source, Depth - 1, /*PassesMatmul=*/false, Visit);
+  if (Found)
+    Visit(V);
   return Found;
+}
+
+/// Marks the anchors on the ways from \p Total back to the matmuls.
+void Segmenter::markChain(ValueId Total) {
+  auto Mark = [&](ValueId V) { Values[V].InChain = true; };
+  // A product of chunks has its weights from the chain.
+  for (ValueId Source :
+       ArrayRef(Values[Total].Sources).take_front(MaxNestSources))
+    if (visitWays(Source, MaxNestDepth - 1, /*PassesMatmul=*/true, Mark))
+      Mark(Total);
 }
 
 void Segmenter::tryMerge(unsigned Other, ValueId Anchor) {
@@ -336,30 +358,15 @@ void Segmenter::place(ValueId Anchor) {
     tryMerge(Other, Anchor);
 }
 
-/// Adds to \p Nest the groups on the ways from \p V back to the nearest
-/// matmuls. Returns whether there is such a way.
-bool Segmenter::findNest(ValueId V, unsigned Depth,
-                         llvm::SmallSetVector<unsigned, 8> &Nest) const {
-  if (!Values[V].IsAnchor || Values[V].MustStore || !Depth)
-    return false;
-  bool Found = looksLikeMatmul(G.nodes(), V);
-  if (!Found)
-    for (ValueId Source :
-         ArrayRef(Values[V].Sources).take_front(MaxNestSources))
-      Found |= findNest(Source, Depth - 1, Nest);
-  if (Found)
-    Nest.insert(groupOf(V));
-  return Found;
-}
-
 /// Reductions that nest around matmuls may fit one kernel although no two of
 /// them do. This tries all that lead to \p Outermost at once.
 void Segmenter::mergeNest(ValueId Outermost) {
   constexpr unsigned MaxGroups = 10;
-  llvm::SmallSetVector<unsigned, 8> Nest;
-  Nest.insert(groupOf(Outermost));
+  GroupSet Nest;
+  auto Add = [&](ValueId V) { Nest.insert(groupOf(V)); };
+  Add(Outermost);
   for (ValueId Source : Values[Outermost].Sources)
-    findNest(Source, MaxNestDepth, Nest);
+    visitWays(Source, MaxNestDepth, /*PassesMatmul=*/false, Add);
   // Groups that lie between two of the nest belong to it, and so do further
   // totals over its chunks.
   auto Inside = [&](ValueId V) { return Nest.contains(groupOf(V)); };
@@ -367,7 +374,7 @@ void Segmenter::mergeNest(ValueId Outermost) {
     for (ValueId Later : Groups[Nest[I]].After)
       if (llvm::any_of(Groups[groupOf(Later)].After, Inside) ||
           (I && totalsChunks(G, Later)))
-        Nest.insert(groupOf(Later));
+        Add(Later);
   if (Nest.size() > 1 && Nest.size() <= MaxGroups)
     llvm::consumeError(merge(Nest.getArrayRef(), /*AsContraction=*/true));
 }
@@ -389,14 +396,12 @@ void Segmenter::closeChain(ValueId Total) {
 void Segmenter::recomputeInMatmuls(unsigned Id) {
   constexpr size_t MaxReaders = 4;
   SmallVector<ValueId> Members = Groups[Id].Members;
-  llvm::SmallSetVector<unsigned, 4> Readers;
+  GroupSet Readers;
   for (ValueId V : Members) {
     if (Values[V].MustStore)
       return;
-    for (ValueId Reader : Values[V].Readers)
-      Readers.insert(groupOf(Reader));
+    Readers.insert_range(otherReaders(V));
   }
-  Readers.remove(Id);
   if (hasMatmul(Id) || Readers.empty() || Readers.size() > MaxReaders ||
       !llvm::all_of(Readers, [&](unsigned R) { return hasMatmul(R); }) ||
       !llvm::all_of(Groups[Id].After,
@@ -445,7 +450,7 @@ Segmentation Segmenter::run() {
     if (Values[V].Updates != NoValue)
       reserveUpdate(V);
     else if (totalsChunks(G, V))
-      markChain(V, MaxNestDepth);
+      markChain(V);
   // Updates come last, as they wait for every reader of the old content.
   for (ValueId V = 0; V < G.size(); ++V)
     if (Values[V].IsAnchor && Values[V].Updates == NoValue) {
@@ -486,9 +491,7 @@ Segmentation Segmenter::run() {
   }
   for (auto [V, Info] : llvm::enumerate(Values)) {
     Result.IsRead.push_back(Info.IsRead);
-    if (Info.IsAnchor && llvm::any_of(Info.Readers, [&](ValueId R) {
-          return groupOf(R) != Info.Group;
-        }))
+    if (Info.IsAnchor && !otherReaders(V).empty())
       Result.Cuts.push_back(
           {ValueId(V), Info.Refusal.empty()
                            ? "its readers fuse better elsewhere"
@@ -500,9 +503,7 @@ Segmentation Segmenter::run() {
 /// Whether \p V is cheap, and is stored only to save another kernel loads.
 bool Segmenter::isStoredForLoads(ValueId V) const {
   const Value &Info = Values[V];
-  return Info.SavesLoads && !Info.MustStore &&
-         llvm::any_of(Info.Readers,
-                      [&](ValueId R) { return groupOf(R) != Info.Group; });
+  return Info.SavesLoads && !Info.MustStore && !otherReaders(V).empty();
 }
 
 /// Whether the kernels that load \p V would move fewer bytes if they computed
@@ -511,10 +512,7 @@ bool Segmenter::isStoredInVain(ValueId V) const {
   const Value &Info = Values[V];
   if (!isStoredForLoads(V) || hasMatmul(Info.Group))
     return false;
-  llvm::SmallSetVector<unsigned, 4> Others;
-  for (ValueId Reader : Info.Readers)
-    Others.insert(groupOf(Reader));
-  Others.remove(Info.Group);
+  GroupSet Others = otherReaders(V);
   if (llvm::any_of(Others, [&](unsigned Id) { return hasMatmul(Id); }))
     return false;
   double Added = 0;
