@@ -11,6 +11,16 @@ using namespace weft;
 /// the second the work behind any one value.
 constexpr unsigned MaxRecomputed = 48, MaxCone = 256;
 
+/// Whether \p V is a reshape that does more than add and drop axes of extent 1.
+static bool regroups(ArrayRef<Node> Nodes, ValueId V) {
+  if (Nodes[V].Opcode != Op::Reshape)
+    return false;
+  Shape To = Nodes[V].Extents, From = Nodes[Nodes[V].Operands[0]].Extents;
+  llvm::erase(To, 1);
+  llvm::erase(From, 1);
+  return To != From;
+}
+
 namespace {
 /// The ops that compute a value from the values that are loaded from memory.
 struct Cone {

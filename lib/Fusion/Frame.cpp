@@ -7,15 +7,6 @@
 using namespace weft;
 using Link = IdModel::Link;
 
-bool weft::regroups(ArrayRef<Node> Nodes, ValueId V) {
-  if (Nodes[V].Opcode != Op::Reshape)
-    return false;
-  Shape To = Nodes[V].Extents, From = Nodes[Nodes[V].Operands[0]].Extents;
-  llvm::erase(To, 1);
-  llvm::erase(From, 1);
-  return To != From;
-}
-
 bool weft::hasReaders(const Fragment &F, ValueId V) {
   return llvm::any_of(F.Nodes, [&](const Node &N) {
     return llvm::is_contained(N.Operands, V);

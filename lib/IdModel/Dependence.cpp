@@ -7,28 +7,16 @@ using namespace weft;
 VaryingFactors::VaryingFactors(ArrayRef<Node> Nodes, const IdModel &Ids)
     : Nodes(Nodes), Ids(Ids) {
   for (auto [V, N] : llvm::enumerate(Nodes)) {
-    if (N.Opcode == Op::Reduce) {
-      Factors.push_back(ofComponent(V, N.Bits));
-      continue;
-    }
-    FactorList Found;
-    for (const IdModel::Link &L : Ids.links(V)) {
-      FactorList Own = Ids.factors(V, L.Axes);
-      Found.append(L.Kind == IdModel::Link::Exact
-                       ? common(Own, Factors[N.Operands[L.Operand]])
-                       : Own);
-    }
     bool OnlyByOperands = isElementwise(N.Opcode) || isView(N.Opcode) ||
-                          N.Opcode == Op::Gather || N.Opcode == Op::Constant;
-    Factors.push_back(OnlyByOperands ? common(Ids.factors(V), Found)
-                                     : Ids.factors(V));
+                          N.Opcode == Op::Gather || N.Opcode == Op::Constant ||
+                          N.Opcode == Op::Reduce;
+    Factors.push_back(OnlyByOperands ? ofComponent(V, N.Bits) : Ids.factors(V));
   }
 }
 
 FactorList VaryingFactors::ofComponent(ValueId V, unsigned Component) const {
   const Node &N = Nodes[V];
-  // The leading axes of a partial result tell its parts apart.
-  FactorList Found = Ids.factors(V, axisRange(0, N.Offsets.size()));
+  FactorList Found;
   for (const IdModel::Link &L : Ids.links(V)) {
     // The maximum of a sum of exponentials ignores their weights.
     if (N.Combine == Combiner::MaxSumExp && L.Operand > Component)
@@ -38,6 +26,10 @@ FactorList VaryingFactors::ofComponent(ValueId V, unsigned Component) const {
                      ? common(Own, Factors[N.Operands[L.Operand]])
                      : Own);
   }
+  if (N.Opcode != Op::Reduce)
+    return common(Ids.factors(V), Found);
+  // The leading axes of a partial result tell its parts apart.
+  Found.append(Ids.factors(V, axisRange(0, N.Offsets.size())));
   return without(common(Ids.factors(V), Found), Ids.factors(V, N.Axes));
 }
 

@@ -14,8 +14,7 @@ Propagator::Propagator(const Fragment &F, const IdModel &Ids, ValueId From,
     const AxisMap &Map = Source.axes()[Axis];
     bool Whole = Map.Step == 1 && Map.Offset == 0 &&
                  product(Source.extentsOf(Map)) == Root[Axis];
-    auto Extents =
-        llvm::map_to_vector(Factors, [&](Factor X) { return Ids.extent(X); });
+    Shape Extents = extentsOf(Ids, Factors);
     if (auto Runs = Whole ? Source.refine(Axis, Extents, NextId) : std::nullopt)
       for (auto [X, Run] : llvm::zip_equal(Factors, *Runs))
         FactorBases[X] = Run;

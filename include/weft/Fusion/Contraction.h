@@ -9,11 +9,6 @@ namespace weft {
 /// Whether \p V sums a product in which an operand is repeated, as in a matmul.
 bool looksLikeMatmul(ArrayRef<Node> Nodes, ValueId V);
 
-inline Shape extentsOf(const IdModel &Ids, ArrayRef<Factor> Factors) {
-  return llvm::map_to_vector<4>(Factors,
-                                [&](Factor X) { return Ids.extent(X); });
-}
-
 /// How a fragment's reductions nest around one sum of products.
 ///
 /// A factor's role follows from which operands of that product change along

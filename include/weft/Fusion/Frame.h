@@ -5,9 +5,6 @@
 #include "weft/Fusion/Contraction.h"
 
 namespace weft {
-/// Whether \p V is a reshape that does more than add and drop axes of extent 1.
-bool regroups(ArrayRef<Node> Nodes, ValueId V);
-
 /// Whether \p V has loops of its own, as results and collectives do.
 inline bool isAnchor(const Fragment &F, ValueId V) {
   return F.IsResult[V] || isCollective(F[V]);

@@ -26,7 +26,8 @@ class VaryingFactors {
 public:
   VaryingFactors(ArrayRef<Node> Nodes, const IdModel &Ids);
   const FactorList &operator[](ValueId V) const { return Factors[V]; }
-  /// The same for one component of the reduction \p V.
+  /// The same for one component of \p V, which must change only where its
+  /// operands do. Only a reduction has several components.
   FactorList ofComponent(ValueId V, unsigned Component) const;
 
 private:

@@ -72,6 +72,11 @@ private:
   void refineRegularSlice(ValueId V, int64_t Axis, const Expr &Piece,
                           bool Interleaved);
 };
+
+inline Shape extentsOf(const IdModel &Ids, ArrayRef<Factor> Factors) {
+  return llvm::map_to_vector<4>(Factors,
+                                [&](Factor X) { return Ids.extent(X); });
+}
 } // namespace weft
 
 #endif // WEFT_IDMODEL_IDMODEL_H
