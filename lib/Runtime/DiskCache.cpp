@@ -1,7 +1,9 @@
 //===- DiskCache.cpp - Compiled code between processes --------------------===//
 #include "DiskCache.h"
+#include "weft/NVPTXGen/Fatal.h"
 #include "llvm/ADT/ScopeExit.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/IR/LLVMContext.h"
 #include "llvm/Support/CachePruning.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/MemoryBuffer.h"
@@ -131,5 +133,7 @@ void DiskCache::write(StringRef Key, StringRef Data) {
     SincePruning = 0;
     Policy.Interval = std::chrono::seconds(0);
   }
-  pruneCache(Directory, Policy);
+  // LLVM takes it as fatal if the directory is removed meanwhile.
+  LLVMContext Unused;
+  consumeError(catchLLVMErrors(Unused, [&] { pruneCache(Directory, Policy); }));
 }

@@ -106,6 +106,17 @@ TEST_F(DiskCacheTest, AnUnwritableDirectoryCostsARecompile) {
   EXPECT_TRUE(compiles({X, {8, 8}}));
 }
 
+TEST_F(DiskCacheTest, TheDirectoryMayGoWhileItIsPruned) {
+  // With so little room, each write prunes.
+  Options.CacheBytes = 16;
+  std::jthread Cleaner([&](const std::stop_token &Stop) {
+    while (!Stop.stop_requested())
+      llvm::sys::fs::remove_directories(Options.CacheDirectory);
+  });
+  for (int Round = 0; Round < 40; ++Round)
+    EXPECT_TRUE(compiles({X, {8, 8}}));
+}
+
 TEST_F(DiskCacheTest, StaysWithinItsSizeAndSparesOtherFiles) {
   ASSERT_TRUE(compiles({X, {8, 8}}));
   std::string Stranger = Options.CacheDirectory + "/notes.txt";
