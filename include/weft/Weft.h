@@ -85,6 +85,10 @@ public:
   const Context &context() const { return Self->Given.Owner; }
 
 private:
+  static bool hasShape(const DLTensor &T) {
+    return T.ndim == 0 || (T.ndim > 0 && T.shape);
+  }
+
   /// The inputs that a trace serves. Their extents stand in one list.
   struct Trace {
     /// A type, a rank, and whether it is a scalar in host memory.
@@ -107,9 +111,10 @@ private:
               !T.ndim && T.device.device_type == kDLCPU};
     }
     bool hasKinds(Span<DLTensor> Inputs) const {
-      return std::equal(
-          Kinds.begin(), Kinds.end(), Inputs.begin(), Inputs.end(),
-          [](const Kind &K, const DLTensor &T) { return K == kindOf(T); });
+      return std::equal(Kinds.begin(), Kinds.end(), Inputs.begin(),
+                        Inputs.end(), [](const Kind &K, const DLTensor &T) {
+                          return hasShape(T) && K == kindOf(T);
+                        });
     }
     bool serves(Span<DLTensor> Inputs) const {
       if (!hasKinds(Inputs))
@@ -158,7 +163,7 @@ private:
             int64_t Then = Old.Extents[Extents.size()].Seen;
             History += ' ' + std::to_string(Then);
             if (Then != E.Seen && E.Seen > 1)
-              E.Symbol = "S" + std::to_string(Extents.size());
+              E.Symbol = "_extent" + std::to_string(Extents.size());
           }
         for (const JitOptions::Extent &Told : Self->Given.Symbolic)
           if (Told.Input == I &&
@@ -213,6 +218,9 @@ private:
           WeftErrorInvalidArgument,
           "'" + Self->Given.Name + "' has " + std::to_string(*Self->Arity) +
               " inputs, but the call gives " + std::to_string(Inputs.Size));
+    if (!std::all_of(Inputs.begin(), Inputs.end(), hasShape))
+      return Error(WeftErrorInvalidArgument,
+                   "a tensor has a negative rank or no shape");
     constexpr size_t MaxTraces = 256;
     if (Self->Traces.size() == MaxTraces)
       return Error(WeftErrorLimitExceeded,

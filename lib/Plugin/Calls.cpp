@@ -148,7 +148,9 @@ static DLTensor announce(const WeftCall &Call, const BoundCall &Bound,
     Output.Tensor.data = reinterpret_cast<void *>(
         uintptr_t(Bound.Inputs[*Layout.Input].Data) + Layout.Offset);
   }
-  void *Memory = Call.AllocateOutput(Call.User, Index, &Output);
+  void *Memory = Call.AllocateOutput
+                     ? Call.AllocateOutput(Call.User, Index, &Output)
+                     : nullptr;
   if (!Layout.Input)
     Output.Tensor.data = Memory;
   return Output.Tensor;
@@ -158,6 +160,9 @@ Error BoundCall::run(WeftFunctionRef Function, const WeftCall *Call,
                      llvm::function_ref<void(DLTensor)> Observe) const {
   auto AllocateOutput = [&](unsigned Index,
                             const OutputLayout &Layout) -> Expected<void *> {
+    if (!Call->AllocateOutput && !Layout.Input)
+      return invalidArgument(
+          "the call has neither outputs nor their allocator");
     DLTensor Output = announce(*Call, *this, Index, Layout);
     if (Observe)
       Observe(Output);
@@ -182,7 +187,7 @@ Error BoundCall::run(WeftFunctionRef Function, const WeftCall *Call,
                          .Workspace = Call->Workspace,
                          .WorkspaceBytes = Call->WorkspaceBytes,
                          .Count = Call->Counters ? &Count : nullptr};
-  if (Call->AllocateOutput)
+  if (Call->AllocateOutput || Observe)
     Options.AllocateOutput = AllocateOutput;
   if (Call->Allocate)
     Options.Allocate = Allocate;
@@ -216,7 +221,7 @@ Error plugin::prepare(WeftFunctionRef Function, const WeftCall *Call,
   WeftCall Complete = *Call;
   DeclaredInputs Declared;
   if (!Call->NumInputs) {
-    if (Error Err = Declared.describe(Function->graph(), *Call))
+    if (Error Err = Declared.describe(Function, *Call))
       return Err;
     Complete.Inputs = Declared.Views.data();
     Complete.NumInputs = Declared.Views.size();

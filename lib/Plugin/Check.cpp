@@ -74,8 +74,8 @@ Error plugin::check(WeftFunctionRef Function, const WeftCall *Call,
   };
   if (Error Err = Bound.run(Function, Call, Keep))
     return Err;
-  Written.resize(Function->graph().Outputs.size());
-  for (auto [Output, Declared] : llvm::zip(Written, Function->graph().Outputs))
+  for (auto [Output, Declared] :
+       llvm::zip_equal(Written, Function->graph().Outputs))
     if (Declared.Updates)
       Output = Call->Inputs[*Declared.Updates];
   auto Outputs = downloadAll(Owner, Written, Call->Stream);

@@ -10,7 +10,7 @@ using namespace weft::plugin;
 static Expected<std::string> count(WeftFunctionRef Function,
                                    const WeftCall &Like) {
   DeclaredInputs Declared;
-  if (Error Err = Declared.describe(Function->graph(), Like))
+  if (Error Err = Declared.describe(Function, Like))
     return Err;
   std::vector<DLTensor> &Views = Declared.Views;
   std::copy_n(Like.Inputs, Like.NumInputs, Views.begin());

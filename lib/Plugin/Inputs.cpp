@@ -31,11 +31,17 @@ Expected<SymbolValues> plugin::namedSizes(const Graph &G,
 }
 
 /// The values of all symbols, from the call's Sizes and its Inputs, if any.
-static Expected<SymbolValues> sizesOfCall(const Graph &G,
+static Expected<SymbolValues> sizesOfCall(WeftFunctionRef Function,
                                           const WeftCall &Call) {
+  const Graph &G = Function->graph();
   Expected<SymbolValues> Symbols = namedSizes(G, Call);
   if (!Symbols || !Call.NumInputs)
     return Symbols;
+  // Strides determine symbols only where the inputs are laid out as declared.
+  if (BoundCall Bound; !llvm::errorToBool(Bound.bind(Function, &Call)))
+    if (auto All = llvm::expectedToOptional(
+            Function->Callee.sizesOf(Bound.arguments())))
+      return *All;
   std::vector<HostTensor> Shapes(Call.NumInputs);
   for (auto [I, Shape] : llvm::enumerate(Shapes)) {
     TensorRef Ref;
@@ -47,8 +53,9 @@ static Expected<SymbolValues> sizesOfCall(const Graph &G,
   return solveSymbols(G, Shapes, std::move(*Symbols));
 }
 
-Error DeclaredInputs::describe(const Graph &G, const WeftCall &Call) {
-  if (Error Err = sizesOfCall(G, Call).moveInto(Symbols))
+Error DeclaredInputs::describe(WeftFunctionRef Function, const WeftCall &Call) {
+  const Graph &G = Function->graph();
+  if (Error Err = sizesOfCall(Function, Call).moveInto(Symbols))
     return Err;
   for (const Input &I : G.Inputs) {
     auto &Extents = Arrays.emplace_back(), &Strides = Arrays.emplace_back();
@@ -98,7 +105,7 @@ Error plugin::createInputs(WeftFunctionRef Function, const WeftCall *Call,
     return Err;
   WEFT_REQUIRE(Results || Function->InputNames.empty());
   DeclaredInputs Declared;
-  if (Error Err = Declared.describe(Function->graph(), *Call))
+  if (Error Err = Declared.describe(Function, *Call))
     return Err;
   Expected<Tensors> Made = Declared.allocate(
       Function, Call->NumInputs ? std::nullopt : std::optional(Seed));

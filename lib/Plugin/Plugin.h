@@ -128,8 +128,8 @@ struct BoundCall {
   /// Checks and converts \p Call, and finds its device.
   Error bind(WeftFunctionRef Function, const WeftCall *Call);
   Arguments arguments() const { return {Inputs, Outputs, Sizes}; }
-  /// Makes the call. \p Observe is shown each output that AllocateOutput has
-  /// placed, whose shape and strides it may only borrow.
+  /// Makes the call. \p Observe is shown each output that the call does not
+  /// give, whose shape and strides it may only borrow.
   Error run(WeftFunctionRef Function, const WeftCall *Call,
             llvm::function_ref<void(DLTensor)> Observe = {}) const;
 };
@@ -149,7 +149,7 @@ struct DeclaredInputs {
   std::vector<DLTensor> Views;
   std::deque<SmallVector<int64_t, 4>> Arrays;
 
-  Error describe(const Graph &G, const WeftCall &Call);
+  Error describe(WeftFunctionRef Function, const WeftCall &Call);
   /// Memory for each of the Views. With a \p Seed, it holds random values.
   Expected<Tensors> allocate(WeftFunctionRef Function,
                              std::optional<uint64_t> Seed) const;

@@ -155,6 +155,33 @@ TEST(CAPITest, ChecksWithASizeThatAStrideGives) {
   float X[] = {1, 2, 0, 3, 4};
   Array In = strided(Array(DType::F32, {2, 2}, X), {3, 1});
   EXPECT_EQ(F.check(Call({In})).error().message(), "");
+  EXPECT_EQ(F.emit("counters", Call({In})).error().message(), "");
+  EXPECT_EQ(exitOnError(F.createInputs(Call({In})))[0].strides[0], 3);
+}
+
+TEST(CAPITest, ChecksOutputsThatNeedNoMemory) {
+  float X[] = {1, 2, 3, 4};
+  Array In(DType::F32, {4}, X);
+  std::vector<DLTensor> Inputs = {In};
+  Call Bare(Inputs);
+  auto Check = [&](const char *Text) {
+    Function F = parse(Text, {{"alias_views", "1"}});
+    return Error(api().Check(F.get(), &Bare, nullptr)).message();
+  };
+  EXPECT_EQ(Check("func f(x: f32[4]) { return x[1::2] }"), "");
+  EXPECT_EQ(Check("func f(x: f32[4]) { return update(x, -x) }"), "");
+  EXPECT_THAT(X, ElementsAre(-1, -2, -3, -4));
+  EXPECT_THAT(Check("func f(x: f32[4]) { return -x }"),
+              HasSubstr("neither outputs nor"));
+}
+
+TEST(CAPITest, TimingCallsNoneOfTheHostsCallbacks) {
+  float X[] = {1, 2};
+  Array In(DType::F32, {1, 2}, X);
+  std::vector<DLTensor> Inputs = {In};
+  Call Intercepted(Inputs);
+  Intercepted.Intercept = [](void *, const WeftLaunch *) { ADD_FAILURE(); };
+  EXPECT_EQ(parse(Doubles).time(Intercepted).error().message(), "");
 }
 
 TEST(CAPITest, RefusedSizesPointToTheOpThatNeedsOthers) {

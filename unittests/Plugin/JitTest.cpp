@@ -80,6 +80,25 @@ TEST(JitTest, ExtentsAreSymbolicWhenToldTo) {
               HasSubstr("'N' differ"));
 }
 
+TEST(JitTest, ChangedExtentsTakeNoneOfTheBodysSymbols) {
+  Jit F =
+      jit([](Tensor X) { return sum(X) + Graph(X).add(Size::symbol("S0")); },
+          uncached());
+  EXPECT_THAT(valuesOf(F({counting({2})}, {{"S0", 10}})), ElementsAre(11));
+  EXPECT_THAT(valuesOf(F({counting({3})}, {{"S0", 10}})), ElementsAre(13));
+}
+
+TEST(JitTest, RefusesATensorWithoutAShape) {
+  Jit F = jit([](Tensor X) { return X + 1; }, uncached());
+  Array X = counting({2});
+  DLTensor Shapeless = X;
+  Shapeless.shape = nullptr;
+  for (int Round = 0; Round < 2; ++Round) {
+    EXPECT_THAT(F(Shapeless).error().message(), HasSubstr("no shape"));
+    EXPECT_THAT(valuesOf(F(X)), ElementsAre(1, 2));
+  }
+}
+
 TEST(JitTest, StaysStaticWhereTheBodyNeedsAConstant) {
   Jit F =
       jit([](Tensor X) { return X[{range(0, std::nullopt, X.shape(0) - 1)}]; },

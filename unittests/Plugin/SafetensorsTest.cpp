@@ -87,6 +87,9 @@ TEST(SafetensorsTest, ATensorOutlivesItsFileAndDoesNotChangeIt) {
   EXPECT_THAT(
       Safetensors::save(Context(), {{"x", Rows}, {"x", Rows}}, Path).message(),
       HasSubstr("given twice"));
+  // A refusal leaves the file as it was.
+  EXPECT_THAT(exitOnError(Safetensors::open(Path)).names(),
+              testing::ElementsAre("x"));
 }
 
 TEST(SafetensorsTest, NamesWhatIsWrong) {

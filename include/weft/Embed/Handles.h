@@ -431,6 +431,18 @@ private:
   Function(Context Owner, WeftFunctionRef Raw)
       : Owner(std::move(Owner)), Handle(Raw, api().ReleaseFunction) {}
 
+  /// \p C with its results in \p Outputs, and without the host's callbacks,
+  /// which would get the wrong User.
+  static Call into(Call C, std::vector<Array> &Outputs) {
+    C.User = &Outputs;
+    C.AllocateOutput = [](void *User, size_t Index, const WeftOutput *) {
+      return (*static_cast<std::vector<Array> *>(User))[Index].data;
+    };
+    C.Allocate = nullptr;
+    C.Free = nullptr;
+    C.Intercept = nullptr;
+    return C;
+  }
   template <typename ActionTy>
   Expected<std::vector<Array>> withOutputs(Call C, ActionTy Action) const {
     Expected<Plan> Ready = prepare(C);
@@ -446,14 +458,7 @@ private:
         Ready->Outputs[I] = *Memory;
       }
     }
-    C.User = &Ready->Outputs;
-    C.AllocateOutput = [](void *User, size_t Index, const WeftOutput *) {
-      return (*static_cast<std::vector<Array> *>(User))[Index].data;
-    };
-    C.Allocate = nullptr; // The host's callbacks would get the wrong User.
-    C.Free = nullptr;
-    C.Intercept = nullptr;
-    if (Error Err = Action(C))
+    if (Error Err = Action(into(C, Ready->Outputs)))
       return Err;
     return std::move(Ready->Outputs);
   }
@@ -512,17 +517,14 @@ inline Expected<double> Function::time(const Call &C, L2 Cache) const {
   if (Error Err = Owner.wait(Device, C.Stream))
     return Err;
 
-  Turns.Base.AllocateOutput = [](void *User, size_t Index, const WeftOutput *) {
-    return (*static_cast<std::vector<Array> *>(User))[Index].data;
-  };
   auto Enqueue = [](void *User, void *Stream) {
     Work &W = *static_cast<Work *>(User);
     W.Base.Stream = Stream;
     WeftError *Err = nullptr;
     for (size_t I = 0; I < W.Calls && !Err; ++I) {
       W.Base.Inputs = W.Inputs[I % W.Inputs.size()].data();
-      W.Base.User = &W.Outputs[I % W.Inputs.size()];
-      Err = api().Call(W.Callee, &W.Base);
+      Call Turn = into(W.Base, W.Outputs[I % W.Inputs.size()]);
+      Err = api().Call(W.Callee, &Turn);
     }
     return Err;
   };

@@ -64,16 +64,18 @@ public:
   /// Writes the file \p Path, in which none of \p Tensors may lie.
   static Error save(const Context &Owner, const Entries &Tensors,
                     const std::string &Path) {
-    std::FILE *File = std::fopen(Path.c_str(), "wb");
-    int Cause = File ? 0 : errno;
-    Error Err;
-    if (File) {
-      Err = write(Owner, Tensors, [&](std::string_view Bytes) {
-        if (std::fwrite(Bytes.data(), 1, Bytes.size(), File) != Bytes.size())
-          Cause = errno;
-      });
-      Cause = std::fclose(File) ? errno : Cause;
-    }
+    std::FILE *File = nullptr;
+    int Cause = 0;
+    Error Err = write(Owner, Tensors, [&](std::string_view Bytes) {
+      // Opening empties the file, so it waits until the tensors are accepted.
+      if (!File && !Cause)
+        File = std::fopen(Path.c_str(), "wb");
+      if (!Cause && (!File || std::fwrite(Bytes.data(), 1, Bytes.size(),
+                                          File) != Bytes.size()))
+        Cause = errno;
+    });
+    if (File && std::fclose(File))
+      Cause = errno;
     if (Err || !Cause)
       return Err;
     return {WeftErrorIO, Path + ": cannot write the file: " +

@@ -229,7 +229,7 @@ private:
 
   Value(const WeftArgument &Result, const State &Graph)
       : Raw(Result), Owner(Graph) {
-    if (Raw.Kind == WeftArgumentWord)
+    if (Raw.Kind == WeftArgumentWord || Raw.Kind == WeftArgumentSymbol)
       Text = Raw.Text;
     for (int64_t I = 0; Raw.Kind == WeftArgumentList && I < Raw.Integer; ++I)
       Items.push_back(Value(Raw.Items[I], Graph));
