@@ -577,8 +577,9 @@ Expected<std::string> GPU::assemble(std::string &PTX, const KernelInfo &Info,
   cuda::Result Status =
       cuLinkAddData(Link, cuda::InputPTX, PTX.data(), PTX.size() + 1,
                     Info.Name.c_str(), 0, nullptr, nullptr);
-  if (Error Err = check(Status ? Status : cuLinkComplete(Link, &Cubin, &Bytes),
-                        "compile kernel '" + Info.Name + "' (" + Log + ")"))
+  Status = Status ? Status : cuLinkComplete(Link, &Cubin, &Bytes);
+  if (Error Err =
+          check(Status, "compile kernel '" + Info.Name + "' (" + Log + ")"))
     return Err;
   // Each function has a report, and the kernel's need not be the first.
   SmallVector<StringRef> Reports;

@@ -29,6 +29,8 @@ Error MatmulFallback::run(Device &On, const Matmul &Problem,
   CallOptions Options = Outer;
   // The outer call's tensors still live in its workspace.
   Options.Workspace = nullptr;
+  // Its earlier kernels may have updated inputs, so it is too late to refuse.
+  Options.MayCompile = true;
   return functionFor(DType(Type))
       .call(On, {ArrayRef(Tensors).drop_back(), Tensors[2]}, Options);
 }
