@@ -357,9 +357,9 @@ void KernelEmitter::emitAtomicExtreme(Value *Address, Value *Update,
   Issue(B.CreateNot(Negative), Least ? RMW::Min : RMW::Max);
 }
 
-/// No instruction multiplies atomically, so this swaps until it succeeds.
-void KernelEmitter::emitAtomicProduct(Value *Address, Value *Update,
-                                      DType Type) {
+/// Swaps until it succeeds, for an update that no instruction makes.
+void KernelEmitter::emitAtomicLoop(Op Opcode, Value *Address, Value *Update,
+                                   DType Type) {
   llvm::Type *Word = B.getIntNTy(sizeOf(Type) * 8);
   llvm::BasicBlock *Before = B.GetInsertBlock();
   auto *Retry =
@@ -369,7 +369,7 @@ void KernelEmitter::emitAtomicProduct(Value *Address, Value *Update,
   B.CreateBr(Retry);
   B.SetInsertPoint(Retry);
   llvm::PHINode *Old = B.CreatePHI(Word, 2);
-  Value *New = Math.emit(Op::Mul, Type, Type,
+  Value *New = Math.emit(Opcode, Type, Type,
                          {B.CreateBitCast(Old, Update->getType()), Update});
   Value *Swap = B.CreateAtomicCmpXchg(Address, Old, B.CreateBitCast(New, Word),
                                       {}, Relaxed, Relaxed, deviceScope(B));
@@ -379,13 +379,26 @@ void KernelEmitter::emitAtomicProduct(Value *Address, Value *Update,
   B.SetInsertPoint(Done);
 }
 
+/// The atomic addition of f32 flushes subnormals. With an update of 2^-100 or
+/// more, those would be rounded away, and the sum is not one.
+void KernelEmitter::emitStrictAtomicSum(Value *Address, Value *Update) {
+  Value *Tiny =
+      B.CreateFCmpOLT(B.CreateUnaryIntrinsic(llvm::Intrinsic::fabs, Update),
+                      llvm::ConstantFP::get(Update->getType(), 0x1p-100));
+  onlyIf(Tiny, [&] { emitAtomicLoop(Op::Add, Address, Update, DType::F32); });
+  onlyIf(B.CreateNot(Tiny),
+         [&] { updateAtomically(B, RMW::FAdd, Address, Update); });
+}
+
 void KernelEmitter::emitAtomic(const ir::Store &S, Value *Address,
                                Value *Update) {
   bool Float = isFloat(S.Element), Least = S.Atomic == Combiner::Min;
-  if (S.Atomic == Combiner::Sum)
+  if (S.Atomic == Combiner::Sum && S.Element == DType::F32 && Math.isStrict())
+    emitStrictAtomicSum(Address, Update);
+  else if (S.Atomic == Combiner::Sum)
     updateAtomically(B, Float ? RMW::FAdd : RMW::Add, Address, Update);
   else if (S.Atomic == Combiner::Prod)
-    emitAtomicProduct(Address, Update, S.Element);
+    emitAtomicLoop(Op::Mul, Address, Update, S.Element);
   else if (Float)
     emitAtomicExtreme(Address, Update, Least);
   else if (isSigned(S.Element))
@@ -417,10 +430,13 @@ void KernelEmitter::emit(const ir::Store &S) {
     if (S.Atomic == Combiner::Replace)
       B.CreateAlignedStore(Vector, Address,
                            Align(In.size() * sizeOf(S.Element)));
-    else if (In.size() > 1)
+    else if (In.size() > 1 && !Math.isStrict())
       gpu::addVector(B, Address, In);
     else
-      emitAtomic(S, Address, In[0]);
+      for (auto [Lane, V] : llvm::enumerate(In))
+        emitAtomic(
+            S, Lane ? B.CreateConstGEP1_32(Element, Address, Lane) : Address,
+            V);
   });
   if (isUniform(A))
     return;

@@ -155,7 +155,8 @@ struct KernelEmitter {
   void emit(const ir::Prefetch &S);
   Value *storedVector(const ir::Store &S);
   void emitAtomicExtreme(Value *Address, Value *Update, bool Least);
-  void emitAtomicProduct(Value *Address, Value *Update, DType Type);
+  void emitAtomicLoop(Op Opcode, Value *Address, Value *Update, DType Type);
+  void emitStrictAtomicSum(Value *Address, Value *Update);
   void emitAtomic(const ir::Store &S, Value *Address, Value *Update);
   void emit(const ir::Store &S);
 };

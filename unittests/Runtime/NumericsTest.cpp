@@ -406,6 +406,19 @@ TEST(NumericsTest, SubnormalResultsReachLaterOps) {
     EXPECT_NEAR(Logarithm[1], -90, 1e-4);
 }
 
+TEST(NumericsTest, StrictScatteredSumsKeepSubnormals) {
+  Function F(testContext(),
+             parsed(program(
+                 "x: f32[4]",
+                 "rows = broadcast_to(x, [4096, 4]); return "
+                 "index_put(zeros([2, 4]), [arange(4096) % 2], rows, op=add)")),
+             {.Strict = true});
+  HostTensor Row(DType::F32, {4}, {0x1p-149, 0, 1, -0x1p-140});
+  HostTensor Got = cantFail(runFunction(F, bestDevice(), Row))[0];
+  for (int64_t I = 0; I < Got.size(); ++I)
+    EXPECT_EQ(Got[I], 2048 * Row[I % 4]);
+}
+
 TEST(NumericsTest, EqualValuesAreTheirMeanAndHaveNoVariance) {
   for (int64_t Length : {5, 77, 768, 100003}) {
     HostTensor X(DType::F32, {3}, {0.1, 1e30, -3e38});
