@@ -17,9 +17,6 @@ static Error cannotSimulate(const Twine &What) {
                          "the simulator has no meaning for " + What);
 }
 
-/// Twice the operands that an instruction can have.
-constexpr unsigned ScratchWords = 512;
-
 namespace {
 struct Retargeter {
   Error run();
@@ -37,6 +34,9 @@ struct Retargeter {
   IRBuilder<> B{M.getContext()};
   Function *Entry = nullptr;
   Value *Scratch = nullptr; ///< Holds a value on its way to shared memory.
+  /// Its first half holds any vector, and as many results as a call has
+  /// operands.
+  size_t ScratchWords = 512;
   uint32_t Sites = 0;
 };
 } // namespace
@@ -232,8 +232,10 @@ Error Retargeter::run() {
     }
   std::vector<Instruction *> Original;
   for (Function &F : M)
-    for (Instruction &I : instructions(F))
+    for (Instruction &I : instructions(F)) {
       Original.push_back(&I);
+      ScratchWords = std::max<size_t>(ScratchWords, 2 * I.getNumOperands());
+    }
 
   B.SetInsertPoint(Entry->getEntryBlock().begin());
   Scratch = B.CreateAlloca(ArrayType::get(B.getInt64Ty(), ScratchWords));

@@ -209,6 +209,16 @@ static void checkReused(const std::string &Text) {
   checkProgram(Text);
 }
 
+TEST(StagedTest, AThreadMayHoldMoreSumsThanOneInstruction) {
+  checkProgram(
+      scheduled(program("x: bf16[192, 128], w: bf16[256, 128]",
+                        "y = x @ transpose(w); return y"),
+                "split(y, 2, 256); split(y, 1, 64); split(y, 0, 64); split(y, "
+                "0, 3); reorder(y, [0, 5, 3, 1, 2, 6, 4]); parallelize(y, 0, "
+                "grid); parallelize(y, 1, grid); parallelize(y, 3, unroll); "
+                "tensorize(y, wgmma_bf16, stages=2); inline_most()"));
+}
+
 TEST(StagedTest, ARingTakesOverTheMemoryOfAnother) {
   for (StringRef First : {"wgmma_bf16", "staged_mma_bf16"})
     for (StringRef Second : {"wgmma_bf16", "staged_mma_bf16"})
