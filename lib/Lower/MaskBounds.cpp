@@ -22,6 +22,9 @@ struct MaskFinder : AttemptContext {
   Shape Margins = {};
   /// The values from memory that the current comparison has used.
   unsigned Loaded = 0;
+  /// A bound on the sum of its other terms. A value that is far off must
+  /// outweigh them.
+  int64_t Reach = 0;
   int Budget = 256;
 
   std::optional<double> number(ValueId V) const {
@@ -62,8 +65,10 @@ std::optional<Expr> MaskFinder::position(ValueId User, unsigned Operand,
                      ? llvm::SignExtend64(N.Bits, 8 * sizeOf(N.Type))
                  : N.Opcode == Op::Iota ? Index[0]
                                         : N.Offsets[0];
-    return Value.min() > -Far && Value.max() < Far ? std::optional(Value * Sign)
-                                                   : std::nullopt;
+    if (Value.min() <= -Far || Value.max() >= Far)
+      return std::nullopt;
+    Reach += std::max(-Value.min(), Value.max());
+    return Value * Sign;
   }
   if (isView(N.Opcode) || N.Opcode == Op::Neg ||
       (N.Opcode == Op::Cast && N.Type == DType::I64))
@@ -107,10 +112,10 @@ void MaskFinder::addCondition(ValueId V, IndexId Root, bool Holds) {
         return;
     addCondition(N.Operands[0], Inner, Holds);
   } else if (N.Opcode == Op::Less || N.Opcode == Op::LessEqual) {
-    Loaded = 0;
+    Loaded = Reach = 0;
     std::optional<Expr> High = position(V, Holds, Root, 1),
                         Low = position(V, !Holds, Root, -1);
-    if (High && Low)
+    if (High && Low && Reach < 2 * Far)
       Margins.push_back(*High + *Low - (Holds == (N.Opcode == Op::Less)));
   }
 }

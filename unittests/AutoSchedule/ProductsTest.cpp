@@ -41,6 +41,14 @@ TEST(ProductsTest, AttentionReadsOnlyWhatItsMaskKeeps) {
   EXPECT_LT(BytesRead("t < n", 0), Cache / 8);
 }
 
+TEST(ProductsTest, LargeTermsOfAMaskSkipNothingThatCounts) {
+  std::string Text = attention("t + 200000000 + 200000001 + 200000002 < n");
+  RunOptions Options{.Compile = Invariant};
+  Options.Inputs = cantFail(randomInputs(parsed(Text).Function, {}, 1));
+  Options.Inputs.back() = HostTensor(DType::I64, {}, {600'004'000});
+  checkProgram(Text, Options);
+}
+
 TEST(ProductsTest, KernelsSuitEveryArchitecture) {
   WEFT_REQUIRE_TOOL(hasPtxas(), "ptxas");
   std::string Float8 = program("x: f16[9, 256], w: f8e4m3[64, 256]",
