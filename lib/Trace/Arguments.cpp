@@ -131,6 +131,10 @@ void trace::read(Composer &C, const Argument &A, StringRef Name,
 
 void trace::read(Composer &C, const Argument &A, StringRef Name,
                  Condition &Into) {
-  if (expect(C, A.Kind == Argument::Test, A, Name, "a comparison of sizes"))
+  // A comparison of constant sizes may have been decided already.
+  if (A.Kind == Argument::Boolean)
+    Into = Condition::less(0, A.Number);
+  else if (expect(C, A.Kind == Argument::Test, A, Name,
+                  "a comparison of sizes"))
     Into = A.Holds;
 }

@@ -265,14 +265,17 @@ Tensor Composer::add(Node N) {
 }
 
 Tensor Composer::tensor(const Operand &X) {
-  if (X.Kind != Argument::Tensor)
+  // Arithmetic on sizes is done in f64, but has the type of a literal.
+  if (X.Kind != Argument::Tensor || X.Weak)
     return convert(X, promote(X), {});
   return {X.Value, (*this)[X.Value].Type, (*this)[X.Value].Extents};
 }
 
 Tensor Composer::convert(const Operand &X, DType Type, ArrayRef<Expr> Extents) {
   if (X.Kind == Argument::Tensor)
-    return expand(cast(tensor(X), Type), Extents);
+    return expand(
+        cast({X.Value, (*this)[X.Value].Type, (*this)[X.Value].Extents}, Type),
+        Extents);
   if (std::optional<double> Value = X.constant()) {
     bool Whole =
         X.Kind != Argument::Real && X.Kind != Argument::Test && !X.Rounded;

@@ -63,8 +63,6 @@ static Tensor isNaN(Composer &C, Tensor X) {
 template <Op Opcode> static Tensor compareWithInfinity(Composer &C, Tensor X) {
   if (!isFloat(X.Type))
     return C.convert(Opcode == Op::Less, DType::Bool, X.Extents);
-  if (X.Type == DType::F8E4M3)
-    X = C.cast(X, DType::F32);
   return C.apply(Opcode, {C.apply(Op::Abs, {X}), double(INFINITY)});
 }
 

@@ -40,7 +40,8 @@ static void annotate(Argument &Value, StringRef Keyword, Argument Note) {
 
 static Operand layout(Composer &C, Argument Value,
                       std::optional<AxisList> Order,
-                      std::optional<Shape> Strides, int64_t Alignment) {
+                      std::optional<Shape> Strides,
+                      std::optional<int64_t> Alignment) {
   Tensor X;
   read(C, Value, "a", X);
   if (Order && Strides)
@@ -51,7 +52,8 @@ static Operand layout(Composer &C, Argument Value,
   Result.Items = std::move(Value.Items);
   if (Strides)
     annotate(Result, "strides", sizeList(*Strides));
-  annotate(Result, "align", integerArgument(Alignment));
+  if (Alignment)
+    annotate(Result, "align", integerArgument(*Alignment));
   return Result;
 }
 
@@ -69,7 +71,7 @@ static constexpr OpInfo Ops[] = {
     {"require", "condition",
      "Nothing; calls whose sizes break the comparison are refused",
      rule<require>},
-    {"layout", "a, order=none, strides=none, align=16",
+    {"layout", "a, order=none, strides=none, align=none",
      "`a`, which has this layout if it is returned", rule<layout>},
     {"update", "input, value",
      "`value` in the type and shape of the input, which it overwrites if it is "

@@ -57,8 +57,9 @@ uint64_t weft::identityBits(Combiner C, unsigned Component, DType Type) {
   Identity Which = Combiners[unsigned(C)].Identities.begin()[Component];
   if (Which <= One)
     return fromWhole(Which == One, Type);
-  if (isFloat(Type))
-    return encodeFloat(Which == Lowest ? -INFINITY : INFINITY, Type);
+  // The type f8e4m3 has no infinity.
+  if (double Most = Type == DType::F8E4M3 ? 448 : INFINITY; isFloat(Type))
+    return encodeFloat(Which == Lowest ? -Most : Most, Type);
   auto [Least, Most] = rangeOf(Type);
   return fromWhole(Which == Lowest ? Least : Most, Type);
 }

@@ -248,6 +248,11 @@ Operand Composer::evaluate(Op Opcode, ArrayRef<Operand> Operands) {
                                    Op::FloorDiv, Op::TruncDiv, Op::Pow},
                                   Opcode) &&
                llvm::any_of(Operands, IsFiner);
+  // A literal that a type without infinities cannot hold must not become NaN.
+  Widen |= isFloat(Type) && llvm::any_of(Operands, [&](const Operand &X) {
+             double Value = X.constant().value_or(NAN);
+             return !std::isnan(Value) && std::isnan(roundTo(Value, Type));
+           });
   DType Working = Widen ? DType::F32 : Type;
 
   Node N{Opcode, Rule == TypeRule::Compare ? DType::Bool : Working,
@@ -260,7 +265,7 @@ Operand Composer::evaluate(Op Opcode, ArrayRef<Operand> Operands) {
             .Id);
   }
   Tensor Y = add(std::move(N));
-  Operand Result = Widen ? cast(Y, Type) : Y;
+  Operand Result = Widen && Rule != TypeRule::Compare ? cast(Y, Type) : Y;
   Result.Weak = Weak;
   return Result;
 }

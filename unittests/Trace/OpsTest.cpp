@@ -58,6 +58,33 @@ TEST(OpsTest, NarrowArithmeticKeepsScalarsInF32) {
                 {"h > 0.1", "bool[2] 0 1"}});
 }
 
+TEST(OpsTest, ATypeWithoutInfinitiesGetsNoNaNFromALiteral) {
+  expectValues({{"astype(v, f8e4m3) < inf", "bool[4] 1 1 1 1"},
+                {"clip(astype(v, f8e4m3), -1000, 1)", "f8e4m3[4] -1.5 1 0 1"},
+                {"isfinite(astype(v * 200, f8e4m3))", "bool[4] 1 0 1 0"},
+                {"max_pool(astype(-v, f8e4m3), 3, padding=1)[0]",
+                 "f8e4m3[4] 1.5 1.5 -0 -0"}});
+}
+
+TEST(OpsTest, SymbolicSizesGiveTheTypesOfConstantOnes) {
+  for (StringRef Parameter : {"x: f32[8]", "x: f32[N]"}) {
+    Graph G =
+        parse(function(Parameter,
+                       "n = shape(x)[0]; require(n / 2 == 4); return n * 0.5, "
+                       "x * broadcast_to(1.0 / n, [n]), stack([sqrt(n), 1.0])"))
+            .Function;
+    ASSERT_EQ(G.Outputs.size(), 3U);
+    for (const Output &O : G.Outputs)
+      EXPECT_EQ(G[O.Value].Type, DType::F32) << Parameter.str();
+  }
+}
+
+TEST(OpsTest, LayoutsAddUp) {
+  Module M = parse(
+      function("x: f32[8]", "return layout(layout(-x, align=4), order=[0])"));
+  EXPECT_EQ(M.Function.Outputs[0].Alignment, 4U);
+}
+
 TEST(OpsTest, MatmulGivesTheTypeThatIsAskedFor) {
   // Neither 81.0100 in bf16 nor the products of 70 in i8 would survive.
   expectValues({{"h @ h, matmul(h, h, f32)", "bf16[] 81; f32[] 81.01"},
