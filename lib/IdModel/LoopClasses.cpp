@@ -147,6 +147,9 @@ void LoopClasses::unify(ArrayRef<Read *> Reads) {
         if (Tensors[R.Producer].Varies[At])
           Classes[Exact].join(Own, Wanted);
       }
+  for (Read &R : llvm::make_pointee_range(Reads))
+    if (R.Threads != Displaced)
+      Classes[Exact].join(threadAxis(R.Producer), R.Threads);
 }
 
 bool LoopClasses::mayInline(const Read &R, unsigned Position) const {

@@ -67,7 +67,7 @@ public:
   /// Whether another thread may have made the element, so that a barrier must
   /// come between.
   bool crossesThreads(const Read &R) const {
-    return !maps(Exact, R.Threads, threadAxis(R.Reader));
+    return !maps(Exact, threadAxis(R.Producer), R.Threads);
   }
 
 private:
