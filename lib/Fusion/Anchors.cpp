@@ -277,6 +277,10 @@ void AnchorFinder::findSources(ValueId Anchor) {
       Own.Sources.push_back(Operand);
     else
       Seen.insert(Operand);
+  // The library reads through a window, even if the window is stored too.
+  for (ValueId Operand : N.Operands)
+    if (auto W = N.Opcode == Op::Matmul ? asMatrix(G, Operand) : std::nullopt)
+      Seen.insert(W->Base);
   for (size_t I = 0; I < Seen.size(); ++I)
     if (ValueId At = Seen[I]; Values[At].IsRead)
       Own.Sources.push_back(At);

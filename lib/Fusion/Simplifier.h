@@ -15,6 +15,8 @@ struct Simplifier : GraphRewriter {
   const Guards &Sizes;
   std::vector<bool> Named = std::vector<bool>(Old.size());
   llvm::DenseSet<ValueId> Pinned;
+  /// What each flip of a scan has become, since many paths can lead to one.
+  llvm::DenseMap<ValueId, ValueId> Flipped;
 
   /// The node behind \p V if it is an \p Opcode that may be bypassed.
   std::optional<Node> match(ValueId V, Op Opcode) const {

@@ -111,12 +111,15 @@ std::optional<ValueId> Simplifier::foldView(Node N) {
   if (N.Opcode == Op::Slice && !Options.Scheduled &&
       llvm::is_contained(N.Axes, -1) &&
       flipsScan(N, N.Operands[0], MaxFlipped)) {
+    ValueId Flip = G.add(N);
+    if (Flipped.contains(Flip))
+      return Flipped[Flip];
     for (ValueId &Operand : From.Operands)
       Operand = applyView(N, Operand);
     if (From.Opcode == Op::Scan)
       From.Offsets.assign(!scansBackwards(From), -1);
     From.Extents = N.Extents;
-    return make(std::move(From));
+    return Flipped[Flip] = make(std::move(From));
   }
   if (!match(N.Operands[0], N.Opcode))
     return std::nullopt;

@@ -104,12 +104,25 @@ ValueId Simplifier::scatterToCopies(Node N, ArrayRef<int64_t> Free,
           {Places, constant(DType::I64, {product(Lengths)}, Copies)});
   N.Extents.insert(N.Extents.begin(), Copies);
   N.Axes.insert(N.Axes.begin(), -1);
-  N.Operands[0] = constant(N.Type, N.Extents);
+  N.Operands[0] = isFloat(N.Type) ? number(-0.0, N.Type, N.Extents)
+                                  : constant(N.Type, N.Extents);
   N.Operands.insert(N.Operands.begin() + 2,
                     spread(reshape(Turn, Lengths), Free, All));
-  ValueId Sums =
-      reduce(Combiner::Sum, N.Type, Target.Extents, {G.add(std::move(N))}, {0});
-  return combine(Combiner::Sum, Target.Operands[0], Sums);
+  ValueId Tables = G.add(N), Before = Target.Operands[0];
+  ValueId After =
+      combine(Combiner::Sum, Before,
+              reduce(Combiner::Sum, N.Type, Target.Extents, {Tables}, {0}));
+  if (!isFloat(N.Type))
+    return After;
+  // A reduction gives 0 for copies that are all still -0, which would replace
+  // a -0 in the target. As integers, the bits of -0 are the least.
+  DType Bits = sizeOf(N.Type) == 8 ? DType::I64 : DType::I32;
+  ValueId Greatest = reduce(Combiner::Max, Bits, Target.Extents,
+                            {map(Op::Bitcast, Bits, {Tables})}, {0});
+  ValueId Untouched =
+      map(Op::Equal, DType::Bool,
+          {Greatest, identity(Combiner::Max, Bits, Target.Extents)});
+  return map(Op::Select, N.Type, {Untouched, Before, After});
 }
 
 /// \p N is the old scatter \p V on its new operands.

@@ -111,6 +111,13 @@ TEST(SimplifyTest, FlipsAroundAScanReverseIt) {
   EXPECT_EQ(llvm::count_if(G.nodes(), scansBackwards), 1);
 }
 
+TEST(SimplifyTest, AFlipPassesEachScanOnce) {
+  std::string Body;
+  for (int Step = 0; Step < 40; ++Step)
+    Body += "y = y + cumsum(y, 1) / 64; ";
+  checkProgram(program("y: f32[4, 32]", Body + "return flip(y, 1)"));
+}
+
 TEST(SimplifyTest, OnlyARangeOverTheWholeAxisIsNoIndex) {
   auto Indices = [](StringRef Rows) {
     Graph G = simplified("x: f32[6, 9]", "return index(x, [" + Rows.str() +
@@ -141,6 +148,12 @@ TEST(SimplifyTest, ManySumsIntoASmallTableGoToCopies) {
   ArrayRef<Node> Nodes = G.nodes();
   auto *Scatter = std::ranges::find(Nodes, Op::Scatter, &Node::Opcode);
   EXPECT_EQ(Scatter->Extents, (Shape{128, 3, 50, 2}));
+}
+
+TEST(SimplifyTest, CopiesOfATableKeepItsNegativeZeros) {
+  checkProgram(program("i: u8[1048576]",
+                       "return 1 / index_put(-zeros([300]), "
+                       "[astype(i, i64)], astype(i % 2, f32), add)"));
 }
 
 TEST(SimplifyTest, NamedTensorsSurviveUnderASchedule) {
@@ -398,6 +411,13 @@ TEST(SegmenterTest, OldContentThatIsWantedLaterSurvivesAScatter) {
     checkRoundTrip(program("x: f32[80, 16], i: i64[4]",
                            "y = index_put(x, [i], 3); return " + Result.str() +
                                ", update(x, y)"));
+}
+
+TEST(SegmenterTest, TheLibraryReadsAWindowBeforeAScatterOverwritesIt) {
+  checkProgram(
+      program("x: f32[256, 128], w: f32[128, 128], u: f32[128, 128]",
+              "v = x[:128]; m = v @ (w @ u @ u); return m, v, update(x, "
+              "index_put(x, [arange(4) * 2], 3, unique=true))"));
 }
 
 TEST(TrafficTest, CacheUpdateTouchesOnlyItsRows) {
