@@ -125,6 +125,8 @@ struct AutoScheduler {
   bool FixedOrder;
   Schedule &S = Done.Result;
   CommandWriter Out{S};
+  std::function<Shape(ValueId)> StridesOf =
+      std::bind_front(&Schedule::strides, &S);
   /// Whether staged operands have a say in the layouts, which they lose in a
   /// schedule block.
   bool Stages = llvm::any_of(S.graph().nodes(), isStagedProduct);
@@ -147,8 +149,7 @@ struct AutoScheduler {
   const Solutions &tile(const Fragment &F, const Frame &Loops,
                         bool MaySplit = true, double Company = 1);
   Expected<Frame> frameOf(const Fragment &F) const {
-    return Frame::analyse(
-        F, [&](ValueId V) { return S.strides(V); }, S.sizes(), FixedOrder);
+    return Frame::analyse(F, StridesOf, S.sizes(), FixedOrder);
   }
   Error checkMerge(const Fragment &F, const Frame &Loops, PieceLookup Pieces);
   Error analyse(Job &J, ArrayRef<ValueId> Results);
@@ -412,7 +413,7 @@ bool AutoScheduler::mayShareLaunch(ArrayRef<Job *> Parts, const Job &J) const {
       return false;
     Accesses += Part->Loops->Accesses.size();
     Work += Part->Loops->Work;
-    Parameters.add(Part->F, [&](ValueId V) { return S.strides(V); });
+    Parameters.add(Part->F, StridesOf);
     if (Part->Chosen->isStaged())
       Maps += Part->Loops->Products->Staged.size();
   }
@@ -473,12 +474,10 @@ Error AutoScheduler::run() {
     if (O.Updates)
       InPlace.insert_range(std::array{O.Value, G.Inputs[*O.Updates].Value});
   }
-  Segmentation Cut = segment(
-      G, [&](ValueId V) { return S.strides(V); },
-      [&](ValueId V) { return S.isWindow(V); }, S.sizes(), Refused, FixedOrder,
-      [&](const Fragment &F, const Frame &Loops, auto Pieces) {
-        return checkMerge(F, Loops, Pieces);
-      });
+  auto IsWindow = [&](ValueId V) { return S.isWindow(V); };
+  auto Check = std::bind_front(&AutoScheduler::checkMerge, this);
+  Segmentation Cut =
+      segment({G, StridesOf, IsWindow, S.sizes(), Refused, FixedOrder, Check});
   IsRead = std::move(Cut.IsRead);
   Done.Cuts = std::move(Cut.Cuts);
   if (!Refused.allowStages())

@@ -34,11 +34,7 @@ struct Cone {
   bool FollowsMatmul = false;
 };
 
-struct AnchorFinder {
-  const Graph &G;
-  StrideLookup StridesOf;
-  const Guards &Sizes;
-  const Refusals &Refused;
+struct AnchorFinder : SegmentProblem {
   std::vector<Anchoring> Values = std::vector<Anchoring>(G.size());
   std::vector<Cone> Cones = std::vector<Cone>(G.size());
   std::vector<unsigned> Uses = countUses(G);
@@ -109,8 +105,7 @@ void AnchorFinder::noteOperands(ValueId V) {
       Overwritten[N.Operands[0]] = true;
   }
   if (N.Opcode == Op::Slice && Uses[V] == 1 && !isEmpty(N))
-    Reads[N.Operands[0]] -=
-        1 - bytesOf(N, Sizes) / bytesOf(G[N.Operands[0]], Sizes);
+    Reads[N.Operands[0]] -= 1 - bytes(V) / bytes(N.Operands[0]);
   for (auto [I, Operand] : llvm::enumerate(N.Operands)) {
     if (needsMemory(N, I))
       store(Operand);
@@ -263,8 +258,8 @@ bool AnchorFinder::savesLoads(ValueId V) const {
     return false;
   double Reread = 0;
   for (ValueId Leaf : Cones[V].Leaves)
-    Reread += bytesFor(G[V], G[Leaf], Sizes);
-  return Reread > 1.5 * bytesOf(G[V], Sizes) + LaunchBytes;
+    Reread += bytesFor(V, Leaf);
+  return Reread > 1.5 * bytes(V) + LaunchBytes;
 }
 
 /// What \p Anchor reads becomes an anchor in turn.
@@ -294,13 +289,12 @@ void AnchorFinder::findSources(ValueId Anchor) {
 }
 
 std::vector<Anchoring>
-weft::findAnchors(const Graph &G, StrideLookup StridesOf,
-                  llvm::function_ref<bool(ValueId)> IsWindow,
-                  const Guards &Sizes, const Refusals &Refused,
+weft::findAnchors(const SegmentProblem &P,
                   const llvm::DenseSet<ValueId> &Reloaded) {
-  AnchorFinder Finder{G, StridesOf, Sizes, Refused};
+  const Graph &G = P.G;
+  AnchorFinder Finder{P};
   for (const Output &O : G.Outputs)
-    if (!isEmpty(G[O.Value]) && !IsWindow(O.Value))
+    if (!isEmpty(G[O.Value]) && !P.IsWindow(O.Value))
       Finder.storeOutput(O);
   for (ValueId V = G.size(); V--;)
     Finder.noteOperands(V);

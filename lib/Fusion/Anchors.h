@@ -2,8 +2,7 @@
 #ifndef WEFT_LIB_FUSION_ANCHORS_H
 #define WEFT_LIB_FUSION_ANCHORS_H
 
-#include "weft/Fusion/Frame.h"
-#include "weft/Fusion/KernelLimits.h"
+#include "weft/Fusion/Segmenter.h"
 
 namespace weft {
 /// A launch takes about as long as moving this many bytes.
@@ -23,24 +22,11 @@ struct Anchoring {
   SmallVector<ValueId, 2> Readers;
 };
 
-inline double bytesOf(const Node &N, const Guards &Sizes) {
-  return double(Sizes.extentHint(product(N.Extents))) * sizeOf(N.Type);
-}
-
-/// The bytes of \p Source that are loaded to compute \p N.
-inline double bytesFor(const Node &N, const Node &Source, const Guards &Sizes) {
-  return std::min(bytesOf(Source, Sizes),
-                  double(Sizes.extentHint(product(N.Extents))) *
-                      sizeOf(Source.Type));
-}
-
 /// An anchor is a value that starts a segment: an output that is not a window,
 /// a reduction, scan, scatter or matmul, or a value that is too expensive to
 /// recompute. All other values are computed wherever they are read. So are
 /// those in \p Reloaded, even if that takes more loads.
-std::vector<Anchoring> findAnchors(const Graph &G, StrideLookup StridesOf,
-                                   llvm::function_ref<bool(ValueId)> IsWindow,
-                                   const Guards &Sizes, const Refusals &Refused,
+std::vector<Anchoring> findAnchors(const SegmentProblem &P,
                                    const llvm::DenseSet<ValueId> &Reloaded);
 } // namespace weft
 

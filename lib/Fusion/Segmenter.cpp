@@ -21,7 +21,7 @@ static bool totalsChunks(const Graph &G, ValueId V) {
 namespace {
 using GroupSet = llvm::SmallSetVector<unsigned, 8>;
 
-struct Segmenter {
+struct Segmenter : SegmentProblem {
   struct Value : Anchoring {
     unsigned Group = ~0u;
     /// The readers that have a group so far.
@@ -39,19 +39,12 @@ struct Segmenter {
     /// A member of each group that must run later.
     llvm::SmallSetVector<ValueId, 4> After;
   };
-  const Graph &G;
-  StrideLookup StridesOf;
-  const Guards &Sizes;
-  const Refusals &Refused;
-  bool FixedOrder;
-  FrameCheck Check;
   std::vector<Value> Values;
   std::vector<Group> Groups;
   /// Pairs of anchors, of which one is in a chain. They may merge only once the
   /// chains are whole, since an early guest could keep a chain apart.
   std::vector<std::pair<ValueId, ValueId>> Postponed;
 
-  double bytes(ValueId V) const { return bytesOf(G[V], Sizes); }
   unsigned groupOf(ValueId V) const { return Values[V].Group; }
   GroupSet otherReaders(ValueId V) const;
   SmallVector<ValueId> resultsOf(ArrayRef<ValueId> Members) const;
@@ -521,7 +514,7 @@ bool Segmenter::isStoredInVain(ValueId V) const {
     size_t Loading = llvm::count_if(Others, [&](unsigned Id) {
       return llvm::any_of(Readers, [&](ValueId R) { return groupOf(R) == Id; });
     });
-    double Bytes = bytesFor(G[V], G[Source], Sizes) * (Others.size() - Loading);
+    double Bytes = bytesFor(V, Source) * (Others.size() - Loading);
     if (groupOf(Source) == Info.Group && !Values[Source].MustStore && !Loading)
       Bytes += bytes(Source);
     Added += Bytes / llvm::count_if(Groups[Info.Group].Members, [&](ValueId M) {
@@ -532,22 +525,18 @@ bool Segmenter::isStoredInVain(ValueId V) const {
   return Added < bytes(V) * (1 + Others.size());
 }
 
-Segmentation weft::segment(const Graph &G, StrideLookup StridesOf,
-                           llvm::function_ref<bool(ValueId)> IsWindow,
-                           const Guards &Sizes, const Refusals &Refused,
-                           bool FixedOrder, FrameCheck Check) {
+Segmentation weft::segment(const SegmentProblem &P) {
   // Only the segments show which stores do not pay, so a second round does
   // without those.
   llvm::DenseSet<ValueId> Reloaded;
   for (;;) {
-    Segmenter S{G, StridesOf, Sizes, Refused, FixedOrder, Check};
-    for (Anchoring &One :
-         findAnchors(G, StridesOf, IsWindow, Sizes, Refused, Reloaded))
+    Segmenter S{P};
+    for (Anchoring &One : findAnchors(P, Reloaded))
       S.Values.push_back({std::move(One)});
     Segmentation Result = S.run();
     if (!Reloaded.empty())
       return Result;
-    for (ValueId V = 0; V < G.size(); ++V)
+    for (ValueId V = 0; V < P.G.size(); ++V)
       if (S.isStoredInVain(V))
         Reloaded.insert(V);
     if (Reloaded.empty())

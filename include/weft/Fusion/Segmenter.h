@@ -33,13 +33,31 @@ using PieceLookup = llvm::function_ref<std::vector<Fragment>()>;
 using FrameCheck =
     llvm::function_ref<Error(const Fragment &, const Frame &, PieceLookup)>;
 
+/// Everything that the segments of a graph depend on.
+struct SegmentProblem {
+  const Graph &G;
+  StrideLookup StridesOf;
+  /// Marks the outputs that need no kernel.
+  llvm::function_ref<bool(ValueId)> IsWindow;
+  const Guards &Sizes;
+  const Refusals &Refused;
+  bool FixedOrder;
+  FrameCheck Check;
+
+  double elements(ValueId V) const {
+    return Sizes.extentHint(product(G[V].Extents));
+  }
+  double bytes(ValueId V) const { return elements(V) * sizeOf(G[V].Type); }
+  /// The bytes of \p Source that are loaded to compute \p V.
+  double bytesFor(ValueId V, ValueId Source) const {
+    return std::min(elements(V), elements(Source)) * sizeOf(G[Source].Type);
+  }
+};
+
 /// Gives each reduction, output and expensive value a segment, with the cheap
 /// values that it needs, and merges segments greedily by the bytes that this
-/// saves. \p IsWindow marks the outputs that need no kernel.
-Segmentation segment(const Graph &G, StrideLookup StridesOf,
-                     llvm::function_ref<bool(ValueId)> IsWindow,
-                     const Guards &Sizes, const Refusals &Refused,
-                     bool FixedOrder, FrameCheck Check);
+/// saves.
+Segmentation segment(const SegmentProblem &P);
 } // namespace weft
 
 #endif // WEFT_FUSION_SEGMENTER_H
