@@ -494,10 +494,8 @@ Error Interpreter::run(ArrayRef<HostTensor> Inputs) {
     if (Error Err = evaluateSizes(N.Offsets, Symbols).moveInto(Offsets))
       return Err;
     bool Inexact = isInexact(N, Summed[V]);
-    double Bytes = sizeOf(N.Type) + Inexact * sizeof(double);
-    for (int64_t Extent : Extents)
-      Bytes *= Extent;
-    if (Error Err = checkHostMemory(Live + Bytes))
+    double Each = sizeOf(N.Type) + Inexact * sizeof(double);
+    if (Error Err = checkHostMemory(Live + llvm::product_of(Extents, Each)))
       return Err;
 
     Estimates &Y = Values[V];

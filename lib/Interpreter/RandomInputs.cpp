@@ -123,13 +123,10 @@ weft::randomInputs(const Graph &G, const SymbolValues &Symbols, uint64_t Seed,
     if (Error Err =
             evaluateSizes(stridesOf(G, Declared), Symbols).moveInto(Strides))
       return Err;
-    double Count = 1;
-    for (int64_t Extent : Extents) {
-      if (Extent < 0)
-        return invalidArgument("the sizes give input '" + Declared.Name +
-                               "' a negative extent");
-      Count *= Extent;
-    }
+    if (llvm::any_of(Extents, [](int64_t Extent) { return Extent < 0; }))
+      return invalidArgument("the sizes give input '" + Declared.Name +
+                             "' a negative extent");
+    double Count = llvm::product_of(Extents, 1.0);
     if (Count > MaxElements) {
       Extents = {MaxElements};
       Strides = {1};

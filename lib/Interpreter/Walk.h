@@ -11,10 +11,7 @@ namespace weft::trace {
 using Integers = SmallVector<int64_t, 4>;
 
 inline int64_t countOf(ArrayRef<int64_t> Extents) {
-  uint64_t Count = 1;
-  for (int64_t Extent : Extents)
-    Count *= Extent;
-  return Count;
+  return llvm::product_of(Extents, uint64_t(1));
 }
 
 inline Integers rowMajorStrides(ArrayRef<int64_t> Extents) {

@@ -48,7 +48,7 @@ static Expected<SymbolValues> sizesOfCall(WeftFunctionRef Function,
     if (Error Err = referTo(Call.Inputs[I], Ref))
       return Err;
     Shape.Type = Ref.Type;
-    Shape.Extents.assign(Ref.Extents, Ref.Extents + Ref.Rank);
+    Shape.Extents.assign(Ref.extents());
   }
   return solveSymbols(G, Shapes, std::move(*Symbols));
 }

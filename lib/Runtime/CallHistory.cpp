@@ -11,12 +11,8 @@ constexpr unsigned ConstantGaps = 4, MaxLayouts = 12, TunedForMany = 16,
 
 void CallHistory::recordSizes(const Arguments &Args, const Binding &Bound) {
   double Elements = 0;
-  for (const TensorRef &T : Args.Inputs) {
-    double Own = 1;
-    for (int64_t Extent : ArrayRef(T.Extents, T.Rank))
-      Own *= Extent;
-    Elements += Own;
-  }
+  for (const TensorRef &T : Args.Inputs)
+    Elements += llvm::product_of(T.extents(), 1.0);
   for (const auto &[Name, Value] : Bound.Sizes) {
     OpenSymbol &Before =
         Seen.try_emplace(Name, OpenSymbol{Value, false, Target::VectorBytes})

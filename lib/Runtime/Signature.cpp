@@ -25,10 +25,7 @@ std::string weft::describeSizes(const Condition &C, const SymbolValues &Sizes) {
 int64_t weft::strideOf(const TensorRef &T, unsigned Axis) {
   if (T.Strides)
     return T.Strides[Axis];
-  uint64_t Stride = 1;
-  while (++Axis < T.Rank)
-    Stride *= T.Extents[Axis];
-  return Stride;
+  return llvm::product_of(T.extents().drop_front(Axis + 1), uint64_t(1));
 }
 
 Module Binding::apply(Module M) const {
@@ -276,7 +273,7 @@ Shape Binder::inferStrides(const Port &T, ArrayRef<Expr> Extents) {
 }
 
 Error Binder::checkShape(const Port &T, ArrayRef<Expr> Extents) const {
-  ArrayRef Given(T.Extents, T.Rank);
+  ArrayRef<int64_t> Given = T.extents();
   for (auto [Actual, Wanted] : llvm::zip_equal(Given, Extents))
     if (Actual < 0 || Actual != valueOf(Wanted))
       return invalidArgument(S.nameOf(T.IsOutput, T.Index) + " has the shape " +

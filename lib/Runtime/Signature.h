@@ -84,7 +84,7 @@ private:
 /// The stride of \p T along \p Axis, also where T.Strides is null.
 int64_t strideOf(const TensorRef &T, unsigned Axis);
 inline bool isEmpty(const TensorRef &T) {
-  return llvm::is_contained(ArrayRef(T.Extents, T.Rank), 0);
+  return llvm::is_contained(T.extents(), 0);
 }
 /// Says which sizes break \p C.
 std::string describeSizes(const Condition &C, const SymbolValues &Sizes);

@@ -365,10 +365,7 @@ Expr weft::maximum(const Expr &A, const Expr &B) {
   return extreme(Atom::Max, A, B);
 }
 
-Expr weft::product(ArrayRef<Expr> Factors) {
-  return std::accumulate(Factors.begin(), Factors.end(), Expr(1),
-                         std::multiplies<>());
-}
+Expr weft::product(ArrayRef<Expr> Factors) { return llvm::product_of(Factors); }
 
 /// Expressions that are at least (or at most) \p A, beyond its constant range.
 static SmallVector<Expr, 2> boundsOf(const Atom &A, bool Upper) {

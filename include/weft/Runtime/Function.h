@@ -16,6 +16,8 @@ struct TensorRef {
   const int64_t *Strides = nullptr; ///< In elements. Null means row-major.
   unsigned Rank = 0;
   DType Type = DType::F32;
+
+  ArrayRef<int64_t> extents() const { return {Extents, Rank}; }
 };
 
 /// What an output looks like for some inputs. The arrays are borrowed.
