@@ -42,6 +42,7 @@ constexpr StringRef SamplingEdges[] = {"clamp",  "exclude", "zero",
                                        "border", "reflect", "symmetric"};
 
 // Ops that other sections build on.
+Tensor squeeze(Composer &C, Tensor X, std::optional<AxisList> Axes);
 Tensor transpose(Composer &C, Tensor X, std::optional<AxisList> Axes);
 Tensor concatenate(Composer &C, std::vector<Tensor> Arrays, int64_t Axis);
 Tensor index(Composer &C, Tensor X, std::vector<std::optional<Tensor>> Indices,

@@ -175,15 +175,13 @@ Argument Parser::apply(StringRef Name, ArrayRef<Argument> Arguments,
         fail(Where, "'" + A.Text + "' is not a size of the function");
     Arguments = Sizes;
   }
-  Expected<Argument> Result =
-      Build.call(Name, Arguments, [&](Requirement &R) { R.Where = Where; });
-  if (Result && Section != Body &&
-      (Result->Kind == Argument::Tensor || Result->Kind == Argument::List))
+  auto Locate = [&](Requirement &R) { R.Where = Where; };
+  Argument Result;
+  check(Build.call(Name, Arguments, Locate).moveInto(Result), Where);
+  if (Section != Body &&
+      (Result.Kind == Argument::Tensor || Result.Kind == Argument::List))
     fail(Where, "only sizes can be computed here");
-  if (Result)
-    return std::move(*Result);
-  check(Result.takeError(), Where);
-  return {};
+  return Result;
 }
 
 Argument Parser::lookUp(const Token &Name) {
@@ -447,13 +445,9 @@ void Parser::parseParameter() {
   }
   if (Symbols.contains(Name.Text))
     fail(Name.Where, "'" + Name.Text + "' names a size");
-  if (Failure)
-    return;
-  if (Expected<Argument> Value =
-          Build.addInput(std::move(Declared), *Type, Extents))
-    Values[Name.Text] = std::move(*Value);
-  else
-    check(Value.takeError(), Name.Where);
+  if (!Failure)
+    check(Build.addInput(Declared, *Type, Extents).moveInto(Values[Name.Text]),
+          Name.Where);
 }
 
 void Parser::bind(const Token &Name, Argument Value) {

@@ -163,11 +163,8 @@ static Tensor logSumExp(Composer &C, Tensor X, Axes Axis, bool KeepDims) {
   Tensor Infinite =
       C.apply(Op::Equal, {C.apply(Op::Abs, {Max}), double(INFINITY)});
   Y = C.where(Infinite, Max, C.apply(Op::Add, {C.apply(Op::Log, {Sum}), Max}));
-  Shape Extents = Y.Extents;
-  if (!KeepDims)
-    for (int64_t D : llvm::reverse(Over))
-      Extents.erase(Extents.begin() + D);
-  return C.reshape(C.cast(Y, floatType(X)), Extents);
+  Y = C.cast(Y, floatType(X));
+  return KeepDims ? Y : squeeze(C, Y, Over);
 }
 
 /// Checks that \p State is what \p Combine takes, and returns the component.

@@ -52,7 +52,7 @@ static Tensor expandDims(Composer &C, Tensor X, AxisList Axes) {
   return C.reshape(X, Extents);
 }
 
-static Tensor squeeze(Composer &C, Tensor X, std::optional<AxisList> Axes) {
+Tensor trace::squeeze(Composer &C, Tensor X, std::optional<AxisList> Axes) {
   Shape Extents = X.Extents;
   AxisList Candidates = C.axisSet(Axes, X.rank());
   for (int64_t D : llvm::reverse(Candidates)) {
