@@ -29,8 +29,8 @@ public:
         return &I->Value;
     return nullptr;
   }
-  T &append(T Value) {
-    auto *New = new Item{std::move(Value)};
+  T &append(auto... Fields) {
+    auto *New = new Item{{std::move(Fields)...}};
     *std::exchange(End, &New->Next) = New;
     ++Size;
     return New->Value;
@@ -102,7 +102,7 @@ struct ContextState {
   DiskCache Disk{Options.CacheDirectory, Options.CacheBytes};
   std::mutex Opening = {}, Logging = {}, Naming = {};
   std::set<std::string> Names = {};
-  GrowingList<std::unique_ptr<OpenDevice>> Devices = {};
+  GrowingList<OpenDevice> Devices = {};
   std::atomic<uint64_t> Compiled = 0, FromDisk = 0, FromMemory = 0;
   std::atomic<uint64_t> KernelsCompiled = 0;
 

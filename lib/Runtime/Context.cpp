@@ -68,26 +68,25 @@ openDevice(const OpenDevice::Identity &Asked, Stream Queue) {
 static Expected<Device &> findOrOpen(ContextState &State,
                                      const OpenDevice::Identity &Asked,
                                      Stream Queue) {
-  auto Matches = [&](const std::unique_ptr<OpenDevice> &D) {
-    return D->Asked == Asked && D->Self->owns(Queue);
+  auto Matches = [&](const OpenDevice &D) {
+    return D.Asked == Asked && D.Self->owns(Queue);
   };
-  if (auto *Found = State.Devices.find(Matches))
-    return *(*Found)->Self;
+  if (OpenDevice *Found = State.Devices.find(Matches))
+    return *Found->Self;
   std::lock_guard Lock(State.Opening);
-  if (auto *Found = State.Devices.find(Matches))
-    return *(*Found)->Self;
-  auto New = std::make_unique<OpenDevice>();
-  New->Asked = Asked;
-  if (Error Err = openDevice(Asked, Queue).moveInto(New->Self))
+  if (OpenDevice *Found = State.Devices.find(Matches))
+    return *Found->Self;
+  std::unique_ptr<Device> New;
+  if (Error Err = openDevice(Asked, Queue).moveInto(New))
     return Err;
   if (const std::string &Path = State.Options.Calibration; !Path.empty()) {
     Expected<Rates> Measured = readRates(Path);
     if (!Measured)
       return invalidArgument("cannot use the calibration '" + Path +
                              "': " + llvm::toString(Measured.takeError()));
-    New->Self->calibrate(*Measured);
+    New->calibrate(*Measured);
   }
-  return *State.Devices.append(std::move(New))->Self;
+  return *State.Devices.append(Asked, std::move(New)).Self;
 }
 
 Expected<Device &> Context::gpu(unsigned Ordinal, Stream Queue) {

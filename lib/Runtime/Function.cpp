@@ -86,9 +86,8 @@ CompileOptions Function::State::optionsFor(const Arguments &Args) const {
 Expected<const Specialization *>
 Function::State::add(Device &On, const Arguments &Args, bool MayCompile) {
   ContextState &Shared = *Owner->Self;
-  auto *Open = Shared.Devices.find([&](const std::unique_ptr<OpenDevice> &D) {
-    return D->Self.get() == &On;
-  });
+  OpenDevice *Open = Shared.Devices.find(
+      [&](const OpenDevice &D) { return D.Self.get() == &On; });
   if (!Open)
     return invalidArgument("the device belongs to another context");
   std::call_once(Digested, [&] { Digest = digestOf(Source, Ports); });
@@ -97,10 +96,8 @@ Function::State::add(Device &On, const Arguments &Args, bool MayCompile) {
   auto Obtain = [&](Expected<Binding> Bound) {
     if (!Bound)
       return Bound.takeError();
-    return specialize(
-               Shared, **Open,
-               {Source, Digest, Args, *Bound, optionsFor(Args), MayCompile})
-        .moveInto(Found);
+    Request R = {Source, Digest, Args, *Bound, optionsFor(Args), MayCompile};
+    return specialize(Shared, *Open, R).moveInto(Found);
   };
   if (MayCompile) {
     std::unique_lock Lock(Adding);
@@ -123,7 +120,7 @@ Function::State::add(Device &On, const Arguments &Args, bool MayCompile) {
 
   std::lock_guard Lock(Adding);
   if (!Entries.find([&](const Entry &E) { return E.Compiled == Found; }))
-    Entries.append({&On, Found});
+    Entries.append(&On, Found);
   return Found.get();
 }
 
