@@ -63,8 +63,8 @@ weft::evaluateSizes(ArrayRef<Expr> Sizes, const SymbolValues &Symbols) {
   for (const Expr &E : Sizes) {
     Expr Value = substitute(E, Symbols);
     if (Value.overflowed())
-      return makeError(ErrorCode::LimitExceeded,
-                       "the size " + E.str() + " overflows or divides by 0");
+      return limitExceeded("the size " + E.str() +
+                           " overflows or divides by 0");
     if (StringRef Open;
         Value.mentions([&](const Atom &A) { return !(Open = A.Name).empty(); }))
       return invalidArgument("the size '" + Open + "' has no value");

@@ -35,7 +35,7 @@ Error plugin::createFunction(WeftContextRef Context, WeftGraphRef Graph,
   BadIndices.Action = BadIndexOptions::ActionTy(Known - Actions);
   Module Source = moduleOf(Graph);
   if (Source.Function.Outputs.empty())
-    return makeError(ErrorCode::InvalidProgram, "the graph has no output");
+    return invalidProgram("the graph has no output");
   auto *Made = new WeftOpaqueFunction{
       Context->Shared, Architecture,
       weft::Function(Context->Shared, std::move(Source), Chosen, BadIndices)};

@@ -30,8 +30,7 @@ Error WeftOpaqueGraph::read(const WeftArgument *From, int64_t Count,
   if (Count < 0 || (Count && !From))
     return invalidArgument("a list of arguments is null or of negative length");
   if (Count > Budget || Depth > limits::Nesting)
-    return makeError(ErrorCode::LimitExceeded,
-                     "the arguments have more than " +
+    return limitExceeded("the arguments have more than " +
                          Twine(limits::ListItems) + " items or " +
                          Twine(limits::Nesting) + " levels");
   Budget -= Count;
@@ -214,8 +213,8 @@ Error plugin::addInput(WeftGraphRef Graph, const char *Name, DLDataType Type,
   for (const Argument &A : *Given) {
     std::optional<Shape> Sizes = sizesOf(A);
     if (Sizes && Sizes->size() > limits::Rank)
-      return makeError(ErrorCode::LimitExceeded,
-                       "an input has at most " + Twine(limits::Rank) + " axes");
+      return limitExceeded("an input has at most " + Twine(limits::Rank) +
+                           " axes");
     if (A.Keyword == "shape" && Sizes)
       Extents = Sizes;
     else if (A.Keyword == "order" && Sizes && !Declared.Strides)

@@ -27,8 +27,7 @@ Error plugin::referTo(const DLTensor &Tensor, TensorRef &Result) {
   if (Tensor.ndim < 0 || (Tensor.ndim && !Tensor.shape))
     return invalidArgument("a tensor has a negative rank or no shape");
   if (unsigned(Tensor.ndim) > limits::Rank)
-    return makeError(ErrorCode::LimitExceeded,
-                     "a tensor has " + Twine(Tensor.ndim) +
+    return limitExceeded("a tensor has " + Twine(Tensor.ndim) +
                          " axes, and the limit is " + Twine(limits::Rank));
   Result.Data =
       reinterpret_cast<void *>(uintptr_t(Tensor.data) + Tensor.byte_offset);
@@ -96,8 +95,7 @@ Expected<Span> Span::of(Context &Owner, const DLTensor &Tensor, Stream Queue,
     Below += Stride < 0 ? Distance : 0;
   }
   if (std::max(Elements, Reach) > uint64_t(limits::Elements))
-    return makeError(ErrorCode::LimitExceeded,
-                     "a tensor has or spans more than 2^56 elements");
+    return limitExceeded("a tensor has or spans more than 2^56 elements");
   S.Elements = llvm::is_contained(S.Extents, 0) ? 0 : Elements;
   if (S.Elements) {
     if (HasData && !Tensor.data)

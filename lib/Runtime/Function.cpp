@@ -307,8 +307,8 @@ Error Call::step(int32_t Index, uint32_t NumArguments,
 
   const LoadedKernel &K = *S.Kernels[Index].Shared->Loaded;
   if (Frame[0] > INT32_MAX)
-    return makeError(ErrorCode::LimitExceeded,
-                     "kernel '" + K.Info.Name + "' needs " + Twine(Frame[0]) +
+    return limitExceeded("kernel '" + K.Info.Name + "' needs " +
+                         Twine(Frame[0]) +
                          " blocks, and a grid has at most 2^31 - 1");
   Dispatch D = {Frame[0],
                 {Frame + 1, NumArguments},

@@ -287,8 +287,7 @@ Error Binder::checkShape(const Port &T, ArrayRef<Expr> Extents) const {
       Reach += std::abs(double(strideOf(T, Axis))) * double(Extent - 1);
   }
   if (std::max(Elements, Reach) > double(limits::Elements))
-    return makeError(ErrorCode::LimitExceeded,
-                     S.nameOf(T.IsOutput, T.Index) + " of shape " +
+    return limitExceeded(S.nameOf(T.IsOutput, T.Index) + " of shape " +
                          shapeText(Shape(Given)) + " spans more than 2^" +
                          Twine(llvm::Log2_64(limits::Elements)) + " elements");
   return Error::success();

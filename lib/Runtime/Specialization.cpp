@@ -140,8 +140,7 @@ static Error compile(ContextState &State, OpenDevice &On, const Request &R,
     return Err;
   if (std::vector<int64_t> Values(S.Launcher.NumValues);
       !S.bind(R.Args, Values.data()))
-    return makeError(ErrorCode::LimitExceeded,
-                     "the sizes of this call overflow 64 bits");
+    return limitExceeded("the sizes of this call overflow 64 bits");
 
   S.Kernels.resize(Plan.Kernels.size());
   return inParallel(Plan.Kernels.size(), [&](size_t Index) {

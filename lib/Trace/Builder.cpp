@@ -42,8 +42,7 @@ static Expected<const OpInfo &> findOp(StringRef Name) {
   for (auto [Title, Ops] : Sections)
     for (const OpInfo &Info : Ops())
       Names.push_back(Info.Name);
-  return makeError(ErrorCode::InvalidProgram,
-                   "unknown op '" + Name + "'" + suggest(Name, Names));
+  return invalidProgram("unknown op '" + Name + "'" + suggest(Name, Names));
 }
 
 static Argument readDefault(StringRef Text) {
@@ -196,10 +195,10 @@ Error Builder::addCustomOp(CustomOp Custom) {
     return Err;
   for (const CustomOp &Known : G.CustomOps)
     if (Known.Name == Custom.Name)
-      return Known.IR == Custom.IR ? Error::success()
-                                   : makeError(ErrorCode::InvalidProgram,
-                                               "the custom op '" + Custom.Name +
-                                                   "' is defined twice");
+      return Known.IR == Custom.IR
+                 ? Error::success()
+                 : invalidProgram("the custom op '" + Custom.Name +
+                                  "' is defined twice");
   G.CustomOps.push_back(std::move(Custom));
   return Error::success();
 }
@@ -208,7 +207,7 @@ Error Builder::setName(StringRef Name, const Argument &Value) {
   if (Error Err = checkName(Name))
     return Err;
   if (Symbols.contains(Name))
-    return makeError(ErrorCode::InvalidProgram, "'" + Name + "' names a size");
+    return invalidProgram("'" + Name + "' names a size");
   if (Value.Kind != Argument::Tensor || Value.Value >= G.size())
     return invalidArgument("'" + Name +
                            "' can only name a tensor of this graph");

@@ -8,15 +8,13 @@ using namespace weft;
 
 Error weft::checkName(StringRef Name) {
   if (Name.size() > limits::NameBytes)
-    return makeError(ErrorCode::LimitExceeded, "a name has more than " +
-                                                   Twine(limits::NameBytes) +
-                                                   " characters");
+    return limitExceeded("a name has more than " + Twine(limits::NameBytes) +
+                         " characters");
   if (trace::isName(Name))
     return Error::success();
-  return makeError(ErrorCode::InvalidProgram,
-                   "'" + Name +
-                       "' cannot be a name: it must be ASCII letters, "
-                       "digits and '_', and no literal or keyword");
+  return invalidProgram("'" + Name +
+                        "' cannot be a name: it must be ASCII letters, "
+                        "digits and '_', and no literal or keyword");
 }
 
 static Error checkWords(ArrayRef<Argument> Arguments) {
@@ -35,9 +33,8 @@ static Error checkWords(ArrayRef<Argument> Arguments) {
 
 Error weft::appendCommand(std::vector<Command> &Schedule, Command C) {
   if (Schedule.size() == limits::Commands)
-    return makeError(ErrorCode::LimitExceeded, "the schedule has more than " +
-                                                   Twine(limits::Commands) +
-                                                   " commands");
+    return limitExceeded("the schedule has more than " +
+                         Twine(limits::Commands) + " commands");
   if (Error Err = llvm::joinErrors(checkName(C.Name), checkWords(C.Arguments)))
     return Err;
   Schedule.push_back(std::move(C));
