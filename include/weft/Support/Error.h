@@ -59,9 +59,11 @@ inline Error invalidArgument(const Twine &Message) {
 inline Error invalidProgram(const Twine &Message) {
   return makeError(ErrorCode::InvalidProgram, Message);
 }
+
 inline Error limitExceeded(const Twine &Message) {
   return makeError(ErrorCode::LimitExceeded, Message);
 }
+
 inline Error invalidSchedule(const Twine &Message, Location Where = {}) {
   return makeError(ErrorCode::InvalidSchedule, Message, Where);
 }
