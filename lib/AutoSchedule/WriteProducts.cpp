@@ -480,11 +480,9 @@ void ProductWriter::run() {
     if (F[V].Opcode != Op::Input && !isCollective(F[V]) &&
         (F.IsResult[V] || !name(V).starts_with('_')))
       Recomputed.push_back(name(V));
-  for (auto [Command, Names] : {std::pair("recompute", &Recomputed),
-                                {"stream", &Streamed},
-                                {"defer", &Deferred}})
-    if (!Names->empty())
-      Out.run(Command, *Names);
+  Out.runOnAll("recompute", Recomputed);
+  Out.runOnAll("stream", Streamed);
+  Out.runOnAll("defer", Deferred);
   Out.run("inline_most");
 }
 

@@ -270,8 +270,7 @@ void TilingWriter::defer(const LoopWriter &W) {
     Out.make("rfactor", name(V), "_partial", InBlock);
     Deferred.push_back(name(V));
   }
-  if (!Deferred.empty())
-    Out.run("defer", Deferred);
+  Out.runOnAll("defer", Deferred);
 }
 
 void TilingWriter::addStagedAccesses() {
@@ -389,8 +388,7 @@ void TilingWriter::run() {
     else if (!Followers[I].empty())
       Out.run("propagate", W.Name, Out.named("to", Followers[I]));
   }
-  if (!Recomputed.empty())
-    Out.run("recompute", Recomputed);
+  Out.runOnAll("recompute", Recomputed);
   placeCaches(Writers[0]);
   defer(Writers[0]);
   Out.run("inline_most");

@@ -4,6 +4,7 @@
 
 #include "weft/AutoSchedule/ProductTiling.h"
 #include "weft/Schedule/Schedule.h"
+#include "weft/Trace/Builder.h"
 
 namespace weft {
 /// Builds commands from plain C++ values and applies them, until one fails.
@@ -13,12 +14,8 @@ public:
   Schedule &S;
 
   static Argument argument(const Argument &A) { return A; }
-  static Argument argument(const Expr &E) {
-    return {.Kind = Argument::Integer, .Number = E};
-  }
-  static Argument argument(StringRef Name) {
-    return {.Kind = Argument::Word, .Text = Name.str()};
-  }
+  static Argument argument(const Expr &E) { return integerArgument(E); }
+  static Argument argument(StringRef Name) { return wordArgument(Name); }
   template <typename T>
   static Argument argument(const llvm::SmallVectorImpl<T> &Items) {
     Argument List{Argument::List};
@@ -35,6 +32,11 @@ public:
 
   template <typename... Ts> void run(StringRef Name, const Ts &...Values) {
     apply({Name.str(), {argument(Values)...}});
+  }
+  /// Runs a command on a list of tensors, unless that is empty.
+  void runOnAll(StringRef Name, const SmallVector<std::string> &Tensors) {
+    if (!Tensors.empty())
+      run(Name, Tensors);
   }
   /// Runs a command that makes a tensor, and returns its name.
   template <typename... Ts>
@@ -148,9 +150,8 @@ public:
   /// Sorts the loops by \p Rank, or else by their slots.
   void arrange(llvm::function_ref<size_t(unsigned)> Rank = std::identity()) {
     AxisList Order = axisRange(0, Loops.size());
-    llvm::stable_sort(Order, [&](int64_t A, int64_t B) {
-      return Rank(Loops[A].first) < Rank(Loops[B].first);
-    });
+    std::ranges::stable_sort(Order, {},
+                             [&](int64_t At) { return Rank(Loops[At].first); });
     if (!llvm::is_sorted(Order))
       Out.run("reorder", Name, Order);
     Loops = llvm::map_to_vector(Order, [&](int64_t At) { return Loops[At]; });
