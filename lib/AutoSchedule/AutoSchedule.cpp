@@ -46,9 +46,8 @@ static void classifySizes(const Graph &G, Guards &Sizes) {
     for (auto [Extent, Stride] : llvm::zip_equal(N.Extents, stridesOf(G, I)))
       Steps.push_back(Stride == 1 ? Extent : Stride);
   }
-  llvm::stable_sort(Steps, [&](const Expr &A, const Expr &B) {
-    return Sizes.hint(A) < Sizes.hint(B);
-  });
+  std::ranges::stable_sort(Steps, {},
+                           [&](const Expr &E) { return Sizes.hint(E); });
   for (const Expr &Step : Steps)
     ForEachTuned(Step, [&](const Expr &Symbol) {
       if (Sizes.refine(Step).divisor() % Vector)
@@ -288,11 +287,10 @@ Error AutoScheduler::choose(Job &J, bool MaySplit) {
   if (J.Tilings.empty())
     return makeError(ErrorCode::Internal,
                      "no tiling fits '" + S.name(J.Results[0]) + "'");
-  J.Chosen =
-      &J.Tilings[MaySplit ? std::min<size_t>(Candidate, J.Tilings.size() - 1)
-                          : 0];
-  if (MaySplit)
-    Done.Candidates = std::max<size_t>(Done.Candidates, J.Tilings.size());
+  // A kernel that finishes a reduction always takes its best tiling.
+  unsigned Offered = MaySplit ? J.Tilings.size() : 1;
+  J.Chosen = &J.Tilings[std::min(Candidate, Offered - 1)];
+  Done.Candidates = std::max(Done.Candidates, Offered);
   return Error::success();
 }
 
@@ -427,9 +425,8 @@ Error AutoScheduler::writeLevel(std::deque<Job> &Jobs) {
   constexpr size_t OpenLaunches = 4;
   constexpr double LaunchMicros = 1.5, ShortMicros = 12;
   auto Order = llvm::to_vector(llvm::make_pointer_range(Jobs));
-  llvm::stable_sort(Order, [](Job *A, Job *B) {
-    return A->Chosen->Micros > B->Chosen->Micros;
-  });
+  std::ranges::stable_sort(Order, std::greater(),
+                           [](Job *J) { return J->Chosen->Micros; });
   std::vector<SmallVector<Job *>> Launches;
   for (Job *J : Order) {
     auto Shares = [&](ArrayRef<Job *> Parts) {

@@ -20,8 +20,7 @@ static const Access &leadingAccess(const Frame &Loops) {
     return std::pair(!Loops.Order.empty() && A.stride(Loops.Order.back()),
                      A.Bytes);
   };
-  return *llvm::max_element(
-      Loops.Accesses, [&](auto &A, auto &B) { return Weight(A) < Weight(B); });
+  return *std::ranges::max_element(Loops.Accesses, {}, Weight);
 }
 
 namespace {

@@ -214,8 +214,8 @@ void TransposeSearch::crosswiseRows(Tiling C) {
     return;
   // No other access depends on the order within this axis.
   FactorList &Across = C.AlongInner ? C.Outer : C.Inner;
-  llvm::stable_sort(Across, [&](Factor X, Factor Y) {
-    return uint64_t(Lead->stride(X) - 1) > uint64_t(Lead->stride(Y) - 1);
+  std::ranges::stable_sort(Across, std::greater(), [&](Factor X) {
+    return uint64_t(Lead->stride(X) - 1);
   });
   C.Crosswise = true;
   int64_t Widest = widestDirect(C.along(), Across.back());

@@ -172,12 +172,9 @@ Error Analysis::findOuterFactors() {
     return 2 * Needed[V] +
            (!R.Order.empty() && !llvm::is_contained(kept(V), R.Order.back()));
   };
-  ValueId Main = *llvm::max_element(Collectives, [&](ValueId A, ValueId B) {
-    return Priority(A) < Priority(B);
-  });
+  ValueId Main = std::ranges::max(Collectives, {}, Priority);
   R.Outer = kept(Main);
-  bool HasScan = llvm::is_contained(
-      llvm::map_range(F.Nodes, std::mem_fn(&Node::Opcode)), Op::Scan);
+  bool HasScan = std::ranges::count(F.Nodes, Op::Scan, &Node::Opcode);
   for (ValueId V : Collectives) {
     if (isSameSet(kept(V), R.Outer)) {
       ++(F[V].Opcode == Op::Scan ? R.Scans : R.Reductions);
@@ -215,8 +212,7 @@ Error Analysis::findReferences() {
   auto Rank = [&](ValueId V) {
     return std::pair(Sizes.extentHint(R.extent(Factors[V])), !R.Roles[V].Late);
   };
-  llvm::stable_sort(Anchors,
-                    [&](ValueId A, ValueId B) { return Rank(A) > Rank(B); });
+  std::ranges::stable_sort(Anchors, std::greater(), Rank);
   for (ValueId V : Anchors) {
     FactorList Inner = without(Factors[V], R.Outer);
     bool Exactly = F[V].Opcode == Op::Reduce || F[V].Opcode == Op::Scan;
@@ -417,9 +413,8 @@ bool Analysis::findMatrices() {
       Reductions.push_back(V);
   if (Reductions.size() < 2 || R.Order.empty())
     return false;
-  ValueId Main = *llvm::max_element(Reductions, [&](ValueId A, ValueId B) {
-    return Factors[A].size() < Factors[B].size();
-  });
+  ValueId Main = std::ranges::max(Reductions, {},
+                                  [&](ValueId V) { return Factors[V].size(); });
   FactorList All = common(R.Order, Factors[Main]), Outer = All;
   for (ValueId V : Reductions)
     Outer = common(Outer, kept(V));

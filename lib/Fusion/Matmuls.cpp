@@ -312,8 +312,7 @@ ChunkedWeights Assigner::weighChunks(const SoftmaxWeights &W, ValueId Scores,
   Tiles.push_back(Chunk);
   Scores = transpose(reshape(Scores, Tiles), Axis, Axis + 1);
   Tiles = G[Scores].Extents;
-  Shape Each = Tiles;
-  Each.back() = 1;
+  Shape Each = collapse(Tiles, Axis + 2);
 
   // A chunk that is masked whole must get the weights 0 rather than NaN.
   ValueId Top = reduce(Combiner::Max, Type, Each, {Scores}, {Axis + 2});

@@ -46,16 +46,13 @@ ValueId weft::findStatistic(const Graph &G, ValueId V, Combiner Combine,
 
 ValueId Simplifier::spread(ValueId V, ArrayRef<int64_t> Axes,
                            const Shape &Extents) {
-  Shape From = G[V].Extents, Sorted, Placed(Extents.size(), 1);
+  Shape From = G[V].Extents, Placed(Extents.size(), 1);
   AxisList Order = axisRange(0, Axes.size());
-  llvm::stable_sort(Order,
-                    [&](int64_t A, int64_t B) { return Axes[A] < Axes[B]; });
-  for (int64_t D : Order) {
-    Sorted.push_back(From[D]);
+  std::ranges::stable_sort(Order, {}, [&](int64_t D) { return Axes[D]; });
+  for (int64_t D : Order)
     if (Axes[D] >= 0)
       Placed[Axes[D]] = From[D];
-  }
-  V = make({Op::Permute, G[V].Type, Sorted, {V}, Order});
+  V = make({Op::Permute, G[V].Type, extentsAlong(From, Order), {V}, Order});
   return broadcast(reshape(V, Placed), Extents);
 }
 
@@ -188,9 +185,7 @@ std::optional<ValueId> Simplifier::divideByProducts(const Node &N) {
   float Y = decodeFloat(Divisor.Bits, N.Type);
   if (!std::isnormal(Y) || !std::isnormal(1 / Y))
     return std::nullopt;
-  int Significant = From == DType::BF16  ? 8
-                    : From == DType::F16 ? 11
-                                         : Bits,
+  int Significant = isFloat(From) && Bits == 16 ? precisionOf(From) : Bits,
       Unit = std::ilogb(1 / Y) + Significant - 23;
   // A product with the least bf16 must not underflow.
   Unit = From == DType::BF16 ? std::max(Unit, -16) : Unit;
@@ -292,9 +287,8 @@ std::optional<ValueId> Simplifier::splitScan(const Node &N) {
   Shape Flat = N.Extents, Tiled = N.Extents;
   Flat[Axis] = Chunks * Chunk;
   Tiled[Axis] = Chunks;
-  Shape Totals = Tiled;
   Tiled.insert(Tiled.begin() + Axis + 1, Chunk);
-  Totals.insert(Totals.begin() + Axis + 1, 1);
+  Shape Totals = collapse(Tiled, Axis + 1);
   auto Scan = [&](ValueId V, int64_t Along) {
     return G.add(
         {Op::Scan, Type, G[V].Extents, {V}, {Along}, N.Offsets, 0, N.Combine});

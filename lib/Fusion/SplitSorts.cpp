@@ -45,7 +45,6 @@ struct SortSplitter : GraphRewriter {
   ValueId firstPositions(ValueId Keys, unsigned Bits, int64_t Count);
   ValueId orderByCounting(ValueId Keys, unsigned Bits);
   std::optional<ValueId> split(const Node &N);
-  Graph run();
 };
 } // namespace
 
@@ -237,23 +236,21 @@ std::optional<ValueId> SortSplitter::split(const Node &N) {
   return transpose(X, Axis, N.rank() - 1);
 }
 
-Graph SortSplitter::run() {
+Graph weft::splitSorts(const Graph &Old, Guards &Sizes) {
+  SortSplitter R(Old, Sizes);
   // For a sort that was split, Firsts has its elements without the zeros.
   std::vector<ValueId> Firsts(Old.size(), NoValue);
-  return rewrite([&](ValueId V, Node N) {
+  return R.rewrite([&](ValueId V, Node N) {
     ValueId First =
         N.Opcode == Op::Slice ? Firsts[Old[V].Operands[0]] : NoValue;
-    if (First != NoValue && G[First].Extents == N.Extents &&
+    if (First != NoValue && R.G[First].Extents == N.Extents &&
         llvm::count(N.Offsets, 0) == N.rank() &&
         llvm::count(N.Axes, 1) == N.rank())
       N.Operands[0] = First;
-    if (N.Opcode == Op::Sort && Uses[V] && !isEmpty(N))
-      Firsts[V] = split(N).value_or(NoValue);
-    return Firsts[V] == NoValue ? G.add(std::move(N))
-                                : pad(Firsts[V], constant(N.Type), N.Extents);
+    if (N.Opcode == Op::Sort && R.Uses[V] && !isEmpty(N))
+      Firsts[V] = R.split(N).value_or(NoValue);
+    return Firsts[V] == NoValue
+               ? R.G.add(std::move(N))
+               : R.pad(Firsts[V], R.constant(N.Type), N.Extents);
   });
-}
-
-Graph weft::splitSorts(const Graph &G, Guards &Sizes) {
-  return SortSplitter(G, Sizes).run();
 }
