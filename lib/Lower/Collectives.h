@@ -66,6 +66,7 @@ private:
   std::map<ValueId, Accumulation> Accumulations;
 
   // Reductions.cpp
+  using Key = SmallVector<int64_t, 8>;
   State identity(ValueId V);
   State combine(ValueId V, ArrayRef<State> States, unsigned LaneMask = 0,
                 bool Running = false);
@@ -78,8 +79,8 @@ private:
   State getCarried(ValueId V, unsigned Group);
   void setCarried(ValueId V, unsigned Group, const State &New);
   State combinePoints(ValueId V, ArrayRef<PointId> Members,
-                      std::optional<State> Carried);
-  void accumulateShared(Accumulation &A);
+                      const State &Carried);
+  Key keyOf(ValueId V, unsigned C, PointId At);
   Spread spreadOf(ValueId V);
   Expr round() const;
   void allocateArrays(Accumulation &A, int64_t Slots);

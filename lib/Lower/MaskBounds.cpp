@@ -165,9 +165,8 @@ std::pair<Expr, Expr> lower::boundByMasks(const AttemptContext &C,
       return Whole;
     if (At < T.Position && !F.IsResult[V])
       continue;
-    if (!T.Reduced.IsReduced[At] || F[V].Opcode != Op::Reduce ||
-        F[V].Combine != Combiner::MaxSumExp ||
-        F[F[V].Operands[1]].Opcode == Op::Constant)
+    // Only a weighted sum of exponentials has distinct loops.
+    if (!T.Reduced.IsReduced[At] || T.Distinct.empty())
       return Whole;
     ValueId Top = F[V].Operands[0];
     while (isView(F[Top].Opcode))

@@ -56,14 +56,13 @@ State Collectives::combineInParts(ValueId V, ArrayRef<State> States) {
 
 /// The points of \p V that go into one state, for each such state.
 SmallVector<SmallVector<PointId>> Collectives::groupPoints(ValueId V) {
-  using Kept = SmallVector<int64_t, 8>;
-  llvm::MapVector<Kept, SmallVector<PointId>, std::map<Kept, unsigned>> Groups;
+  llvm::MapVector<Key, SmallVector<PointId>, std::map<Key, unsigned>> Groups;
   for (PointId At : Points.of(V)) {
-    Kept Key;
+    Key Kept;
     for (auto [Coordinate, IsReduced] :
          llvm::zip_equal(Points[At].Loops, Loops.Tensors[V].Reduced.IsReduced))
-      Key.push_back(IsReduced ? 0 : Coordinate.constant());
-    Groups[Key].push_back(At);
+      Kept.push_back(IsReduced ? 0 : Coordinate.constant());
+    Groups[Kept].push_back(At);
   }
   return llvm::to_vector(llvm::make_second_range(Groups));
 }
@@ -174,14 +173,14 @@ Spread Collectives::spreadOf(ValueId V) {
   return S;
 }
 
-/// Combines what \p Members contribute with the state that a loop has \p
-/// Carried.
+/// Combines what \p Members contribute, and the \p Carried state if a loop
+/// carries one.
 State Collectives::combinePoints(ValueId V, ArrayRef<PointId> Members,
-                                 std::optional<State> Carried) {
-  bool Running = Carried.has_value();
+                                 const State &Carried) {
+  bool Running = carries(V);
   SmallVector<State> Batch;
   if (Running)
-    Batch.push_back(*Carried);
+    Batch.push_back(Carried);
   // The points of a vector are idle together, so one mask serves their total.
   // For exponentials it is cheaper to mask each maximum. Which points are
   // masked depends on other sizes too, so a fixed order keeps each in its
@@ -219,23 +218,34 @@ State Collectives::combinePoints(ValueId V, ArrayRef<PointId> Members,
   return Running ? combine(V, Batch, 0, Running) : combineInParts(V, Batch);
 }
 
-/// Accumulates a tuple whose components differ along fewer loops than it has.
-/// Points that agree in a component share its variable, and so its arithmetic.
-void Collectives::accumulateShared(Accumulation &A) {
-  ValueId V = A.V;
-  std::map<SmallVector<int64_t, 8>, std::pair<unsigned, Value>> Known;
+/// Points with equal keys agree in the component \p C of their states.
+Collectives::Key Collectives::keyOf(ValueId V, unsigned C, PointId At) {
+  // An idle point may have a real point's index but not its value, so the
+  // assumption is part of the key.
+  const Element &Result = Points.ownElement(V, At);
+  if (Loops.Tensors[V].Distinct.empty())
+    return {C, Result.Key, Result.Assumption};
+  Key Own = {C};
+  for (auto [Coordinate, Counts] :
+       llvm::zip_equal(Points[At].Loops, Loops.Tensors[V].Distinct[C]))
+    Own.push_back(Counts ? Coordinate.constant() : 0);
+  return Own;
+}
+
+void Collectives::accumulate(ValueId V) {
+  Accumulation &A = Accumulations[V] = {V};
+  if (P.Tensors[V].Instruction)
+    return isStaged(V) ? multiplyStaged(A) : multiply(A);
+  // Points that agree in a component share its variable, and so its arithmetic.
+  std::map<Key, std::pair<unsigned, Value>> Known;
   std::map<SmallVector<unsigned, 2>, unsigned> StateOf;
   for (auto [Group, Members] : llvm::enumerate(groupPoints(V))) {
     if (!Points.ownElement(V, Members[0]).Exists)
       continue;
     SmallVector<unsigned, 2> Variables, Own;
     State Carried;
-    for (auto [C, Distinct] : llvm::enumerate(Loops.Tensors[V].Distinct)) {
-      SmallVector<int64_t, 8> Key = {int64_t(C)};
-      for (auto [At, Counts] :
-           llvm::zip_equal(Points[Members[0]].Loops, Distinct))
-        Key.push_back(Counts ? At.constant() : 0);
-      auto [Entry, New] = Known.try_emplace(Key);
+    for (unsigned C = 0; C < F[V].Operands.size(); ++C) {
+      auto [Entry, New] = Known.try_emplace(keyOf(V, C, Members[0]));
       auto &[Variable, Before] = Entry->second;
       if (New) {
         Own.push_back(C);
@@ -250,39 +260,14 @@ void Collectives::accumulateShared(Accumulation &A) {
     A.Results.push_back({Members[0], Entry->second});
     if (!New)
       continue;
-    A.States.push_back(combinePoints(
-        V, Members, carries(V) ? std::optional(Carried) : std::nullopt));
+    A.States.push_back(combinePoints(V, Members, Carried));
     if (!carries(V))
       continue;
-    A.Variables.push_back(Variables);
     for (unsigned C : Own)
       B.addEffect(ir::Set{Variables[C]}, A.States.back()[C]);
-  }
-}
-
-void Collectives::accumulate(ValueId V) {
-  Accumulation &A = Accumulations[V] = {V};
-  if (P.Tensors[V].Instruction)
-    return isStaged(V) ? multiplyStaged(A) : multiply(A);
-  if (!Loops.Tensors[V].Distinct.empty())
-    return accumulateShared(A);
-  // An idle point may have a real point's index but not its value, so the
-  // assumption is part of the key.
-  llvm::DenseMap<std::pair<unsigned, unsigned>, unsigned> StateOf;
-  for (auto [Group, Members] : llvm::enumerate(groupPoints(V))) {
-    const Element &Result = Points.ownElement(V, Members[0]);
-    if (!Result.Exists)
-      continue;
-    auto [Entry, New] =
-        StateOf.try_emplace({Result.Key, Result.Assumption}, A.States.size());
-    A.Results.push_back({Members[0], Entry->second});
-    if (!New)
-      continue;
-    A.States.push_back(combinePoints(
-        V, Members,
-        carries(V) ? std::optional(getCarried(V, Group)) : std::nullopt));
-    if (carries(V))
-      setCarried(V, Group, A.States.back());
+    // Only the loop of a weighted sum may skip iterations.
+    if (!Loops.Tensors[V].Distinct.empty())
+      A.Variables.push_back(Variables);
   }
 }
 
