@@ -119,21 +119,16 @@ FactorList IdModel::factors(ValueId V, ArrayRef<int64_t> RootAxes) const {
 }
 
 FactorList IdModel::factors(ValueId V) const {
-  FactorList List;
-  for (Factor Axis = FirstAxis[V]; Axis < FirstAxis[V + 1]; ++Axis)
-    addLeaves(Axis, List);
-  return List;
+  return factors(V, axisRange(0, rank(V)));
 }
 
 Shape IdModel::index(ValueId V) const {
-  Shape Index(FirstAxis[V + 1] - FirstAxis[V]);
+  Shape Index(rank(V));
   for (auto [Axis, I] : llvm::enumerate(Index))
     for (Factor F : factors(V, Axis))
       I = I * extent(F) + variable(F);
   return Index;
 }
-
-bool IdModel::selectsPiece(Factor F) const { return Classes[F].Selects; }
 
 void IdModel::refine(Factor F, const Expr &Inner) {
   for (const Expr &Extent : {*exactDiv(extent(F), Inner), Inner}) {
@@ -223,7 +218,7 @@ void IdModel::refineRegularSlice(ValueId V, int64_t Axis, const Expr &Piece,
 
 std::string IdModel::describe(ValueId V) const {
   std::string Text = "[";
-  for (unsigned Axis = 0; Axis < FirstAxis[V + 1] - FirstAxis[V]; ++Axis) {
+  for (unsigned Axis = 0; Axis < rank(V); ++Axis) {
     Text += Axis ? ", " : "";
     FactorList List = factors(V, Axis);
     for (Factor F : List)

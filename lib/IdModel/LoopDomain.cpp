@@ -95,13 +95,17 @@ bool LoopDomain::covers(const AxisMap &Map, const Expr &Extent) const {
          (High + 1 - Extent).isNonNegative();
 }
 
+bool LoopDomain::isClone(unsigned Id) const {
+  return llvm::none_of(Axes, [&](const AxisMap &Map) {
+    return llvm::is_contained(Map.Bases, Id);
+  });
+}
+
 SmallVector<Condition> LoopDomain::uniqueness() const {
   SmallVector<Condition> Conditions(Shared->Limits.begin(),
                                     Shared->Limits.end());
   for (const Nest::Base &B : Shared->Bases)
-    if (!B.Repeats && llvm::none_of(Axes, [&](const AxisMap &Map) {
-          return llvm::is_contained(Map.Bases, B.Id);
-        }))
+    if (!B.Repeats && isClone(B.Id))
       Conditions.push_back(Condition::equal(B.Value, 0));
   return Conditions;
 }

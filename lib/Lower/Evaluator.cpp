@@ -74,8 +74,7 @@ Value Evaluator::value(ValueId V, IndexId Index, PointId At) {
     return B.constant(N.Type, 0);
 
   const ScheduledTensor &Asked = P.Tensors[V];
-  bool InMemory =
-      !OnDemand && Asked.Place.value_or(Memory::Register) != Memory::Register;
+  bool InMemory = !OnDemand && Asked.isInMemory();
   unsigned Epoch = InMemory || (Asked.Recomputed && N.Opcode != Op::Input)
                        ? Exchanges + 1
                        : 0;

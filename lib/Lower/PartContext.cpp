@@ -38,13 +38,11 @@ bool PartContext::isOnHost(ValueId V) const {
 
 bool PartContext::hasStorage(ValueId V) const {
   return !Loops.Tensors[V].Transparent &&
-         (Needs.Copied.contains(V) ||
-          P.Tensors[V].Place.value_or(Memory::Register) != Memory::Register);
+         (Needs.Copied.contains(V) || P.Tensors[V].isInMemory());
 }
 
 bool PartContext::canFetch(ValueId V) const {
-  return F[V].Opcode == Op::Copy && F[F[V].Operands[0]].Opcode == Op::Input &&
-         !F.IsResult[V] && !isOnHost(F[V].Operands[0]);
+  return F.copiesInput(V) && !F.IsResult[V] && !isOnHost(F[V].Operands[0]);
 }
 
 bool PartContext::isPrefetched(ValueId V) const {

@@ -235,13 +235,12 @@ Error Attempt::commit() {
 /// so passes.
 static Error checkPrefetch(const PartContext &C, ValueId V,
                            unsigned LoopedAxis) {
-  const Node &N = C.F[V];
   if (LoopedAxis >= C.Loops.Tensors[V].Position)
     return refuseTensor(
         C.P, V,
         "can be prefetched only if it is inlined in its serial axis " +
             Twine(LoopedAxis));
-  if (N.Opcode != Op::Copy || C.F[N.Operands[0]].Opcode != Op::Input)
+  if (!C.F.copiesInput(V))
     return refuseTensor(
         C.P, V,
         "is prefetched, but a later command made it the copy of another cache");

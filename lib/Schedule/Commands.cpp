@@ -304,9 +304,8 @@ void CommandRunner::recompute() {
 }
 
 void CommandRunner::prefetch() {
-  const Node &N = values()[T];
   tensor().Prefetched =
-      check(N.Opcode == Op::Copy && values()[N.Operands[0]].Opcode == Op::Input,
+      check(values().copiesInput(T),
             quoted() + " is not the cache_after of a tensor in global memory");
 }
 

@@ -151,9 +151,7 @@ Error Inliner::inlineAll() {
       if (int(Level) == Goal)
         continue;
       // Memory that other threads read must be filled before they start on it.
-      bool Buffered =
-          Asked.Prefetched ||
-          Asked.Place.value_or(Memory::Register) != Memory::Register;
+      bool Buffered = Asked.Prefetched || Asked.isInMemory();
       std::string Obstacle;
       if (Level >= loops(V).size())
         Obstacle = "it has only " + std::to_string(Level) + " axes";

@@ -149,11 +149,8 @@ bool Inliner::needsLoop(ValueId V, unsigned At) {
     return Which != LoopGraph::Depth;
   // A dropped loop runs iteration 0, which must be the one that stores.
   Expr First = loops(V)[At].Coordinate.substitute([&](const Atom &A) {
-    bool Used = llvm::any_of(P.domain(V).axes(), [&](const AxisMap &M) {
-      return llvm::is_contained(M.Bases, A.Id);
-    });
-    return A.Kind == Atom::Variable && !Used ? std::optional(Expr(0))
-                                             : std::nullopt;
+    bool IsClone = A.Kind == Atom::Variable && P.domain(V).isClone(A.Id);
+    return IsClone ? std::optional(Expr(0)) : std::nullopt;
   });
   return G.Tensors[V].Varies[At] || G.Tensors[V].Reduced.IsReduced[At] ||
          First != 0;
@@ -232,8 +229,7 @@ Error Inliner::chooseModes() {
     if (classOf(V, At).Mode == Class::Looped)
       classOf(V, At).Mode = Class::Unrolled;
   for (ValueId V : Order)
-    if (!G.Tensors[V].Readers.empty() &&
-        P.Tensors[V].Place.value_or(Memory::Register) == Memory::Register)
+    if (!G.Tensors[V].Readers.empty() && !P.Tensors[V].isInMemory())
       unrollForRegisters(V);
 
   for (ValueId V : Order)

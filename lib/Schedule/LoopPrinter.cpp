@@ -52,8 +52,7 @@ void LoopGraph::print(llvm::raw_ostream &OS, Part &P) const {
             return P.domain(R.Producer).loops()[At].Kind != LoopKind::Thread ||
                    !Tensors[R.Producer].Varies[At] || Ids.mayInline(R, At);
           });
-      bool InRegisters = P.Tensors[R.Producer].Place.value_or(
-                             Memory::Register) == Memory::Register;
+      bool InRegisters = !P.Tensors[R.Producer].isInMemory();
       OS << (Ids.crossesThreads(R) && !(Everywhere && InRegisters)
                  ? "], from other threads\n"
                  : "]\n");

@@ -21,10 +21,7 @@ LoopDomain &Part::domain(ValueId V) {
 LoopDomain Part::plainDomain(ValueId V) {
   LoopDomain Domain(rootShape(Values.Nodes, V), NextId);
   for (unsigned Axis = 0; Axis < Domain.axes().size(); ++Axis)
-    Domain.refine(Axis,
-                  llvm::map_to_vector(ids().factors(V, Axis),
-                                      [&](Factor F) { return Ids->extent(F); }),
-                  NextId);
+    Domain.refine(Axis, extentsOf(ids(), ids().factors(V, Axis)), NextId);
   return Domain;
 }
 
@@ -47,7 +44,7 @@ Schedule::Schedule(const Graph &Function, const Guards &Sizes, bool AliasViews)
   }
 
   std::vector<LaidOut> Sources;
-  std::vector<bool> IsMatrix(G.size()), Updated(G.Inputs.size());
+  std::vector<bool> IsMatrix(G.size());
   for (const Input &I : G.Inputs)
     Sources.push_back({I.Value, stridesOf(G, I)});
   for (ValueId V = 0; V < G.size(); ++V)
@@ -86,7 +83,6 @@ Schedule::Schedule(const Graph &Function, const Guards &Sizes, bool AliasViews)
     Require(Source.Value, Source.Strides);
   for (const Output &O : G.Outputs) {
     if (O.Updates) {
-      Updated[*O.Updates] = true;
       Overwritten[O.Value] = G[O.Value].Opcode == Op::Copy;
       Require(O.Value, stridesOf(G, G.Inputs[*O.Updates]));
     } else if (O.Strides) {
@@ -97,7 +93,7 @@ Schedule::Schedule(const Graph &Function, const Guards &Sizes, bool AliasViews)
     if (auto W = AliasViews && !O.Strides && !O.Updates ? asWindow(G, O.Value)
                                                         : std::nullopt)
       Windows[O.Value] = G[W->Base].Opcode == Op::Input &&
-                         !Updated[G[W->Base].Bits] &&
+                         !G.isUpdated(G[W->Base].Bits) &&
                          !G.Inputs[G[W->Base].Bits].OnHost;
 }
 
@@ -160,7 +156,6 @@ Error Schedule::addPart(ArrayRef<ValueId> Results, ArrayRef<ValueId> Recomputed,
   Part P{extractFragment(Nodes, Results, [&](ValueId V) {
     return IsReady(V) && !Overwritten[V] && !llvm::is_contained(Recomputed, V);
   })};
-  P.Where = Where;
   if (P.Values.size() > MaxTensors)
     return makeError(ErrorCode::LimitExceeded,
                      "a kernel's part may have " + Twine(MaxTensors) +

@@ -100,8 +100,7 @@ SmallVector<bool, 8> Inliner::loopsMoving(ValueId V,
   for (auto [Axis, Map, I] : llvm::enumerate(Domain.axes(), Domain.index())) {
     FactorList Own = Ids.factors(V, Axis);
     // In terms of the loops, an idle iteration would carry into other digits.
-    Shape Digits = unflatten(
-        I, llvm::map_to_vector(Own, [&](Factor X) { return Ids.extent(X); }));
+    Shape Digits = unflatten(I, extentsOf(Ids, Own));
     for (auto [X, Digit] : llvm::zip_equal(Own, Digits))
       if (llvm::is_contained(Factors, X) || Map.Offset != 0 || Map.Step != 1)
         Moved.push_back(Domain.inLoops(Digit));

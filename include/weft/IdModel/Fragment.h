@@ -16,6 +16,10 @@ struct Fragment {
   const Node &operator[](ValueId V) const { return Nodes[V]; }
   /// The first component of \p V's tuple, or \p V.
   ValueId leader(ValueId V) const;
+  bool copiesInput(ValueId V) const {
+    return Nodes[V].Opcode == Op::Copy &&
+           Nodes[Nodes[V].Operands[0]].Opcode == Op::Input;
+  }
 };
 
 /// Gives the strides of a value of the whole graph.

@@ -45,7 +45,7 @@ public:
 
   /// Whether \p F picks among the few equal pieces of slices or of a
   /// concatenation. Unrolled, it puts partners into one thread.
-  bool selectsPiece(Factor F) const;
+  bool selectsPiece(Factor F) const { return Classes[F].Selects; }
 
   /// One line for each tensor, then the resizes.
   void print(llvm::raw_ostream &OS, ArrayRef<std::string> Names) const;
@@ -64,6 +64,7 @@ private:
   std::vector<SmallVector<Link, 0>> Links;
   std::vector<SmallVector<ValueId, 3>> Operands;
 
+  unsigned rank(ValueId V) const { return FirstAxis[V + 1] - FirstAxis[V]; }
   void addLeaves(Factor F, FactorList &List) const;
   void refine(Factor F, const Expr &Inner);
   bool unify(ValueId V, ArrayRef<int64_t> Axes, ValueId With,

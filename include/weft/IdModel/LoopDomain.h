@@ -75,6 +75,8 @@ public:
   Shape extentsOf(const AxisMap &Map) const;
   /// Whether \p Map reaches every position of an axis of \p Extent.
   bool covers(const AxisMap &Map, const Expr &Extent) const;
+  /// Whether no axis uses the base with this \p Id.
+  bool isClone(unsigned Id) const;
   /// What a loop point must meet to be the only one for its root index.
   SmallVector<Condition> uniqueness() const;
   /// The loop point that yields the root index \p Index, both in terms of

@@ -43,6 +43,8 @@ struct ScheduledTensor {
       History{std::in_place};
   bool Mentioned = false;
 
+  /// Whether the schedule puts it in shared or global memory.
+  bool isInMemory() const { return Place && Place != Memory::Register; }
   /// Takes loops that no transforms of its own have made.
   void adopt(std::optional<LoopDomain> Loops) {
     Domain = std::move(Loops);
@@ -58,7 +60,6 @@ struct Part {
   /// The names of the passes that are not to run on its kernel.
   SmallVector<std::pair<std::string, Location>, 0> Disabled;
   unsigned NextId = 0;
-  Location Where;
 
   /// The loops of a tuple's first component serve them all.
   ValueId leader(ValueId V) const { return Values.leader(V); }
