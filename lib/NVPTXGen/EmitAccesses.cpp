@@ -91,7 +91,8 @@ Value *KernelEmitter::load(const Access &A, DType Type, Value *Address) {
                            memoryType(Type, A.Lanes.size()));
   llvm::LoadInst *Load = B.CreateAlignedLoad(memoryType(Type, A.Lanes.size()),
                                              Address, Align(Bytes));
-  if (Invariant && A.Buffer != ir::SharedBuffer &&
+  // The inputs of a kernel that launches early may change until it has waited.
+  if (!Code.EarlyClusters && A.Buffer != ir::SharedBuffer &&
       !Code.Parameters[A.Buffer].Written)
     Load->setMetadata(llvm::LLVMContext::MD_invariant_load,
                       llvm::MDNode::get(B.getContext(), {}));

@@ -292,10 +292,7 @@ void weft::emitKernel(llvm::Module &M, const ir::Kernel &Code,
     }
     if (WaitsLater && !WaitsItself(Part))
       awaitKernel(B, Code);
-    // The inputs of a kernel that launches early may change until it has
-    // waited, so its loads are not invariant.
-    KernelEmitter{B, Index, Math, Code, Part, CustomOps, !Info.EarlyLaunch}
-        .run();
+    KernelEmitter{B, Index, Math, Code, Part, CustomOps}.run();
     if (Others) {
       Others->insertInto(Kernel);
       B.SetInsertPoint(Others);

@@ -217,8 +217,7 @@ bool KernelEmitter::isExact(ir::Value V, DType Type) {
   }
   if (std::optional<BitField> F = asBitField(V))
     return F->fits(Type);
-  return Own == DType::F32 && S.as<ir::Compute>() &&
-         S.as<ir::Compute>()->Opcode == Op::Cast &&
+  return Own == DType::F32 && S.computes(Op::Cast) &&
          isExact(S.Operands[0], Type);
 }
 

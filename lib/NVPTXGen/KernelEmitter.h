@@ -19,8 +19,6 @@ struct KernelEmitter {
   const ir::Kernel &Code;
   const ir::Part &Part;
   ArrayRef<CustomOp> CustomOps;
-  /// Whether what the kernel only reads is constant from its start.
-  bool Invariant;
   const ir::LiveRanges Ranges{Part};
   const bool HasMma = Part.contains<ir::Mma>(Part.Body);
 
