@@ -166,9 +166,6 @@ struct AutoScheduler {
   bool mayShareLaunch(ArrayRef<Job *> Parts, const Job &J) const;
   Error writeLevel(std::deque<Job> &Jobs);
   Error run();
-  Error blame(const Fragment &F, Error Err) {
-    return Refused.add(F, F.size() / 2, std::move(Err));
-  }
 };
 } // namespace
 
@@ -366,7 +363,7 @@ Error AutoScheduler::write(ArrayRef<Job *> Parts) {
       writeProductTiling(Out, J->F, *J->Loops, *C.OfProducts);
     if (Error Err = Out.takeError())
       return C.isStaged() ? Refused.addStaged(std::move(Err))
-                          : blame(J->F, std::move(Err));
+                          : Refused.add(J->F, std::move(Err));
     S.Kernels.back().Choice +=
         (J == Parts[0] ? "" : " | ") +
         (C.OfRows ? C.OfRows->str() : C.OfProducts->str());
@@ -489,11 +486,11 @@ Error AutoScheduler::run() {
       if (G[Next.Results[0]].Opcode == Op::Matmul)
         Out.run("kernel", StringRef(S.name(Next.Results[0])));
       else if (Error Err = analyse(Jobs.emplace_back(), Next.Results))
-        return blame(Jobs.back().F, std::move(Err));
+        return Refused.add(Jobs.back().F, std::move(Err));
     findCompany(Jobs);
     for (Job &J : Jobs)
       if (Error Err = choose(J, /*MaySplit=*/true))
-        return blame(J.F, std::move(Err));
+        return Refused.add(J.F, std::move(Err));
     if (Error Err = writeLevel(Jobs))
       return Err;
 
@@ -511,7 +508,7 @@ Error AutoScheduler::run() {
       Finishes.pop_back();
       for (ValueId V : J.Results)
         if (Error Err = prepareFinish(Finishes.emplace_back(), V))
-          return blame(J.F, std::move(Err));
+          return Refused.add(J.F, std::move(Err));
     }
     if (Error Err = writeLevel(Finishes))
       return Err;

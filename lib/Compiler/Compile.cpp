@@ -186,15 +186,9 @@ static Error blame(Refusals &Refused, const Kernel &K, Error Why) {
           return T.Instruction && T.Instruction->isStaged();
         }))
       return Refused.addStaged(std::move(Why));
-  std::string Reason = llvm::toString(std::move(Why));
-  Error Result = Error::success();
-  for (const Part &P : K.Parts) {
-    llvm::consumeError(std::move(Result));
-    Result =
-        Refused.add(P.Values, P.Values.size() / (K.Parts.size() > 1 ? 1 : 2),
-                    makeError(ErrorCode::Internal, Reason));
-  }
-  return Result;
+  return Refused.add(
+      llvm::map_to_vector<1>(K.Parts, std::mem_fn(&Part::Values)),
+      std::move(Why));
 }
 
 /// Leaves the simplified graph in \p G. Some rewrites of reductions pay only in

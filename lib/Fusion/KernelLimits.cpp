@@ -26,18 +26,21 @@ bool ParameterCount::fit() const {
   return Tensors + 2 * Sizes.size() + Spare <= limits::KernelParameters;
 }
 
-Error Refusals::add(const Fragment &F, size_t Nodes, Error Why) {
+Error Refusals::add(ArrayRef<Fragment> Parts, Error Why) {
   std::string Reason =
       "the automatic schedule is refused: " + llvm::toString(std::move(Why));
-  for (auto [N, V] : llvm::zip_equal(F.Nodes, F.Origin)) {
-    if (N.Opcode == Op::Input || V == NoValue)
-      continue;
-    auto [Entry, New] = Limits.try_emplace(V, Limit{Nodes, Reason});
-    // A kernel that did not shrink under its limit needs a much lower one.
-    size_t &Current = Entry->second.Nodes;
-    Progress |= New || Current > 0;
-    if (!New)
-      Current = std::min(Nodes, Current / 2);
+  for (const Fragment &F : Parts) {
+    size_t Nodes = Parts.size() > 1 ? F.size() : F.size() / 2;
+    for (auto [N, V] : llvm::zip_equal(F.Nodes, F.Origin)) {
+      if (N.Opcode == Op::Input || V == NoValue)
+        continue;
+      auto [Entry, New] = Limits.try_emplace(V, Limit{Nodes, Reason});
+      // A kernel that did not shrink under its limit needs a much lower one.
+      size_t &Current = Entry->second.Nodes;
+      Progress |= New || Current > 0;
+      if (!New)
+        Current = std::min(Nodes, Current / 2);
+    }
   }
   return makeError(ErrorCode::Internal, Reason);
 }

@@ -66,8 +66,8 @@ TEST(KernelLimitsTest, OnlyARefusedKernelIsCut) {
   unsigned Rounds = 0;
   // Limits fall until nothing is left to cut, which ends the retries.
   do {
-    llvm::consumeError(Refused.add(First, First.size() / 2,
-                                   makeError(ErrorCode::Internal, "test")));
+    llvm::consumeError(
+        Refused.add(First, makeError(ErrorCode::Internal, "test")));
     std::vector<Kernel> After = Kernels();
     EXPECT_GT(After.size(), Before.size());
     EXPECT_EQ(After.back().Parts[0].Values.Origin,

@@ -32,9 +32,10 @@ public:
     std::string Reason;
   };
 
-  /// Limits each fragment that computes a value of \p F to \p Nodes nodes, and
-  /// returns \p Why as an internal error.
-  Error add(const Fragment &F, size_t Nodes, Error Why);
+  /// Limits the values of a kernel's \p Parts, and returns \p Why as an
+  /// internal error. Several parts each get a launch of their own, and one is
+  /// halved.
+  Error add(ArrayRef<Fragment> Parts, Error Why);
   /// Rules out staged instructions instead. Cutting a large matmul smaller
   /// would store all its terms.
   Error addStaged(Error Why);
