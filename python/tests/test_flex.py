@@ -48,6 +48,30 @@ def test_score_that_decides_on_its_own_exclusion(ctx: Context):
     assert (got == 0).all(-1).any()
 
 
+HIDDEN_QUERIES = {
+    "captured infinity": lambda t: lambda s, b, h, i, j: torch.where(j < i, s, t["infinity"]),
+    "bias of a query": lambda t: lambda s, b, h, i, j: s + t["bias"][i],
+    "subtracted infinity": lambda _: lambda s, b, h, i, j: s - torch.where(j < i, 0, torch.inf),
+    "logarithm": lambda _: lambda s, b, h, i, j: s + (j < i).float().log10(),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_QUERIES)
+def test_query_whose_scores_are_all_excluded(ctx: Context, name):
+    score = HIDDEN_QUERIES[name]({"infinity": ctx.tensor(-torch.inf), "bias": ctx.tensor([-torch.inf, 0, 1])})
+    got = ctx.agrees(lambda *x: flex_attention(*x, score, enable_gqa=True), *operands(ctx, torch.float32, 3, 5))
+    assert not got[:, :, 0].any()
+
+
+def test_captured_scalar_widens_a_lookup(ctx: Context):
+    table, offset = ctx.tensor([1, 250, 3, 200, 7], torch.uint8), ctx.tensor(100)
+
+    def fn(*inputs):
+        return flex_attention(*inputs, lambda s, b, h, i, j: s + (table[j] + offset) / 50, enable_gqa=True)
+
+    ctx.agrees(fn, *operands(ctx, torch.float32, 3, 5))
+
+
 def test_log_sum_exp(ctx: Context):
     attend = variant(ctx, "capped window")
 

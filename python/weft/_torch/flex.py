@@ -27,6 +27,7 @@ _UNTAGGED = """
     _to_copy convert_element_type clone lift_fresh_copy floor_divide masked_fill where __and__ __or__ __xor__
     __lshift__ __rshift__ rsub full_like ones_like zeros_like new_full new_ones new_zeros
 """.split()
+_TERM_READERS = "add", "sub", "rsub", "where", "masked_fill"
 
 
 def inline_flex_attention(module: GraphModule, graph: Graph) -> None:
@@ -101,21 +102,49 @@ def _apply(module: GraphModule, before: Node, function: GraphModule, arguments: 
                 made[node] = made[operand(node)]
             else:
                 positional, keywords = map_arg((node.args, node.kwargs), made.__getitem__)
+                if _name(node) in ("add", "sub", "mul", "div"):
+                    positional = _promoted(before, *positional[:2]) + positional[2:]
                 made[node] = insert(before, node.target, *positional, **keywords)
     return made
 
 
+def _promoted(before: Node, a: Any, b: Any) -> tuple[Any, Any]:
+    """A captured scalar widens another scalar, but would not widen the whole tensor that now stands for it."""
+    if not all(isinstance(item, Node) and tensors_of(item) for item in (a, b)):
+        return a, b
+    narrow, wide = torch.result_type(traced(a), traced(b)), torch.promote_types(traced(a).dtype, traced(b).dtype)
+    if narrow == wide or narrow.itemsize >= 4:
+        return a, b
+    a, b = (insert(before, aten._to_copy.default, item, dtype=wide) for item in (a, b))
+    return a, b
+
+
+def _name(node: Node) -> str:
+    return node.target.overloadpacket.__name__ if isinstance(node.target, OpOverload) else ""
+
+
 def _takes_logarithm(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target.overloadpacket.__name__ in ("log", "log2", "log1p")
+    return _name(node) in ("log", "log2", "log10", "log1p")
+
+
+def _is_term(node: Node) -> bool:
+    """Whether it is added or chosen as it is, unlike a slope or a cap."""
+    return any(
+        _is_term(user) if user.target in _VIEWS or _name(user) == "_to_copy" else _name(user) in _TERM_READERS
+        for user in node.users
+    )
 
 
 def _may_give_infinity(node: Node, made: Node | None) -> bool:
     """Whether a node of the score function may exclude keys by itself."""
-    if node.op == "placeholder" or not made or not tensors_of(made) or not traced(made).is_floating_point():
+    if not made or not tensors_of(made) or not traced(made).is_floating_point():
         return False
-    reads_bias = node.op == "get_attr" or (_is_lookup(node) and shape_of(traced(made))[-1:] not in ((), (1,)))
+    if node.op == "placeholder":
+        return traced(made).dim() == 0 and _is_term(node)
+    varies_by_key = shape_of(traced(made))[-1:] not in ((), (1,))
+    reads_bias = node.op == "get_attr" or (_is_lookup(node) and (varies_by_key or _is_term(node)))
     numbers = (*node.args, *node.kwargs.values())
-    return reads_bias or _takes_logarithm(node) or any(isinstance(x, float) and x < -1e38 for x in numbers)
+    return reads_bias or _takes_logarithm(node) or any(isinstance(x, float) and abs(x) > 1e38 for x in numbers)
 
 
 def _excludes_by_score(function: GraphModule) -> bool:
