@@ -52,11 +52,21 @@ def test_exponential_is_never_zero(ctx: Context, monkeypatch: pytest.MonkeyPatch
         lambda x: x.geometric_(1),
         lambda x: x.cauchy_(0, -1),
         lambda x: x.long().exponential_(),
+        lambda x: (x > 0).long().bernoulli(),
+        lambda x: x.clone().bernoulli_(x.sigmoid().expand(2, 8)),
     ],
 )
 def test_bad_parameters_are_refused(ctx: Context, draw) -> None:
     with pytest.raises(RuntimeError):
         ctx.compile(draw)(ctx.randn(8))
+
+
+def test_layout_of_bernoulli(ctx: Context) -> None:
+    def fn(p):
+        return p.bernoulli(), torch.empty_like(p).bernoulli_(p), torch.empty_like(p).bernoulli_(1.0)
+
+    p = ctx.ints(0, 2, 3, 4, dtype=torch.float32).t()
+    ctx.agrees(fn, p, strides=True, allow=["randint", "_assert_async"])
 
 
 def test_gumbel_softmax_is_fused(ctx: Context) -> None:

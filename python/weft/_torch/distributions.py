@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import is_expandable_to
 
 from weft._torch.program import compute_type
 from weft._torch.refusals import require_probabilities
@@ -27,9 +28,12 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
 def _bernoulli(x: Tensor, p: Any = None, *, generator: Any = None) -> Any:
     if generator is not None or (isinstance(p, int | float) and not 0 <= p <= 1):
         return NotImplemented
-    if p is None or isinstance(p, Tensor):
-        require_probabilities("bernoulli", x if p is None else p)
-    return (torch.rand_like(x, dtype=torch.float32) < (x if p is None else p)).to(x.dtype)
+    p, layout = (x, torch.contiguous_format) if p is None else (p, torch.preserve_format)
+    if isinstance(p, Tensor):
+        if not p.is_floating_point() or not is_expandable_to(p.shape, x.shape) or (p.dim() and p.device != x.device):
+            return NotImplemented
+        require_probabilities("bernoulli", p)
+    return (torch.rand_like(x, dtype=torch.float32, memory_format=layout) < p).to(x.dtype)
 
 
 def _draw(formula: Callable[..., Tensor | None], x: Tensor, *parameters: Any, generator: Any = None) -> Any:
