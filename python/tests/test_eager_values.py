@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from harness import Context, same
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 BF16 = torch.bfloat16
 on_simulator = pytest.mark.parametrize("ctx", ["cpu"], indirect=True)
@@ -77,6 +78,19 @@ def test_interpolate_keeps_the_channels_last(ctx: Context, mode: str) -> None:
     ctx.agrees(resize, x.requires_grad_(), grad=torch.randn_like(resize(x)), strides=True)
 
 
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_interpolate_an_empty_batch(ctx: Context, mode: str) -> None:
+    x = ctx.randn(0, 3, 4, 4).requires_grad_()
+    y = ctx.compile(lambda x: F.interpolate(x, scale_factor=2.0, mode=mode))(x)
+    assert (y.shape, torch.autograd.grad(y.sum(), x)[0].shape) == ((0, 3, 8, 8), x.shape)
+
+
+def test_interpolate_a_batch_that_depends_on_data(ctx: Context) -> None:
+    fn, x = ctx.compile(lambda x, kept: F.interpolate(x[kept], scale_factor=1.5)), ctx.randn(3, 2, 4, 5)
+    for kept in ctx.tensor([True, False, True]), ctx.tensor([False] * 3):
+        same(fn(x, kept), fn.eager(x, kept), exact=True)
+
+
 def test_interpolate_under_function_transforms(ctx: Context) -> None:
     def loss(x: Tensor) -> Tensor:
         return F.interpolate(x, (5, 7), mode="bilinear").square().sum()
@@ -137,6 +151,17 @@ def test_margin_losses_at_ties_and_infinities(ctx: Context, p: int) -> None:
     ctx.agrees(lambda x, t: F.soft_margin_loss(x, t), x, torch.ones_like(x), grad=ctx.tensor(1.0))
 
 
+def test_margin_loss_keeps_the_batch_symbolic(ctx: Context) -> None:
+    fn = ctx.compile(lambda x, t: F.multi_margin_loss(x, t), dynamic=True)
+    for rows in 3, 6:
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            ctx.agrees(fn, ctx.randn(rows, 4), ctx.ints(0, 4, rows))
+
+
+def test_product_under_function_transforms(ctx: Context) -> None:
+    ctx.agrees(torch.func.grad(lambda x: x.prod() + x.prod(1).sum()), ctx.tensor([[2.0, 0, 3], [4, 5, 6]]))
+
+
 def test_gradients_of_products(ctx: Context) -> None:
     for product in lambda x: x.prod(), lambda x: x.prod(1), lambda x: x.cumprod(1):
         fn = ctx.compile(product)
@@ -187,6 +212,7 @@ REFUSED: dict[str, Callable[[Tensor, Tensor], Any]] = {
     "activation_of_integers": lambda x, i: F.hardswish(i),
     "resized_integers": lambda x, i: F.interpolate(i[None, None], scale_factor=2.0),
     "quotient_into_integers": lambda x, i: i.clone().div_(2),
+    "products_into_integers": lambda x, i: torch._foreach_mul_([x.clone(), i.clone()], 0.5),
     "write_to_a_broadcast": lambda x, i: x[:1].expand(3, 4).add_(1),
     "view_past_the_end": lambda x, i: x.select(0, 3),
     "row_past_the_end": lambda x, i: x.select_scatter(x[0], 0, 3),
@@ -203,6 +229,10 @@ BAD_INDICES = {
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_eager_refuses_is_refused(ctx: Context, name: str) -> None:
     ctx.rejects(ctx.compile(REFUSED[name]), ctx.randn(3, 4), ctx.tensor([1, 4, 2]))
+
+
+def test_log_softmax_of_integers_is_refused_in_training(ctx: Context) -> None:
+    ctx.rejects(ctx.compile(lambda x, i: x * i.log_softmax(0)), ctx.randn(3).requires_grad_(), ctx.tensor([1, 4, 2]))
 
 
 @on_simulator
@@ -227,3 +257,23 @@ def test_op_whose_size_is_one_number(ctx: Context) -> None:
 
 def test_one_hot(ctx: Context) -> None:
     ctx.agrees(lambda i: (F.one_hot(i, 5), F.one_hot(i[0, 0], 5) * 2.0), ctx.ints(0, 5, 3, 2))
+
+
+@on_simulator
+def test_layouts_of_the_cpus_kernels(ctx: Context) -> None:
+    def fn(x: Tensor, volume: Tensor) -> tuple[Tensor, ...]:
+        padded = [F.pad(x, (1,) * 4, mode) for mode in ("reflect", "replicate")]
+        padded += [F.pad(t, (1,) * 6, mode) for mode in ("reflect", "replicate") for t in (x, volume)]
+        unpooled = F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)
+        normed = F.batch_norm(x.mT, None, None, training=True)
+        return *padded, unpooled, normed, F.logsigmoid(x), F.channel_shuffle(x, 2)
+
+    inputs = [ctx.randn(2, *shape, 4).movedim(-1, 1) for shape in ((4, 6), (2, 3, 4))]
+    same(ctx.compile(fn)(*inputs), fn(*inputs), strides=True)
+
+
+def test_filled_diagonal_in_a_checkpoint(ctx: Context) -> None:
+    def fn(x: Tensor) -> Any:
+        return checkpoint(lambda y: (y * 2)[1:].fill_diagonal_(0).sin(), x, use_reentrant=False)
+
+    ctx.agrees(fn, ctx.randn(4, 3).requires_grad_(), grad=ctx.randn(3, 3))

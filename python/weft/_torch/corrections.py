@@ -32,7 +32,7 @@ def _multi_margin_loss(
     x: Tensor, target: Tensor, p: float = 1, margin: float = 1, weight: Tensor | None = None, reduction: int = 1
 ) -> Any:
     scores, labels = torch.atleast_2d(x.to(compute_type(x.dtype))), target.reshape(-1, 1)
-    fits = scores.dim() == 2 and target.dim() <= 1 and len(labels) == len(scores) and scores.shape[1] > 0
+    fits = scores.dim() == 2 and target.dim() <= 1 and labels.shape[0] == scores.shape[0] and scores.shape[1] > 0
     if not fits or p not in (1, 2) or not (weight is None or weight.shape == scores.shape[1:]):
         return NotImplemented
     others = torch.arange(scores.shape[1], device=x.device) != labels
@@ -92,6 +92,8 @@ class _Product(torch.autograd.Function):
 
 def _prod(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
     if not (x.requires_grad and torch.is_grad_enabled()) or not x.dim() or guard_or_false(x.numel() == 0):
+        return NotImplemented
+    if torch._C._are_functorch_transforms_active():  # which cannot take a custom gradient from within an op
         return NotImplemented
     result = _Product.apply(x.to(dtype or x.dtype), dim)
     return result if dim is None or keepdim else result.squeeze(dim)

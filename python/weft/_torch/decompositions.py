@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false, sym_eq
 from torch.utils._pytree import tree_leaves
 
@@ -35,6 +36,9 @@ _ADDED = """
 # Library calls, which their decompositions would spell out.
 _REMOVED = """
     _scaled_dot_product_flash_attention_for_cpu baddbmm _euclidean_dist _embedding_bag _fused_moving_avg_obs_fq_helper
+""".split()
+_IMAGE_OPS = """
+    reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d max_unpool2d channel_shuffle
 """.split()
 _MOST_CANDIDATES = 128  # that `isin` compares with each element; eager's sort is quicker for many
 
@@ -101,6 +105,17 @@ def _logit_backward(grad: Tensor, x: Tensor, eps: float | None = None) -> Tensor
 def _linspace(stock: Callable[..., Tensor], *arguments: Any, dtype: torch.dtype | None = None, **options: Any) -> Any:
     """For integers, each of eager's kernels rounds the ends and the step in its own way."""
     return stock(*arguments, dtype=dtype, **options) if dtype is None or dtype.is_floating_point else NotImplemented
+
+
+def _keeping_channels_last(stock: Callable[..., Tensor], x: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+    """Only the CPU's kernels of these ops do."""
+    result = stock(x, *arguments, **keywords)
+    return result if x.is_cuda else result.contiguous(memory_format=suggest_memory_format(x))
+
+
+def _log_sigmoid(stock: Callable[..., Any], x: Tensor, **keywords: Any) -> Any:
+    """The CPU's kernel gives a contiguous result."""
+    return stock(x if x.is_cuda else x.contiguous(), **keywords)
 
 
 def _norms(tensors: Sequence[Tensor], order: Any = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
@@ -178,6 +193,8 @@ def decompositions(fallback_random: bool) -> dict[Any, Callable[..., Any]]:
         **dict.fromkeys(["linspace", "logspace"], _linspace),
         **dict.fromkeys(["native_layer_norm", "native_group_norm"], norms.row_norm),
         "_fused_rms_norm": norms.rms_norm,
+        "log_sigmoid_forward": _log_sigmoid,
+        **dict.fromkeys(_IMAGE_OPS, _keeping_channels_last),
     }
     for op, decompose in table.items():
         if amend := amendments.get(op.overloadpacket.__name__):

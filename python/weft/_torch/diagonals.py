@@ -4,7 +4,7 @@ PyTorch traces it as a write to the storage. That would hit the wrong elements o
 storage on a later call, is refused on views, and needs the whole matrix in memory.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import GraphModule, Proxy
@@ -22,11 +22,14 @@ def _fill(rank: int, x: Any, fill_value: Any, wrap: bool = False) -> None:
 
 
 def respell_filled_diagonals(module: GraphModule) -> None:
+    for body in module.children():  # such as a function that is checkpointed
+        if isinstance(body, GraphModule):
+            respell_filled_diagonals(body)
     graph = module.graph
     for node in graph.find_nodes(op="call_method", target="fill_diagonal_"):
         matrix: Any = node.args[0]
         with graph.inserting_before(node):
-            arguments, keywords = map_arg((node.args, node.kwargs), Proxy)
+            arguments, keywords = map_arg((node.args, node.kwargs), cast(Any, Proxy))
             _fill(matrix.meta["example_value"].dim(), *arguments, **keywords)
         node.replace_all_uses_with(matrix)
         graph.erase_node(node)

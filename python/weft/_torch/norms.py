@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from weft._torch.program import compute_type
@@ -80,6 +81,8 @@ def _is_packed(x: Tensor) -> bool:
 def batch_norm(op: Any, stock: Decomposition, x: Tensor, *arguments: Any) -> Any:
     """Also serves instance norms. The CPU's kernel folds the weight into the statistics if all tensors are packed."""
     result, *statistics = _with_wide_statistics(stock, x, *arguments)
+    if not x.is_cuda and not _is_packed(x):
+        return result.contiguous(memory_format=suggest_memory_format(x)), *statistics
     given = dict(zip((parameter.name for parameter in op._schema.arguments), (x, *arguments)))
     tensors = (item for item in given.values() if isinstance(item, Tensor))
     if x.is_cuda or given["weight"] is None or not all(map(_is_packed, tensors)):

@@ -17,7 +17,7 @@ from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from weft._torch.nodes import obstacle
 from weft._torch.sizes import SYMBOLIC, UNKNOWN_SIZE, may_overlap, plain, strides_of
@@ -77,11 +77,15 @@ def is_refused(op: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -
 def is_refused_write(node: Node) -> bool:
     """Whether a node of Dynamo's graph works in place on a tensor that cannot hold its result. Tracing hides that."""
     name = node.target if node.op == "call_method" else _OPERATORS.get(node.target, "")
+    if is_list_op := (function := getattr(node.target, "__name__", "")).startswith("_foreach_"):
+        name = function
     if not isinstance(name, str) or not name.endswith("_") or name.endswith("__"):
         return False
     arguments, keywords = map_arg((node.args, node.kwargs), lambda item: item.meta.get("example_value"))
-    target: Any = arguments[0]
-    if not isinstance(target, Tensor) or obstacle(target) or (target.is_floating_point() and not may_overlap(target)):
+    targets = tree_leaves(arguments[:1])
+    if not all(isinstance(target, Tensor) and not obstacle(target) for target in targets):
+        return False
+    if all(target.is_floating_point() and not may_overlap(target) for target in targets):
         return False
 
     def shrink(value: Any) -> Any:
@@ -93,7 +97,8 @@ def is_refused_write(node: Node) -> bool:
 
     with _for_real():
         try:
-            getattr(shrink(target), name)(*tree_map(shrink, arguments[1:]), **tree_map(shrink, dict(keywords)))
+            write = getattr(torch if is_list_op else Tensor, name)
+            write(*tree_map(shrink, arguments), **tree_map(shrink, dict(keywords)))
         except _ERRORS as error:  # the small sizes may be at fault for any other
             return "can't be cast to the desired" in str(error) or "refers to a single memory location" in str(error)
     return False

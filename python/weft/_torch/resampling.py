@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
+from torch._decomp import decomposition_table
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
@@ -26,13 +27,15 @@ def _evident_factor(x: Tensor, size: Sequence[int], axis: int, factor: float, ex
     return factor
 
 
-def _resize(op: Callable[..., Tensor], mode: str, x: Tensor, size: Sequence[int], *settings: Any) -> Any:
+def _resize(op: Any, mode: str, x: Tensor, size: Sequence[int], *settings: Any) -> Any:
     """Calls `op` again with arguments that its translation can take at face value, unless these are such."""
     if x.dim() != len(size) + 2 or not (x.is_floating_point() or mode.startswith("nearest")):
         return NotImplemented
     layout, given = suggest_memory_format(x), [*map(plain, size), *settings]
     if mode.startswith("nearest"):
         settings = tuple(f and _evident_factor(x, size, axis, f, mode != "nearest") for axis, f in enumerate(settings))
+        if not guard_or_false(x.shape[0] > 0):  # PyTorch cannot trace the whole op on a batch that may be empty
+            return decomposition_table[op](x, size, *settings)
     elif x.is_cuda and all(guard_or_false(before == after) for before, after in zip(x.shape[2:], size)):
         return x.clone(memory_format=layout)
     elif not x.is_cuda and mode == "linear":

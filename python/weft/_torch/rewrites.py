@@ -130,7 +130,7 @@ class Rewriter:
 
     def _split_log_softmax(self, node: Node) -> None:
         x = operand(node)
-        if traced(x).dim() and 0 not in shape_of(traced(x)):
+        if traced(x).is_floating_point() and traced(x).dim() and 0 not in shape_of(traced(x)):
             statistics = insert(node, networks.softmax_statistics, x, node.args[1], compute_type(traced(x).dtype))
             parts = [insert(node, operator.getitem, statistics, i) for i in range(2)]
             redefine(node, networks.log_softmax_from, x, *parts, traced(node).dtype)
