@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from harness import Context, on_gpu, same
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from weft._torch import rewrites
+from weft._torch import reuse, rewrites
 from weft.torch import explain
 
 
@@ -165,6 +165,42 @@ def test_gradient_sees_an_input_from_before_its_write(ctx: Context, differentiab
 
     x, state = ctx.randn(5, 5).requires_grad_(), ctx.randn(5, 5)
     same(*(torch.autograd.grad(f(x, state.clone()).sum(), x) for f in (ctx.compile(fn), fn)))
+
+
+class TrackMaximum(torch.autograd.Function):
+    """Keeps a statistic of the gradient in a buffer, as delayed scaling does."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, largest: Tensor) -> Tensor:
+        context.largest = largest
+        return x * 2
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        context.largest.add_(gradient.amax(0))
+        return gradient * 2, None
+
+
+@pytest.mark.parametrize("in_both_passes", [False, True])
+def test_backward_pass_writes_an_input(ctx: Context, in_both_passes: bool) -> None:
+    def fn(x: Tensor, largest: Tensor) -> Tensor:
+        if in_both_passes:
+            x = x * largest.sin()
+            largest.mul_(0.5)
+        return TrackMaximum.apply(x, largest).sin()
+
+    ctx.agrees(fn, ctx.randn(3, 4).requires_grad_(), ctx.randn(4), grad=ctx.randn(3, 4))
+
+
+def test_ordered_effect_gives_the_backward_pass_nothing_of_the_callers(
+    ctx: Context, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    def fn(x: Tensor, scale: Tensor) -> Tensor:
+        torch.ops.aten._print("step")
+        return (x * scale).sin()
+
+    monkeypatch.setattr(reuse, "_SMALLEST", 1)
+    ctx.agrees(fn, ctx.randn(4).requires_grad_(), ctx.randn(4), grad=ctx.randn(4), allow=["_print"])
 
 
 def test_backward_twice(ctx: Context) -> None:

@@ -14,10 +14,11 @@ from torch.utils.checkpoint import CheckpointPolicy
 from weft._torch.causal import mark_causal_attention
 from weft._torch.contractions import MATMULS
 from weft._torch.editing import insert
-from weft._torch.nodes import has_effect, storage_of, tensors_of, traced, written_by
+from weft._torch.nodes import has_effect, operand, storage_of, tensors_of, traced, written_by
 from weft._torch.ops.table import translation_of
 from weft._torch.options import Options
 from weft._torch.rewrites import Rewriter
+from weft._torch.translate import UPDATE
 
 aten = torch.ops.aten
 
@@ -49,7 +50,7 @@ def partition(
         forward, backward = partitioners.min_cut_rematerialization_partition(
             joint, inputs, num_fwd_outputs=num_fwd_outputs, **keywords
         )
-    _save_old_contents(forward.graph, num_fwd_outputs, _mutated_storages(joint.graph))
+    _save_old_contents(forward.graph, backward.graph, num_fwd_outputs, _mutated_storages(joint.graph, forward.graph))
     return forward, backward
 
 
@@ -59,19 +60,20 @@ def _is_unlisted_draw(node: Node) -> bool:
     return is_random and get_aten_target(node) not in rand_ops and "attention" not in str(node.target)
 
 
-def _mutated_storages(joint: Graph) -> set[int | None]:
-    """Of the inputs that the graph writes, and those that PyTorch writes for it afterwards."""
+def _mutated_storages(joint: Graph, forward: Graph) -> set[int | None]:
+    """Of the inputs that the forward pass writes, and those that PyTorch writes for it afterwards."""
     later = [getattr(result, "mutated_input", None) for result in joint.output_node().meta.get("desc", ())]
     nodes = [node for node in joint.find_nodes(op="placeholder") if node.meta.get("desc", node) in later]
-    nodes += [target for node in joint.nodes for target in written_by(node)]
+    nodes += [target for node in forward.nodes for target in written_by(node)]
     return {storage_of(tensor) for node in nodes for tensor in tensors_of(node)} - {None}
 
 
-def _save_old_contents(forward: Graph, results: int, mutated: set[int | None]) -> None:
+def _save_old_contents(forward: Graph, backward: Graph, results: int, mutated: set[int | None]) -> None:
     """The partitioner may recompute from an input that the forward pass overwrites, so that must be saved as a copy."""
     values: Any = forward.output_node().args[0]
     values = list(values)
-    for position in range(results, len(values)):
+    writes = {operand(write).name: write for write in backward.find_nodes(op="call_function", target=UPDATE)}
+    for position in reversed(range(results, len(values))):
         saved = values[position]
         tensor = traced(saved)
         if isinstance(tensor, torch.Tensor) and storage_of(tensor) in mutated and not any(written_by(saved)):
@@ -80,4 +82,9 @@ def _save_old_contents(forward: Graph, results: int, mutated: set[int | None]) -
             while place.op == "placeholder":
                 place = place.next
             place.prepend(values[position])
+            if write := writes.get(saved.name):  # The backward pass writes the input too, so it gets that as well.
+                values.insert(position + 1, saved)
+                with backward.inserting_after(operand(write)):
+                    write.update_arg(0, backward.node_copy(operand(write)))
+                operand(write).target = operand(write).name
     forward.output_node().args = (tuple(values),)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._inductor.output_code import OutputCode
 from torch.fx import Graph, GraphModule, Node
 
@@ -92,7 +93,7 @@ class PassCompiler:
             self._recording = cuda_graphs.recording_of(kind, plan, executable, self._recording)
         updated = {node for step in plan.steps if isinstance(step, Region) for node in step.updates}
         overwritten = [inputs.index(node) for node in donated if node in updated]
-        compiled = CompiledPass(executable, self._recording, _written_inputs(self._input_count), overwritten)
+        compiled = CompiledPass(executable, self._recording, _written_inputs(inputs, self._input_count), overwritten)
         self.first = self.first or compiled
         return compiled
 
@@ -142,11 +143,14 @@ def _metadata() -> Any:
     return torch._guards.TracingContext.get().fw_metadata
 
 
-def _written_inputs(count: int) -> list[int] | None:
-    """The positions of the inputs that the graph writes, or None if it has fewer than `count`, as some were merged."""
-    inputs = _metadata().input_info
-    written = [position for position, info in enumerate(inputs) if info.mutates_data]
-    return None if written and len(inputs) < count else written
+def _written_inputs(inputs: Sequence[Node], count: int) -> list[int] | None:
+    """Which of Dynamo's `count` inputs the graph writes, or None if it has fewer, as some were merged."""
+    infos = _metadata().input_info
+    written = [position for position, info in enumerate(infos) if info.mutates_data]
+    if len(infos) > count:  # A tensor subclass has been taken apart.
+        origins = [node.meta.get("desc") for node in inputs[len(_metadata().tokens) :]]
+        return [origin.idx for i, origin in enumerate(origins) if i in written and isinstance(origin, PlainAOTInput)]
+    return None if written and len(infos) < count else written
 
 
 def _take_donated() -> list[int]:
@@ -155,6 +159,6 @@ def _take_donated() -> list[int]:
     PyTorch would refuse `retain_graph` while its own list has any.
     """
     listed = _metadata().bw_donated_idxs or []
-    positions = list(listed)
+    positions = [] if _metadata().tokens else list(listed)  # The tokens of ordered effects shift PyTorch's list.
     listed.clear()
     return positions
