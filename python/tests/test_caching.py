@@ -1,5 +1,6 @@
 """Compiled graphs serve later processes."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -105,6 +106,20 @@ def test_entry_keeps_its_guards(ctx: Context):
     ours = ctx.randn(9)
     theirs = ours.clone()
     same((fn(ours[:6], ours[2:8]), ours), (function(theirs[:6], theirs[2:8]), theirs))
+
+
+def test_entry_serves_only_inputs_that_overlap_as_its_own(ctx: Context):
+    def function(a, b):
+        return a.mul_(2) + b
+
+    def call(fn, start):
+        both = torch.arange(12.0, device=ctx.device)
+        return fn(both[:6], both[start : start + 6]), both
+
+    for start, expected in (2, False), (3, False), (6, False), (2, True):
+        got, is_hit = hits_cache(functools.partial(call, ctx.compile(function), start))
+        same(got, call(function, start))
+        assert is_hit == expected
 
 
 @pytest.mark.parametrize("ctx", ["cpu"], indirect=True)

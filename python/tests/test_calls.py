@@ -11,6 +11,7 @@ import weft.torch
 from harness import Context, on_gpu, same
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 SIGNED: dict[str, Callable[[Tensor, int], Any]] = {
@@ -72,6 +73,23 @@ def test_inputs_overlap_in_some_calls(ctx: Context, starts: tuple[int, ...], det
     fn, matrix = ctx.compile(function), ctx.randn(7, 6)
     for start in starts:
         same(call(fn, matrix.clone(), start), call(function, matrix.clone(), start), exact=True)
+
+
+def test_result_is_a_view_of_overlapping_inputs(ctx: Context) -> None:
+    def function(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        return a.mul_(2), b[1:]
+
+    x = ctx.randn(7)
+    same(*((f((y := x.clone())[2:6], y[:4]), y) for f in (ctx.compile(function), function)), exact=True)
+
+
+def test_overlap_is_seen_after_a_tensor_subclass(ctx: Context) -> None:
+    def function(pair: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return (pair * 2).a + b + a.add_(1) + b
+
+    fn, pair, x = ctx.compile(function), TwoTensor(ctx.randn(4), ctx.randn(4)), ctx.randn(8)
+    for start in 4, 1:
+        same(*((f(pair, (y := x.clone())[:4], y[start : start + 4]), y) for f in (fn, function)))
 
 
 def test_forward_mode_tangent_is_carried(ctx: Context) -> None:

@@ -15,7 +15,7 @@ from weft._torch import caching, cuda_graphs
 from weft._torch.corrections import corrected_decompositions
 from weft._torch.decompositions import decompositions
 from weft._torch.diagonals import respell_filled_diagonals
-from weft._torch.guards import guarded, have_overlap, memory_check
+from weft._torch.guards import guarded, memory_check, overlapping
 from weft._torch.nodes import runs_on
 from weft._torch.options import Options, parse_options
 from weft._torch.partition import partition
@@ -71,14 +71,14 @@ def _compile_graph(
     )
     try:
         with (
-            caching.settings(module, options),
+            caching.settings(module, inputs, options),
             corrected_decompositions(options),
             # With this, PyTorch keeps the draws that nothing uses, which advance the generator in eager too.
             torch._inductor.config.patch(fallback_random=options.fallback_random),
         ):
             compiled: Any = trace(module, inputs)
     except AssertionError as error:
-        if "does not yet handle" in str(error) and have_overlap(inputs):
+        if "does not yet handle" in str(error) and overlapping(inputs):
             return module.forward  # PyTorch cannot trace writes to these aliases
         raise
     first = passes.first or compiled.serialize().compiled_fw.result

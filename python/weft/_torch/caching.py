@@ -19,7 +19,7 @@ from torch._functorch import config
 from torch.fx import GraphModule
 
 from weft import Error, __version__
-from weft._torch.guards import Check, guarded
+from weft._torch.guards import Check, guarded, overlapping
 from weft._torch.nodes import runs_on
 from weft._torch.options import Options
 
@@ -50,7 +50,7 @@ def _backend_digest() -> str:
     return digest.hexdigest()
 
 
-def _tag(options: Options) -> str:
+def _tag(inputs: Sequence[Any], options: Options) -> str:
     """What a trace depends on, and some release of PyTorch leaves out of its key."""
     autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
     cuda = torch.backends.cuda
@@ -59,6 +59,7 @@ def _tag(options: Options) -> str:
         torch.compiler.config.cache_key_tag,
         _backend_digest(),
         options,
+        overlapping(inputs),
         runs_on(torch.device("cpu")),
         torch.get_default_dtype(),
         torch.is_inference_mode_enabled(),
@@ -71,10 +72,10 @@ def _tag(options: Options) -> str:
 
 
 @contextlib.contextmanager
-def settings(module: GraphModule, options: Options) -> Iterator[None]:
+def settings(module: GraphModule, inputs: Sequence[Any], options: Options) -> Iterator[None]:
     """An entry is stored once both passes are compiled, which must be while these settings hold."""
     # `aot_compile` needs an entry even so, but must not find an earlier one.
-    tag = uuid.uuid4().hex if _has_symbolic_floats(module) else _tag(options)
+    tag = uuid.uuid4().hex if _has_symbolic_floats(module) else _tag(inputs, options)
     with (
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         config.patch(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True),

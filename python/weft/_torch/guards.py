@@ -38,9 +38,10 @@ def _has_storage(value: Any) -> bool:
     return type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
 
 
-def have_overlap(inputs: Sequence[Any]) -> bool:
-    positions = [position for position, value in enumerate(inputs) if _has_storage(value)]
-    return any(_overlaps(inputs, _sharing(inputs, positions)))
+def overlapping(inputs: Sequence[Any]) -> list[tuple[list[int], Any]]:
+    """The positions and the places of each group of inputs that tracing merges into one, if it sees a write to them."""
+    groups = _sharing(inputs, [position for position, value in enumerate(inputs) if _has_storage(value)])
+    return [(group, _places(inputs, group)) for group in groups if any(_overlaps(inputs, [group]))]
 
 
 class _Memory:
@@ -49,15 +50,20 @@ class _Memory:
     def __init__(self, module: GraphModule, inputs: Sequence[Any], written: Collection[int] | None) -> None:
         self._tensors = [position for position, value in enumerate(inputs) if _has_storage(value)]
         self._written = set(self._tensors if written is None else written)
-        groups = _sharing(inputs, self._tensors)
         # Tracing has made inputs that overlap into views of one base, at fixed offsets.
-        self._merged = [group for group in groups if written is None and any(_overlaps(inputs, [group]))]
+        self._merged = [group for group, _ in overlapping(inputs)] if written is None else []
         self._places = [_places(inputs, group) for group in self._merged]
         # `as_strided` counts from the start of the storage, and tracing sees only the input's part of that.
         viewed = {_traced_storage(node) for node in module.graph.nodes if "as_strided" in str(node.target)} - {None}
         parameters = module.graph.find_nodes(op="placeholder")
         self._whole = [i for i in self._tensors if i in self._written and _traced_storage(parameters[i]) in viewed]
-        self._usable = None not in self._places and all(_fills_storage(inputs[i]) for i in self._whole)
+        # PyTorch would take a result that is a view of a merged input from the base instead.
+        returned = set(map(_traced_storage, module.graph.output_node().all_input_nodes))
+        self._usable = (
+            None not in self._places
+            and all(_fills_storage(inputs[i]) for i in self._whole)
+            and returned.isdisjoint(_traced_storage(parameters[group[0]]) for group in self._merged)
+        )
         self._accepted: Any = None  # the last layout of inputs with a common storage that was found safe
 
     def fits(self, arguments: Sequence[Any]) -> bool:
