@@ -5,17 +5,6 @@
 
 using namespace weft;
 
-std::vector<unsigned> weft::countUses(const Graph &G, bool ThroughEmpty) {
-  std::vector<unsigned> Uses(G.size());
-  for (const Output &O : G.Outputs)
-    ++Uses[O.Value];
-  for (ValueId V = G.size(); V--;)
-    if (Uses[V] && (ThroughEmpty || !isEmpty(G[V])))
-      for (ValueId Operand : G[V].Operands)
-        ++Uses[Operand];
-  return Uses;
-}
-
 std::vector<uint64_t> weft::findLastUses(const Graph &G) {
   std::vector<uint64_t> Last(G.size());
   for (const Output &O : G.Outputs)

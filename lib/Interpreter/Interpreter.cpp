@@ -475,13 +475,7 @@ Error Interpreter::run(ArrayRef<HostTensor> Inputs) {
   SymbolValues Symbols;
   if (Error Err = solveSymbols(G, Inputs, Options.Symbols).moveInto(Symbols))
     return Err;
-  std::vector<unsigned> Readers(G.size());
-  for (const Output &O : G.Outputs)
-    ++Readers[O.Value];
-  for (ValueId V = G.size(); V--;)
-    for (ValueId Operand : G[V].Operands)
-      Readers[Operand] += Readers[V] != 0;
-
+  std::vector<unsigned> Readers = countUses(G, /*ThroughEmpty=*/true);
   std::vector<bool> Summed = findSummed(G);
   double Live = 0;
   for (ValueId V = 0; V < G.size(); ++V) {

@@ -1,6 +1,5 @@
 //===- Signature.cpp - Matching a call's tensors to a graph ---------------===//
 #include "Signature.h"
-#include "weft/Fusion/Simplify.h"
 #include "weft/Support/Limits.h"
 #include "llvm/ADT/StringExtras.h"
 #include <set>

@@ -99,6 +99,17 @@ void Graph::forEachSymbol(llvm::function_ref<void(const Atom &)> Visit) const {
     C.Value.forEachSymbol(Visit);
 }
 
+std::vector<unsigned> weft::countUses(const Graph &G, bool ThroughEmpty) {
+  std::vector<unsigned> Uses(G.size());
+  for (const Output &O : G.Outputs)
+    ++Uses[O.Value];
+  for (ValueId V = G.size(); V--;)
+    if (Uses[V] && (ThroughEmpty || !isEmpty(G[V])))
+      for (ValueId Operand : G[V].Operands)
+        ++Uses[Operand];
+  return Uses;
+}
+
 Shape weft::denseStrides(ArrayRef<Expr> Extents, ArrayRef<int64_t> Order) {
   Shape Strides(Extents.size());
   Expr Step = 1;

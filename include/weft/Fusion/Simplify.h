@@ -66,10 +66,6 @@ Graph splitSorts(const Graph &G, Guards &Sizes);
 ValueId findStatistic(const Graph &G, ValueId V, Combiner Combine, ValueId Of,
                       const AxisList &Axes);
 
-/// How often each value is used by an output, or by a node that one needs. An
-/// empty node needs its operands only if \p ThroughEmpty.
-std::vector<unsigned> countUses(const Graph &G, bool ThroughEmpty = false);
-
 /// Until when each value's memory is needed, if the nodes ran in their order.
 /// The node V takes a scatter's target at the time 2 * V, and then reads its
 /// operands. Copies and broadcasts read theirs only when they are read.

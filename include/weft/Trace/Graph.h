@@ -157,6 +157,10 @@ private:
   std::unordered_multimap<uint64_t, ValueId> Numbering;
 };
 
+/// How often each value is used by an output, or by a node that one needs. An
+/// empty node needs its operands only if \p ThroughEmpty.
+std::vector<unsigned> countUses(const Graph &G, bool ThroughEmpty = false);
+
 /// Dense strides with the axes in \p Order, outermost first; row-major if that
 /// is empty.
 Shape denseStrides(ArrayRef<Expr> Extents, ArrayRef<int64_t> Order = {});
