@@ -17,7 +17,7 @@ Value Collectives::narrow(Value V, DType To) {
   if (S.computes(Op::Cast) &&
       B.typeOf(V) == (isFloat(To) ? DType::F32 : DType::I32))
     return narrow(S.Operands[0], To);
-  if (!S.as<ir::Select>())
+  if (!B.Result.asPlainSelect(V))
     return B.cast(V, To);
   return B.select(
       S.as<ir::Select>()->When, [&] { return narrow(S.Operands[0], To); },

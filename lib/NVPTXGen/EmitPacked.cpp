@@ -248,7 +248,7 @@ Value *KernelEmitter::pairOf(ir::Value Low, ir::Value High, DType Type,
                !A.Operands.empty() &&
                Part.typeOf(A.Operands[0]) == Part.typeOf(Z.Operands[0]) &&
                (Own == Type || Own == DType::F32);
-  if (Alike && A.as<ir::Select>()) {
+  if (Alike && Part.asPlainSelect(Low) && Part.asPlainSelect(High)) {
     Value *Then = Operand(0);
     return B.CreateSelect(Index.emit(A.as<ir::Select>()->When), Then,
                           Operand(1));

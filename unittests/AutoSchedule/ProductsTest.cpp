@@ -164,6 +164,19 @@ TEST(ProductsTest, ConstantsTellTwoProductsApart) {
       {.Compile = Own});
 }
 
+TEST(ProductsTest, AnOperandMayBeTheSumOfARaggedLoop) {
+  for (StringRef Type : {"bf16", "i8"})
+    checkProgram(scheduled(
+        program(formatv("x: bf16[16, 16], z: {}[8, 16, 5]", Type).str(),
+                formatv("w = sum(z, axis=2, dtype={}); y = astype(x, f32) @ "
+                        "transpose(astype(w, f32)); return y",
+                        Type)
+                    .str()),
+        "reorder(y, [0, 2, 1]); tensorize(y, mma_bf16); split(w, 2, 2); "
+        "split(w, 1, 4); reorder(w, [0, 1, 3, 4, 2]); parallelize(w, 0, "
+        "thread); parallelize(w, 1, thread); parallelize(w, 4, unroll)"));
+}
+
 TEST(ProductsTest, BitFieldsKeepTheirSigns) {
   for (StringRef Field : {"w & -1", "w & 127", "(w >> 4) + -3", "(w >> 2) & 63",
                           "(w << 4) >> 4", "(w >> 1) - 100"})

@@ -29,6 +29,14 @@ struct Part {
   Step &operator[](StepId Id) { return Steps[Id]; }
   const Step &operator[](StepId Id) const { return Steps[Id]; }
   Type typeOf(Value V) const { return Steps[V.Of].Results[V.Result]; }
+  /// The select that \p V is, if its users may evaluate its predicate too. That
+  /// of a running sum has the variables of a loop which may have ended.
+  const Select *asPlainSelect(Value V) const {
+    const Step &S = Steps[V.Of];
+    const Combine *Sum =
+        S.as<Select>() ? Steps[S.Operands[0].Of].as<Combine>() : nullptr;
+    return Sum && Sum->Running ? nullptr : S.as<Select>();
+  }
 
   /// Visits the steps of \p Within in order, each before those inside it.
   void walk(ArrayRef<StepId> Within,
