@@ -178,6 +178,11 @@ ValueId Assigner::resize(ValueId V, const Range &R, bool Below,
                         : isElementwise(N.Opcode) || N.Opcode == Op::Matmul;
   if (!Passes || Depth > MaxDepth || (Depth && !Below && Uses[V] > 1))
     return cut(V, R);
+  // A longer broadcast would repeat its value where the range wants zeros.
+  if (Below && N.Opcode == Op::Broadcast &&
+      Old[N.Operands[0]].Extents[R.Axis] == 1 &&
+      !(N.Extents[R.Axis] - R.Offset - R.Extent).isNonNegative())
+    return cut(V, R);
 
   Range Own = R;
   if (N.Opcode == Op::Permute)

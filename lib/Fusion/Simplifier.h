@@ -39,7 +39,7 @@ struct Simplifier : GraphRewriter {
   ValueId unrollReduction(const Node &N);
   std::optional<ValueId> mergeMaxAndSum(const Node &N);
   std::optional<ValueId> splitScan(const Node &N);
-  std::optional<ValueId> shortenScan(ValueId V);
+  std::optional<ValueId> shortenScan(const Node &Slice, ValueId V);
   ValueId expandMatmul(const Node &N);
   std::optional<ValueId> pairProductWithSum(ValueId V);
   /// Pairing products with sums relies on use counts, so \p Pair is set only

@@ -269,8 +269,16 @@ std::optional<ValueId> Simplifier::mergeMaxAndSum(const Node &N) {
   if (findStatistic(G, Sub.Operands[1], Combiner::Max, X, N.Axes) == NoValue)
     return std::nullopt;
   ValueId Ones = number(1, Exp.Type, Exp.Extents);
-  return reduce(Combiner::MaxSumExp, N.Type, N.Extents, {X, Ones}, N.Axes,
-                /*Component=*/1);
+  ValueId Top = reduce(Combiner::MaxSumExp, Exp.Type, N.Extents, {X, Ones},
+                       N.Axes),
+          Sum =
+              reduce(Combiner::MaxSumExp, N.Type, N.Extents, {X, Ones}, N.Axes,
+                     /*Component=*/1);
+  // Under a maximum of -inf the pair adds zeros, but the program adds NaNs.
+  ValueId AllMasked = map(Op::Equal, DType::Bool,
+                          {Top, number(-INFINITY, Exp.Type, N.Extents)});
+  return map(Op::Select, N.Type,
+             {AllMasked, number(NAN, N.Type, N.Extents), Sum});
 }
 
 /// A block scans one line, so few long lines are cut into chunks, each of which
@@ -304,18 +312,18 @@ std::optional<ValueId> Simplifier::splitScan(const Node &N) {
 
 /// The start of a scan is the scan of the start. An exclusive scan, which is
 /// written with one element too many, can then share loops with its readers.
-std::optional<ValueId> Simplifier::shortenScan(ValueId V) {
-  Node Slice = Old[V];
-  if (Slice.Opcode != Op::Slice || Options.Scheduled ||
-      Uses[Slice.Operands[0]] > 1 || Old[Slice.Operands[0]].Opcode != Op::Scan)
+/// \p Slice is taken of the old value \p V.
+std::optional<ValueId> Simplifier::shortenScan(const Node &Slice, ValueId V) {
+  Node Scan = Old[V];
+  if (Options.Scheduled || Uses[V] > 1 || Scan.Opcode != Op::Scan)
     return std::nullopt;
-  Node Scan = Old[Slice.Operands[0]];
   int64_t Axis = Scan.Axes[0];
   if (Scan.Operands.size() > 1 || scansBackwards(Scan) ||
       Slice.Offsets[Axis] != 0 || Slice.Axes[Axis] != 1)
     return std::nullopt;
   Scan.Extents = Slice.Extents;
-  Scan.Operands = {applyView(Slice, Map[Scan.Operands[0]])};
+  std::optional<ValueId> Inner = shortenScan(Slice, Scan.Operands[0]);
+  Scan.Operands = {Inner ? *Inner : applyView(Slice, Map[Scan.Operands[0]])};
   return make(std::move(Scan));
 }
 
@@ -411,8 +419,10 @@ Graph Simplifier::run(bool Pair) {
     if ((N.Opcode == Op::Gather || N.Opcode == Op::Scatter) &&
         !Options.Scheduled)
       N = followRanges(std::move(N));
-    std::optional<ValueId> Merged =
-        N.Opcode == Op::Scatter ? foldScatter(V, N) : shortenScan(V);
+    std::optional<ValueId> Merged = N.Opcode == Op::Scatter ? foldScatter(V, N)
+                                    : N.Opcode == Op::Slice
+                                        ? shortenScan(N, Old[V].Operands[0])
+                                        : std::nullopt;
     if (!Merged && Pair)
       Merged = pairProductWithSum(V);
     ValueId New = Merged ? *Merged : make(std::move(N));

@@ -386,6 +386,31 @@ TEST(NumericsTest, SoftmaxIsExactInExactCases) {
   }
 }
 
+TEST(NumericsTest, ExponentialsOfAMaskedRowAddUpToNaNAtAnyLength) {
+  for (int64_t Length : {8, 40000}) {
+    std::string Body = llvm::formatv(
+        "y = x[:, none] + zeros([{}]); return sum(exp(y - max(y, 1, true)), 1)",
+        Length);
+    HostTensor Got =
+        run("x: f32[2]", Body, HostTensor(DType::F32, {2}, {-INFINITY, 1}))[0];
+    EXPECT_TRUE(std::isnan(Got[0]));
+    EXPECT_EQ(Got[1], Length);
+  }
+}
+
+TEST(NumericsTest, PaddedTokensMultiplyNoInfinity) {
+  Function F(
+      testContext(),
+      parsed(program(
+          "v: f32[1, 8]",
+          "k = reshape(arange(640.0), [40, 16]) / 640; return softmax(k[:2] @ "
+          "transpose(k)) @ broadcast_to(v + inf, [40, 8])")),
+      {.LibraryMatmul = false});
+  HostTensor Got =
+      cantFail(runFunction(F, bestDevice(), HostTensor(DType::F32, {1, 8})))[0];
+  EXPECT_EQ(Got[0], INFINITY);
+}
+
 TEST(NumericsTest, EqualProductsCancel) {
   for (DType Type : {DType::F32, DType::F64}) {
     HostTensor X(Type, {4}, {0.1, 0.3, 0.7, 1.1});
