@@ -279,9 +279,12 @@ Tensor Composer::convert(const Operand &X, DType Type, ArrayRef<Expr> Extents) {
   if (std::optional<double> Value = X.constant()) {
     bool Whole =
         X.Kind != Argument::Real && X.Kind != Argument::Test && !X.Rounded;
-    return constant(Whole ? fromWhole(X.Number.constant(), Type)
-                          : fromReal(*Value, Type),
-                    Type, Extents);
+    return constant(
+        Whole ? fromWhole(toWhole(X.Number.constant(),
+                                  X.Unsigned ? DType::U64 : DType::I64),
+                          Type)
+              : fromReal(*Value, Type),
+        Type, Extents);
   }
   if (X.Rounded)
     fail("the size " + X.Number.str() +

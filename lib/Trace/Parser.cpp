@@ -232,6 +232,7 @@ Argument Parser::parseNumber(bool Negative) {
            "float",
            ErrorCode::LimitExceeded);
     Result = integerArgument(int64_t(Negative ? -Bits : Bits));
+    Result.Unsigned = !Negative && Bits > INT64_MAX;
   } else {
     double Value = 0;
     Read = std::from_chars(Text.begin(), Text.end(), Value);

@@ -14,7 +14,7 @@ std::optional<double> Operand::constant() const {
     return Holds.decide();
   if (Kind == Tensor || Rounded || !Number.isConstant())
     return std::nullopt;
-  return Number.constant();
+  return toWhole(Number.constant(), Unsigned ? DType::U64 : DType::I64);
 }
 
 static unsigned kindOf(DType T) { return isFloat(T) ? 2 : isInteger(T); }

@@ -104,6 +104,7 @@ TEST(OpsTest, LiteralsAndSizesFold) {
        {"2 ** 10 - 7 % 4, -2 ** 2, 2 ** -1, 1 / sqrt(16)",
         "i64[] 1021; i64[] -4; f32[] 0.5; f32[] 0.25"},
        {"zeros([min(2, 3), shape(m)[-1] - 2], dtype(i))", "i32[2, 1] 0 0"},
+       {"full([], 0xffffffffffffffff, u64) / 0xffffffffffffffff", "f32[] 1"},
        {"full([], -9223372036854775808, i64) == 0x8000000000000000",
         "bool[] 1"}});
 }

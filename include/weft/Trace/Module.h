@@ -30,6 +30,8 @@ struct Argument {
   /// An integer that `/` has rounded down. Float is what true division gives,
   /// or NaN if that depends on symbols.
   bool Rounded = false;
+  /// A literal of 2^63 or more, of which Number has the bits.
+  bool Unsigned = false;
 
   /// The items of a list. Any other argument stands for a list of one.
   ArrayRef<Argument> asList() const {
