@@ -291,3 +291,11 @@ def train_one_rank(rank: int, folder: str) -> None:
 def test_distributed_data_parallel(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(train_one_rank, (str(tmp_path),), nprocs=2)
+
+
+def test_gradients_whose_values_are_not_in_memory(ctx: Context) -> None:
+    x = torch.ones(1, device=ctx.device, requires_grad=True)
+    compiled = torch.compile(lambda x: x * x * 3, backend="weft", fullgraph=True)
+    negated = torch.tensor([1 + 2j], device=ctx.device).conj().imag
+    assert torch.autograd.grad(compiled(x), x, negated)[0].item() == -12
+    assert torch.autograd.grad(compiled(x).sgn().sum(), x)[0].item() == 0

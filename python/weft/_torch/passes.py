@@ -17,6 +17,7 @@ from weft._torch.causal import mark_causal_attention
 from weft._torch.executable import Boxed, Executable, deserialize, serialize
 from weft._torch.flex import inline_flex_attention
 from weft._torch.mutations import write_in_place
+from weft._torch.nodes import tensors_of
 from weft._torch.options import Options
 from weft._torch.regions import Plan
 from weft._torch.reuse import Peak, reuse_memory
@@ -39,11 +40,13 @@ class CompiledPass(OutputCode):
         recording: cuda_graphs.Recording | None,
         written: list[int] | None,
         overwritten: list[int],
+        gradients: list[int],
     ) -> None:
         self.written = written  # as `guards` takes it
         self._executable: Executable | bytes = executable
         self._recording = recording
         self._overwritten = overwritten  # the positions of the saved tensors whose memory is reused
+        self._gradients = gradients  # the positions of those that a backward pass is given
         self._boxed_call = True
         self._run: Any = self._load()
 
@@ -63,15 +66,21 @@ class CompiledPass(OutputCode):
         run: Boxed = executable.load(traced_function())
         if self._recording:
             run = self._recording.wrap(run, executable.tensors())
-        return functools.partial(_keep_saved_tensors, run, self._overwritten) if self._overwritten else run
+        if self._overwritten or self._gradients:
+            run = functools.partial(_run_backward, run, self._overwritten, self._gradients)
+        return run
 
 
-def _keep_saved_tensors(backward: Boxed, overwritten: list[int], inputs: list[Any]) -> Any:
-    """Under `retain_graph`, a later call needs the saved tensors again."""
+def _run_backward(run: Boxed, overwritten: list[int], gradients: list[int], inputs: list[Any]) -> Any:
+    # Under `retain_graph`, a later call needs the saved tensors again.
     if torch._C._autograd._get_current_graph_task_keep_graph():
         for position in overwritten:
             inputs[position] = inputs[position].clone()
-    return backward(inputs)
+    # No guard checks a gradient, and these kinds do not have their values in memory.
+    for position in gradients:
+        if inputs[position].is_neg() or inputs[position]._is_zerotensor():
+            inputs[position] = inputs[position].clone()
+    return run(inputs)
 
 
 class PassCompiler:
@@ -93,7 +102,11 @@ class PassCompiler:
             self._recording = cuda_graphs.recording_of(kind, plan, executable, self._recording)
         updated = {node for step in plan.steps if isinstance(step, Region) for node in step.updates}
         overwritten = [inputs.index(node) for node in donated if node in updated]
-        compiled = CompiledPass(executable, self._recording, _written_inputs(inputs, self._input_count), overwritten)
+        gradients = [
+            i for i, node in enumerate(inputs) if node.name.startswith("tangents") and node.users and tensors_of(node)
+        ]
+        written = _written_inputs(inputs, self._input_count)
+        compiled = CompiledPass(executable, self._recording, written, overwritten, gradients)
         self.first = self.first or compiled
         return compiled
 
