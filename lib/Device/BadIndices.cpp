@@ -27,17 +27,15 @@ static bool keepsNaN(const Node &N, size_t Operand) {
 }
 
 bool weft::showsBadIndices(const Graph &G) {
-  // Going backwards, this finds the values that some output depends on, and
-  // those among them in which a mark would be lost on its way to an output. The
-  // mark is NaN in a float, and -1 in a checked index.
-  std::vector<bool> Live(G.size()), Lost(G.size());
-  for (const Output &O : G.Outputs) {
-    Live[O.Value] = true;
+  // Going backwards, this finds the values in which a mark would be lost on its
+  // way to an output. The mark is NaN in a float, and -1 in a checked index.
+  std::vector<unsigned> Uses = countUses(G, /*ThroughEmpty=*/true);
+  std::vector<bool> Lost(G.size());
+  for (const Output &O : G.Outputs)
     Lost[O.Value] = !isFloat(G[O.Value].Type);
-  }
   for (ValueId V = G.size(); V--;) {
     const Node &N = G[V];
-    if (!Live[V])
+    if (!Uses[V])
       continue;
     if (N.Opcode == Op::WrapIndex && Lost[V])
       return false;
@@ -46,7 +44,6 @@ bool weft::showsBadIndices(const Graph &G) {
                       ? keepsNaN(N, Position)
                       : isView(N.Opcode) ||
                             (N.Opcode == Op::Gather && Position && N.Bits);
-      Live[Operand] = true;
       Lost[Operand] = Lost[Operand] || Lost[V] || !Kept;
     }
   }
