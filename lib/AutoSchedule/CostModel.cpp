@@ -470,8 +470,6 @@ double CostModel::Trial::overheadToKeep() const {
       C.BlocksPerSM;
   if (C.Keep == Tiling::Shared) {
     Share += K.SharedWorkOverhead * Model.Work / G.Elements;
-    Share += K.NarrowCopyOverhead *
-             (C.Vector < Model.Widest && !C.CopyWidth && !C.Crosswise);
     if (!C.Head.empty())
       Share += K.HeadUnrollOverhead * (C.InnerUnroll - 6) +
                K.HeadThreadOverhead * (C.block() - 256);
@@ -533,16 +531,13 @@ double CostModel::Trial::overhead() const {
              K.ShiftedTileIdleOverhead *
                  (1 - double(G.Outer) / llvm::alignTo(G.Outer, C.OuterTile));
   else if (C.Pitch)
-    Share +=
-        K.ShiftOverhead +
-        (C.Keep == Tiling::Shared ? K.SharedShiftThreads / C.InnerThreads : 0);
+    Share += K.ShiftOverhead;
   Share += K.TailOverhead * (waves() > 1) / waves();
   if (C.Cluster > 1)
     Share += K.ClusterOverhead +
              K.ClusterBytes /
                  (Moves.LoadedBytes * iterations() + K.ClusterBaseBytes);
-  return Share + K.KeepOverhead * (C.Keep != Tiling::Computed) +
-         K.RereadOverhead * (C.Keep == Tiling::Nowhere);
+  return Share + K.KeepOverhead * (C.Keep != Tiling::Computed);
 }
 
 double CostModel::Trial::micros() const {

@@ -231,8 +231,7 @@ static WarpEffort effortOf(const ProductProblem &P, const ProductTiling &C) {
     // Half of an instruction's rows are often idle, and hold nothing.
     E.Sums *= C.Instruction && P.Rows <= MatrixInstruction::RowLanes ? 0.5 : 1;
     E.Instructions +=
-        P.K.SoftmaxInstructions * C.RowUnroll + 3 * E.Sums +
-        (C.Instruction ? 0 : 2 * Small * std::log2(C.ColumnLanes));
+        3 * E.Sums + (C.Instruction ? 0 : 2 * Small * std::log2(C.ColumnLanes));
     Small = Tall * P.FeederDepth / (C.Instruction ? Lanes : C.ColumnLanes);
   }
   E.Registers =
@@ -320,13 +319,12 @@ void ProductProblem::estimate(ProductTiling &C) const {
          Busiest = std::ceil(Company * C.Blocks /
                              multiprocessorsFor(C.Cluster, T, K)),
          Warps = Busiest * C.warps();
-  double Life =
-      Steps * (FeederDepth ? K.ChainMemoryLatency : K.ProductMemoryLatency) +
-      Transfer * (Steps > 1 ? K.LoopTransferShare : 1) +
-      Instructions * (FeederDepth ? K.ChainInstructionLatency
-                                  : K.ProductInstructionLatency) +
-      RowStatistics * K.StatisticLatency +
-      (C.Cluster > 1) * K.ProductClusterLatency;
+  double Life = Steps * K.ProductMemoryLatency +
+                Transfer * (Steps > 1 ? K.LoopTransferShare : 1) +
+                Instructions * (FeederDepth ? K.ChainInstructionLatency
+                                            : K.ProductInstructionLatency) +
+                RowStatistics * K.StatisticLatency +
+                (C.Cluster > 1) * K.ProductClusterLatency;
   double Limit = smoothMaximum(
       {Company * DRAMBytes / (DRAM * K.ProductDRAMRate * T.Multiprocessors),
        Busiest * Transfer, Warps * Instructions / (Issue * K.ProductIssueRate),
