@@ -104,8 +104,7 @@ Builder::call(StringRef Name, ArrayRef<Argument> Arguments,
   // Given two numbers, `min` and `max` are Python's functions rather than
   // NumPy's reductions.
   if ((Name == "min" || Name == "max") && Arguments.size() == 2 &&
-      (Arguments[0].Kind != Argument::Tensor || Arguments[0].Weak) &&
-      Arguments[1].Keyword.empty())
+      Arguments[0].isLiteral() && Arguments[1].Keyword.empty())
     Name = Name == "min" ? "minimum" : "maximum";
   Expected<const OpInfo &> Info = findOp(Name);
   if (!Info)

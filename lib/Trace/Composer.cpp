@@ -266,7 +266,7 @@ Tensor Composer::add(Node N) {
 
 Tensor Composer::tensor(const Operand &X) {
   // Arithmetic on sizes is done in f64, but has the type of a literal.
-  if (X.Kind != Argument::Tensor || X.Weak)
+  if (X.isLiteral())
     return convert(X, promote(X), {});
   return {X.Value, (*this)[X.Value].Type, (*this)[X.Value].Extents};
 }
@@ -354,6 +354,14 @@ Tensor Composer::iota(const Expr &Extent, DType Type, unsigned Axis,
   Shape Extents(Rank, 1);
   Extents[Axis] = Extent;
   return reshape(add({Op::Iota, Type, {Extent}}), Extents);
+}
+
+Tensor Composer::ramp(const Expr &Extent, DType Type, const Operand &Scale,
+                      const Operand &Offset, unsigned Axis, unsigned Rank) {
+  Tensor X = iota(Extent, Type, Axis, Rank);
+  if (Scale.constant() != 1)
+    X = apply(Op::Mul, {X, Scale});
+  return Offset.constant() == 0 ? X : apply(Op::Add, {X, Offset});
 }
 
 Tensor Composer::slice(const Tensor &X, ArrayRef<Expr> Offsets,

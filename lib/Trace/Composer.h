@@ -96,6 +96,9 @@ public:
   /// Positions along \p Axis, in a tensor whose other extents are 1.
   Tensor iota(const Expr &Extent, DType Type, unsigned Axis = 0,
               unsigned Rank = 1);
+  /// `Scale * i + Offset` for each such position i.
+  Tensor ramp(const Expr &Extent, DType Type, const Operand &Scale,
+              const Operand &Offset, unsigned Axis = 0, unsigned Rank = 1);
   /// Always one node.
   Tensor slice(const Tensor &X, ArrayRef<Expr> Offsets, ArrayRef<int64_t> Steps,
                ArrayRef<Expr> Extents);

@@ -75,12 +75,10 @@ static Tensor arange(Composer &C, Operand Start, std::optional<Operand> End,
 
   DType Working = Real ? (isFloat(Type) ? computeType(Type) : DType::F64)
                        : (isInteger(Type) ? Type : DType::I64);
-  Tensor X = C.iota(Count, Working);
   if (Real && Step.constant() != 1 && Start.constant() != 0)
-    return C.cast(C.apply(Op::Fma, {X, Step, Start}), Type);
-  if (Step.constant() != 1)
-    X = C.apply(Op::Mul, {X, Step});
-  return C.cast(Start.constant() == 0 ? X : C.apply(Op::Add, {X, Start}), Type);
+    return C.cast(C.apply(Op::Fma, {C.iota(Count, Working), Step, Start}),
+                  Type);
+  return C.cast(C.ramp(Count, Working, Step, Start), Type);
 }
 
 static Tensor sizeAsTensor(Composer &C, Expr Value, DType Type) {

@@ -15,8 +15,7 @@ static Operand power(Composer &C, ArrayRef<Operand> Operands) {
   bool Root = std::fabs(Exponent) == 0.5;
   bool Small = Exponent == std::floor(Exponent) && Exponent <= 8 &&
                Exponent >= (isFloat(Type) ? -2 : 0);
-  if (Base.Kind != Argument::Tensor || Base.Weak || Type == DType::Bool ||
-      !(Root || Small))
+  if (Base.isLiteral() || Type == DType::Bool || !(Root || Small))
     return C.evaluate(Op::Pow, Operands);
 
   Tensor X = C.cast(C.tensor(Base), Type);

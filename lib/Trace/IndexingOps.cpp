@@ -152,12 +152,10 @@ static Tensor diagonal(Composer &C, Tensor X, Expr Offset, int64_t RowAxis,
   for (auto [D, Extent] : llvm::enumerate(X.Extents)) {
     bool Indexed = llvm::is_contained(Pair, int64_t(D));
     S.Axes.push_back(Indexed ? -1 : int64_t(S.Extents.size()));
-    Tensor Index = C.iota(Count, DType::I64);
-    if (!Indexed)
-      S.Extents.push_back(Extent);
+    if (Indexed)
+      S.Indices.push_back(C.ramp(Count, DType::I64, 1, Starts[D]));
     else
-      S.Indices.push_back(
-          Starts[D] == 0 ? Index : C.apply(Op::Add, {Index, Starts[D]}));
+      S.Extents.push_back(Extent);
   }
   S.Extents.push_back(Count);
   return gather(C, X, S);

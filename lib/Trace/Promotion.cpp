@@ -35,10 +35,6 @@ static std::optional<DType> commonType(DType A, DType B) {
   return std::nullopt;
 }
 
-static bool isLiteral(const Operand &X) {
-  return X.Kind != Argument::Tensor || X.Weak;
-}
-
 DType Composer::promote(ArrayRef<Operand> Operands) {
   // The common types of the tensors with axes, of those without, and of the
   // literals.
@@ -50,7 +46,7 @@ DType Composer::promote(ArrayRef<Operand> Operands) {
                                                       : DType::Bool;
     if (X.Weak && isFloat(T))
       T = DType::F32;
-    DType &Into = Types[isLiteral(X) ? 2 : !(*this)[X.Value].rank()];
+    DType &Into = Types[X.isLiteral() ? 2 : !(*this)[X.Value].rank()];
     std::optional<DType> Both = commonType(Into, T);
     if (!Both)
       fail("no type holds both " + nameOf(Into) + " and " + nameOf(T) +
@@ -217,7 +213,7 @@ Operand Composer::evaluate(Op Opcode, ArrayRef<Operand> Operands) {
     return convert(0, Type, commonShape(Operands));
   }
 
-  bool Weak = llvm::all_of(Operands, isLiteral);
+  bool Weak = llvm::all_of(Operands, std::mem_fn(&Operand::isLiteral));
   if (Weak)
     if (std::optional<Operand> Folded = fold(Opcode, Type, Operands))
       return *Folded;

@@ -107,22 +107,13 @@ static Tensor permute(Composer &C, const Tensor &X, const AxisList &Axes) {
   return llvm::is_sorted(Axes) ? X : transpose(C, X, Axes);
 }
 
-/// `Scale * i + Offset` along \p Axis of \p Rank axes.
-static Tensor ramp(Composer &C, const Expr &Extent, const Expr &Scale,
-                   const Expr &Offset, unsigned Axis, unsigned Rank,
-                   DType Type = DType::I64) {
-  Tensor X = C.iota(Extent, Type, Axis, Rank);
-  if (Scale != 1)
-    X = C.apply(Op::Mul, {X, Scale});
-  return Offset == 0 ? X : C.apply(Op::Add, {X, Offset});
-}
-
 /// The position on axis \p D of each element of each window.
 static Tensor positions(Composer &C, const Windows &W, unsigned D) {
   const WindowAxis &A = W[D];
   unsigned Rank = 2 * W.size();
-  return C.apply(Op::Add, {ramp(C, A.Count, A.Stride, -A.Before, D, Rank),
-                           ramp(C, A.Size, A.Dilation, 0, W.size() + D, Rank)});
+  return C.apply(
+      Op::Add, {C.ramp(A.Count, DType::I64, A.Stride, -A.Before, D, Rank),
+                C.ramp(A.Size, DType::I64, A.Dilation, 0, W.size() + D, Rank)});
 }
 
 /// \p Terms, with \p Fill for each element of a window that is padding.
@@ -236,8 +227,8 @@ static Tensor sumPool(Composer &C, Tensor X, Shape Sizes, Shape Strides,
 static Tensor countBefore(Composer &C, const Windows &W, unsigned D,
                           const Expr &Position, DType Type) {
   const WindowAxis &A = W[D];
-  Tensor Count = ramp(C, A.Count, -A.Stride,
-                      Position + A.Before + A.Dilation - 1, D, W.size(), Type);
+  Tensor Count = C.ramp(A.Count, Type, -A.Stride,
+                        Position + A.Before + A.Dilation - 1, D, W.size());
   Count = C.apply(Op::Maximum, {Count, 0});
   if (A.Dilation != 1)
     Count = C.apply(Op::FloorDiv, {Count, A.Dilation});

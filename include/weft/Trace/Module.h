@@ -33,6 +33,8 @@ struct Argument {
   /// A literal of 2^63 or more, of which Number has the bits.
   bool Unsigned = false;
 
+  /// Whether it promotes as a literal does.
+  bool isLiteral() const { return Kind != Tensor || Weak; }
   /// The items of a list. Any other argument stands for a list of one.
   ArrayRef<Argument> asList() const {
     return Kind == List ? ArrayRef(Items) : ArrayRef(*this);
