@@ -18,6 +18,7 @@ struct Span {
 /// An offset that is Bytes times any number from 0 to Last.
 struct Step {
   int64_t Bytes, Last;
+  auto operator<=>(const Step &) const = default;
 };
 using Steps = SmallVector<Step, 2 * limits::Rank + 2>;
 } // namespace
@@ -28,12 +29,6 @@ static void addSteps(Steps &All, const TensorRef &T) {
   for (unsigned Axis = 0; Axis < T.Rank; ++Axis)
     if (T.Extents[Axis] > 1)
       All.push_back({std::abs(strideOf(T, Axis)) * Size, T.Extents[Axis] - 1});
-}
-
-static void sortLargestFirst(Steps &All) {
-  std::sort(All.begin(), All.end(), [](Step A, Step B) {
-    return std::pair(A.Bytes, A.Last) > std::pair(B.Bytes, B.Last);
-  });
 }
 
 /// Whether the steps can add up to \p Distance, or \p Budget ran out. They add
@@ -61,7 +56,7 @@ static bool shareAByte(const Span &A, const Span &B) {
   Steps All;
   addSteps(All, *A.Tensor);
   addSteps(All, *B.Tensor);
-  sortLargestFirst(All);
+  std::ranges::sort(All, std::greater());
   int Budget = 1 << 16;
   return canReach(All, (A.End - A.Begin - 1) + (B.End - B.Begin - 1),
                   B.End - 1 - A.Begin, Budget);
@@ -71,9 +66,9 @@ static bool shareAByte(const Span &A, const Span &B) {
 static bool axesNest(const TensorRef &T) {
   Steps All;
   addSteps(All, T);
-  sortLargestFirst(All);
+  std::ranges::sort(All);
   int64_t Covered = 1;
-  for (Step S : llvm::reverse(All)) {
+  for (Step S : All) {
     if (S.Last && S.Bytes < Covered)
       return false;
     Covered += S.Bytes * S.Last;

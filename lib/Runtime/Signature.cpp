@@ -332,15 +332,12 @@ Expected<Binding> Binder::run() {
     B.Sizes[D.Symbol] = valueOf(D.Value.substitute(Variable, Found));
   }
 
-  for (auto [Index, T] : llvm::enumerate(Args.Inputs)) {
-    const Input &I = S.G.Inputs[Index];
-    Expected<Layout> L =
-        I.OnHost ? Layout()
-                 : layoutOf({T, /*IsOutput=*/false, unsigned(Index)}, I);
-    if (!L)
-      return L.takeError();
-    B.Inputs.push_back(std::move(*L));
-  }
+  B.Inputs.resize(Args.Inputs.size());
+  for (auto [Index, T] : llvm::enumerate(Args.Inputs))
+    if (const Input &I = S.G.Inputs[Index]; !I.OnHost)
+      if (Error Err = layoutOf({T, /*IsOutput=*/false, unsigned(Index)}, I)
+                          .moveInto(B.Inputs[Index]))
+        return Err;
   if (B.Layouts == LayoutRule::Any)
     forgetAlignment();
   Guards Values(B.Sizes);
@@ -358,15 +355,12 @@ Expected<Binding> Binder::run() {
                ? invalidArgument(Need)
                : locate(invalidArgument(R->Reason + "; " + Need), R->Where);
   }
-  for (auto [Index, T] : llvm::enumerate(Args.Outputs)) {
-    const Output &O = S.G.Outputs[Index];
-    Expected<Layout> L =
-        O.Updates ? Layout()
-                  : layoutOf({T, /*IsOutput=*/true, unsigned(Index)}, O);
-    if (!L)
-      return L.takeError();
-    B.Outputs.push_back(std::move(*L));
-  }
+  B.Outputs.resize(Args.Outputs.size());
+  for (auto [Index, T] : llvm::enumerate(Args.Outputs))
+    if (const Output &O = S.G.Outputs[Index]; !O.Updates)
+      if (Error Err = layoutOf({T, /*IsOutput=*/true, unsigned(Index)}, O)
+                          .moveInto(B.Outputs[Index]))
+        return Err;
   return std::move(B);
 }
 
