@@ -283,33 +283,24 @@ void sim::checkGlobal(Thread &T, Site Where, uint64_t Address, bool Writes) {
     failGlobal(T, Where, Address, Writes, Cause);
 }
 
-static void accessGlobal(Thread &T, Site Where, uint64_t Address, bool Writes) {
-  checkGlobal(T, Where, Address, Writes);
+template <Traffic::KindTy Kind>
+static void accessGlobal(Thread &T, Site Where, uint64_t Address) {
+  checkGlobal(T, Where, Address, /*Writes=*/Kind == Traffic::GlobalWrite);
   if (T.Owner->Launch->Count)
-    T.warp().Accesses.record(Writes ? Traffic::GlobalWrite
-                                    : Traffic::GlobalRead,
-                             Where, T.lane(), Address);
-}
-
-static void loadGlobal(Thread &T, Site Where, uint64_t Address) {
-  accessGlobal(T, Where, Address, /*Writes=*/false);
-}
-
-static void storeGlobal(Thread &T, Site Where, uint64_t Address) {
-  accessGlobal(T, Where, Address, /*Writes=*/true);
+    T.warp().Accesses.record(Kind, Where, T.lane(), Address);
 }
 
 static void loadOnce(Thread &T, Site Where, char *Result, const char *From) {
   Where.Bytes = Where.Alignment = Target::VectorBytes;
-  loadGlobal(T, Where, reinterpret_cast<uint64_t>(From));
+  accessGlobal<Traffic::GlobalRead>(T, Where, reinterpret_cast<uint64_t>(From));
   std::memcpy(Result, From, Target::VectorBytes);
 }
 
 static uint64_t createPolicy() { return 0; }
 
 static void updateGlobal(Thread &T, Site Where, uint64_t Address) {
-  storeGlobal(T, Where, Address);
-  loadGlobal(T, Where, Address);
+  accessGlobal<Traffic::GlobalWrite>(T, Where, Address);
+  accessGlobal<Traffic::GlobalRead>(T, Where, Address);
 }
 
 static void addVector(Thread &T, Site Where, float *To, float X, float Y,
@@ -388,7 +379,8 @@ static void copyAsync(Thread &T, Site Where, char *To, const char *From,
   assert((!Read || Read == Size) && "no kernel copies a part");
   Where.Bytes = Where.Alignment = Size;
   if (Read)
-    loadGlobal(T, Where, reinterpret_cast<uint64_t>(From));
+    accessGlobal<Traffic::GlobalRead>(T, Where,
+                                      reinterpret_cast<uint64_t>(From));
   ByteRange Bytes = accessShared(T, Where, To);
   reclaimBox(T, Bytes);
   check(T, Bytes,
@@ -413,8 +405,8 @@ ByteRange sim::shortRange(Thread &T, uint32_t Address, unsigned Bytes) {
 ArrayRef<Import> sim::operations() {
   // A function leaves out the last operands if it has no use for them.
   static const Import Own[] = {
-      {"global.load", (void *)loadGlobal},
-      {"global.store", (void *)storeGlobal},
+      {"global.load", (void *)accessGlobal<Traffic::GlobalRead>},
+      {"global.store", (void *)accessGlobal<Traffic::GlobalWrite>},
       {"global.atomic", (void *)updateGlobal},
       {"shared.base", (void *)sharedMemory},
       {"shared.load", (void *)loadShared},
