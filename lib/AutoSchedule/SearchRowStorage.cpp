@@ -16,7 +16,7 @@ struct StorageSearch {
   void prefetch(Tiling C);
   void spreadOverBlocks(Tiling C, int64_t Tiles, int64_t Steps);
   void persist(Tiling C);
-  SmallVector<ValueId> cacheableInputs(const std::vector<bool> &Kept) const;
+  SmallVector<ValueId> cacheableInputs() const;
   int64_t copyWidth(const Tiling &C);
   void keep(Tiling C);
 };
@@ -86,16 +86,15 @@ void StorageSearch::spreadOverBlocks(Tiling C, int64_t Tiles, int64_t Steps) {
 }
 
 /// Returns the inputs that have all factors and are worth a copy in shared
-/// memory, because they are \p Kept or can be prefetched.
-SmallVector<ValueId>
-StorageSearch::cacheableInputs(const std::vector<bool> &Kept) const {
+/// memory, because they are kept or can be prefetched.
+SmallVector<ValueId> StorageSearch::cacheableInputs() const {
+  std::vector<bool> Kept = findKeptTensors(F, Loops);
   SmallVector<ValueId> Inputs;
   for (const Access &A : Loops.Accesses) {
-    FactorList Own = Loops.Ids.factors(A.Tensor);
     bool Wanted = Loops.LateReductions ? !Loops.Roles[A.Tensor].Recomputed
                                        : Kept[A.Tensor];
     if (!A.IsStore && Wanted && !llvm::is_contained(Inputs, A.Tensor) &&
-        std::ranges::is_permutation(Own, Loops.Order))
+        isSameSet(Loops.Ids.factors(A.Tensor), Loops.Order))
       Inputs.push_back(A.Tensor);
   }
   return Inputs;
@@ -128,7 +127,7 @@ void StorageSearch::keep(Tiling C) {
   int64_t Vectors = divideCeil(Length, C.innerVector());
   int64_t Rows = C.AlongInner ? 1 : C.OuterThreads * C.outerVector();
 
-  SmallVector<ValueId> Cached = cacheableInputs(findKeptTensors(F, Loops));
+  SmallVector<ValueId> Cached = cacheableInputs();
   int64_t TileBytes = 0;
   for (ValueId V : Cached)
     TileBytes += sizeOf(F[V].Type) * Length * Model.extent(C.Head) * Rows;

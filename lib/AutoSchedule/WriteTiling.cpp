@@ -111,24 +111,22 @@ void TilingWriter::groupFactors(LoopWriter &W, const Frame::Reference &Ref,
       Order.push_back({FirstFactor + X, To});
   };
   Add(C.Outer, Outer);
-  for (bool IsOuter : {true, false})
-    for (Factor X : C.Pieces)
-      if (Loops.isOuter(X) == IsOuter && (IsOuter || IsFirst))
-        Add(X, IsOuter ? OuterPieces : InnerPieces);
-  // Another reference unrolls a matching factor, so that each thread needs the
-  // elements that it has loaded for the first reference.
+  Add(common(C.Pieces, Loops.Outer), OuterPieces);
   FactorList Own = IsFirst ? C.Inner : Ref.Inner;
-  for (Factor X : IsFirst ? FactorList() : C.Pieces)
-    if (auto *Like = llvm::find_if(Own,
-                                   [&](Factor Y) {
-                                     return Loops.Ids.selectsPiece(Y) &&
-                                            Loops.Ids.extent(Y) ==
-                                                Loops.Ids.extent(X);
-                                   });
-        !Loops.isOuter(X) && Like != Own.end() && *Like != Own.back()) {
+  for (Factor X : without(C.Pieces, Loops.Outer)) {
+    // Another reference unrolls a matching factor, so that each thread needs
+    // the elements that it has loaded for the first reference.
+    auto *Like = llvm::find_if(Own, [&](Factor Y) {
+      return Loops.Ids.selectsPiece(Y) &&
+             Loops.Ids.extent(Y) == Loops.Ids.extent(X);
+    });
+    if (IsFirst) {
+      Add(X, InnerPieces);
+    } else if (Like != Own.end() && *Like != Own.back()) {
       Add(*Like, InnerPieces);
       Own.erase(Like);
     }
+  }
   for (Factor X : Own)
     Add(X, C.Spread.empty() ? Inner : Slot(FirstFactor + X));
   Add(C.Head, Head);

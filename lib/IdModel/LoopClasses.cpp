@@ -103,15 +103,12 @@ LoopClasses::Read LoopClasses::relate(ValueId Reader, ValueId Producer,
                                To.nest());
   unsigned Depth = sharedDepth(R);
   for (auto [At, Own] : llvm::enumerate(From.loops())) {
-    auto *Same = At < Depth
-                     ? &To.loops()[At]
-                     : llvm::find_if(
-                           To.loops(),
-                           [&](const Nest::Loop &L) {
-                             return R.Point && L.Extent == Own.Extent &&
-                                    L.Extent != 1 &&
-                                    follows((*R.Point)[At], To.nest(), L);
-                           });
+    auto Moves = [&](const Nest::Loop &L) {
+      return R.Point && L.Extent == Own.Extent && L.Extent != 1 &&
+             follows((*R.Point)[At], To.nest(), L);
+    };
+    auto *Same =
+        At < Depth ? &To.loops()[At] : llvm::find_if(To.loops(), Moves);
     R.Wanted.push_back(Same == To.loops().end()
                            ? Displaced
                            : axis(Reader, Same - To.loops().begin()));
