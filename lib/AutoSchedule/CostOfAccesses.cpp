@@ -19,11 +19,9 @@ int64_t CostModel::width(const Access &A, const FactorList &Factors,
     Shape Index = unflatten(
         Expr::variable(~0u, ceilDiv(product(Digits), Width) + 1) * Width + Lane,
         Digits);
-    return A.Address.substitute([&](const Atom &Leaf) -> std::optional<Expr> {
-      auto *Found = llvm::find(Factors, Leaf.Id);
-      return Leaf.Kind == Atom::Variable && Found != Factors.end()
-                 ? std::optional(Index[Found - Factors.begin()])
-                 : std::nullopt;
+    return substituteVariables(A.Address, [&](Factor X) {
+      size_t Place = llvm::find(Factors, X) - Factors.begin();
+      return Place < Index.size() ? std::optional(Index[Place]) : std::nullopt;
     });
   };
   int64_t Limit =
@@ -71,13 +69,10 @@ ArrayRef<int64_t> CostModel::path(const Access &A, Factor X) {
   if (!New)
     return Entry->second;
   Expr Step = Expr::variable(~0u, PathSteps);
-  Expr Address =
-      A.Address.substitute([&](const Atom &Leaf) -> std::optional<Expr> {
-        if (Leaf.Kind != Atom::Variable)
-          return std::nullopt;
-        return Expr(llvm::alignDown(extent(Leaf.Id) / 2, PathSteps)) +
-               (Leaf.Id == X ? Step : 0);
-      });
+  Expr Address = substituteVariables(A.Address, [&](Factor Y) {
+    return Expr(llvm::alignDown(extent(Y) / 2, PathSteps)) +
+           (Y == X ? Step : 0);
+  });
   for (int64_t I : llvm::seq(PathSteps))
     Entry->second.push_back(Sizes.hint(Address.substitute(Step, I)));
   return Entry->second;

@@ -121,11 +121,10 @@ Error Analysis::findDisplacedTensors() {
 
     bool Regroups = false;
     for (const Link &L : R.Ids.links(V)) {
-      ValueId Operand = N.Operands[L.Operand];
-      for (Factor X : R.Ids.factors(Operand, L.OperandAxes))
+      for (Factor X : R.Ids.factors(L.Source, L.OperandAxes))
         if ((L.Kind != Link::Exact || llvm::is_contained(Shifted[V], X)) &&
-            !llvm::is_contained(Shifted[Operand], X))
-          Shifted[Operand].push_back(X);
+            !llvm::is_contained(Shifted[L.Source], X))
+          Shifted[L.Source].push_back(X);
       Regroups |=
           L.Kind == Link::Unrelated && L.Axes.size() + L.OperandAxes.size() > 2;
     }
@@ -287,12 +286,8 @@ void Analysis::findAccesses(StrideLookup StridesOf) {
         Used.push_back(Leaf.Id);
       return false;
     });
-    A.Middle = Sizes.hint(
-        A.Address.substitute([&](const Atom &Leaf) -> std::optional<Expr> {
-          if (Leaf.Kind != Atom::Variable)
-            return std::nullopt;
-          return Sizes.hint(R.Ids.extent(Leaf.Id)) / 2;
-        }));
+    A.Middle = Sizes.hint(substituteVariables(
+        A.Address, [&](Factor X) { return Sizes.hint(R.Ids.extent(X)) / 2; }));
     for (Factor X : Used) {
       auto At = [&](int64_t I) {
         return Sizes.hint(A.Address.substitute(R.Ids.variable(X), I));

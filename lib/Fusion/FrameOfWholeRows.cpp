@@ -14,9 +14,8 @@ static Error checkRowsStay(const Fragment &F, const Frame &Loops) {
       findDependents(F.Nodes, [&](ValueId V) { return runsAlongRows(F[V]); });
   for (ValueId V = 0; V < F.size(); ++V)
     for (const IdModel::Link &L : Loops.Ids.links(V))
-      if (ValueId Operand = F[V].Operands[L.Operand];
-          InBlock[Operand] && L.Kind != IdModel::Link::Exact &&
-          !common(Loops.Ids.factors(Operand, L.OperandAxes), Loops.Outer)
+      if (InBlock[L.Source] && L.Kind != IdModel::Link::Exact &&
+          !common(Loops.Ids.factors(L.Source, L.OperandAxes), Loops.Outer)
                .empty())
         return invalidSchedule("a row is read beside other rows than its own");
   return Error::success();
@@ -29,7 +28,7 @@ static Error findReference(const Fragment &F, const Guards &Sizes, ValueId V,
   FactorList All = Loops.Ids.factors(V), Inner = without(All, Loops.Outer);
   if (!isSubset(Loops.Outer, All) ||
       (runsAlongRows(F[V]) &&
-       !std::ranges::is_permutation(Inner, Loops.Ids.factors(V, F[V].Axes))))
+       !isSameSet(Inner, Loops.Ids.factors(V, F[V].Axes))))
     return invalidSchedule(
         "a sort or a scan shares its loops only with work on the same rows");
   if (Sizes.boundOf(Loops.extent(Inner)) > limits::BlockSort)

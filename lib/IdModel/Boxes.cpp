@@ -47,10 +47,9 @@ Expr Box::across(int64_t Size) {
 
 /// \p E at the corner, or where only the variable \p One is 1.
 static Expr atCorner(const Expr &E, unsigned One = 0) {
-  return E.substitute([&](const Atom &A) -> std::optional<Expr> {
-    if (A.Kind == Atom::Variable && A.Id - DepthId <= MaxBits)
-      return A.Id == One;
-    return std::nullopt;
+  return substituteVariables(E, [&](unsigned Id) {
+    return Id - DepthId <= MaxBits ? std::optional<Expr>(Id == One)
+                                   : std::nullopt;
   });
 }
 

@@ -22,9 +22,8 @@ FactorList VaryingFactors::ofComponent(ValueId V, unsigned Component) const {
     if (N.Combine == Combiner::MaxSumExp && L.Operand > Component)
       continue;
     FactorList Own = Ids.factors(V, L.Axes);
-    Found.append(L.Kind == IdModel::Link::Exact
-                     ? common(Own, Factors[N.Operands[L.Operand]])
-                     : Own);
+    Found.append(L.Kind == IdModel::Link::Exact ? common(Own, Factors[L.Source])
+                                                : Own);
   }
   if (N.Opcode != Op::Reduce)
     return common(Ids.factors(V), Found);

@@ -182,10 +182,7 @@ std::optional<Window> weft::asWindow(const Graph &G, ValueId V) {
       dot(Index, G[V].Opcode == Op::Input ? stridesOf(G, G.Inputs[G[V].Bits])
                                           : denseStrides(G[V].Extents));
   auto At = [&](unsigned One) {
-    return Address.substitute([&](const Atom &A) {
-      return A.Kind == Atom::Variable ? std::optional(Expr(A.Id == One))
-                                      : std::nullopt;
-    });
+    return substituteVariables(Address, [&](unsigned Id) { return Id == One; });
   };
   Window W{V, At(Variables.size()), {}};
   for (unsigned D = 0; D < Variables.size(); ++D)

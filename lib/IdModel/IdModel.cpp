@@ -54,6 +54,7 @@ static SmallVector<Link, 0> findLinks(ArrayRef<Node> Nodes, ValueId V) {
     }
     AxisList Roots = rootAxes(Nodes, N.Operands[I]);
     for (Link &L : llvm::drop_begin(Links, First)) {
+      L.Source = N.Operands[I];
       for (int64_t &Axis : L.OperandAxes)
         Axis = Roots[Axis];
       llvm::erase(L.OperandAxes, -1);
@@ -73,15 +74,13 @@ IdModel::IdModel(ArrayRef<Node> Nodes, bool MaySelfMap) {
       }
     }
     Links.push_back(findLinks(Nodes, V));
-    Operands.push_back(Nodes[V].Operands);
   }
   FirstAxis.push_back(Classes.size());
 
   // Readers go first, so a conflict lands on the value that is read two ways.
   for (ValueId V = Nodes.size(); V--;)
     for (Link &L : Links[V])
-      if (L.Kind == Link::Exact &&
-          !unify(V, L.Axes, Operands[V][L.Operand], L.OperandAxes))
+      if (L.Kind == Link::Exact && !unify(V, L.Axes, L.Source, L.OperandAxes))
         L.Kind = Link::Unrelated;
   composeResizes();
 
@@ -90,15 +89,14 @@ IdModel::IdModel(ArrayRef<Node> Nodes, bool MaySelfMap) {
       const Node &N = Nodes[V];
       if (L.Kind != Link::Resize || L.OperandAxes.empty())
         continue;
-      ValueId Source = N.Operands[L.Operand];
       Expr Own = extent(FirstAxis[V] + L.Axes[0]),
-           Other = extent(FirstAxis[Source] + L.OperandAxes[0]);
+           Other = extent(FirstAxis[L.Source] + L.OperandAxes[0]);
       if (N.Opcode != Op::Slice && exactDiv(L.Offset, Other))
         refineRegularSlice(V, L.Axes[0], Other, false);
       else if (N.Opcode == Op::Slice &&
                (L.Step == 1 ? exactDiv(L.Offset, Own).has_value()
                             : Own * L.Step == Other))
-        refineRegularSlice(Source, L.OperandAxes[0], Own, L.Step > 1);
+        refineRegularSlice(L.Source, L.OperandAxes[0], Own, L.Step > 1);
     }
 }
 
@@ -158,11 +156,10 @@ void IdModel::composeResizes() {
       if (L.Kind == Link::Unrelated || L.Step != 1 || L.Axes.size() != 1 ||
           L.OperandAxes.size() != 1)
         continue;
-      ValueId Operand = Operands[V][L.Operand];
       Factor Own = FirstAxis[V] + L.Axes[0];
-      auto Found = Sources[FirstAxis[Operand] + L.OperandAxes[0]];
+      auto Found = Sources[FirstAxis[L.Source] + L.OperandAxes[0]];
       if (L.Kind == Link::Resize)
-        Found.push_back({Operand, L.OperandAxes[0], 0});
+        Found.push_back({L.Source, L.OperandAxes[0], 0});
       for (Source &S : Found) {
         S.Offset = S.Offset + (L.Kind == Link::Resize ? L.Offset : 0);
         if (S.Offset == 0 && extent(Own) == extent(FirstAxis[S.V] + S.Axis))
@@ -235,7 +232,7 @@ void IdModel::print(llvm::raw_ostream &OS, ArrayRef<std::string> Names) const {
     for (const Link &L : Links[V]) {
       if (L.Kind == Link::Exact)
         continue;
-      OS << "    reads " << Names[Operands[V][L.Operand]] << ", axis ";
+      OS << "    reads " << Names[L.Source] << ", axis ";
       llvm::interleaveComma(L.OperandAxes, OS);
       if (L.Kind == Link::Resize)
         OS << ", at " << (Expr::symbol("i") * L.Step + L.Offset).str()

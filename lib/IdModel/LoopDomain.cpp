@@ -71,17 +71,16 @@ Shape LoopDomain::index() const {
 }
 
 Expr LoopDomain::inLoops(const Expr &E) const {
-  return E.substitute([&](const Atom &A) -> std::optional<Expr> {
-    const Nest::Base *B =
-        A.Kind == Atom::Variable ? Shared->findBase(A.Id) : nullptr;
+  return substituteVariables(E, [&](unsigned Id) {
+    const Nest::Base *B = Shared->findBase(Id);
     return B ? std::optional(B->Value) : std::nullopt;
   });
 }
 
 Expr LoopDomain::inBases(const Expr &E) const {
-  return E.substitute([&](const Atom &A) -> std::optional<Expr> {
+  return substituteVariables(E, [&](unsigned Id) -> std::optional<Expr> {
     for (const Nest::Loop &L : loops())
-      if (A.Kind == Atom::Variable && A.Id == L.Id)
+      if (L.Id == Id)
         return L.Coordinate;
     return std::nullopt;
   });
@@ -286,9 +285,7 @@ std::optional<Shape> LoopDomain::coordinatesOf(ArrayRef<Expr> Index,
       Bases[Id] = Digit;
   }
   return llvm::map_to_vector<4>(loops(), [&](const Nest::Loop &L) {
-    return L.Coordinate.substitute([&](const Atom &A) {
-      return A.Kind == Atom::Variable ? std::optional(Bases.lookup(A.Id))
-                                      : std::nullopt;
-    });
+    return substituteVariables(L.Coordinate,
+                               [&](unsigned Id) { return Bases.lookup(Id); });
   });
 }

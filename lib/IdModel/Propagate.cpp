@@ -32,7 +32,7 @@ Propagator::Propagator(const Fragment &F, const IdModel &Ids, ValueId From,
         if (L.Kind != IdModel::Link::Resize)
           continue;
         FactorList Own = Ids.factors(V, L.Axes),
-                   Other = Ids.factors(F[V].Operands[L.Operand], L.OperandAxes);
+                   Other = Ids.factors(L.Source, L.OperandAxes);
         std::optional<AxisMap> Map = find(Forwards ? Other : Own);
         const FactorList &To = Forwards ? Own : Other;
         if (!Map || To.empty() || find(To) ||

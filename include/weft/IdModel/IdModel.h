@@ -27,6 +27,7 @@ public:
     AxisList Axes, OperandAxes; ///< Root axes of each.
     Expr Offset;
     int64_t Step = 1;
+    ValueId Source = NoValue; ///< The value of that operand.
   };
 
   /// Unless \p MaySelfMap, a link that would give one tensor the same factor
@@ -62,7 +63,6 @@ private:
   std::vector<Class> Classes;
   std::vector<unsigned> FirstAxis;
   std::vector<SmallVector<Link, 0>> Links;
-  std::vector<SmallVector<ValueId, 3>> Operands;
 
   unsigned rank(ValueId V) const { return FirstAxis[V + 1] - FirstAxis[V]; }
   void addLeaves(Factor F, FactorList &List) const;
