@@ -63,13 +63,19 @@ def test_query_whose_scores_are_all_excluded(ctx: Context, name):
     assert not got[:, :, 0].any()
 
 
-def test_captured_scalar_widens_a_lookup(ctx: Context):
-    table, offset = ctx.tensor([1, 250, 3, 200, 7], torch.uint8), ctx.tensor(100)
+@pytest.mark.parametrize("op", [torch.add, torch.maximum, torch.clamp_min, torch.remainder, torch.bitwise_xor])
+def test_captured_scalar_widens_a_lookup(ctx: Context, op):
+    table, offset = ctx.tensor([1, 250, 3, 200, 7], torch.uint8), ctx.tensor(300)
 
     def fn(*inputs):
-        return flex_attention(*inputs, lambda s, b, h, i, j: s + (table[j] + offset) / 50, enable_gqa=True)
+        return flex_attention(*inputs, lambda s, b, h, i, j: s + op(table[j], offset) * j / 500, enable_gqa=True)
 
     ctx.agrees(fn, *operands(ctx, torch.float32, 3, 5))
+
+
+def test_values_with_other_heads_than_the_keys_are_refused(ctx: Context):
+    q, _, v = operands(ctx, torch.float32, 5, 5)
+    ctx.rejects(ctx.compile(lambda *x: flex_attention(*x, enable_gqa=True)), q, q.clone(), v)
 
 
 def test_log_sum_exp(ctx: Context):

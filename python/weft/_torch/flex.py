@@ -14,9 +14,9 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from weft._torch.editing import ALIASES, insert, redefine
-from weft._torch.nodes import is_number, is_ours, operand, tensors_of, traced
+from weft._torch.nodes import hints_of, is_number, is_ours, operand, tensors_of, traced
 from weft._torch.ops import products
-from weft._torch.sizes import shape_of
+from weft._torch.sizes import Hints, estimate, shape_of
 
 aten = torch.ops.aten
 
@@ -26,6 +26,12 @@ _VIEWS = *ALIASES, aten.view.default, aten._unsafe_view.default, aten.expand.def
 _UNTAGGED = """
     _to_copy convert_element_type clone lift_fresh_copy floor_divide masked_fill where __and__ __or__ __xor__
     __lshift__ __rshift__ rsub full_like ones_like zeros_like new_full new_ones new_zeros
+""".split()
+# Eager maps the functions with `vmap`, which promotes the operands of these as the scalars that they were traced with.
+_PROMOTING = """
+    add sub rsub mul div floor_divide remainder fmod pow maximum minimum fmax fmin clamp_min clamp_max
+    atan2 hypot copysign bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift
+    __and__ __or__ __xor__ __lshift__ __rshift__
 """.split()
 _TERM_READERS = "add", "sub", "rsub", "where", "masked_fill"
 
@@ -37,8 +43,15 @@ def inline_flex_attention(module: GraphModule, graph: Graph) -> None:
             functions = [operator.attrgetter(item.target)(module) for item in (arguments[3], arguments[4][-1])]
             tensors = [traced(item) for item in arguments[:3]]
             is_usual = all(is_ours(x) and x.itemsize > 1 and 0 not in shape_of(x) for x in tensors)
+            is_usual = is_usual and _has_fitting_values(tensors, hints_of(graph))
             if is_usual and _is_elementwise(functions[0], 5) and _is_elementwise(functions[1], 4):
                 _inline(module, node, *functions)
+
+
+def _has_fitting_values(tensors: Sequence[torch.Tensor], hints: Hints) -> bool:
+    """Eager repeats the heads of the values as often as those of the keys. Tracing does not check that they fit."""
+    queries, keys, values = (estimate(shape_of(x)[1], hints) for x in tensors)
+    return values * (queries // keys) in (1, queries)
 
 
 def _is_lookup(node: Node) -> bool:
@@ -102,7 +115,7 @@ def _apply(module: GraphModule, before: Node, function: GraphModule, arguments: 
                 made[node] = made[operand(node)]
             else:
                 positional, keywords = map_arg((node.args, node.kwargs), made.__getitem__)
-                if _name(node) in ("add", "sub", "mul", "div"):
+                if _name(node) in _PROMOTING:
                     positional = _promoted(before, *positional[:2]) + positional[2:]
                 made[node] = insert(before, node.target, *positional, **keywords)
     return made
