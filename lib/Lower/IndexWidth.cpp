@@ -21,9 +21,8 @@ static Expr extreme(const Term &Of, bool Upper) {
   case Atom::Div:
     return extreme(X[0], Upper) / X[1];
   case Atom::Min:
-    return minimum(extreme(X[0], Upper), extreme(X[1], Upper));
   case Atom::Max:
-    return maximum(extreme(X[0], Upper), extreme(X[1], Upper));
+    return A.apply({extreme(X[0], Upper), extreme(X[1], Upper)});
   default:
     Expr Largest = 1;
     for (const Expr &Factor : X)

@@ -5,20 +5,19 @@ using namespace weft;
 using namespace weft::lower;
 
 Expr Point::evaluate(const Expr &E) const {
-  auto With = [&](const Atom &A) -> std::optional<Expr> {
-    if (A.Kind != Atom::Variable)
-      return std::nullopt;
+  auto ValueOf = [&](unsigned Id) -> std::optional<Expr> {
     for (auto [Base, Value] : llvm::zip(Of->Bases, Bases))
-      if (Base.Id == A.Id)
+      if (Base.Id == Id)
         return Value;
     for (auto [Loop, Value] : llvm::zip(Of->Loops, Loops))
-      if (Loop.Id == A.Id)
+      if (Loop.Id == Id)
         return Value;
     return std::nullopt;
   };
   const Atom *Alone = E.asAtom();
-  return Alone && Alone->Kind == Atom::Variable ? With(*Alone).value_or(E)
-                                                : E.substitute(With);
+  return Alone && Alone->Kind == Atom::Variable
+             ? ValueOf(Alone->Id).value_or(E)
+             : substituteVariables(E, ValueOf);
 }
 
 Condition Point::evaluate(const Condition &C) const {
