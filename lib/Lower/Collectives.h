@@ -82,7 +82,8 @@ private:
                       const State &Carried);
   Key keyOf(ValueId V, unsigned C, PointId At);
   Spread spreadOf(ValueId V);
-  Expr round() const;
+  /// The number of times that the current loop body has run.
+  Expr round() const { return B.countRounds(B.scopes().size() - 1).first; }
   void allocateArrays(Accumulation &A, int64_t Slots);
   void put(const Accumulation &A, const State &S, const Expr &Slot,
            const Expr &Output, const MaybePredicate &When,

@@ -271,14 +271,6 @@ void Collectives::accumulate(ValueId V) {
   }
 }
 
-/// The number of times that the current loop body has run.
-Expr Collectives::round() const {
-  Expr Count;
-  for (const StepBuilder::Scope &Open : llvm::drop_begin(B.scopes()))
-    Count = Count * Open.Count + Open.Variable;
-  return Count;
-}
-
 /// Successive rounds of a loop alternate between two sets of arrays. One wait
 /// in each round then keeps a fast thread from overwriting what a slow one has
 /// yet to read.

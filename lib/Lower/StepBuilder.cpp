@@ -63,6 +63,16 @@ void StepBuilder::beginLoop(const Expr &Variable, const Expr &Start,
   Scopes.push_back({&Result[Id].as<ir::Loop>()->Body, Variable, End, Start});
 }
 
+std::pair<Expr, Expr> StepBuilder::countRounds(size_t Depth) const {
+  Expr Round, Rounds = 1;
+  for (size_t I = 1; I <= Depth; ++I) {
+    const Scope &Loop = Scopes[I];
+    Round = Round * (Loop.Count - Loop.Start) + Loop.Variable - Loop.Start;
+    Rounds = Rounds * (Loop.Count - Loop.Start);
+  }
+  return {Round, Rounds};
+}
+
 void StepBuilder::insert(ir::Step S, size_t Depth, bool AtStart) {
   ir::StepId Id = add(std::move(S));
   Scopes.back().Steps->pop_back();

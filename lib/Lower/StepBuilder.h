@@ -75,6 +75,8 @@ public:
     ++Stretch;
   }
   const std::deque<Scope> &scopes() const { return Scopes; }
+  /// How often the body of the open loop at \p Depth has run, and will in all.
+  std::pair<Expr, Expr> countRounds(size_t Depth) const;
   /// How many boundaries come before the next step.
   size_t stretch() const { return Stretch; }
 

@@ -121,16 +121,6 @@ size_t TileRings::depthOf(const Tiles &Wanted) const {
   return Depth;
 }
 
-std::pair<Expr, Expr> TileRings::countRounds(size_t Depth) const {
-  Expr Round, Rounds = 1;
-  for (size_t I = 1; I <= Depth; ++I) {
-    const StepBuilder::Scope &Loop = B.scopes()[I];
-    Round = Round * (Loop.Count - Loop.Start) + Loop.Variable - Loop.Start;
-    Rounds = Rounds * (Loop.Count - Loop.Start);
-  }
-  return {Round, Rounds};
-}
-
 /// Opens the ring if it is new, and waits for its current stage.
 TileRings::Ring &TileRings::ringAt(size_t Depth, ValueId V) {
   int64_t Stages = P.Tensors[V].Stages;
@@ -142,7 +132,7 @@ TileRings::Ring &TileRings::ringAt(size_t Depth, ValueId V) {
           "shares a loop with a product whose tiles are staged in another way");
     return Open->second;
   }
-  auto [Round, Rounds] = countRounds(Depth);
+  auto [Round, Rounds] = B.countRounds(Depth);
   Ring &R = Rings[Depth] = {Stages, IsAsync, Round, Rounds};
   // A whole inner loop hides the fetch for an outer one.
   R.Stages = std::clamp<int64_t>(
@@ -276,7 +266,7 @@ void TileRings::awaitTurn(bool Brief) {
   for (unsigned Offset : {0, 8})
     Storage.addMBarrier(First + Offset, GroupThreads / Target::WarpSize);
   B.addEffect(ir::AwaitRound{First + Group * 8,
-                             (countRounds(Depth).first + 1 - Group) % 2});
+                             (B.countRounds(Depth).first + 1 - Group) % 2});
   Turn = {First + 8 - Group * 8, Depth};
   TookTurns = true;
   TurnIsBrief = Brief;

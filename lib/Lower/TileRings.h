@@ -85,8 +85,6 @@ private:
   std::optional<Layout> layOut(ValueId V, bool Right, PointId At,
                                int64_t Group);
   size_t depthOf(const Tiles &Wanted) const;
-  /// The iteration of the scope at \p Depth, and how many it has.
-  std::pair<Expr, Expr> countRounds(size_t Depth) const;
   int64_t widthOf(ValueId V, bool Right) const;
   Ring &ringAt(size_t Depth, ValueId V);
   unsigned bufferOfTile(const Layout &Tile);
