@@ -49,6 +49,7 @@ static SmallVector<IdModel::Link> linksOf(const Graph &G, const IdModel &Ids,
   if (G[V].Opcode != Op::Gather)
     return Links;
   IdModel::Link Picked{IdModel::Link::Unrelated, 0, axisRange(0, G[V].rank())};
+  Picked.Source = G[V].Operands[0];
   for (const IdModel::Link &L : Links)
     if (!L.Operand && L.Axes.empty())
       Picked.OperandAxes.append(L.OperandAxes);

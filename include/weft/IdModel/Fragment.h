@@ -51,16 +51,6 @@ inline bool areSiblings(const Node &A, const Node &B) {
          A.Operands == B.Operands && A.Axes == B.Axes && A.Offsets == B.Offsets;
 }
 
-/// \p E with each variable replaced by what \p ValueOf gives for its id, if
-/// that is anything. Symbols stay.
-inline Expr
-substituteVariables(const Expr &E,
-                    llvm::function_ref<std::optional<Expr>(unsigned)> ValueOf) {
-  return E.substitute([&](const Atom &A) {
-    return A.Kind == Atom::Variable ? ValueOf(A.Id) : std::nullopt;
-  });
-}
-
 /// The axes that a tensor's loops run over: a reduction's operand's, a
 /// scatter's updates', otherwise its own. A partial reduction, which only
 /// rfactor makes, has the extents in its Offsets as extra leading axes.

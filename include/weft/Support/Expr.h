@@ -119,6 +119,16 @@ Expr maximum(const Expr &A, const Expr &B);
 std::optional<Expr> exactDiv(const Expr &A, const Expr &B);
 Expr product(ArrayRef<Expr> Factors);
 
+/// \p E with each variable replaced by what \p ValueOf gives for its id, if
+/// that is anything. Symbols stay.
+inline Expr
+substituteVariables(const Expr &E,
+                    llvm::function_ref<std::optional<Expr>(unsigned)> ValueOf) {
+  return E.substitute([&](const Atom &A) {
+    return A.Kind == Atom::Variable ? ValueOf(A.Id) : std::nullopt;
+  });
+}
+
 using Shape = SmallVector<Expr, 4>;
 /// Such as "[8, N]".
 std::string shapeText(ArrayRef<Expr> Extents);
