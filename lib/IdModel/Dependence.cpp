@@ -124,8 +124,11 @@ std::optional<Expr> weft::applyToFixedPoint(Op Opcode, ArrayRef<Expr> In) {
     E = In[0] * FixedOne;
   } else if (Opcode == Op::Floor) {
     E = In[0] / FixedOne * FixedOne;
-  } else if (Opcode == Op::Mul || Opcode == Op::Fma) {
-    if ((E = exactDiv(In[0] * In[1], FixedOne)) && Opcode == Op::Fma)
+  } else if (Opcode == Op::Mul) {
+    E = exactDiv(In[0] * In[1], FixedOne);
+  } else if (Opcode == Op::Fma) {
+    // A product that is paired with a sum rounds too, so it must be exact.
+    if ((E = applyToFixedPoint(Op::Mul, In)))
       E = *E + In[2];
   } else if (Opcode != Op::FloorDiv && !In.empty()) {
     E = applyToIndices(Opcode, In.front(), In.back());

@@ -411,6 +411,11 @@ TEST(NumericsTest, PaddedTokensMultiplyNoInfinity) {
   EXPECT_EQ(Got[0], INFINITY);
 }
 
+TEST(NumericsTest, APositionsProductRoundsBeforeItsSum) {
+  checkProgram(program("", "return astype(floor(astype(arange(400), f32) * "
+                           "1000.015625 - 262000.0), i64)"));
+}
+
 TEST(NumericsTest, EqualProductsCancel) {
   for (DType Type : {DType::F32, DType::F64}) {
     HostTensor X(Type, {4}, {0.1, 0.3, 0.7, 1.1});
