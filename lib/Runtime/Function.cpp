@@ -171,6 +171,11 @@ forEachOutput(const Graph &G, const Specialization &S, const int64_t *Values,
         Elements =
             llvm::SaturatingMultiplyAdd<uint64_t>(Extent - 1, Stride, Elements);
       L.Bytes = llvm::SaturatingMultiply<uint64_t>(Elements, sizeOf(L.Type));
+      if (O.Strides && !axesNest({nullptr, L.Extents.data(), L.Strides.data(),
+                                  unsigned(Rank), L.Type}))
+        return makeError(ErrorCode::Overlap,
+                         "output " + Twine(Index) +
+                             " is written, but its elements overlap");
     }
     if (Error Err = Visit(Index, L))
       return Err;

@@ -62,8 +62,7 @@ static bool shareAByte(const Span &A, const Span &B) {
                   B.End - 1 - A.Begin, Budget);
 }
 
-/// Whether each axis steps over all that the axes inside it cover.
-static bool axesNest(const TensorRef &T) {
+bool weft::axesNest(const TensorRef &T) {
   Steps All;
   addSteps(All, T);
   std::ranges::sort(All);

@@ -5,6 +5,9 @@
 #include "Signature.h"
 
 namespace weft {
+/// Whether each axis steps over all that the axes inside it cover.
+bool axesNest(const TensorRef &T);
+
 /// Refuses a call in which a tensor that is written, or \p Workspace, shares a
 /// byte with another or with itself. Tensors may interleave. Allocates nothing.
 ///

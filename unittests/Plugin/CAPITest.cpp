@@ -159,6 +159,15 @@ TEST(CAPITest, ChecksWithASizeThatAStrideGives) {
   EXPECT_EQ(exitOnError(F.createInputs(Call({In})))[0].strides[0], 3);
 }
 
+TEST(CAPITest, AllocatesNoOutputWhoseElementsOverlap) {
+  Function F =
+      parse("func f(S: size) { return layout(ones([4, 4]), strides=[S, 1]) }");
+  EXPECT_EQ(F.check(Call().with({{"S", 5}})).error().message(), "");
+  for (int64_t Stride : {0, 2})
+    EXPECT_EQ(F.run(Call().with({{"S", Stride}})).error().code(),
+              WeftErrorOverlap);
+}
+
 TEST(CAPITest, ChecksOutputsThatNeedNoMemory) {
   float X[] = {1, 2, 3, 4};
   Array In(DType::F32, {4}, X);
@@ -173,6 +182,12 @@ TEST(CAPITest, ChecksOutputsThatNeedNoMemory) {
   EXPECT_THAT(X, ElementsAre(-1, -2, -3, -4));
   EXPECT_THAT(Check("func f(x: f32[4]) { return -x }"),
               HasSubstr("neither outputs nor"));
+  DLTensor Placeholder = {};
+  Placeholder.device = Host;
+  Placeholder.dtype = In.dtype;
+  Bare.Outputs = &Placeholder;
+  Bare.NumOutputs = 1;
+  EXPECT_EQ(Check("func f(x: f32[4]) { return update(x, -x) }"), "");
 }
 
 TEST(CAPITest, TimingCallsNoneOfTheHostsCallbacks) {
