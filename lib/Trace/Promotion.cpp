@@ -214,7 +214,11 @@ Operand Composer::evaluate(Op Opcode, ArrayRef<Operand> Operands) {
   }
 
   bool Weak = llvm::all_of(Operands, std::mem_fn(&Operand::isLiteral));
-  if (Weak)
+  // Sizes are signed, so a literal that is beyond them takes the tensors' way.
+  if (Weak && isInteger(Type) &&
+      llvm::any_of(Operands, std::mem_fn(&Operand::Unsigned)))
+    Type = DType::U64;
+  else if (Weak)
     if (std::optional<Operand> Folded = fold(Opcode, Type, Operands))
       return *Folded;
   // A negative power of a size is a fraction, so the type depends on the sign.

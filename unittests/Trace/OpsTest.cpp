@@ -105,6 +105,8 @@ TEST(OpsTest, LiteralsAndSizesFold) {
         "i64[] 1021; i64[] -4; f32[] 0.5; f32[] 0.25"},
        {"zeros([min(2, 3), shape(m)[-1] - 2], dtype(i))", "i32[2, 1] 0 0"},
        {"full([], 0xffffffffffffffff, u64) / 0xffffffffffffffff", "f32[] 1"},
+       {"0xffffffffffffffff > 0, astype(i, u8) + 0xfffffffffffffff0 % 7",
+        "bool[] 1; u8[4] 249 7 0 3"},
        {"full([], -9223372036854775808, i64) == 0x8000000000000000",
         "bool[] 1"}});
 }
