@@ -41,7 +41,7 @@ static Expected<SymbolValues> sizesOfCall(WeftFunctionRef Function,
   if (BoundCall Bound; !llvm::errorToBool(Bound.bind(Function, &Call)))
     if (auto All = llvm::expectedToOptional(
             Function->Callee.sizesOf(Bound.arguments())))
-      return *All;
+      Symbols->merge(*All);
   std::vector<HostTensor> Shapes(Call.NumInputs);
   for (auto [I, Shape] : llvm::enumerate(Shapes)) {
     TensorRef Ref;
