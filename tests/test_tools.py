@@ -131,6 +131,20 @@ def test_a_write_that_fails_leaves_nothing() -> None:
     assert sorted(os.listdir()) == ["in", "scale.weft"]
 
 
+def test_output_goes_through_links_and_pipes() -> None:
+    command = (OPT, "scale.weft", "--emit=graph", "-o")
+    text = run(*command, "-").stdout
+    Path("private").touch(0o600)
+    Path("link").symlink_to("private")
+    run(*command, "link")
+    assert Path("link").is_symlink() and Path("private").read_text() == text
+    assert Path("private").stat().st_mode & 0o777 == 0o600
+    os.mkfifo("pipe")
+    with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)) as pipe:
+        run(*command, "pipe")
+        assert pipe.read() == text
+
+
 def test_says_which_device_it_used() -> None:
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     assert "on the simulator (sm_90)" in run(RUN, "scale.weft", *FILES, env=hidden).stdout

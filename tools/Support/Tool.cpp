@@ -33,9 +33,8 @@ std::unique_ptr<llvm::MemoryBuffer> tool::readFile(StringRef Path) {
 
 void tool::writeFile(StringRef Path,
                      llvm::function_ref<void(llvm::raw_ostream &)> Write) {
-  if (Path == "/dev/null") // The one path whose stream is not a file's.
-    return;
-  llvm::Error Err = llvm::writeToOutput(Path, [&](llvm::raw_ostream &OS) {
+  namespace fs = llvm::sys::fs;
+  auto Fill = [&](llvm::raw_ostream &OS) {
     Write(OS);
     OS.flush();
     // A stream that is left with an error, such as a full disk, aborts.
@@ -43,8 +42,25 @@ void tool::writeFile(StringRef Path,
     std::error_code Code = File.error();
     File.clear_error();
     return llvm::errorCodeToError(Code);
-  });
-  llvm::handleAllErrors(std::move(Err), [&](const llvm::ErrorInfoBase &E) {
+  };
+  // A new file takes the old one's place, so that it appears whole. It must not
+  // take that of a link, a pipe or a device.
+  auto Replace = [&]() -> llvm::Error {
+    fs::file_status Old;
+    llvm::SmallString<128> Target;
+    if (Path == "-" || fs::status(Path, Old))
+      return llvm::writeToOutput(Path, Fill);
+    if (fs::is_regular_file(Old) && !fs::real_path(Path, Target)) {
+      if (llvm::Error Err = llvm::writeToOutput(Target, Fill))
+        return Err;
+      return llvm::errorCodeToError(
+          fs::setPermissions(Target, Old.permissions()));
+    }
+    std::error_code Code;
+    llvm::raw_fd_ostream OS(Path, Code);
+    return Code ? llvm::errorCodeToError(Code) : Fill(OS);
+  };
+  llvm::handleAllErrors(Replace(), [&](const llvm::ErrorInfoBase &E) {
     fail(Path, "cannot write the file: " + E.convertToErrorCode().message());
   });
 }
