@@ -53,7 +53,12 @@ static Value isInfinite(Tracer &T) {
 }
 
 static Value clip(Tracer &T) {
-  auto Bound = [&](size_t I) { return T.has(I) ? T[I] : std::nullopt; };
+  // ONNX Runtime also takes a bound of the shape [1].
+  auto Bound = [&](size_t I) -> Value {
+    if (!T.has(I))
+      return std::nullopt;
+    return T.rank(T[I]) ? reshape(T[I], Shape()) : T[I];
+  };
   return clip(T[0], Bound(1), Bound(2));
 }
 

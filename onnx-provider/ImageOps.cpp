@@ -153,6 +153,13 @@ static const char *declineRoundingUp(const Node &N) {
              : nullptr;
 }
 
+static const char *declineAveragePool(const Node &N) {
+  if (N.Version < 19 && N.integer("ceil_mode", 0) &&
+      N.integer("count_include_pad", 0))
+    return "before opset 19, ONNX Runtime counts what lies past the padding";
+  return declineRoundingUp(N);
+}
+
 template <OpName Name> static Value globalPool(Tracer &T) {
   return Value::op(Name.Text, {T[0], axesBetween(2, T.rank(T[0])), true});
 }
@@ -302,7 +309,7 @@ static const char *declineGridSample(const Node &N) {
 
 static constexpr OpInfo Ops[] = {
     {"AveragePool", WEFT_WINDOWS "ceil_mode count_include_pad", averagePool,
-     nullptr, declineRoundingUp},
+     nullptr, declineAveragePool},
     {"Conv", WEFT_WINDOWS "group", conv},
     {"ConvInteger", WEFT_WINDOWS "group", convInteger},
     {"ConvTranspose",

@@ -110,7 +110,8 @@ static Value flatten(Tracer &T) {
 static Value squeeze(Tracer &T) {
   Integers Axes = T.axes();
   Shape Extents = T.shape(T[0]);
-  for (size_t D = 0; !T.has(1) && D < Extents.size(); ++D)
+  bool All = Axes.empty();
+  for (size_t D = 0; All && D < Extents.size(); ++D)
     if (T.equal(Extents[D], 1))
       Axes.push_back(D);
   return squeeze(T[0], Axes);

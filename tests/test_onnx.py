@@ -232,6 +232,19 @@ def test_a_query_that_sees_no_key_gives_zeros():
     np.testing.assert_array_equal(y[0, 0], [np.zeros(4), x[0, 0, 1]])
 
 
+def test_bounds_and_axes_in_the_other_forms_that_the_cpu_takes():
+    model = parse(
+        """(float s, float[1, 3, 1] x) => (int64[?] clipped, int64[?] squeezed) {
+        y = Clip(s, low)
+        z = Squeeze(x, axes)
+        clipped = Shape(y)
+        squeezed = Shape(z) }""",
+        low=np.float32([0]),
+        axes=np.zeros(0, np.int64),
+    )
+    agree(model, (np.float32(-1), normal(1, 3, 1)))
+
+
 def test_the_manual_lists_the_table():
     rows = "".join(path.read_text().partition("OpInfo Ops[]")[2] for path in ROOT.glob("onnx-provider/*Ops.cpp"))
     table = (ROOT / "docs/onnx.md").read_text().partition("| Kind | Ops |\n|---|---|\n")[2].partition("\n\n")[0]
@@ -274,6 +287,13 @@ def test_the_cpu_and_the_device_share_weights_inputs_and_outputs():
         lengths=np.array([1, 1]),
     )
     agree(model, (normal(2, 2),), fallback=True)
+
+
+@pytest.mark.parametrize("opset", [17, 19])
+def test_an_average_past_the_edge_is_the_cpus_in_each_opset(opset):
+    pool = "AveragePool<kernel_shape = [2, 2], strides = [2, 2], ceil_mode = 1, count_include_pad = 1>"
+    model = parse(f"(float[1, 1, 5, 5] x) => (float[1, 1, 3, 3] y) {{ y = {pool}(x) }}", opset=opset)
+    agree(model, (normal(1, 1, 5, 5),), fallback=opset < 19)
 
 
 def test_an_old_opset_is_declined(capfd):
