@@ -87,8 +87,9 @@ void WholeRowSearch::countScan(ValueId V, const Tiling &C, Effort &E) const {
   for (ValueId Operand : F[V].Operands)
     Words += divideCeil(sizeOf(F[Operand].Type), 4);
   E.ItemBytes = std::max(E.ItemBytes, 8 * Words * Held);
-  E.Instructions += Runs * Words * K.ScanInstructions *
-                    (Log2_64(lanesOf(C)) + C.InnerThreads / lanesOf(C));
+  int64_t Warps = C.InnerThreads / lanesOf(C);
+  E.Instructions +=
+      Runs * Words * K.ScanInstructions * (Log2_64(lanesOf(C)) + Warps);
 }
 
 /// A warp's request takes one pass through L1 for each line that it touches.
