@@ -4,9 +4,9 @@
 // would sink loads that were placed early on purpose.
 
 #include "weft/NVPTXGen/Backend.h"
+#include "Fatal.h"
 #include "Library.h"
 #include "SlowPaths.h"
-#include "weft/NVPTXGen/Fatal.h"
 #include "weft/NVPTXGen/Primitives.h"
 #include "llvm/Analysis/TargetLibraryInfo.h"
 #include "llvm/Analysis/TargetTransformInfo.h"

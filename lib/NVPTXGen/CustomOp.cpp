@@ -2,10 +2,10 @@
 // LLVM's parser and backend trust their input, so the text passes one
 // allow-list before it is parsed and the function another before it is used.
 
+#include "Fatal.h"
 #include "Library.h"
 #include "weft/NVPTXGen/Backend.h"
 #include "weft/NVPTXGen/Elementwise.h"
-#include "weft/NVPTXGen/Fatal.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/AsmParser/LLLexer.h"
 #include "llvm/AsmParser/Parser.h"

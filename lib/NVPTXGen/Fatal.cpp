@@ -1,5 +1,5 @@
 //===- Fatal.cpp - LLVM's fatal errors as values --------------------------===//
-#include "weft/NVPTXGen/Fatal.h"
+#include "Fatal.h"
 #include "llvm/IR/DiagnosticInfo.h"
 #include "llvm/IR/DiagnosticPrinter.h"
 #include "llvm/IR/LLVMContext.h"

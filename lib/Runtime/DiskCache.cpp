@@ -1,9 +1,7 @@
 //===- DiskCache.cpp - Compiled code between processes --------------------===//
 #include "DiskCache.h"
-#include "weft/NVPTXGen/Fatal.h"
 #include "llvm/ADT/ScopeExit.h"
 #include "llvm/ADT/StringExtras.h"
-#include "llvm/IR/LLVMContext.h"
 #include "llvm/Support/CachePruning.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/MemoryBuffer.h"
@@ -133,7 +131,10 @@ void DiskCache::write(StringRef Key, StringRef Data) {
     SincePruning = 0;
     Policy.Interval = std::chrono::seconds(0);
   }
-  // LLVM takes it as fatal if the directory is removed meanwhile.
-  LLVMContext Unused;
-  consumeError(catchLLVMErrors(Unused, [&] { pruneCache(Directory, Policy); }));
+  // LLVM takes it as fatal if the directory is removed meanwhile, so it gets a
+  // name that lasts.
+  if (int Held = open(Directory.c_str(), O_PATH | O_CLOEXEC); Held >= 0) {
+    pruneCache("/proc/self/fd/" + std::to_string(Held), Policy);
+    close(Held);
+  }
 }

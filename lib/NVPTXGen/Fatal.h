@@ -1,6 +1,6 @@
-//===- weft/NVPTXGen/Fatal.h - LLVM's fatal errors as values --------------===//
-#ifndef WEFT_NVPTXGEN_FATAL_H
-#define WEFT_NVPTXGEN_FATAL_H
+//===- Fatal.h - LLVM's fatal errors as values ----------------------------===//
+#ifndef WEFT_LIB_NVPTXGEN_FATAL_H
+#define WEFT_LIB_NVPTXGEN_FATAL_H
 
 #include "weft/Support/Error.h"
 
@@ -12,4 +12,4 @@ Error catchLLVMErrors(llvm::LLVMContext &Context,
                       llvm::function_ref<void()> Work);
 } // namespace weft
 
-#endif // WEFT_NVPTXGEN_FATAL_H
+#endif // WEFT_LIB_NVPTXGEN_FATAL_H
