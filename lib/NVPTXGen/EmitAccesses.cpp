@@ -380,8 +380,9 @@ void KernelEmitter::emitAtomicLoop(Op Opcode, Value *Address, Value *Update,
   B.SetInsertPoint(Done);
 }
 
-/// The atomic addition of f32 flushes subnormals. With an update of 2^-100 or
-/// more, those would be rounded away, and the sum is not one.
+/// The atomic addition of f32 flushes subnormals, so tiny updates take a loop.
+/// An update of 2^-100 or more loses nothing: rounding would drop a subnormal
+/// beside it anyway, and the sum cannot be subnormal.
 void KernelEmitter::emitStrictAtomicSum(Value *Address, Value *Update) {
   Value *Tiny =
       B.CreateFCmpOLT(B.CreateUnaryIntrinsic(llvm::Intrinsic::fabs, Update),

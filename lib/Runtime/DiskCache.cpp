@@ -131,8 +131,8 @@ void DiskCache::write(StringRef Key, StringRef Data) {
     SincePruning = 0;
     Policy.Interval = std::chrono::seconds(0);
   }
-  // LLVM takes it as fatal if the directory is removed meanwhile, so it gets a
-  // name that lasts.
+  // LLVM aborts if the directory is removed while it prunes. The path of an
+  // open descriptor stays valid even then.
   if (int Held = open(Directory.c_str(), O_PATH | O_CLOEXEC); Held >= 0) {
     pruneCache("/proc/self/fd/" + std::to_string(Held), Policy);
     close(Held);

@@ -214,7 +214,8 @@ Operand Composer::evaluate(Op Opcode, ArrayRef<Operand> Operands) {
   }
 
   bool Weak = llvm::all_of(Operands, std::mem_fn(&Operand::isLiteral));
-  // Sizes are signed, so a literal that is beyond them takes the tensors' way.
+  // Folding works on signed sizes, so literals of 2^63 or more are not folded,
+  // and become u64 tensors.
   if (Weak && isInteger(Type) &&
       llvm::any_of(Operands, std::mem_fn(&Operand::Unsigned)))
     Type = DType::U64;

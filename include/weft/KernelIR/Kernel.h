@@ -29,8 +29,9 @@ struct Part {
   Step &operator[](StepId Id) { return Steps[Id]; }
   const Step &operator[](StepId Id) const { return Steps[Id]; }
   Type typeOf(Value V) const { return Steps[V.Of].Results[V.Result]; }
-  /// The select that \p V is, if its users may evaluate its predicate too. That
-  /// of a running sum has the variables of a loop which may have ended.
+  /// Returns the select that defines \p V, if a user of \p V may evaluate its
+  /// predicate again. A select that masks a running sum does not qualify,
+  /// because its predicate uses the variables of a loop that may have ended.
   const Select *asPlainSelect(Value V) const {
     const Step &S = Steps[V.Of];
     const Combine *Sum =
