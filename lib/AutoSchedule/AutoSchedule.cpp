@@ -99,7 +99,7 @@ struct TilingKey {
   std::vector<bool> IsResult;
   std::vector<TilingProblem::Buffer> Buffers;
   Shape Addresses;
-  bool MaySplit;
+  bool MaySplit, MayStage;
   double Company;
 
   bool operator==(const TilingKey &) const = default;
@@ -139,7 +139,7 @@ struct AutoScheduler {
   TilingProblem problemOf(const Fragment &F, const Frame &Loops,
                           bool MaySplit) const {
     TilingProblem P{F,  Loops,    T,          S.sizes(),
-                    {}, MaySplit, FixedOrder, Refused.allowStages()};
+                    {}, MaySplit, FixedOrder, Refused.allowStages(F)};
     for (ValueId V : F.Origin)
       P.Buffers.push_back(
           {Alignments.lookup_or(V, Target::VectorBytes), InPlace.contains(V)});
@@ -173,7 +173,8 @@ const Solutions &AutoScheduler::tile(const Fragment &F, const Frame &Loops,
                                      bool MaySplit, double Company) {
   TilingProblem P = problemOf(F, Loops, MaySplit);
   P.Company = Company;
-  TilingKey Key{F.Nodes, F.IsResult, P.Buffers, {}, MaySplit, Company};
+  TilingKey Key{F.Nodes,  F.IsResult, P.Buffers, {},
+                MaySplit, P.MayStage, Company};
   // Constants matter only in that they decide which instructions can multiply.
   for (Node &N : Key.Nodes)
     N.Bits = N.Opcode == Op::Constant && !Loops.Products ? 0 : N.Bits;
@@ -362,8 +363,7 @@ Error AutoScheduler::write(ArrayRef<Job *> Parts) {
     else
       writeProductTiling(Out, J->F, *J->Loops, *C.OfProducts);
     if (Error Err = Out.takeError())
-      return C.isStaged() ? Refused.addStaged(std::move(Err))
-                          : Refused.add(J->F, std::move(Err));
+      return Refused.add(J->F, std::move(Err));
     S.Kernels.back().Choice +=
         (J == Parts[0] ? "" : " | ") +
         (C.OfRows ? C.OfRows->str() : C.OfProducts->str());
@@ -474,8 +474,6 @@ Error AutoScheduler::run() {
       segment({G, StridesOf, IsWindow, S.sizes(), Refused, FixedOrder, Check});
   IsRead = std::move(Cut.IsRead);
   Done.Cuts = std::move(Cut.Cuts);
-  if (!Refused.allowStages())
-    Done.Cuts.push_back({G.Outputs[0].Value, Refused.whyNoStages().str()});
 
   for (ArrayRef<Segment> Rest = Cut.Segments; !Rest.empty();) {
     ArrayRef<Segment> Level = Rest.take_while(

@@ -158,7 +158,7 @@ static void fixLayoutsAfterMatmuls(Graph &G, const Guards &Sizes) {
 /// applies.
 static Graph planMatmuls(Graph G, const std::vector<Command> *Commands,
                          const Guards &Sizes, const Target &T,
-                         const SimplifyOptions &Rewrites, bool MayStage) {
+                         const SimplifyOptions &Rewrites) {
   if (llvm::none_of(G.nodes(),
                     [](const Node &N) { return N.Opcode == Op::Matmul; }))
     return G;
@@ -173,29 +173,18 @@ static Graph planMatmuls(Graph G, const std::vector<Command> *Commands,
       [&](ArrayRef<MatmulSize> Chain) {
         return Rewrites.FixedOrder
                    ? MatmulBy::Lanes
-                   : chooseMatmul(Chain, T, Rewrites.LibraryMatmul, MayStage);
+                   : chooseMatmul(Chain, T, Rewrites.LibraryMatmul,
+                                  /*MayStage=*/!Sizes.hasOpenSymbols());
       },
       stagedChunk(T));
 }
 
-/// Limits \p K's values, so that the next attempt makes it smaller: first by
-/// giving each part a launch of its own.
-static Error blame(Refusals &Refused, const Kernel &K, Error Why) {
-  for (const Part &P : K.Parts)
-    if (llvm::any_of(P.Tensors, [](const ScheduledTensor &T) {
-          return T.Instruction && T.Instruction->isStaged();
-        }))
-      return Refused.addStaged(std::move(Why));
-  return Refused.add(
-      llvm::map_to_vector<1>(K.Parts, std::mem_fn(&Part::Values)),
-      std::move(Why));
-}
-
-/// Leaves the simplified graph in \p G. Some rewrites of reductions pay only in
-/// some programs, so those are scheduled too, and the fastest form stands.
+/// Leaves the simplified graph in \p G, and what it assumes in \p Sizes. Some
+/// rewrites of reductions pay only in some programs, so those are scheduled
+/// too, and the fastest form stands.
 static Expected<AutoSchedule>
 simplifyAndSchedule(Graph &G, const std::vector<Command> *Commands,
-                    Guards Sizes, const Target &T,
+                    Guards &Sizes, const Target &T,
                     const CompileOptions &Options, SimplifyOptions Rewrites,
                     Refusals &Refused) {
   Graph Given = std::exchange(G, simplify(G, Rewrites, Sizes));
@@ -245,7 +234,7 @@ simplifyAndSchedule(Graph &G, const std::vector<Command> *Commands,
 
 Expected<Compilation::Stages>
 Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
-                         const CompileOptions &Options, Refusals &Refused) {
+                         const CompileOptions &Options) {
   SimplifyOptions Rewrites{Options.Strict, Options.LibraryMatmul,
                            Options.BatchInvariant};
   if (Error Err = readScheduleBlock(M, Sizes, Rewrites))
@@ -260,33 +249,49 @@ Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
     return Err;
   // Rewrites remove the empty tensors, so they must see which are.
   Graph G =
-      planMatmuls(foldSizes(M.Function, Sizes), Commands, Sizes, T, Rewrites,
-                  Refused.allowStages() && !Sizes.hasOpenSymbols());
+      planMatmuls(foldSizes(M.Function, Sizes), Commands, Sizes, T, Rewrites);
   if (Automatic)
     G = splitSorts(G, Sizes);
+  Refusals Refused;
   Expected<AutoSchedule> Scheduled =
       simplifyAndSchedule(G, Commands, Sizes, T, Options, Rewrites, Refused);
-  if (!Scheduled)
-    return Scheduled.takeError();
-  // If the schedule has fixed a size, more rewrites may apply, so the pipeline
-  // starts again.
-  if (const Guards &Now = Scheduled->Result.sizes();
-      foldSizes(G, Now).nodes() != G.nodes())
-    return run(M, Now, T, Options, Refused);
-
-  Expected<Plan> Planned = lowerSchedule(
-      Scheduled->Result, T, Options.BatchInvariant,
-      [&](const Kernel &K, Error Why) {
-        return Automatic ? blame(Refused, K, std::move(Why)) : std::move(Why);
-      });
-  if (!Planned)
-    return Planned.takeError();
-  std::vector<ir::Kernel> &Kernels = Planned->Kernels;
-  if (Error Err = inParallel(
-          Kernels.size(), [&](size_t I) { return ir::runPasses(Kernels[I]); }))
-    return Err;
-  return Stages{
-      T, Options, M, std::move(G), std::move(*Scheduled), std::move(*Planned)};
+  auto Blame = [&](const Kernel &K, Error Why) {
+    auto Parts = llvm::map_to_vector<1>(K.Parts, std::mem_fn(&Part::Values));
+    return Automatic ? Refused.add(Parts, std::move(Why)) : std::move(Why);
+  };
+  // Every valid graph compiles. A kernel that is refused is cut smaller, and
+  // the report gives the refusal as the reason. The limits name values of G, so
+  // all attempts schedule that same graph.
+  for (;;) {
+    // If the schedule has fixed a size, more rewrites may apply, so the
+    // pipeline starts again.
+    if (Scheduled &&
+        foldSizes(G, Scheduled->Result.sizes()).nodes() != G.nodes())
+      return run(M, Scheduled->Result.sizes(), T, Options);
+    Expected<Plan> Planned =
+        Scheduled
+            ? lowerSchedule(Scheduled->Result, T, Options.BatchInvariant, Blame)
+            : Scheduled.takeError();
+    if (Planned) {
+      std::vector<ir::Kernel> &Kernels = Planned->Kernels;
+      if (Error Err = inParallel(Kernels.size(), [&](size_t I) {
+            return ir::runPasses(Kernels[I]);
+          }))
+        return Err;
+      return Stages{T,
+                    Options,
+                    M,
+                    std::move(G),
+                    std::move(*Scheduled),
+                    std::move(*Planned)};
+    }
+    if (!Options.CutRefusedKernels || !Refused.takeProgress())
+      return Planned.takeError();
+    llvm::consumeError(Planned.takeError());
+    Scheduled = scheduleAutomatically(G, Sizes, T, Options.AliasViews,
+                                      Options.Candidate, Refused, {},
+                                      Options.BatchInvariant);
+  }
 }
 
 /// The size for symbols without a value: the usual one, or less if a tensor
@@ -316,19 +321,12 @@ Expected<Compilation> Compilation::create(const Module &M, SymbolValues Values,
     return Err;
   int64_t Default = defaultSize(M.Function, Values);
   Guards Sizes(std::move(Values), std::move(Open), Default);
-  // Every valid graph compiles. A kernel that is refused is cut smaller, and
-  // the report gives the refusal as the reason.
-  for (Refusals Refused;;) {
-    Expected<Stages> Ran = Stages::run(M, Sizes, T, Options, Refused);
-    if (Ran) {
-      Compilation Result;
-      Result.Done = std::make_shared<Stages>(std::move(*Ran));
-      return Result;
-    }
-    if (!Options.CutRefusedKernels || !Refused.takeProgress())
-      return Ran.takeError();
-    llvm::consumeError(Ran.takeError());
-  }
+  Expected<Stages> Ran = Stages::run(M, std::move(Sizes), T, Options);
+  if (!Ran)
+    return Ran.takeError();
+  Compilation Result;
+  Result.Done = std::make_shared<Stages>(std::move(*Ran));
+  return Result;
 }
 
 const LaunchPlan &Compilation::launchPlan() const {

@@ -17,7 +17,7 @@ struct Compilation::Stages {
 
   /// The pipeline, from a traced function to a plan.
   static Expected<Stages> run(const Module &M, Guards Sizes, const Target &T,
-                              const CompileOptions &Options, Refusals &Refused);
+                              const CompileOptions &Options);
 
   void printIdModel(llvm::raw_ostream &OS) const;
   void printSegments(llvm::raw_ostream &OS) const;

@@ -142,6 +142,11 @@ void AnchorFinder::capWork(ValueId V) {
       if (!llvm::is_contained(ArrayRef(N.Operands).take_front(I), Operand) ||
           N.Opcode == Op::Concatenate)
         Work += workOf(Operand);
+      // A matmul's terms and a broadcast are far larger than their sources, so
+      // a refusal leaves it to isBetterRead() to store those.
+      if (Lower && (looksLikeMatmul(G.nodes(), V) || Expanded[Operand] ||
+                    G[Operand].Opcode == Op::Broadcast))
+        continue;
       if (Costliest == NoValue ||
           workOf(behindCopies(Operand)) > workOf(Costliest))
         Costliest = behindCopies(Operand);
@@ -245,6 +250,9 @@ bool AnchorFinder::isBetterRead(ValueId V) const {
   // A matmul's epilogue costs nothing, while each reader would load all that
   // went into it.
   if (Own.FollowsMatmul && Uses[V] > 1)
+    return true;
+  if (const Refusals::Limit *Lower = Refused.find(V);
+      Lower && Expanded[V] && Own.Work > std::max<size_t>(Lower->Nodes, 1))
     return true;
   // What follows a reduction is finished before a broadcast repeats it.
   if (Expanded[V] && (Own.Reduces || Own.Work > MaxRecomputed))

@@ -45,10 +45,9 @@ Error Refusals::add(ArrayRef<Fragment> Parts, Error Why) {
   return makeError(ErrorCode::Internal, Reason);
 }
 
-Error Refusals::addStaged(Error Why) {
-  Progress |= allowStages();
-  NoStages = "the automatic schedule is refused: " + toString(std::move(Why));
-  // The next attempt has another graph.
-  Limits.clear();
-  return makeError(ErrorCode::Internal, NoStages);
+bool Refusals::allowStages(const Fragment &F) const {
+  for (auto [N, V] : llvm::zip_equal(F.Nodes, F.Origin))
+    if (const Limit *L = find(V); L && !L->Nodes && N.Opcode != Op::Input)
+      return false;
+  return true;
 }

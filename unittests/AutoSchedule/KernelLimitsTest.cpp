@@ -4,6 +4,7 @@
 #include "weft/Fusion/Simplify.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
+#include "gmock/gmock.h"
 
 using namespace weft;
 using llvm::formatv;
@@ -74,4 +75,49 @@ TEST(KernelLimitsTest, OnlyARefusedKernelIsCut) {
               Before.back().Parts[0].Values.Origin);
   } while (Refused.takeProgress() && ++Rounds < 10);
   EXPECT_LT(Rounds, 10u);
+}
+
+static bool hasTanh(const Part &P) {
+  return llvm::any_of(P.Values.Nodes,
+                      [](const Node &N) { return N.Opcode == Op::Tanh; });
+}
+
+static bool isStaged(const Part &P) {
+  return llvm::any_of(P.Tensors, [](const ScheduledTensor &T) {
+    return T.Instruction && T.Instruction->isStaged();
+  });
+}
+
+TEST(KernelLimitsTest, ARefusedMatmulLosesItsEpilogueAndThenItsStages) {
+  constexpr int64_t Size = 1024;
+  Graph Traced = parsed(program("x: bf16[1024, 1024], v: bf16[1024, 1024], "
+                                "w: bf16[1024, 1024]",
+                                "return tanh(tanh(x @ v) @ w)"))
+                     .Function;
+  auto InStages = [](ArrayRef<MatmulSize>) { return MatmulBy::Stages; };
+  Graph G = simplify(assignMatmuls(Traced, Guards(), /*Strict=*/false, InStages,
+                                   stagedChunk(Target())),
+                     {}, Guards());
+  Refusals Refused;
+  std::vector<std::pair<bool, bool>> History;
+  do {
+    Schedule S = cantFail(scheduleAutomatically(G, Guards(), Target(), false, 0,
+                                                Refused))
+                     .Result;
+    const Part &First = S.Kernels[0].Parts[0],
+               &Last = S.Kernels.back().Parts[0];
+    History.emplace_back(hasTanh(First), isStaged(First));
+    EXPECT_TRUE(isStaged(Last));
+    EXPECT_TRUE(hasTanh(Last));
+    // Neither the terms nor a broadcast operand is stored.
+    for (ValueId V = 0; V < G.size(); ++V)
+      if (S.isStored(V))
+        EXPECT_EQ(product(G[V].Extents), Size * Size);
+    llvm::consumeError(
+        Refused.add(First.Values, makeError(ErrorCode::Internal, "test")));
+  } while (Refused.takeProgress() && History.size() < 10);
+  History.erase(llvm::unique(History), History.end());
+  using testing::Pair;
+  EXPECT_THAT(History, testing::ElementsAre(Pair(true, true), Pair(false, true),
+                                            Pair(false, false)));
 }

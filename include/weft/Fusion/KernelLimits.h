@@ -36,12 +36,10 @@ public:
   /// internal error. Several parts each get a launch of their own, and one is
   /// halved.
   Error add(ArrayRef<Fragment> Parts, Error Why);
-  /// Rules out staged instructions instead. Cutting a large matmul smaller
-  /// would store all its terms.
-  Error addStaged(Error Why);
   bool empty() const { return Limits.empty(); }
-  bool allowStages() const { return NoStages.empty(); }
-  StringRef whyNoStages() const { return NoStages; }
+  /// Whether \p F may use staged instructions. A kernel gives them up last,
+  /// when nothing is left to cut.
+  bool allowStages(const Fragment &F) const;
   const Limit *find(ValueId V) const {
     auto Found = Limits.find(V);
     return Found == Limits.end() ? nullptr : &Found->second;
@@ -52,7 +50,6 @@ public:
 
 private:
   llvm::DenseMap<ValueId, Limit> Limits;
-  std::string NoStages;
   bool Progress = false;
 };
 } // namespace weft
