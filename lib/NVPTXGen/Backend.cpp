@@ -46,7 +46,7 @@ static bool needsPTX81(const Module &M, unsigned SM) {
       StringRef Text = Call->isInlineAsm()
                            ? cast<InlineAsm>(Callee)->getAsmString()
                            : Callee->getName();
-      if (Text.contains("st.async") || Text.starts_with("red.") ||
+      if (Text.contains("st.async") || Text.contains("add.v4") ||
           (SM == 89 && (Text.contains("e4m3x2") || Text.contains("e5m2x2"))))
         return true;
     }

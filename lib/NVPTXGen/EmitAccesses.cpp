@@ -7,7 +7,6 @@ using ir::Access;
 using ir::Predicate;
 using llvm::Align;
 using llvm::Value;
-using RMW = llvm::AtomicRMWInst;
 
 /// The 16 bytes at \p Address, out of the two aligned vectors around them.
 Value *KernelEmitter::extractShifted(Value *Address, Value *Low, Value *High,
@@ -319,96 +318,6 @@ void KernelEmitter::emit(const ir::Prefetch &S) {
   onlyIf(allLanes(S.From), [&] { gpu::prefetch(B, Address); });
 }
 
-constexpr auto Relaxed = llvm::AtomicOrdering::Monotonic;
-
-static llvm::SyncScope::ID deviceScope(llvm::IRBuilder<> &B) {
-  return B.getContext().getOrInsertSyncScopeID("device");
-}
-
-static void updateAtomically(llvm::IRBuilder<> &B, RMW::BinOp How,
-                             Value *Address, Value *Update) {
-  B.CreateAtomicRMW(How, Address, Update, {}, Relaxed, deviceScope(B));
-}
-
-/// The bits of positive floats are ordered as signed integers, and those of
-/// negative ones in reverse as unsigned integers. So a maximum or minimum needs
-/// no loop.
-void KernelEmitter::emitAtomicExtreme(Value *Address, Value *Update,
-                                      bool Least) {
-  unsigned Width = Update->getType()->getPrimitiveSizeInBits();
-  // Most updates lose against what is there already. A NaN must stay, although
-  // its bits may be on the losing side.
-  llvm::LoadInst *Old = B.CreateLoad(Update->getType(), Address);
-  Old->setAtomic(Relaxed, deviceScope(B));
-  Value *IsNumber = B.CreateFCmpORD(Old, Old);
-  Value *MayWin =
-      Least ? B.CreateFCmpULE(Update, Old) : B.CreateFCmpUGE(Update, Old);
-  MayWin = B.CreateAnd(IsNumber, MayWin);
-  // This NaN wins in both orders.
-  Value *NaN = B.getInt(Least ? llvm::APInt::getAllOnes(Width)
-                              : llvm::APInt::getSignedMaxValue(Width));
-  Value *Bits = B.CreateBitCast(Update, NaN->getType());
-  Bits = B.CreateSelect(B.CreateFCmpUNO(Update, Update), NaN, Bits);
-  Value *Negative = B.CreateIsNeg(Bits);
-  auto Issue = [&](Value *If, RMW::BinOp How) {
-    onlyIf(B.CreateAnd(MayWin, If),
-           [&] { updateAtomically(B, How, Address, Bits); });
-  };
-  Issue(Negative, Least ? RMW::UMax : RMW::UMin);
-  Issue(B.CreateNot(Negative), Least ? RMW::Min : RMW::Max);
-}
-
-/// Swaps until it succeeds, for an update that no instruction makes.
-void KernelEmitter::emitAtomicLoop(Op Opcode, Value *Address, Value *Update,
-                                   DType Type) {
-  llvm::Type *Word = B.getIntNTy(sizeOf(Type) * 8);
-  llvm::BasicBlock *Before = B.GetInsertBlock();
-  auto *Retry =
-      llvm::BasicBlock::Create(B.getContext(), "retry", Before->getParent());
-  auto *Done =
-      llvm::BasicBlock::Create(B.getContext(), "combined", Before->getParent());
-  B.CreateBr(Retry);
-  B.SetInsertPoint(Retry);
-  llvm::PHINode *Old = B.CreatePHI(Word, 2);
-  Value *New = Math.emit(Opcode, Type, Type,
-                         {B.CreateBitCast(Old, Update->getType()), Update});
-  Value *Swap = B.CreateAtomicCmpXchg(Address, Old, B.CreateBitCast(New, Word),
-                                      {}, Relaxed, Relaxed, deviceScope(B));
-  Old->addIncoming(llvm::ConstantInt::get(Word, 0), Before);
-  Old->addIncoming(B.CreateExtractValue(Swap, 0), Retry);
-  B.CreateCondBr(B.CreateExtractValue(Swap, 1), Done, Retry);
-  B.SetInsertPoint(Done);
-}
-
-/// The atomic addition of f32 flushes subnormals, so tiny updates take a loop.
-/// An update of 2^-100 or more loses nothing: rounding would drop a subnormal
-/// beside it anyway, and the sum cannot be subnormal.
-void KernelEmitter::emitStrictAtomicSum(Value *Address, Value *Update) {
-  Value *Tiny =
-      B.CreateFCmpOLT(B.CreateUnaryIntrinsic(llvm::Intrinsic::fabs, Update),
-                      llvm::ConstantFP::get(Update->getType(), 0x1p-100));
-  onlyIf(Tiny, [&] { emitAtomicLoop(Op::Add, Address, Update, DType::F32); });
-  onlyIf(B.CreateNot(Tiny),
-         [&] { updateAtomically(B, RMW::FAdd, Address, Update); });
-}
-
-void KernelEmitter::emitAtomic(const ir::Store &S, Value *Address,
-                               Value *Update) {
-  bool Float = isFloat(S.Element), Least = S.Atomic == Combiner::Min;
-  if (S.Atomic == Combiner::Sum && S.Element == DType::F32 && Math.isStrict())
-    emitStrictAtomicSum(Address, Update);
-  else if (S.Atomic == Combiner::Sum)
-    updateAtomically(B, Float ? RMW::FAdd : RMW::Add, Address, Update);
-  else if (S.Atomic == Combiner::Prod)
-    emitAtomicLoop(Op::Mul, Address, Update, S.Element);
-  else if (Float)
-    emitAtomicExtreme(Address, Update, Least);
-  else if (isSigned(S.Element))
-    updateAtomically(B, Least ? RMW::Min : RMW::Max, Address, Update);
-  else
-    updateAtomically(B, Least ? RMW::UMin : RMW::UMax, Address, Update);
-}
-
 Value *KernelEmitter::storedVector(const ir::Store &S) {
   ValueList Pieces;
   if (operandType(0) == S.Element) {
@@ -432,13 +341,8 @@ void KernelEmitter::emit(const ir::Store &S) {
     if (S.Atomic == Combiner::Replace)
       B.CreateAlignedStore(Vector, Address,
                            Align(In.size() * sizeOf(S.Element)));
-    else if (In.size() > 1 && !Math.isStrict())
-      gpu::addVector(B, Address, In);
     else
-      for (auto [Lane, V] : llvm::enumerate(In))
-        emitAtomic(
-            S, Lane ? B.CreateConstGEP1_32(Element, Address, Lane) : Address,
-            V);
+      emitAtomic(S, Address, In);
   });
   if (isUniform(A))
     return;

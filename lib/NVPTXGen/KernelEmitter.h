@@ -152,11 +152,15 @@ struct KernelEmitter {
   void emitCopies(ArrayRef<ir::StepId> Which);
   void emit(const ir::Prefetch &S);
   Value *storedVector(const ir::Store &S);
-  void emitAtomicExtreme(Value *Address, Value *Update, bool Least);
-  void emitAtomicLoop(Op Opcode, Value *Address, Value *Update, DType Type);
-  void emitStrictAtomicSum(Value *Address, Value *Update);
-  void emitAtomic(const ir::Store &S, Value *Address, Value *Update);
   void emit(const ir::Store &S);
+
+  // EmitAtomics.cpp.
+  void emitAtomicExtreme(Value *Address, Value *Update, bool Least);
+  void emitAtomicLoop(Combiner Combine, DType Type, Value *Address,
+                      Value *Update);
+  void emitAtomicSum(Value *Address, ArrayRef<Value *> Terms);
+  void emitAtomic(const ir::Store &S, Value *Address,
+                  ArrayRef<Value *> Updates);
 };
 } // namespace weft
 

@@ -115,6 +115,12 @@ Value *gpu::anyLane(Builder &B, Value *Holds) {
                            {B.getInt32(~0U), Holds});
 }
 
+Value *gpu::anyActiveLane(Builder &B, Value *Holds) {
+  return B.CreateIntrinsic(
+      Intrinsic::nvvm_vote_any_sync,
+      {B.CreateIntrinsic(Intrinsic::nvvm_activemask, {}), Holds});
+}
+
 Value *gpu::permute(Builder &B, Value *Low, Value *High, unsigned Selector) {
   return B.CreateIntrinsic(Intrinsic::nvvm_prmt,
                            {Low, High, B.getInt32(Selector)});
@@ -190,11 +196,30 @@ Value *gpu::loadTiles(Builder &B, Value *Shared, bool Transposed) {
   return vectorOf(B, membersOf(B, Words));
 }
 
-void gpu::addVector(Builder &B, Value *Global, ArrayRef<Value *> Terms) {
-  callAssembly(B, B.getVoidTy(),
-               "red.relaxed.gpu.global.add.v4.f32 [$0], {$1, $2, $3, $4};",
-               "l,f,f,f,f,~{memory}",
-               {Global, Terms[0], Terms[1], Terms[2], Terms[3]});
+void gpu::add(Builder &B, Value *Global, ArrayRef<Value *> Terms) {
+  if (Terms.size() == 1)
+    callAssembly(B, B.getVoidTy(), "red.relaxed.gpu.global.add.f32 [$0], $1;",
+                 "l,f,~{memory}", {Global, Terms[0]});
+  else
+    callAssembly(B, B.getVoidTy(),
+                 "red.relaxed.gpu.global.add.v4.f32 [$0], {$1, $2, $3, $4};",
+                 "l,f,f,f,f,~{memory}",
+                 {Global, Terms[0], Terms[1], Terms[2], Terms[3]});
+}
+
+SmallVector<Value *, 3> gpu::fetchAndAdd(Builder &B, Value *Global,
+                                         ArrayRef<Value *> Terms) {
+  Type *F32 = B.getFloatTy();
+  if (Terms.size() == 1)
+    return {callAssembly(B, F32,
+                         "atom.relaxed.gpu.global.add.f32 $0, [$1], $2;",
+                         "=f,l,f,~{memory}", {Global, Terms[0]})};
+  return membersOf(
+      B, callAssembly(B, StructType::get(F32, F32, F32, F32),
+                      "atom.relaxed.gpu.global.add.v4.f32 {$0, $1, $2, $3}, "
+                      "[$4], {$5, $6, $7, $8};",
+                      "=f,=f,=f,=f,l,f,f,f,f,~{memory}",
+                      {Global, Terms[0], Terms[1], Terms[2], Terms[3]}));
 }
 
 Value *gpu::loadOnce(Builder &B, Value *Global, bool FetchesAround) {

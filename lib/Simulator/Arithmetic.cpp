@@ -19,6 +19,7 @@ static float flush(float X) {
 template <float (*Of)(float)> static float flushed(float X) {
   return flush(Of(flush(X)));
 }
+float sim::addFlushed(float X, float Y) { return flush(flush(X) + flush(Y)); }
 
 /// Saturates, and puts \p High in the upper byte.
 template <DType Type> static uint32_t packFloat8(float High, float Low) {
@@ -84,6 +85,7 @@ template <DType Type> static float narrowDouble(double X) {
 
 ArrayRef<Import> sim::arithmetic() {
   static const Import All[] = {
+      {"nvvm.add.rn.ftz.f", (void *)addFlushed},
       {"nvvm.ex2.approx.f32", (void *)exp2Of},
       {"nvvm.ex2.approx.ftz.f32", (void *)flushed<exp2Of>},
       {"nvvm.lg2.approx.f", (void *)log2Of},

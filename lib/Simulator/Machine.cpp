@@ -216,8 +216,13 @@ static uint32_t shuffleFrom(Thread &T, Site Where, uint32_t /*Members*/,
   return shuffle(T, Where, Value, Lane);
 }
 
-static uint32_t anyLane(Thread &T, Site Where, uint32_t /*Members*/,
+/// Threads run one at a time.
+static uint32_t activeLanes(Thread &T) { return 1U << T.lane(); }
+
+static uint32_t anyLane(Thread &T, Site Where, uint32_t Members,
                         uint32_t Holds) {
+  if (Members == activeLanes(T))
+    return Holds;
   ArrayRef All(T.warp().Values[T.warp().Turn], T.warp().Shuffle.Size);
   shuffle(T, Where, Holds, 0);
   return llvm::is_contained(All, 1);
@@ -303,12 +308,26 @@ static void updateGlobal(Thread &T, Site Where, uint64_t Address) {
   accessGlobal<Traffic::GlobalRead>(T, Where, Address);
 }
 
-static void addVector(Thread &T, Site Where, float *To, float X, float Y,
-                      float Z, float W) {
+static float addScalar(Thread &T, Site Where, float *To, float Term) {
+  Where.Bytes = Where.Alignment = sizeof(float);
+  updateGlobal(T, Where, reinterpret_cast<uint64_t>(To));
+  return std::exchange(*To, addFlushed(*To, Term));
+}
+
+/// Gives the old elements in \p Result.
+static void fetchAndAddVector(Thread &T, Site Where, char *Result, float *To,
+                              float X, float Y, float Z, float W) {
   Where.Bytes = Where.Alignment = Target::VectorBytes;
   updateGlobal(T, Where, reinterpret_cast<uint64_t>(To));
-  for (float Term : {X, Y, Z, W})
-    *To++ += Term;
+  std::memcpy(Result, To, Target::VectorBytes);
+  for (auto [Lane, Term] : llvm::enumerate(std::array{X, Y, Z, W}))
+    To[Lane] = addFlushed(To[Lane], Term);
+}
+
+static void addVector(Thread &T, Site Where, float *To, float X, float Y,
+                      float Z, float W) {
+  char Unused[Target::VectorBytes];
+  fetchAndAddVector(T, Where, Unused, To, X, Y, Z, W);
 }
 
 static char *sharedMemory(Thread &T) { return T.Home->Memory.data(); }
@@ -416,10 +435,13 @@ ArrayRef<Import> sim::operations() {
       {"nvvm.barrier.cta.sync.aligned.all", (void *)barrier},
       {"nvvm.bar.warp.sync", (void *)syncWarp},
       {"nvvm.shfl.sync.bfly.i32", (void *)shuffleXor},
+      {"nvvm.activemask", (void *)activeLanes},
       {"nvvm.vote.any.sync", (void *)anyLane},
       {"nvvm.shfl.sync.idx.i32", (void *)shuffleFrom},
       {"nvvm.shfl.sync.up.i32", (void *)shuffleUp},
+      {"relaxed.gpu.global.add.f32", (void *)addScalar},
       {"red.relaxed.gpu.global.add.v4.f32", (void *)addVector},
+      {"atom.relaxed.gpu.global.add.v4.f32", (void *)fetchAndAddVector},
       {"nvvm.ldmatrix.sync.aligned.m8n8.x4.b16.p3", (void *)loadTiles<false>},
       {"nvvm.ldmatrix.sync.aligned.m8n8.x4.trans.b16.p3",
        (void *)loadTiles<true>},

@@ -30,6 +30,8 @@ struct Site {
 ArrayRef<Import> operations();
 /// The same for approximations and conversions, which take just the operands.
 ArrayRef<Import> arithmetic();
+/// A sum whose operands and result are flushed to zero if they are subnormal.
+float addFlushed(float X, float Y);
 
 constexpr llvm::StringLiteral EntryName = "weft.thread";
 /// Turns the kernel in \p M into the ThreadFunction EntryName.

@@ -436,17 +436,40 @@ TEST(NumericsTest, SubnormalResultsReachLaterOps) {
     EXPECT_NEAR(Logarithm[1], -90, 1e-4);
 }
 
-TEST(NumericsTest, StrictScatteredSumsKeepSubnormals) {
-  Function F(testContext(),
-             parsed(program(
-                 "x: f32[4]",
-                 "rows = broadcast_to(x, [4096, 4]); return "
-                 "index_put(zeros([2, 4]), [arange(4096) % 2], rows, op=add)")),
-             {.Strict = true});
-  HostTensor Row(DType::F32, {4}, {0x1p-149, 0, 1, -0x1p-140});
-  HostTensor Got = cantFail(runFunction(F, bestDevice(), Row))[0];
-  for (int64_t I = 0; I < Got.size(); ++I)
-    EXPECT_EQ(Got[I], 2048 * Row[I % 4]);
+TEST(NumericsTest, ScatteredSumsKeepSubnormals) {
+  // By columns: subnormal terms, zeros onto a subnormal, normal terms that
+  // cancel to a subnormal, and ordinary ones. All partial sums are exact.
+  constexpr double Tiny = 0x1p-149, Least = 0x1p-126;
+  HostTensor Table(DType::F32, {4}, {0, -3 * Tiny, Least + Tiny, 5});
+  HostTensor Terms(DType::F32, {2, 4}, {Tiny, 0, 0, 1, 2 * Tiny, -0.0, 0, 2});
+  HostTensor Once(DType::F32, {4}, {0, 0, -Least, 0});
+  HostTensor Row(DType::I64, {1}, {1});
+  // Only the first layout allows vector instructions.
+  for (std::string Strides : {"[4, 1]", "[1, 3]"}) {
+    HostTensor Got =
+        run("table: f32[4], terms: f32[2, 4], once: f32[4], row: i64[1]",
+            "many = reshape(broadcast_to(terms, [1024, 2, 4]), [-1, 4]); "
+            "sums = index_put(broadcast_to(table, [3, 4]), [broadcast_to(row, "
+            "[2049])], concatenate([many, once[none]]), op=add); "
+            "return layout(sums, strides=" +
+                Strides + ")",
+            {Table, Terms, Once, Row})[0];
+    EXPECT_THAT(ArrayRef(Got.values()).slice(4, 4),
+                testing::ElementsAre(3072 * Tiny, -3 * Tiny, Tiny, 3077));
+  }
+}
+
+TEST(NumericsTest, ScatteredProductsLoseNoFactor) {
+  for (DType Type : {DType::I32, DType::I64, DType::F32, DType::F64}) {
+    HostTensor Factors(Type, {3}, {1, -1, 2}), Row(DType::I64, {1}, {1});
+    HostTensor Got =
+        run("x: " + nameOf(Type).str() + "[3], row: i64[1]",
+            "i = arange(4098); factors = where(i % 200 == 0, x[2], x[1]); "
+            "return index_put(broadcast_to(x[0], [2]), [broadcast_to(row, "
+            "[4098])], factors, op=multiply)",
+            {Factors, Row})[0];
+    EXPECT_THAT(Got.values(), testing::ElementsAre(1, -(1 << 21)));
+  }
 }
 
 TEST(NumericsTest, EqualValuesAreTheirMeanAndHaveNoVariance) {

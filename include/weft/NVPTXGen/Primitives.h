@@ -40,6 +40,8 @@ Value *shuffleUp(Builder &B, Value *V, unsigned Distance);
 
 /// Whether the i1 \p Holds in any of a warp's 32 lanes.
 Value *anyLane(Builder &B, Value *Holds);
+/// The same among the lanes that happen to run together, which may be just one.
+Value *anyActiveLane(Builder &B, Value *Holds);
 
 /// prmt: each digit of \p Selector picks one of the eight bytes of two i32.
 Value *permute(Builder &B, Value *Low, Value *High, unsigned Selector);
@@ -67,8 +69,11 @@ Value *loadTiles(Builder &B, Value *Shared, bool Transposed);
 Value *loadOnce(Builder &B, Value *Global, bool FetchesAround);
 /// Starts bringing an address to L2. This reads nothing, so it cannot race.
 void prefetch(Builder &B, Value *Global);
-/// Adds to each of four aligned f32 atomically.
-void addVector(Builder &B, Value *Global, ArrayRef<Value *> Terms);
+/// Adds to one f32, or to each of four aligned ones, atomically. Subnormal
+/// operands and sums are flushed to zero. The second gives the old elements.
+void add(Builder &B, Value *Global, ArrayRef<Value *> Terms);
+SmallVector<Value *, 3> fetchAndAdd(Builder &B, Value *Global,
+                                    ArrayRef<Value *> Terms);
 
 /// Copies 4, 8 or 16 aligned bytes, which are zeros unless \p Reads. They
 /// arrive when the issuing thread has committed their group and waited until at
