@@ -45,13 +45,11 @@ void KernelEmitter::emitAtomicExtreme(Value *Address, Value *Update,
   Issue(B.CreateNot(Negative), Least ? RMW::Min : RMW::Max);
 }
 
-/// Makes an update that no instruction makes. A thread takes the element out,
-/// leaves the identity, and puts its result back. Whatever it finds there
-/// becomes its next update. Rivals thus merge their updates, where with
-/// compare-and-swap all but one would start again.
-void KernelEmitter::emitAtomicLoop(Combiner Combine, DType Type, Value *Address,
-                                   Value *Update) {
-  Value *Identity = Math.constant(Type, identityBits(Combine, 0, Type));
+/// Repeats \p Attempt, which takes \p First and then what it has returned. It
+/// also returns whether it has succeeded.
+static void
+retry(llvm::IRBuilder<> &B, Value *First,
+      llvm::function_ref<std::pair<Value *, Value *>(Value *)> Attempt) {
   llvm::BasicBlock *Before = B.GetInsertBlock();
   auto *Retry =
       llvm::BasicBlock::Create(B.getContext(), "retry", Before->getParent());
@@ -59,16 +57,40 @@ void KernelEmitter::emitAtomicLoop(Combiner Combine, DType Type, Value *Address,
       llvm::BasicBlock::Create(B.getContext(), "combined", Before->getParent());
   B.CreateBr(Retry);
   B.SetInsertPoint(Retry);
-  llvm::PHINode *Held = B.CreatePHI(Update->getType(), 2);
-  Value *Taken = updateAtomically(B, RMW::Xchg, Address, Identity);
-  Value *Result = Math.emit(Combine == Combiner::Sum ? Op::Add : Op::Mul, Type,
-                            Type, {Taken, Held});
-  Value *Found = updateAtomically(B, RMW::Xchg, Address, Result);
-  Held->addIncoming(Update, Before);
-  Held->addIncoming(Found, Retry);
-  B.CreateCondBr(Math.emit(Op::Equal, Type, DType::Bool, {Found, Identity}),
-                 Done, Retry);
+  llvm::PHINode *Current = B.CreatePHI(First->getType(), 2);
+  auto [Next, Succeeded] = Attempt(Current);
+  Current->addIncoming(First, Before);
+  Current->addIncoming(Next, Retry);
+  B.CreateCondBr(Succeeded, Done, Retry);
   B.SetInsertPoint(Done);
+}
+
+/// No instruction multiplies atomically, so this swaps until it succeeds.
+void KernelEmitter::emitAtomicProduct(Value *Address, Value *Factor,
+                                      DType Type) {
+  retry(B, B.getIntN(sizeOf(Type) * 8, 0), [&](Value *Old) {
+    Value *New = Math.emit(Op::Mul, Type, Type,
+                           {B.CreateBitCast(Old, Factor->getType()), Factor});
+    Value *Swap = B.CreateAtomicCmpXchg(Address, Old,
+                                        B.CreateBitCast(New, Old->getType()),
+                                        {}, Relaxed, Relaxed, deviceScope(B));
+    return std::pair(B.CreateExtractValue(Swap, 0),
+                     B.CreateExtractValue(Swap, 1));
+  });
+}
+
+/// Adds \p Term without flushing. A thread takes the element out, leaves 0, and
+/// puts its sum back. Whatever it finds there becomes its next term. Rivals
+/// thus merge their terms, where with compare-and-swap all but one would start
+/// again.
+static void addByExchange(llvm::IRBuilder<> &B, Value *Address, Value *Term) {
+  Value *Zero = llvm::ConstantFP::getZero(Term->getType());
+  retry(B, Term, [&](Value *Held) {
+    Value *Taken = updateAtomically(B, RMW::Xchg, Address, Zero);
+    Value *Found =
+        updateAtomically(B, RMW::Xchg, Address, B.CreateFAdd(Taken, Held));
+    return std::pair(Found, B.CreateFCmpOEQ(Found, Zero));
+  });
 }
 
 /// The GPU's atomic addition flushes subnormals. A term of 2^-100 or more loses
@@ -100,9 +122,8 @@ void KernelEmitter::emitAtomicSum(Value *Address, ArrayRef<Value *> Terms) {
       Cases.push_back(B.CreateFCmpONE(Lost.back(), Number(0)));
     }
     emitRareCases(Cases, {}, [&](size_t Lane) {
-      emitAtomicLoop(Combiner::Sum, DType::F32,
-                     B.CreateConstGEP1_32(B.getFloatTy(), Address, Lane),
-                     Lost[Lane]);
+      addByExchange(B, B.CreateConstGEP1_32(B.getFloatTy(), Address, Lane),
+                    Lost[Lane]);
       return ValueList();
     });
   });
@@ -117,7 +138,7 @@ void KernelEmitter::emitAtomic(const ir::Store &S, Value *Address,
   if (S.Atomic == Combiner::Sum)
     updateAtomically(B, Float ? RMW::FAdd : RMW::Add, Address, Update);
   else if (S.Atomic == Combiner::Prod)
-    emitAtomicLoop(S.Atomic, S.Element, Address, Update);
+    emitAtomicProduct(Address, Update, S.Element);
   else if (Float)
     emitAtomicExtreme(Address, Update, Least);
   else if (isSigned(S.Element))

@@ -156,8 +156,7 @@ struct KernelEmitter {
 
   // EmitAtomics.cpp.
   void emitAtomicExtreme(Value *Address, Value *Update, bool Least);
-  void emitAtomicLoop(Combiner Combine, DType Type, Value *Address,
-                      Value *Update);
+  void emitAtomicProduct(Value *Address, Value *Factor, DType Type);
   void emitAtomicSum(Value *Address, ArrayRef<Value *> Terms);
   void emitAtomic(const ir::Store &S, Value *Address,
                   ArrayRef<Value *> Updates);
