@@ -35,8 +35,12 @@ static Value power(Tracer &T) {
   Tensor Base = IsReal ? asReal(T[0]) : astype(T[0], DType::I64);
   // A small literal exponent needs no logarithm.
   if (Exponent.Elements && Exponent.Elements->size() == 1 && IsReal &&
-      Exponent.Extents->size() <= T.rank(Base))
+      Exponent.Extents->size() <= T.rank(Base)) {
+    // Weft takes a root here, which differs from C's pow at -inf and -0.
+    if (std::fabs(T.reals(1)[0]) == 0.5)
+      Base = where((Base == -HUGE_VAL) | (Base == 0), abs(Base), Base);
     return power(Base, T.reals(1)[0]);
+  }
   if (IsReal && Exponent.Type == DType::F64)
     Base = astype(Base, DType::F64);
   return power(Base, astype(T[1], Base.dtype()));

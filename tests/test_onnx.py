@@ -245,6 +245,12 @@ def test_bounds_and_axes_in_the_other_forms_that_the_cpu_takes():
     agree(model, (np.float32(-1), normal(1, 3, 1)))
 
 
+@pytest.mark.parametrize("exponent", [0.5, -0.5])
+def test_a_constant_power_differs_from_a_root_at_the_edges(exponent):
+    model = parse("(float[6] x) => (float[6] y) { y = Pow(x, e) }", e=np.float32(exponent))
+    agree(model, (np.float32([-np.inf, -1, -0.0, 0, 4, np.inf]),))
+
+
 def test_the_manual_lists_the_table():
     rows = "".join(path.read_text().partition("OpInfo Ops[]")[2] for path in ROOT.glob("onnx-provider/*Ops.cpp"))
     table = (ROOT / "docs/onnx.md").read_text().partition("| Kind | Ops |\n|---|---|\n")[2].partition("\n\n")[0]
