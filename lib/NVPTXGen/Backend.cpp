@@ -4,6 +4,7 @@
 // would sink loads that were placed early on purpose.
 
 #include "weft/NVPTXGen/Backend.h"
+#include "DriverFaults.h"
 #include "Fatal.h"
 #include "Library.h"
 #include "SlowPaths.h"
@@ -194,7 +195,7 @@ Expected<std::string> weft::emitPTX(llvm::Module &M, const Target &T) {
   });
   if (Err)
     return Err;
-  return std::string(Text);
+  return avoidDriverFaults(Text);
 }
 
 std::string weft::concatenatePTX(ArrayRef<std::string> Modules) {
