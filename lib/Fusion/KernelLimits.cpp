@@ -46,8 +46,9 @@ Error Refusals::add(ArrayRef<Fragment> Parts, Error Why) {
 }
 
 bool Refusals::allowStages(const Fragment &F) const {
+  // Only the sums count, since matmuls may share the views of an operand.
   for (auto [N, V] : llvm::zip_equal(F.Nodes, F.Origin))
-    if (const Limit *L = find(V); L && !L->Nodes && N.Opcode != Op::Input)
+    if (const Limit *L = find(V); L && !L->Nodes && N.Opcode == Op::Reduce)
       return false;
   return true;
 }

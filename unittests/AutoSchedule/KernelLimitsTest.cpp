@@ -90,10 +90,12 @@ static bool isStaged(const Part &P) {
 
 TEST(KernelLimitsTest, ARefusedMatmulLosesItsEpilogueAndThenItsStages) {
   constexpr int64_t Size = 1024;
-  Graph Traced = parsed(program("x: bf16[1024, 1024], v: bf16[1024, 1024], "
-                                "w: bf16[1024, 1024]",
-                                "return tanh(tanh(x @ v) @ w)"))
-                     .Function;
+  // The matmuls share an operand, and the first must end before the second.
+  Graph Traced =
+      parsed(program("x: bf16[1024, 1024], v: bf16[1024, 1024], "
+                     "w: bf16[1024, 1024]",
+                     "y = tanh(x @ v); return y, tanh(x @ w + flip(y))"))
+          .Function;
   auto InStages = [](ArrayRef<MatmulSize>) { return MatmulBy::Stages; };
   Graph G = simplify(assignMatmuls(Traced, Guards(), /*Strict=*/false, InStages,
                                    stagedChunk(Target())),
