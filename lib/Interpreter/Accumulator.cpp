@@ -21,9 +21,9 @@ double trace::summationError(double Count, double Sum, double Magnitudes,
   constexpr double LongestRun = 16384;
   double Likely = driftOf(Count) * Magnitudes +
                   std::min(Count, LongestRun) / 2 * std::fabs(Sum);
-  // An atomic addition flushes subnormal numbers.
+  // A subnormal product that is taken in unrounded differs by up to one step.
   return epsilonOf(T) / 2 * std::min(Likely, Count * Magnitudes) +
-         Count * leastOf(T);
+         Count * leastOf(T) * epsilonOf(T);
 }
 
 static bool seeksLeast(Combiner Combine) {
