@@ -277,3 +277,14 @@ def test_filled_diagonal_in_a_checkpoint(ctx: Context) -> None:
         return checkpoint(lambda y: (y * 2)[1:].fill_diagonal_(0).sin(), x, use_reentrant=False)
 
     ctx.agrees(fn, ctx.randn(4, 3).requires_grad_(), grad=ctx.randn(3, 3))
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_a_narrow_quotient_rounds_before_it_is_truncated(ctx: Context, dtype: torch.dtype) -> None:
+    x, y = ctx.randn(4096, dtype=dtype) * 8, ctx.randn(4096, dtype=dtype)
+    ctx.agrees(lambda x, y: [torch.div(x, by, rounding_mode="trunc") for by in (y, 0.3)], x, y, exact=True)
+
+
+def test_a_power_rounds_its_python_number(ctx: Context) -> None:
+    ctx.agrees(lambda x, y: (x**0.3, 0.3**y), ctx.tensor([1e30, 2.0], BF16), ctx.tensor([-20.0, 2.0], BF16))
+    ctx.agrees(lambda x: x**0.5, ctx.tensor([-inf, 4.0], BF16))

@@ -40,6 +40,11 @@ def widened(op: Op, operand: Operand) -> Value:
     return op.program.convert(operand, compute_type(op.dtype))
 
 
+def rounded(op: Op, operand: Operand) -> Value:
+    """An operand of an op for which eager rounds scalars too. Those ops magnify the difference."""
+    return op.program.convert(operand, op.dtype).widen()
+
+
 def _declare(names: str, formula: Formula, promote: Callable[[Op, Operand, list[Operand]], Value], cheap: bool) -> None:
     def translate(op: Op, *arguments: Any, **keywords: Any) -> Value:
         operands = [a for a in arguments if a is not None and not isinstance(a, str)]
@@ -105,6 +110,8 @@ def _test(name: str, otherwise: bool = False) -> Formula:
 @translates("div true_divide", cheap=True)
 def divide(op: Op, dividend: Operand, divisor: Operand, *, rounding_mode: str | None = None) -> Value:
     x, y = widened(op, dividend), widened(op, divisor)
+    if rounding_mode == "trunc" and x.dtype.is_floating_point and not op.scalars[1]:
+        return (x / y).to(op.dtype).apply("trunc")  # eager rounds a narrow quotient first, perhaps up to a whole one
     # On a GPU eager multiplies by the reciprocal of a scalar. For a power of two that changes nothing.
     is_power = bool(y.constant) and math.frexp(y.constant)[0] == 0.5 and 1e-30 < y.constant < 1e30
     if not x.dtype.is_floating_point or rounding_mode == "floor" or not (is_power or (op.on_gpu and op.scalars[1])):
@@ -113,8 +120,10 @@ def divide(op: Op, dividend: Operand, divisor: Operand, *, rounding_mode: str | 
     return quotient.apply("trunc") if rounding_mode else quotient
 
 
-def _power(x: Value, y: Value) -> Value:
-    """The exponents that PyTorch does not hand to `pow` either."""
+@translates("pow")
+def power(op: Op, base: Operand, exponent: Operand) -> Value:
+    x = rounded(op, base)
+    # PyTorch does not hand these exponents to `pow` either.
     forms: dict[Any, Callable[[], Value]] = {0: lambda: x.like(1), 1: lambda: x, 2: lambda: x * x, 3: lambda: x * x * x}
     if x.dtype.is_floating_point:
         forms |= {
@@ -123,7 +132,7 @@ def _power(x: Value, y: Value) -> Value:
             -1: lambda: 1 / x,
             -2: lambda: 1 / (x * x),
         }
-    return forms.get(y.constant, lambda: x.apply("power", y))()
+    return forms.get(widened(op, exponent).constant, lambda: x.apply("power", rounded(op, exponent)))()
 
 
 def _clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
@@ -195,8 +204,7 @@ for _name in "sin cos tan sinh cosh tanh".split():
 for _name in "floor_divide hypot".split():
     arithmetic(_name, binary(_name))
 for _name in "remainder fmod".split():
-    # Eager rounds a scalar to the result's type here, and the quotient magnifies the difference.
-    _declare(_name, binary(_name), lambda op, operand, _: op.program.convert(operand, op.dtype).widen(), False)
+    _declare(_name, binary(_name), lambda op, operand, _: rounded(op, operand), False)
 for _name in "floor ceil trunc".split():
     selection(_name, _rounding(_name))
 for _name in "maximum minimum fmax fmin copysign nextafter".split():
@@ -208,7 +216,6 @@ arithmetic("rsub", lambda x, y, alpha=1: _minus(y, x, alpha), cheap=True)
 arithmetic("mul", lambda x, y: x * y, cheap=True)
 arithmetic("prims.div", lambda x, y: x.apply("divide" if x.dtype.is_floating_point else "trunc_divide", y))
 arithmetic("prims.fma", lambda x, y, z: x.fma(y, z), cheap=True)
-arithmetic("pow", _power)
 arithmetic("atan2", binary("arctan2"))
 arithmetic("angle", lambda x: x.where(x.ne(x), x.like(math.pi).where(x < 0, 0)))
 arithmetic("frac", lambda x: x - x.apply("trunc"))
