@@ -188,13 +188,11 @@ Error Retargeter::visit(Instruction &I) {
     return replaceCall(*Call);
   // LLVM's x86 backend takes a bfloat's sign bit for 0 where that is the only
   // bit used. Empty assembly hides where the bits come from.
-  if (isa<BitCastInst>(I) && I.getType()->isIntegerTy() &&
-      I.getOperand(0)->getType()->isBFloatTy()) {
-    B.SetInsertPoint(I.getNextNode());
-    auto *Signature = FunctionType::get(I.getType(), I.getType(), false);
-    CallInst *Hidden =
-        B.CreateCall(InlineAsm::get(Signature, "", "=r,0", false), &I);
-    I.replaceUsesWithIf(Hidden, [&](Use &U) { return U.getUser() != Hidden; });
+  if (isa<BitCastInst>(I) && I.getOperand(0)->getType()->isBFloatTy()) {
+    Type *Bits = B.getInt16Ty();
+    auto *Hide =
+        InlineAsm::get(FunctionType::get(Bits, Bits, false), "", "=r,0", false);
+    I.setOperand(0, B.CreateCall(Hide, B.CreateBitCast(I.getOperand(0), Bits)));
   }
   // The math library's functions touch only their own tables and variables.
   if (I.getFunction() != Entry)
