@@ -1,56 +1,90 @@
 //===- DriverFaults.cpp - PTX that the driver's compiler gets wrong -------===//
-// ptxas folds an integer negation into the instructions that use it, which goes
-// wrong in two ways. Both were seen with CUDA 12.6 to 13.2.
+// ptxas has these faults, at least in CUDA 13.0. Other spellings, such as
+// sub.cc for a negation, run into them too, so try a change with ChainsTest on
+// a GPU.
 //
-// - From sm_90 on, it joins two signed maxima or minima into one VIMNMX3, and
-//   drops the negation: max(max(a, -b), c) becomes max(a, b, c).
-// - It takes a negation or a magnitude of 16 bits in 32, so that -32768 does
-//   not wrap before it is widened or compared.
+// - From sm_90 on, it joins two maxima or minima into one VIMNMX3 and drops a
+//   negation, so that max(max(a, -b), c) becomes max(a, b, c).
+// - It takes a magnitude to be positive, although that of the least integer is
+//   not. It also negates 16 bits in 32, and so lets -32768 become positive.
+// - Where it rounds two floats to 16 bits with one instruction, it drops a
+//   constant mask that was applied to the first.
 #include "DriverFaults.h"
+#include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/StringExtras.h"
-#include "llvm/ADT/StringSwitch.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace llvm;
 
-/// ptxas also derives negations, as from a - (a + b). It makes a comparison and
-/// a selection one instruction again unless it has found one in their operands.
-static std::string compareAndSelect(StringRef Opcode, ArrayRef<StringRef> Ops) {
-  std::string Text = formatv("{{ .reg .pred p; setp.{0}.s{1} p, {3}, {4}; "
-                             "selp.b{1} {2}, {3}, {4}, p; }",
-                             Opcode.starts_with("max") ? "gt" : "lt",
-                             Opcode.take_back(2), Ops[0], Ops[1], Ops[2]);
-  if (Opcode.contains("relu"))
-    Text += formatv(" max.s32 {0}, {0}, 0;", Ops[0]);
-  return Text;
-}
+namespace {
+/// Sees the instructions in order, and says what to write instead of each.
+class Respeller {
+public:
+  /// Returns nothing if the instruction may stay. Its result comes first among
+  /// the \p Operands.
+  std::string respell(StringRef Opcode, ArrayRef<StringRef> Operands);
 
-/// What to write for an instruction, or nothing if it may stay.
-static std::string replacement(StringRef Opcode, StringRef Operands) {
-  auto Ops = to_vector<3>(split(Operands, ", "));
-  // Only the last operand can carry a negation, so a constant there is safe.
-  if (!Ops.back().starts_with('%'))
+private:
+  /// The registers that hold a float which was rounded to 16 bits.
+  DenseSet<StringRef> Rounded;
+};
+} // namespace
+
+std::string Respeller::respell(StringRef Opcode, ArrayRef<StringRef> Operands) {
+  auto Write = [&](const char *Format) {
+    // {0} is the width, and the operands follow.
+    return formatv(/*Validate=*/false, Format, Opcode.take_back(2), Operands[0],
+                   Operands[1], Operands.back())
+        .str();
+  };
+  auto Is = [&](std::initializer_list<StringRef> Opcodes) {
+    return is_contained(Opcodes, Opcode);
+  };
+  bool Copies = Is({"mov.b16", "mov.b32", "cvt.u32.u16", "cvt.s32.s16"});
+  if (Is({"cvt.rn.f16.f32", "cvt.rn.bf16.f32"}) ||
+      (Copies && Rounded.contains(Operands[1])))
+    Rounded.insert(Operands[0]);
+
+  if (Is({"neg.s16", "neg.s32"}))
+    return Write("not.b{0} {1}, {2}; add.s{0} {1}, {1}, 1;");
+  // A shift by the whole width leaves only the sign.
+  if (Is({"abs.s16", "abs.s32", "abs.s64"}))
+    return Write("{{ .reg .b{0} s; shr.s{0} s, {2}, {0}; xor.b{0} {1}, {2}, s; "
+                 "sub.s{0} {1}, {1}, s; }");
+
+  if (!Operands.back().starts_with('%')) {
+    if (Opcode == "and.b32" && Rounded.contains(Operands[1]))
+      return Write("lop3.b32 {1}, {2}, {3}, 0, 0xc0;");
+    if (Opcode == "and.b16" && Rounded.contains(Operands[1]))
+      return Write("{{ .reg .b32 t; cvt.u32.u16 t, {2}; "
+                   "lop3.b32 t, t, {3}, 0, 0xc0; cvt.u16.u32 {1}, t; }");
     return "";
-  if (is_contained({"max.s16", "max.s32", "max.relu.s32", "min.s16", "min.s32",
-                    "min.relu.s32"},
-                   Opcode))
-    return compareAndSelect(Opcode, Ops);
-  const char *Format =
-      StringSwitch<const char *>(Opcode)
-          .Case("neg.s16", "not.b16 {0}, {1}; add.s16 {0}, {0}, 1;")
-          .Case("neg.s32", "sub.cc.u32 {0}, 0, {1};")
-          .Case("abs.s16", "{{ .reg .b32 t; cvt.s32.s16 t, {1}; abs.s32 t, t; "
-                           "cvt.u16.u32 {0}, t; }")
-          .Default(nullptr);
-  return Format ? formatv(Format, Ops[0], Ops[1]).str() : "";
+  }
+  // ptxas also derives negations, as from a - (a + b). Unless it finds one, it
+  // makes a comparison and a selection one instruction again. Beside a constant
+  // it never drops one.
+  std::string Floor =
+      Opcode.contains("relu") ? Write(" max.s32 {1}, {1}, 0;") : "";
+  if (Is({"max.s16", "max.s32", "max.relu.s32"}))
+    return Write("{{ .reg .pred p; setp.gt.s{0} p, {2}, {3}; "
+                 "selp.b{0} {1}, {2}, {3}, p; }") +
+           Floor;
+  if (Is({"min.s16", "min.s32", "min.relu.s32"}))
+    return Write("{{ .reg .pred p; setp.lt.s{0} p, {2}, {3}; "
+                 "selp.b{0} {1}, {2}, {3}, p; }") +
+           Floor;
+  return "";
 }
 
 std::string weft::avoidDriverFaults(StringRef PTX) {
   std::string Result;
   raw_string_ostream OS(Result);
+  Respeller Faults;
   for (ListSeparator Newline("\n"); StringRef Line : split(PTX, '\n')) {
-    auto [Opcode, Operands] = getToken(Line);
-    std::string Instead = replacement(Opcode, Operands.trim(" \t;"));
+    auto [Opcode, Rest] = getToken(Line);
+    auto Operands = to_vector<3>(split(Rest.trim(" \t;"), ", "));
+    std::string Instead =
+        Operands.size() < 2 ? "" : Faults.respell(Opcode, Operands);
     if (Instead.empty())
       OS << Newline << Line;
     else

@@ -48,11 +48,16 @@ ValueId ChainGenerator::tree(DType Type, unsigned Depth) {
   if (!Depth-- || oneIn(8))
     return leaf(Type);
   DType Other = pick(allTypes());
-  if (Other != Type && oneIn(6)) {
-    bool Reinterprets = sizeOf(Other) == sizeOf(Type) && isFloat(Type) &&
-                        isInteger(Other) && oneIn(2);
-    return add(Reinterprets ? Op::Bitcast : Op::Cast, Type,
-               {tree(Other, Depth)});
+  if (Other != Type && oneIn(6))
+    return add(Op::Cast, Type, {tree(Other, Depth)});
+  if (Other != Type && sizeOf(Other) == sizeOf(Type) && Type != DType::Bool &&
+      Other != DType::Bool && !oneIn(4)) {
+    // The bits of a NaN are not specified, so floats come from integers.
+    if (!isFloat(Other))
+      return add(Op::Bitcast, Type, {tree(Other, Depth)});
+    if (Other != DType::F8E4M3)
+      return add(Op::Bitcast, Type,
+                 {add(Op::Cast, Other, {tree(DType::I32, Depth)})});
   }
   if (oneIn(8)) {
     ValueId X = tree(Type, Depth), Y = tree(Type, Depth);
@@ -106,14 +111,42 @@ TEST(ChainsTest, ExtremesKeepTheNegationsOfTheirOperands) {
     EXPECT_EQ(Got[1][0], -7);
     EXPECT_EQ(Got[2][0], 100);
   }
+  EXPECT_EQ(run("x: u32[4]",
+                "return maximum(maximum(x[0], -(x[1] + x[2])), x[3])",
+                HostTensor(DType::U32, {4}, {5, 1, 2, 7}))[0][0],
+            0x1p32 - 3);
 }
 
 TEST(ChainsTest, TheLeastIntegerWrapsBeforeItIsWidenedOrCompared) {
-  std::vector<HostTensor> Got =
-      run("x: i16[1], y: i16[1], z: i16[1]",
-          "return astype(-x, i32), astype(abs(y), i32), -z < 5",
-          std::vector(3, HostTensor(DType::I16, {1}, {-32768})));
-  EXPECT_EQ(Got[0][0], -32768);
-  EXPECT_EQ(Got[1][0], -32768);
-  EXPECT_EQ(Got[2][0], 1);
+  for (DType Type : {DType::I8, DType::I16, DType::I32, DType::I64}) {
+    double Least = -std::ldexp(1, 8 * sizeOf(Type) - 1);
+    std::vector<HostTensor> Got =
+        run("x: " + nameOf(Type).str() + "[4]",
+            "return astype(-x[0], i64), astype(abs(x[1]), i64), -x[2] < 5, "
+            "abs(x[3]) < 0",
+            HostTensor(Type, {4}, std::vector(4, Least)));
+    EXPECT_EQ(Got[0][0], Least);
+    EXPECT_EQ(Got[1][0], Least);
+    EXPECT_EQ(Got[2][0], 1);
+    EXPECT_EQ(Got[3][0], 1);
+  }
+}
+
+TEST(ChainsTest, AMaskAppliesToBothOfTwoRoundedNeighbours) {
+  for (std::string Type : {"f16", "bf16"}) {
+    HostTensor Got =
+        run("x: f32[512]",
+            "return bitcast(bitcast(astype(x, " + Type + "), i16) & -256, " +
+                Type + ")",
+            HostTensor(DType::F32, {512}, std::vector(512, 2.125)))[0];
+    EXPECT_THAT(Got.values(), testing::Each(2));
+  }
+}
+
+TEST(ChainsTest, ASignSurvivesAReinterpretation) {
+  EXPECT_EQ(
+      run("x: i32[1]",
+          "return copysign(ones([1], f16), bitcast(astype(x, bf16), f16))",
+          HostTensor(DType::I32, {1}, {-3}))[0][0],
+      -1);
 }
