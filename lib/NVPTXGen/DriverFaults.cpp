@@ -9,9 +9,12 @@
 //   not. It also negates 16 bits in 32, and so lets -32768 become positive.
 // - Where it rounds two floats to 16 bits with one instruction, it drops a
 //   constant mask that was applied to the first.
+// - Where a store takes only the low bits of a float, it converts the float to
+//   an integer instead.
 #include "DriverFaults.h"
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSwitch.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace llvm;
@@ -30,7 +33,31 @@ private:
 };
 } // namespace
 
+/// A copy of a register onto itself makes ptxas forget that it holds a float.
+static std::string respellStore(StringRef Opcode,
+                                ArrayRef<StringRef> Operands) {
+  unsigned Stored;
+  if (Opcode.rsplit(".b").second.getAsInteger(10, Stored))
+    return "";
+  std::string Copies;
+  for (StringRef Operand : Operands.drop_front()) {
+    StringRef Register = Operand.trim("{}");
+    unsigned Width = StringSwitch<unsigned>(Register.rtrim("0123456789"))
+                         .Case("%rs", 16)
+                         .Case("%r", 32)
+                         .Case("%rd", 64)
+                         .Default(0);
+    if (Width > Stored)
+      Copies += formatv("mov.b{0} {1}, {1}; ", Width, Register);
+  }
+  if (Copies.empty())
+    return "";
+  return formatv("{0}{1} {2};", Copies, Opcode, join(Operands, ", "));
+}
+
 std::string Respeller::respell(StringRef Opcode, ArrayRef<StringRef> Operands) {
+  if (Opcode.starts_with("st."))
+    return respellStore(Opcode, Operands);
   auto Write = [&](const char *Format) {
     // {0} is the width, and the operands follow.
     return formatv(/*Validate=*/false, Format, Opcode.take_back(2), Operands[0],

@@ -143,6 +143,17 @@ TEST(ChainsTest, AMaskAppliesToBothOfTwoRoundedNeighbours) {
   }
 }
 
+TEST(ChainsTest, TheLowBitsOfAFloatAreStoredAsTheyAre) {
+  std::vector<HostTensor> Got =
+      run("x: f32[1]",
+          "return astype(bitcast(astype(x, f16), u16), u8), "
+          "astype(bitcast(x + 1, u32), u16), "
+          "astype(bitcast(astype(x, f64), u64), u32)",
+          HostTensor(DType::F32, {1}, {6}));
+  for (const HostTensor &Low : Got)
+    EXPECT_EQ(Low[0], 0);
+}
+
 TEST(ChainsTest, ASignSurvivesAReinterpretation) {
   EXPECT_EQ(
       run("x: i32[1]",
