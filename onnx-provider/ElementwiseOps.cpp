@@ -36,7 +36,8 @@ static Value power(Tracer &T) {
   // A small literal exponent needs no logarithm.
   if (Exponent.Elements && Exponent.Elements->size() == 1 && IsReal &&
       Exponent.Extents->size() <= T.rank(Base)) {
-    // Weft takes a root here, which differs from C's pow at -inf and -0.
+    // Weft takes a root for these exponents, while ONNX Runtime calls pow. The
+    // two differ at -inf and -0, so those lose their signs first.
     if (std::fabs(T.reals(1)[0]) == 0.5)
       Base = where((Base == -HUGE_VAL) | (Base == 0), abs(Base), Base);
     return power(Base, T.reals(1)[0]);

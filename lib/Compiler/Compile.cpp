@@ -179,6 +179,15 @@ static Graph planMatmuls(Graph G, const std::vector<Command> *Commands,
       stagedChunk(T));
 }
 
+static Expected<AutoSchedule> search(const Graph &G, const Guards &Sizes,
+                                     const Target &T,
+                                     const CompileOptions &Options,
+                                     Refusals &Refused) {
+  return scheduleAutomatically(G, Sizes, T, Options.AliasViews,
+                               Options.Candidate, Refused, {},
+                               Options.BatchInvariant);
+}
+
 /// Leaves the simplified graph in \p G, and what it assumes in \p Sizes. Some
 /// rewrites of reductions pay only in some programs, so those are scheduled
 /// too, and the fastest form stands.
@@ -192,12 +201,7 @@ simplifyAndSchedule(Graph &G, const std::vector<Command> *Commands,
     return Err;
   if (Commands)
     return applySchedule(Schedule(G, Sizes, Options.AliasViews), *Commands);
-  auto Search = [&](const Graph &Form, Refusals &Limits) {
-    return scheduleAutomatically(Form, Sizes, T, Options.AliasViews,
-                                 Options.Candidate, Limits, {},
-                                 Options.BatchInvariant);
-  };
-  Expected<AutoSchedule> Best = Search(G, Refused);
+  Expected<AutoSchedule> Best = search(G, Sizes, T, Options, Refused);
   if (!Best || !Refused.empty() || Options.BatchInvariant ||
       Sizes.hasOpenSymbols())
     return Best;
@@ -207,7 +211,7 @@ simplifyAndSchedule(Graph &G, const std::vector<Command> *Commands,
     Graph Form = simplify(From, With, Sizes);
     Refusals Ignored;
     std::optional<AutoSchedule> Other =
-        llvm::expectedToOptional(Search(Form, Ignored));
+        llvm::expectedToOptional(search(Form, Sizes, T, Options, Ignored));
     if (!Other || Other->Micros * Margin >= Best->Micros)
       return false;
     *Best = std::move(*Other);
@@ -288,9 +292,7 @@ Compilation::Stages::run(const Module &M, Guards Sizes, const Target &T,
     if (!Options.CutRefusedKernels || !Refused.takeProgress())
       return Planned.takeError();
     llvm::consumeError(Planned.takeError());
-    Scheduled = scheduleAutomatically(G, Sizes, T, Options.AliasViews,
-                                      Options.Candidate, Refused, {},
-                                      Options.BatchInvariant);
+    Scheduled = search(G, Sizes, T, Options, Refused);
   }
 }
 

@@ -55,6 +55,12 @@ struct AnchorFinder : SegmentProblem {
   unsigned workOf(ValueId V) const {
     return Values[V].IsRead ? 1 : Cones[V].Work;
   }
+  /// The \p Usual limit on the work behind \p V, or a refusal's if that is
+  /// lower.
+  size_t limitOf(ValueId V, size_t Usual) const {
+    const Refusals::Limit *Lower = Refused.find(V);
+    return Lower ? std::min(Lower->Nodes, Usual) : Usual;
+  }
   bool needsMemory(const Node &N, size_t Operand) const;
   ValueId behindCopies(ValueId V) const;
   void storeOutput(const Output &O);
@@ -127,8 +133,7 @@ void AnchorFinder::noteOperands(ValueId V) {
 /// work is within the limit.
 void AnchorFinder::capWork(ValueId V) {
   constexpr unsigned ReshapeWork = 4;
-  const Refusals::Limit *Lower = Refused.find(V);
-  size_t Cap = Lower ? std::min<size_t>(Lower->Nodes, MaxCone) : MaxCone,
+  size_t Cap = limitOf(V, MaxCone),
          MinSaved = std::clamp<size_t>(Cap / 2, 2, 8);
   const Node &N = G[V];
   unsigned &Work = Cones[V].Work;
@@ -142,10 +147,12 @@ void AnchorFinder::capWork(ValueId V) {
       if (!llvm::is_contained(ArrayRef(N.Operands).take_front(I), Operand) ||
           N.Opcode == Op::Concatenate)
         Work += workOf(Operand);
-      // A matmul's terms and a broadcast are far larger than their sources, so
-      // a refusal leaves it to isBetterRead() to store those.
-      if (Lower && (looksLikeMatmul(G.nodes(), V) || Expanded[Operand] ||
-                    G[Operand].Opcode == Op::Broadcast))
+      // After a refusal the limit can be so low that a matmul's terms or a
+      // broadcast would be stored. Those are far larger than their sources,
+      // which isBetterRead() stores instead.
+      if (Refused.find(V) &&
+          (looksLikeMatmul(G.nodes(), V) || Expanded[Operand] ||
+           G[Operand].Opcode == Op::Broadcast))
         continue;
       if (Costliest == NoValue ||
           workOf(behindCopies(Operand)) > workOf(Costliest))
@@ -251,11 +258,10 @@ bool AnchorFinder::isBetterRead(ValueId V) const {
   // went into it.
   if (Own.FollowsMatmul && Uses[V] > 1)
     return true;
-  if (const Refusals::Limit *Lower = Refused.find(V);
-      Lower && Expanded[V] && Own.Work > std::max<size_t>(Lower->Nodes, 1))
-    return true;
   // What follows a reduction is finished before a broadcast repeats it.
-  if (Expanded[V] && (Own.Reduces || Own.Work > MaxRecomputed))
+  if (Expanded[V] &&
+      (Own.Reduces ||
+       Own.Work > std::max<size_t>(limitOf(V, MaxRecomputed), 1)))
     return true;
   return isShared(V) && Own.Work > MaxRecomputed;
 }

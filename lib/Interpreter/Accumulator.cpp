@@ -21,7 +21,8 @@ double trace::summationError(double Count, double Sum, double Magnitudes,
   constexpr double LongestRun = 16384;
   double Likely = driftOf(Count) * Magnitudes +
                   std::min(Count, LongestRun) / 2 * std::fabs(Sum);
-  // A subnormal product that is taken in unrounded differs by up to one step.
+  // An fma does not round its product, so a subnormal term may differ by the
+  // least subnormal number.
   return epsilonOf(T) / 2 * std::min(Likely, Count * Magnitudes) +
          Count * leastOf(T) * epsilonOf(T);
 }

@@ -1,7 +1,5 @@
 //===- DriverFaults.cpp - PTX that the driver's compiler gets wrong -------===//
-// ptxas has these faults, at least in CUDA 13.0. Other spellings, such as
-// sub.cc for a negation, run into them too, so try a change with ChainsTest on
-// a GPU.
+// ptxas has these faults, at least in CUDA 13.0:
 //
 // - From sm_90 on, it joins two maxima or minima into one VIMNMX3 and drops a
 //   negation, so that max(max(a, -b), c) becomes max(a, b, c).
@@ -11,6 +9,9 @@
 //   constant mask that was applied to the first.
 // - Where a store takes only the low bits of a float, it converts the float to
 //   an integer instead.
+//
+// Some other spellings, such as sub.cc for a negation, run into the same
+// faults. So run ChainsTest on a GPU after any change here.
 #include "DriverFaults.h"
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/StringExtras.h"
@@ -18,20 +19,6 @@
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace llvm;
-
-namespace {
-/// Sees the instructions in order, and says what to write instead of each.
-class Respeller {
-public:
-  /// Returns nothing if the instruction may stay. Its result comes first among
-  /// the \p Operands.
-  std::string respell(StringRef Opcode, ArrayRef<StringRef> Operands);
-
-private:
-  /// The registers that hold a float which was rounded to 16 bits.
-  DenseSet<StringRef> Rounded;
-};
-} // namespace
 
 /// A copy of a register onto itself makes ptxas forget that it holds a float.
 static std::string respellStore(StringRef Opcode,
@@ -55,13 +42,18 @@ static std::string respellStore(StringRef Opcode,
   return formatv("{0}{1} {2};", Copies, Opcode, join(Operands, ", "));
 }
 
-std::string Respeller::respell(StringRef Opcode, ArrayRef<StringRef> Operands) {
+/// Returns what to write instead of an instruction, or nothing if it may stay.
+/// \p Rounded collects the registers that hold a float rounded to 16 bits.
+static std::string respell(StringRef Opcode, ArrayRef<StringRef> Operands,
+                           DenseSet<StringRef> &Rounded) {
   if (Opcode.starts_with("st."))
     return respellStore(Opcode, Operands);
   auto Write = [&](const char *Format) {
-    // {0} is the width, and the operands follow.
+    // {0} is the width, {1} the result, and {2} and {3} are the sources. {4} is
+    // the comparison that selects a maximum or a minimum.
     return formatv(/*Validate=*/false, Format, Opcode.take_back(2), Operands[0],
-                   Operands[1], Operands.back())
+                   Operands[1], Operands.back(),
+                   Opcode.starts_with("max") ? "gt" : "lt")
         .str();
   };
   auto Is = [&](std::initializer_list<StringRef> Opcodes) {
@@ -79,39 +71,34 @@ std::string Respeller::respell(StringRef Opcode, ArrayRef<StringRef> Operands) {
     return Write("{{ .reg .b{0} s; shr.s{0} s, {2}, {0}; xor.b{0} {1}, {2}, s; "
                  "sub.s{0} {1}, {1}, s; }");
 
-  if (!Operands.back().starts_with('%')) {
-    if (Opcode == "and.b32" && Rounded.contains(Operands[1]))
-      return Write("lop3.b32 {1}, {2}, {3}, 0, 0xc0;");
-    if (Opcode == "and.b16" && Rounded.contains(Operands[1]))
-      return Write("{{ .reg .b32 t; cvt.u32.u16 t, {2}; "
-                   "lop3.b32 t, t, {3}, 0, 0xc0; cvt.u16.u32 {1}, t; }");
+  bool HasConstant = !Operands.back().starts_with('%');
+  if (HasConstant && Opcode == "and.b32" && Rounded.contains(Operands[1]))
+    return Write("lop3.b32 {1}, {2}, {3}, 0, 0xc0;");
+  if (HasConstant && Opcode == "and.b16" && Rounded.contains(Operands[1]))
+    return Write("{{ .reg .b32 t; cvt.u32.u16 t, {2}; "
+                 "lop3.b32 t, t, {3}, 0, 0xc0; cvt.u16.u32 {1}, t; }");
+
+  // Respelling negations is not enough, since ptxas makes its own, as out of
+  // a - (a + b). So a maximum of two registers becomes a comparison and a
+  // selection, which ptxas joins again only if it sees no negation. A maximum
+  // with a constant is not affected.
+  if (HasConstant || !Is({"max.s16", "max.s32", "max.relu.s32", "min.s16",
+                          "min.s32", "min.relu.s32"}))
     return "";
-  }
-  // ptxas also derives negations, as from a - (a + b). Unless it finds one, it
-  // makes a comparison and a selection one instruction again. Beside a constant
-  // it never drops one.
-  std::string Floor =
-      Opcode.contains("relu") ? Write(" max.s32 {1}, {1}, 0;") : "";
-  if (Is({"max.s16", "max.s32", "max.relu.s32"}))
-    return Write("{{ .reg .pred p; setp.gt.s{0} p, {2}, {3}; "
-                 "selp.b{0} {1}, {2}, {3}, p; }") +
-           Floor;
-  if (Is({"min.s16", "min.s32", "min.relu.s32"}))
-    return Write("{{ .reg .pred p; setp.lt.s{0} p, {2}, {3}; "
-                 "selp.b{0} {1}, {2}, {3}, p; }") +
-           Floor;
-  return "";
+  return Write("{{ .reg .pred p; setp.{4}.s{0} p, {2}, {3}; "
+               "selp.b{0} {1}, {2}, {3}, p; }") +
+         (Opcode.contains("relu") ? Write(" max.s32 {1}, {1}, 0;") : "");
 }
 
 std::string weft::avoidDriverFaults(StringRef PTX) {
   std::string Result;
   raw_string_ostream OS(Result);
-  Respeller Faults;
+  DenseSet<StringRef> Rounded;
   for (ListSeparator Newline("\n"); StringRef Line : split(PTX, '\n')) {
     auto [Opcode, Rest] = getToken(Line);
     auto Operands = to_vector<3>(split(Rest.trim(" \t;"), ", "));
     std::string Instead =
-        Operands.size() < 2 ? "" : Faults.respell(Opcode, Operands);
+        Operands.size() < 2 ? "" : respell(Opcode, Operands, Rounded);
     if (Instead.empty())
       OS << Newline << Line;
     else

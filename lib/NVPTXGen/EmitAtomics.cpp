@@ -45,8 +45,9 @@ void KernelEmitter::emitAtomicExtreme(Value *Address, Value *Update,
   Issue(B.CreateNot(Negative), Least ? RMW::Min : RMW::Max);
 }
 
-/// Repeats \p Attempt, which takes \p First and then what it has returned. It
-/// also returns whether it has succeeded.
+/// Emits a loop that runs \p Attempt until it succeeds. An attempt returns the
+/// operand of the next one, and whether it has succeeded. The first takes
+/// \p First.
 static void
 retry(llvm::IRBuilder<> &B, Value *First,
       llvm::function_ref<std::pair<Value *, Value *>(Value *)> Attempt) {

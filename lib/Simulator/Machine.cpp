@@ -216,7 +216,7 @@ static uint32_t shuffleFrom(Thread &T, Site Where, uint32_t /*Members*/,
   return shuffle(T, Where, Value, Lane);
 }
 
-/// Threads run one at a time.
+/// Threads run one at a time, so each is the only active lane of its warp.
 static uint32_t activeLanes(Thread &T) { return 1U << T.lane(); }
 
 static uint32_t anyLane(Thread &T, Site Where, uint32_t Members,

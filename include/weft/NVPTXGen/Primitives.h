@@ -70,8 +70,9 @@ Value *loadOnce(Builder &B, Value *Global, bool FetchesAround);
 /// Starts bringing an address to L2. This reads nothing, so it cannot race.
 void prefetch(Builder &B, Value *Global);
 /// Adds to one f32, or to each of four aligned ones, atomically. Subnormal
-/// operands and sums are flushed to zero. The second gives the old elements.
+/// operands and sums are flushed to zero.
 void add(Builder &B, Value *Global, ArrayRef<Value *> Terms);
+/// The same, and returns the old elements.
 SmallVector<Value *, 3> fetchAndAdd(Builder &B, Value *Global,
                                     ArrayRef<Value *> Terms);
 
